@@ -1,0 +1,60 @@
+# shellcheck shell=bash
+# Shared by the scripts: the checkout's folders, and installing what is missing.
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
+# shellcheck disable=SC2034  # read by the scripts that source this file
+release=${CARGO_TARGET_DIR:-$root/target}/release
+cache=${XDG_CACHE_HOME:-$HOME/.cache}/weft
+PATH=$PATH:/usr/sbin:/sbin:$HOME/.cargo/bin
+
+say() { printf '== %s\n' "$*" >&2; }
+die() {
+  printf '%s: %s\n' "${0##*/}" "$*" >&2
+  exit 2
+}
+
+as_root() {
+  if ((EUID == 0)); then "$@"; else sudo "$@"; fi
+}
+
+# Installs those of the named Debian packages that are missing.
+need_packages() {
+  local package missing=()
+  command -v dpkg-query >/dev/null || {
+    say "not a Debian system; assuming that these are installed: $*"
+    return
+  }
+  for package; do
+    [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) == installed ]] || missing+=("$package")
+  done
+  ((${#missing[@]})) || return 0
+  say "installing with apt-get: ${missing[*]}"
+  as_root apt-get -qq update
+  as_root env DEBIAN_FRONTEND=noninteractive apt-get -qq install --no-install-recommends "${missing[@]}" >/dev/null
+}
+
+# Builds the plugin and the command into $release.
+build() {
+  need_packages gcc libc6-dev libclang-dev libfabric-dev libibverbs-dev librdmacm-dev
+  command -v cargo >/dev/null || need_packages ca-certificates cargo-web
+  say "building weft"
+  (cd "$root" && cargo build --quiet --locked --release --workspace)
+}
+
+# Creates the conda-forge environment $cache/NAME from the given packages, once.
+need_conda() {
+  local prefix=$cache/$1
+  shift
+  [[ -e $prefix/.complete ]] && return
+  say "installing from conda-forge into $prefix: $*"
+  rm -rf "$prefix"
+  micromamba create --quiet --yes --prefix "$prefix" --override-channels --channel conda-forge "$@" >/dev/null
+  touch "$prefix/.complete"
+}
+
+# Runs a command in a network namespace of its own, which has loopback and nothing else.
+isolated() {
+  local user=()
+  ((EUID == 0)) || user=(--user --map-root-user)
+  unshare "${user[@]}" --net sh -c 'ip link set lo up && exec "$@"' sh "$@"
+}
