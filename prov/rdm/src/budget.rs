@@ -1,0 +1,169 @@
+//! The process's connection slots, shared by all its engines.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use slab::Slab;
+
+/// Slots beyond the cap. They let a newcomer connect while its victim drains. Pending dials never fill
+/// them, so an incoming request always gets in, and two full processes cannot wait for each other.
+pub const RESERVE: usize = 4;
+
+/// What a slot is being used for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Use {
+    Dialling,
+    Accepting,
+    Open,
+    Draining,
+}
+
+pub struct Budget(Mutex<Ledger>);
+
+struct Ledger {
+    cap: usize,
+    /// Slots per [`Use`].
+    used: [usize; 4],
+    peak: usize,
+    grants: u64,
+    members: Slab<Member>,
+    /// The members that wait for a slot to dial with, and to accept with, in order.
+    lines: [VecDeque<usize>; 2],
+}
+
+struct Member {
+    open: usize,
+    last_grant: u64,
+    wake: Box<dyn Fn() + Send>,
+}
+
+impl Budget {
+    pub fn new(cap: usize) -> Arc<Budget> {
+        let ledger = Ledger { cap, used: [0; 4], peak: 0, grants: 0, members: Slab::new(), lines: Default::default() };
+        Arc::new(Budget(Mutex::new(ledger)))
+    }
+
+    pub fn cap(&self) -> usize {
+        self.0.lock().cap
+    }
+
+    /// The most slots that were ever taken at once.
+    pub fn peak(&self) -> usize {
+        self.0.lock().peak
+    }
+
+    pub fn lower(&self, cap: usize) {
+        let mut ledger = self.0.lock();
+        ledger.cap = ledger.cap.min(cap.max(1));
+    }
+}
+
+impl Ledger {
+    fn total(&self) -> usize {
+        self.used.iter().sum()
+    }
+
+    /// Slots that are not on their way out.
+    fn live(&self) -> usize {
+        self.total() - self.used[Use::Draining as usize]
+    }
+
+    fn has_room(&self, purpose: Use) -> bool {
+        self.total() < self.cap + RESERVE && (purpose != Use::Dialling || self.used[purpose as usize] < self.cap)
+    }
+
+    /// The member that must evict: the one with most connections, and of those the one served longest ago.
+    fn debtor(&self) -> Option<usize> {
+        let holders = self.members.iter().filter(|(_, member)| member.open > 0);
+        (self.live() > self.cap)
+            .then(|| holders.max_by_key(|(_, member)| (member.open, !member.last_grant)).map(|(id, _)| id))?
+    }
+
+    /// Wakes the other members that have something to do now.
+    fn nudge(&self, me: usize) {
+        let next = [Use::Dialling, Use::Accepting]
+            .map(|purpose| self.lines[purpose as usize].front().copied().filter(|_| self.has_room(purpose)));
+        for id in next.into_iter().chain([self.debtor()]).flatten().filter(|id| *id != me) {
+            (self.members[id].wake)();
+        }
+    }
+}
+
+/// One engine's part in a [`Budget`].
+pub(crate) struct Share {
+    budget: Arc<Budget>,
+    id: usize,
+}
+
+impl Share {
+    pub fn new(budget: Arc<Budget>, wake: Box<dyn Fn() + Send>) -> Share {
+        let id = budget.0.lock().members.insert(Member { open: 0, last_grant: 0, wake });
+        Share { budget, id }
+    }
+
+    pub fn budget(&self) -> &Budget {
+        &self.budget
+    }
+
+    /// Takes a slot for dialling or accepting, or joins the line for one.
+    pub fn take(&self, purpose: Use) -> bool {
+        let ledger = &mut *self.budget.0.lock();
+        let has_room = ledger.has_room(purpose);
+        let line = &mut ledger.lines[purpose as usize];
+        if !has_room || line.front().is_some_and(|first| *first != self.id) {
+            if !line.contains(&self.id) {
+                line.push_back(self.id);
+            }
+            return false;
+        }
+        line.pop_front();
+        ledger.used[purpose as usize] += 1;
+        ledger.peak = ledger.peak.max(ledger.total());
+        ledger.grants += 1;
+        ledger.members[self.id].last_grant = ledger.grants;
+        ledger.nudge(self.id);
+        true
+    }
+
+    pub fn leave_line(&self, purpose: Use) {
+        let ledger = &mut *self.budget.0.lock();
+        if let Some(place) = ledger.lines[purpose as usize].iter().position(|id| *id == self.id) {
+            ledger.lines[purpose as usize].remove(place);
+            ledger.nudge(self.id);
+        }
+    }
+
+    /// Changes what a slot is used for, or frees it.
+    pub fn change(&self, from: Use, to: Option<Use>) {
+        let ledger = &mut *self.budget.0.lock();
+        ledger.used[from as usize] -= 1;
+        ledger.members[self.id].open -= usize::from(from == Use::Open);
+        if let Some(to) = to {
+            ledger.used[to as usize] += 1;
+            ledger.members[self.id].open += usize::from(to == Use::Open);
+        }
+        ledger.nudge(self.id);
+    }
+
+    pub fn must_evict(&self) -> bool {
+        self.budget.0.lock().debtor() == Some(self.id)
+    }
+
+    pub fn is_full(&self) -> bool {
+        let ledger = self.budget.0.lock();
+        ledger.live() >= ledger.cap
+    }
+
+    pub fn has_waiting_dials(&self) -> bool {
+        !self.budget.0.lock().lines[Use::Dialling as usize].is_empty()
+    }
+}
+
+impl Drop for Share {
+    fn drop(&mut self) {
+        self.leave_line(Use::Dialling);
+        self.leave_line(Use::Accepting);
+        self.budget.0.lock().members.remove(self.id);
+    }
+}

@@ -1,0 +1,129 @@
+//! Receives that wait for a message.
+
+use std::collections::VecDeque;
+
+use slab::Slab;
+
+use super::chains::{Chains, Rings};
+use super::{Class, Key, SCAN};
+use crate::mem::Buffers;
+use crate::op::{Filter, PeerId, Token};
+
+#[derive(Debug)]
+pub struct Receive {
+    pub filter: Filter,
+    pub buffers: Buffers,
+    pub token: Token,
+    /// The multi-receive buffer that this is, or is a piece of.
+    pub multi: Option<u32>,
+}
+
+impl Receive {
+    #[inline]
+    pub fn new(filter: Filter, buffers: Buffers, token: Token) -> Receive {
+        Receive { filter, buffers, token, multi: None }
+    }
+}
+
+#[derive(Default)]
+pub struct Posted {
+    /// The newest receives, in order. All of them are newer than the indexed ones.
+    recent: VecDeque<Receive>,
+    /// Receives that a search has passed over, each with its place in the order.
+    indexed: Slab<(u64, Receive)>,
+    classes: Vec<(Class, Chains)>,
+    rings: Rings,
+    next_place: u64,
+}
+
+#[inline]
+fn keys(indexed: &Slab<(u64, Receive)>, class: Class) -> impl Fn(u32) -> Key {
+    move |id| {
+        let filter = &indexed[id as usize].1.filter;
+        class.key(filter.tag, filter.source)
+    }
+}
+
+impl Posted {
+    pub fn len(&self) -> usize {
+        self.recent.len() + self.indexed.len()
+    }
+
+    #[inline]
+    pub fn push(&mut self, receive: Receive) {
+        self.recent.push_back(receive);
+    }
+
+    /// Removes the oldest receive that accepts the message. Of a multi-receive buffer it gives only the identity.
+    #[inline]
+    pub fn take(&mut self, tag: u64, source: PeerId) -> Option<Receive> {
+        if self.indexed.is_empty() {
+            let first = self.recent.front()?;
+            if first.filter.accepts(tag, source) && first.multi.is_none() {
+                return self.recent.pop_front();
+            }
+        }
+        self.search(tag, source)
+    }
+
+    fn search(&mut self, tag: u64, source: PeerId) -> Option<Receive> {
+        let stand_in = |multi: &Receive| Receive { buffers: Buffers::EMPTY, ..*multi };
+        let firsts = self.classes.iter().filter_map(|(class, chains)| {
+            chains.oldest(class.key(tag, source), keys(&self.indexed, *class))
+        });
+        if let Some(id) = firsts.min_by_key(|id| self.indexed[*id as usize].0) {
+            let receive = &self.indexed[id as usize].1;
+            return Some(if receive.multi.is_some() { stand_in(receive) } else { self.unindex(id) });
+        }
+        let mut at = self.recent.iter().position(|receive| receive.filter.accepts(tag, source));
+        let passed = at.unwrap_or(self.recent.len());
+        if passed > SCAN {
+            (0..passed).for_each(|_| self.index_oldest());
+            at = at.map(|_| 0);
+        }
+        let receive = &self.recent[at?];
+        if receive.multi.is_some() { Some(stand_in(receive)) } else { self.recent.remove(at?) }
+    }
+
+    fn index_oldest(&mut self) {
+        let Some(receive) = self.recent.pop_front() else { return };
+        let class = Class::of(&receive.filter);
+        let id = self.indexed.insert((self.next_place, receive)) as u32;
+        self.next_place += 1;
+        let at = self.classes.iter().position(|(other, _)| *other == class).unwrap_or_else(|| {
+            self.classes.retain(|(_, chains)| !chains.is_empty());
+            self.classes.push((class, Chains::default()));
+            self.classes.len() - 1
+        });
+        self.classes[at].1.push(id, &mut self.rings, keys(&self.indexed, class));
+    }
+
+    fn unindex(&mut self, id: u32) -> Receive {
+        let class = Class::of(&self.indexed[id as usize].1.filter);
+        if let Some((_, chains)) = self.classes.iter_mut().find(|(other, _)| *other == class) {
+            chains.remove(id, &mut self.rings, keys(&self.indexed, class));
+        }
+        self.indexed.remove(id as usize).1
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Receive> {
+        self.indexed.iter().map(|(_, (_, receive))| receive).chain(&self.recent)
+    }
+
+    /// Removes the oldest receive that `wanted` picks.
+    pub fn remove(&mut self, wanted: impl Fn(&Receive) -> bool) -> Option<Receive> {
+        let indexed = self.indexed.iter().filter(|(_, (_, receive))| wanted(receive));
+        match indexed.min_by_key(|(_, (place, _))| *place) {
+            Some((id, _)) => Some(self.unindex(id as u32)),
+            None => self.recent.remove(self.recent.iter().position(wanted)?),
+        }
+    }
+
+    /// Removes all receives, oldest first.
+    pub fn take_all(&mut self) -> impl Iterator<Item = Receive> + use<> {
+        let Posted { recent, indexed, .. } = std::mem::take(self);
+        let mut older: Vec<_> = indexed.into_iter().map(|(_, entry)| entry).collect();
+        older.sort_unstable_by_key(|(place, _)| *place);
+        older.into_iter().map(|(_, receive)| receive).chain(recent)
+    }
+}

@@ -1,0 +1,160 @@
+//! Messages that wait for a receive.
+
+use slab::Slab;
+
+use super::chains::{Chains, Rings};
+use super::{Class, Key, SCAN};
+use crate::link::Window;
+use crate::mem::{Span, View};
+use crate::op::{Error, Filter, PeerId};
+
+/// Bounds the memory and the work per message. Receives of further classes search the whole queue.
+const MAX_INDEXES: usize = 4;
+const SMALL: usize = 22;
+
+/// A message whose bytes are still with its sender.
+#[derive(Debug)]
+pub struct Offer {
+    pub id: u64,
+    pub total: usize,
+    pub window: Window,
+    /// Why the bytes can no longer be had.
+    pub lost: Option<Error>,
+}
+
+#[derive(Debug)]
+pub enum Body {
+    Small(u8, [u8; SMALL]),
+    Large(Box<[u8]>),
+    Offer(Box<Offer>),
+}
+
+impl Body {
+    #[cfg(test)]
+    pub const NONE: Body = Body::Small(0, [0; SMALL]);
+
+    #[inline]
+    pub fn copy_of(bytes: View) -> Body {
+        if bytes.len() > SMALL {
+            return Body::Large(bytes.to_vec().into());
+        }
+        let mut small = [0; SMALL];
+        Body::Small(Span::from(&mut small[..]).fill(bytes) as u8, small)
+    }
+
+    /// The bytes that are stored here.
+    #[inline]
+    pub fn stored(&self) -> &[u8] {
+        match self {
+            Body::Small(len, bytes) => &bytes[..usize::from(*len)],
+            Body::Large(bytes) => bytes,
+            Body::Offer(_) => &[],
+        }
+    }
+
+    #[inline]
+    pub fn len(&self) -> usize {
+        if let Body::Offer(offer) = self { offer.total } else { self.stored().len() }
+    }
+}
+
+#[derive(Debug)]
+pub struct Message {
+    pub tag: u64,
+    pub data: u64,
+    pub has_data: bool,
+    pub source: PeerId,
+    pub body: Body,
+}
+
+struct Index {
+    class: Class,
+    chains: Chains,
+    rings: Rings,
+}
+
+#[derive(Default)]
+pub struct Unexpected {
+    messages: Slab<Message>,
+    order: Rings,
+    oldest: Option<u32>,
+    /// Built when a search of their class first goes deep, and dropped when the queue empties.
+    indexes: Vec<Index>,
+}
+
+#[inline]
+fn keys(messages: &Slab<Message>, class: Class) -> impl Fn(u32) -> Key {
+    move |id| class.key(messages[id as usize].tag, messages[id as usize].source)
+}
+
+impl Unexpected {
+    pub fn len(&self) -> usize {
+        self.messages.len()
+    }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.oldest.is_none()
+    }
+
+    pub fn get(&self, id: u32) -> &Message {
+        &self.messages[id as usize]
+    }
+
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut Message> {
+        self.messages.iter_mut().map(|(_, message)| message)
+    }
+
+    #[inline]
+    pub fn push(&mut self, message: Message) {
+        let id = self.messages.insert(message) as u32;
+        self.order.link(id, self.oldest);
+        self.oldest.get_or_insert(id);
+        for index in &mut self.indexes {
+            index.chains.push(id, &mut index.rings, keys(&self.messages, index.class));
+        }
+    }
+
+    /// The oldest message that `filter` accepts.
+    #[inline]
+    pub fn find(&mut self, filter: &Filter) -> Option<u32> {
+        let oldest = self.oldest?;
+        let first = self.get(oldest);
+        if filter.accepts(first.tag, first.source) { Some(oldest) } else { self.search(filter) }
+    }
+
+    fn search(&mut self, filter: &Filter) -> Option<u32> {
+        let class = Class::of(filter);
+        let key = class.key(filter.tag, filter.source);
+        let at = self.indexes.iter().position(|index| index.class == class).unwrap_or(self.indexes.len());
+        if at == self.indexes.len() {
+            let accepted = |id: &u32| keys(&self.messages, class)(*id) == key;
+            if self.len() <= 2 * SCAN || at == MAX_INDEXES {
+                return self.order.walk(self.oldest).find(accepted);
+            }
+            let mut index = Index { class, chains: Chains::default(), rings: Rings::default() };
+            for id in self.order.walk(self.oldest) {
+                index.chains.push(id, &mut index.rings, keys(&self.messages, class));
+            }
+            self.indexes.push(index);
+        }
+        self.indexes[at].chains.oldest(key, keys(&self.messages, class))
+    }
+
+    #[inline]
+    pub fn remove(&mut self, id: u32) -> Message {
+        for index in &mut self.indexes {
+            index.chains.remove(id, &mut index.rings, keys(&self.messages, index.class));
+        }
+        self.oldest = self.order.unlink(id, self.oldest.unwrap_or(id));
+        let message = self.messages.remove(id as usize);
+        if self.is_empty() {
+            self.indexes.clear();
+            // Give back the memory of a flood.
+            if self.messages.capacity() > 1 << 17 {
+                *self = Unexpected::default();
+            }
+        }
+        message
+    }
+}

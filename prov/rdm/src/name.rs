@@ -1,0 +1,172 @@
+//! An endpoint's address.
+
+use std::fmt;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+
+use zerocopy::little_endian::{U16, U32, U64};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
+
+use crate::link::Kind;
+use crate::wire::VERSION;
+
+pub const NAME_LEN: usize = size_of::<Name>();
+pub const MAX_RAILS: usize = 4;
+const MAGIC: u8 = b'w';
+
+/// The 64 bytes that applications exchange.
+///
+/// A *bare* name has a place but no incarnation: it stands for whoever listens there.
+#[derive(Clone, Copy, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct Name {
+    magic: u8,
+    version: u8,
+    /// One bit per [`Kind`] that the endpoint listens on.
+    links: u8,
+    ip_count: u8,
+    /// The service number: the rdma_cm port, and the alias on shm.
+    pub port: U16,
+    pub tcp_port: U16,
+    /// Random and never 0, except in a bare name.
+    pub incarnation: U64,
+    /// Equal on endpoints that run under one kernel.
+    pub host: U32,
+    /// The datagram queue pair on the first rail, or 0.
+    pub datagram_qp: U32,
+    pub datagram_lid: U16,
+    pub datagram_mtu: u8,
+    /// Bit `i` is set if address `i` is IPv6.
+    wide: u8,
+    /// The main address, then one per rail, packed.
+    ips: [u8; 36],
+}
+
+impl Name {
+    pub fn new(incarnation: u64, main: IpAddr, port: u16) -> Name {
+        let mut name = Name { magic: MAGIC, version: VERSION, ..Name::new_zeroed() };
+        (name.incarnation, name.port, name.tcp_port) = (incarnation.into(), port.into(), port.into());
+        name.add_rail(main);
+        name
+    }
+
+    pub fn bare(place: SocketAddr) -> Name {
+        let mut name = Name::new(0, place.ip(), place.port());
+        name.add_rail(place.ip());
+        Kind::CONNECTED.into_iter().for_each(|kind| name.add_link(kind));
+        name
+    }
+
+    pub fn parse(bytes: &[u8]) -> Result<Name, &'static str> {
+        let name = Name::read_from_bytes(bytes).map_err(|_| "it is not 64 bytes long")?;
+        if name.magic != MAGIC {
+            Err("it is not a weft address")
+        } else if name.version != VERSION {
+            Err("it is from a weft release with another wire protocol")
+        } else if !(1..=MAX_RAILS + 1).contains(&name.ip_count.into()) || name.packed_len() > name.ips.len() {
+            Err("its list of IP addresses is damaged")
+        } else {
+            Ok(name)
+        }
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        self.as_bytes()
+    }
+
+    pub fn id(&self) -> u64 {
+        self.incarnation.get()
+    }
+
+    pub fn is_bare(&self) -> bool {
+        self.id() == 0
+    }
+
+    pub fn add_link(&mut self, kind: Kind) {
+        self.links |= 1 << kind as u8;
+    }
+
+    pub fn has_link(&self, kind: Kind) -> bool {
+        self.links & 1 << kind as u8 != 0
+    }
+
+    fn width(&self, index: u8) -> usize {
+        if self.wide & 1 << index == 0 { 4 } else { 16 }
+    }
+
+    fn packed_len(&self) -> usize {
+        (0..self.ip_count).map(|index| self.width(index)).sum()
+    }
+
+    /// Returns false if the name has no room for the address.
+    pub fn add_rail(&mut self, ip: IpAddr) -> bool {
+        let octets = match ip {
+            IpAddr::V4(ip) => ip.octets().to_vec(),
+            IpAddr::V6(ip) => ip.octets().to_vec(),
+        };
+        let at = self.packed_len();
+        let room = self.ips.get_mut(at..at + octets.len()).filter(|_| usize::from(self.ip_count) <= MAX_RAILS);
+        let Some(room) = room else { return false };
+        room.copy_from_slice(&octets);
+        self.wide |= u8::from(ip.is_ipv6()) << self.ip_count;
+        self.ip_count += 1;
+        true
+    }
+
+    fn ips(&self) -> impl Iterator<Item = IpAddr> {
+        (0..self.ip_count).scan(&self.ips[..], |rest, index| {
+            let octets = rest.split_off(..self.width(index))?;
+            <[u8; 4]>::try_from(octets).map(IpAddr::from).or(<[u8; 16]>::try_from(octets).map(IpAddr::from)).ok()
+        })
+    }
+
+    /// The address that tcp uses and that stands in a socket-style name.
+    pub fn place(&self) -> SocketAddr {
+        SocketAddr::new(self.ips().next().unwrap_or(Ipv4Addr::UNSPECIFIED.into()), self.port.get())
+    }
+
+    pub fn rails(&self) -> impl Iterator<Item = IpAddr> {
+        self.ips().skip(1)
+    }
+
+    /// Every place at which a bare name means this endpoint.
+    pub fn places(&self) -> impl Iterator<Item = SocketAddr> {
+        self.ips().map(|ip| SocketAddr::new(ip, self.port.get()))
+    }
+}
+
+impl fmt::Display for Name {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "weft://{}", self.place())?;
+        if self.is_bare() { Ok(()) } else { write!(f, "/{:016x}", self.id()) }
+    }
+}
+
+impl fmt::Debug for Name {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn addresses_of_both_families_survive_packing() {
+        let ips: Vec<IpAddr> = ["fd00::1", "10.0.0.1", "fd00::2"].iter().map(|ip| ip.parse().unwrap()).collect();
+        let mut name = Name::new(7, ips[0], 99);
+        assert!(name.add_rail(ips[1]) && name.add_rail(ips[2]));
+        assert!(!name.add_rail(ips[1]), "all 36 bytes are taken");
+        let name = Name::parse(name.bytes()).unwrap();
+        assert_eq!(name.rails().collect::<Vec<_>>(), ips[1..]);
+        assert_eq!(name.to_string(), "weft://[fd00::1]:99/0000000000000007");
+    }
+
+    #[test]
+    fn damage_is_named() {
+        let good = Name::new(7, Ipv4Addr::LOCALHOST.into(), 1);
+        assert!(Name::parse(&[0; 64]).unwrap_err().contains("not a weft address"));
+        assert!(Name::parse(Name { version: 200, ..good }.bytes()).unwrap_err().contains("wire protocol"));
+        assert!(Name::parse(Name { ip_count: 5, wide: 31, ..good }.bytes()).unwrap_err().contains("damaged"));
+    }
+}

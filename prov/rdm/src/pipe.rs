@@ -1,0 +1,160 @@
+//! The accounts of a connection's two rings: what is written, sent, acknowledged and consumed.
+
+use crate::link::{MAX_WINDOW, Note, RING_SLACK, Rings};
+use crate::mem::{Span, View};
+use crate::wire::Malformed;
+
+/// Positions count bytes since the connection opened. A frame at position `p` starts at `p % size`.
+pub struct Pipe {
+    rings: Rings,
+    size: u64,
+    pub written: u64,
+    sent: u64,
+    pub acked: u64,
+    /// The end of the last frame that reached the ring's end. What follows it starts near the beginning.
+    wrap: u64,
+    /// Where each unacknowledged write ends.
+    marks: [u64; MAX_WINDOW],
+    marked: usize,
+    cleared: usize,
+    arrived: u64,
+    pub consumed: u64,
+    reported: u64,
+    unreported_writes: u8,
+    /// The peer waits for our next note.
+    pub note_due: bool,
+}
+
+impl Pipe {
+    pub fn new(rings: Rings) -> Pipe {
+        Pipe {
+            rings,
+            size: rings.tx.len().saturating_sub(RING_SLACK) as u64,
+            written: 0,
+            sent: 0,
+            acked: 0,
+            wrap: 0,
+            marks: [0; MAX_WINDOW],
+            marked: 0,
+            cleared: 0,
+            arrived: 0,
+            consumed: 0,
+            reported: 0,
+            unreported_writes: 0,
+            note_due: false,
+        }
+    }
+
+    /// The pipe of a connection that is not up yet: it has no room.
+    pub fn unopened() -> Pipe {
+        Pipe::new(Rings { tx: Span::EMPTY, rx: Span::EMPTY, window: 0, eager: 0 })
+    }
+
+    pub fn eager(&self) -> usize {
+        self.rings.eager as usize
+    }
+
+    #[inline]
+    fn offset(&self, position: u64) -> usize {
+        (position & self.size.wrapping_sub(1)) as usize
+    }
+
+    /// Room for one frame, if the peer has consumed enough.
+    #[inline]
+    pub fn reserve(&mut self, len: usize) -> Option<Span<'static>> {
+        let (at, end) = (self.offset(self.written), self.written + len as u64);
+        if end - self.acked > self.size {
+            return None;
+        }
+        if (at + len) as u64 >= self.size {
+            self.wrap = end;
+        }
+        self.written = end;
+        Some(self.rings.tx.slice(at, len))
+    }
+
+    /// The end of the contiguous run of frames that starts at `from`.
+    #[inline]
+    fn run_end(&self, from: u64) -> u64 {
+        if from < self.wrap { self.wrap } else { self.written }
+    }
+
+    #[inline]
+    pub fn all_sent(&self) -> bool {
+        self.sent == self.written
+    }
+
+    pub fn all_reported(&self) -> bool {
+        self.reported == self.consumed
+    }
+
+    /// Hands written frames to `send` while the window allows. Returns false if `send` refused.
+    #[inline]
+    pub fn flush(&mut self, mut send: impl FnMut(usize, usize, Note) -> bool) -> bool {
+        let window = usize::from(self.rings.window);
+        while !self.all_sent() && (window == 0 || self.marked - self.cleared < window) {
+            let end = self.run_end(self.sent);
+            let note = Note { written: end as u32, consumed: self.consumed as u32, closing: false };
+            if !send(self.offset(self.sent), (end - self.sent) as usize, note) {
+                return false;
+            }
+            if window != 0 {
+                self.marks[self.marked % MAX_WINDOW] = end;
+                self.marked += 1;
+            }
+            self.sent = end;
+            self.noted();
+        }
+        true
+    }
+
+    /// Hands `send` a note with no bytes. Returns false if it refused.
+    pub fn send_note(&mut self, closing: bool, send: impl FnOnce(usize, usize, Note) -> bool) -> bool {
+        let taken = send(0, 0, Note { written: self.sent as u32, consumed: self.consumed as u32, closing });
+        if taken {
+            self.noted();
+        }
+        taken
+    }
+
+    #[inline]
+    fn noted(&mut self) {
+        (self.reported, self.unreported_writes, self.note_due) = (self.consumed, 0, false);
+    }
+
+    /// Takes in the peer's note.
+    #[inline]
+    pub fn hear(&mut self, note: Note) -> Result<(), Malformed> {
+        let acked = self.acked + u64::from(note.consumed.wrapping_sub(self.acked as u32));
+        let arrived = self.arrived + u64::from(note.written.wrapping_sub(self.arrived as u32));
+        if acked > self.sent || arrived - self.reported > self.size {
+            return Err(Malformed("a note is outside the ring"));
+        }
+        while self.cleared < self.marked && self.marks[self.cleared % MAX_WINDOW] <= acked {
+            self.cleared += 1;
+        }
+        if arrived != self.arrived {
+            // Reporting at half a window or a quarter of a ring keeps the sender from ever stalling.
+            self.unreported_writes = self.unreported_writes.wrapping_add(1);
+            let window = self.rings.window;
+            self.note_due |= arrived - self.reported >= self.size / 4 || window != 0 && self.unreported_writes >= window / 2;
+        }
+        (self.acked, self.arrived) = (acked, arrived);
+        Ok(())
+    }
+
+    /// Bytes that start with the next unconsumed frame and hold all of it, if the peer is honest.
+    #[inline]
+    pub fn unread(&self) -> Option<View<'static>> {
+        let left = (self.arrived - self.consumed) as usize;
+        let rest = self.rings.rx.view().skip(self.offset(self.consumed));
+        (left != 0).then(|| rest.slice(0, left.min(rest.len())))
+    }
+
+    /// The frames from position `from` on, as at most two runs.
+    pub fn written_since(&self, from: u64) -> [View<'static>; 2] {
+        let middle = self.run_end(from);
+        [(from, middle), (middle, self.written)]
+            .map(|(start, end)| self.rings.tx.view().slice(self.offset(start), (end - start) as usize))
+    }
+}

@@ -1,0 +1,102 @@
+//! Registered memory, as its owner sees it.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use hashbrown::HashMap;
+use parking_lot::Mutex;
+
+use crate::mem::{Buffers, Span};
+use crate::op::Error;
+use crate::wire::{MAX_TARGETS, Targets};
+
+/// What peers may do with a region.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Access(pub u8);
+
+impl Access {
+    pub const READ: Access = Access(1);
+    pub const WRITE: Access = Access(2);
+    pub const BOTH: Access = Access(3);
+
+    pub fn allows(self, wanted: Access) -> bool {
+        self.0 & wanted.0 == wanted.0
+    }
+}
+
+#[derive(Debug)]
+pub struct Region {
+    pub memory: Span<'static>,
+    /// The address that peers use for the first byte.
+    pub base: u64,
+    pub access: Access,
+    /// Every remote access yields a completion, so none may go straight to the NIC.
+    pub counted: AtomicBool,
+    open: AtomicBool,
+}
+
+impl Region {
+    pub fn new(memory: Span<'static>, base: u64, access: Access) -> Region {
+        Region { memory, base, access, counted: false.into(), open: true.into() }
+    }
+}
+
+/// The offset of `addr..addr + len` in a region of `size` bytes at `base`.
+pub(crate) fn offset_in(base: u64, size: u64, addr: u64, len: u64) -> Result<u64, Error> {
+    addr.checked_sub(base).filter(|at| *at <= size && len <= size - at).ok_or(Error::OutOfRange)
+}
+
+/// A domain's regions by key. Engines that share the table must not run while a region is removed.
+#[derive(Clone, Default)]
+pub struct Regions(Arc<Mutex<HashMap<u64, Arc<Region>>>>);
+
+impl Regions {
+    /// Returns false if the key is taken.
+    pub fn insert(&self, key: u64, region: Region) -> bool {
+        self.0.lock().try_insert(key, Arc::new(region)).is_ok()
+    }
+
+    pub fn get(&self, key: u64) -> Option<Arc<Region>> {
+        self.0.lock().get(&key).cloned()
+    }
+
+    /// Follow this with [`Engine::revoke`](crate::Engine::revoke) on each engine.
+    pub fn remove(&self, key: u64) {
+        if let Some(region) = self.0.lock().remove(&key) {
+            region.open.store(false, Ordering::Relaxed);
+        }
+    }
+
+    /// Checks all of a peer's targets before any is touched.
+    pub(crate) fn grant(&self, targets: &Targets, access: Access) -> Result<Grant, Error> {
+        let table = self.0.lock();
+        let (mut regions, mut spans) = ([const { None }; MAX_TARGETS], [Span::EMPTY; MAX_TARGETS]);
+        for (index, target) in targets.list().iter().enumerate() {
+            let region = table.get(&target.key).ok_or(Error::BadKey)?;
+            if !region.access.allows(access) {
+                return Err(Error::Forbidden);
+            }
+            let at = offset_in(region.base, region.memory.len() as u64, target.addr, target.len)?;
+            spans[index] = region.memory.slice(at as usize, target.len as usize);
+            regions[index] = Some(region.clone());
+        }
+        Ok(Grant { buffers: spans.into_iter().collect(), regions })
+    }
+}
+
+/// Memory that a peer's operation may touch for as long as its regions stay open.
+pub(crate) struct Grant {
+    buffers: Buffers,
+    regions: [Option<Arc<Region>>; MAX_TARGETS],
+}
+
+impl Grant {
+    pub fn buffers(&self) -> Result<&Buffers, Error> {
+        let open = self.regions.iter().flatten().all(|region| region.open.load(Ordering::Relaxed));
+        if open { Ok(&self.buffers) } else { Err(Error::BadKey) }
+    }
+
+    pub fn is_counted(&self) -> bool {
+        self.regions.iter().flatten().any(|region| region.counted.load(Ordering::Relaxed))
+    }
+}

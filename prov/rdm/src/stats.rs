@@ -1,0 +1,127 @@
+//! An engine's counters, and the report that carries them to files and tools.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::link::Kind;
+
+/// The format of [`Report`]. Fields may be added without changing it.
+pub const FORMAT: u32 = 1;
+
+macro_rules! counters {
+    ($(#[$about:meta])* $name:ident { $($(#[doc = $doc:literal])* $field:ident,)* }) => {
+        $(#[$about])*
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+        #[serde(default)]
+        pub struct $name {
+            $($(#[doc = $doc])* pub $field: u64,)*
+        }
+
+        impl $name {
+            /// Each counter's name and value.
+            pub fn fields(&self) -> Vec<(&'static str, u64)> {
+                vec![$((stringify!($field), self.$field)),*]
+            }
+        }
+
+        impl std::ops::AddAssign for $name {
+            fn add_assign(&mut self, other: $name) {
+                $(self.$field = self.$field.saturating_add(other.$field);)*
+            }
+        }
+    };
+}
+
+counters! {
+    /// What one link carried.
+    Traffic {
+        messages_sent,
+        messages_received,
+        /// Payload of messages, writes and replies, counted on the link that took each piece.
+        bytes_sent,
+        bytes_received,
+        writes,
+        reads,
+        atomics,
+        /// Payload that this end moved by direct reads and writes.
+        direct_bytes,
+        /// Peers' one-sided operations that this end's CPU carried out.
+        served,
+    }
+}
+
+counters! {
+    /// Connections and datagrams.
+    Events {
+        /// Capped connections that this end dialled. The sum over a job counts each connection once.
+        connections_opened,
+        connections_accepted,
+        connections_evicted,
+        /// Connections that the link reported as failed.
+        connections_broken,
+        shm_connections,
+        /// Operations to a peer that had no connection at the time.
+        cache_misses,
+        /// Nanoseconds from needing a connection to having it.
+        connecting_ns,
+        /// Nanoseconds from evicting a connection to freeing its slot.
+        draining_ns,
+        datagrams_sent,
+        datagrams_received,
+        retransmissions,
+        strangers,
+        peers_failed,
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Stats {
+    pub links: [Traffic; Kind::ALL.len()],
+    pub events: Events,
+}
+
+impl Stats {
+    #[inline]
+    pub fn on(&mut self, kind: Kind) -> &mut Traffic {
+        &mut self.links[kind as usize]
+    }
+
+    pub fn by_label(&self) -> BTreeMap<String, Traffic> {
+        Kind::ALL.iter().map(|kind| (kind.label().into(), self.links[*kind as usize])).collect()
+    }
+}
+
+/// One peer, as a report shows it.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct PeerLine {
+    pub name: String,
+    pub bytes_sent: u64,
+    /// The link in use, or empty.
+    pub link: String,
+    /// What is outstanding with the peer, in words, or empty.
+    pub waiting: String,
+}
+
+/// Everything that one endpoint says about itself.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Report {
+    pub weft_stats: u32,
+    pub name: String,
+    pub program: String,
+    pub pid: u32,
+    pub rank: Option<u32>,
+    pub max_conns: usize,
+    pub peak_conns: usize,
+    pub pinned_bytes: usize,
+    pub peak_pinned_bytes: usize,
+    pub registrations: u64,
+    pub posted_receives: usize,
+    pub unexpected_messages: usize,
+    pub links: BTreeMap<String, Traffic>,
+    #[serde(flatten)]
+    pub events: Events,
+    pub peers: Vec<PeerLine>,
+}
