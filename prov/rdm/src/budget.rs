@@ -6,7 +6,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use slab::Slab;
 
-/// Slots beyond the cap. They let a newcomer connect while its victim drains. Pending dials never fill
+/// Slots beyond the cap. They let a newcomer connect while its victim drains. Dials and probes never fill
 /// them, so an incoming request always gets in, and two full processes cannot wait for each other.
 pub const RESERVE: usize = 4;
 
@@ -15,8 +15,14 @@ pub const RESERVE: usize = 4;
 pub(crate) enum Use {
     Dialling,
     Accepting,
+    /// Asking whether a peer is alive. It evicts nothing.
+    Probing,
     Open,
     Draining,
+}
+
+impl Use {
+    const WAITED_FOR: [Use; 3] = [Use::Dialling, Use::Accepting, Use::Probing];
 }
 
 pub struct Budget(Mutex<Ledger>);
@@ -24,12 +30,12 @@ pub struct Budget(Mutex<Ledger>);
 struct Ledger {
     cap: usize,
     /// Slots per [`Use`].
-    used: [usize; 4],
+    used: [usize; 5],
     peak: usize,
     grants: u64,
     members: Slab<Member>,
-    /// The members that wait for a slot to dial with, and to accept with, in order.
-    lines: [VecDeque<usize>; 2],
+    /// The members that wait for a slot to dial, accept or probe with, in order.
+    lines: [VecDeque<usize>; 3],
 }
 
 struct Member {
@@ -40,7 +46,7 @@ struct Member {
 
 impl Budget {
     pub fn new(cap: usize) -> Arc<Budget> {
-        let ledger = Ledger { cap, used: [0; 4], peak: 0, grants: 0, members: Slab::new(), lines: Default::default() };
+        let ledger = Ledger { cap, used: [0; 5], peak: 0, grants: 0, members: Slab::new(), lines: Default::default() };
         Arc::new(Budget(Mutex::new(ledger)))
     }
 
@@ -66,11 +72,16 @@ impl Ledger {
 
     /// Slots that are not on their way out.
     fn live(&self) -> usize {
-        self.total() - self.used[Use::Draining as usize]
+        self.total() - self.used[Use::Draining as usize] - self.used[Use::Probing as usize]
     }
 
     fn has_room(&self, purpose: Use) -> bool {
-        self.total() < self.cap + RESERVE && (purpose != Use::Dialling || self.used[purpose as usize] < self.cap)
+        let most = match purpose {
+            Use::Dialling => self.cap,
+            Use::Probing => RESERVE / 2,
+            _ => usize::MAX,
+        };
+        self.total() < self.cap + RESERVE && self.used[purpose as usize] < most
     }
 
     /// The member that must evict: the one with most connections, and of those the one served longest ago.
@@ -82,7 +93,7 @@ impl Ledger {
 
     /// Wakes the other members that have something to do now.
     fn nudge(&self, me: usize) {
-        let next = [Use::Dialling, Use::Accepting]
+        let next = Use::WAITED_FOR
             .map(|purpose| self.lines[purpose as usize].front().copied().filter(|_| self.has_room(purpose)));
         for id in next.into_iter().chain([self.debtor()]).flatten().filter(|id| *id != me) {
             (self.members[id].wake)();
@@ -106,7 +117,7 @@ impl Share {
         &self.budget
     }
 
-    /// Takes a slot for dialling or accepting, or joins the line for one.
+    /// Takes a slot for dialling, accepting or probing, or joins the line for one.
     pub fn take(&self, purpose: Use) -> bool {
         let ledger = &mut *self.budget.0.lock();
         let has_room = ledger.has_room(purpose);
@@ -150,20 +161,24 @@ impl Share {
         self.budget.0.lock().debtor() == Some(self.id)
     }
 
-    pub fn is_full(&self) -> bool {
+    /// How many more connections fit under the cap.
+    pub fn free(&self) -> usize {
         let ledger = self.budget.0.lock();
-        ledger.live() >= ledger.cap
+        ledger.cap.saturating_sub(ledger.live())
     }
 
-    pub fn has_waiting_dials(&self) -> bool {
-        !self.budget.0.lock().lines[Use::Dialling as usize].is_empty()
+    pub fn used(&self, purpose: Use) -> usize {
+        self.budget.0.lock().used[purpose as usize]
+    }
+
+    pub fn is_awaited(&self) -> bool {
+        self.budget.0.lock().lines.iter().any(|line| !line.is_empty())
     }
 }
 
 impl Drop for Share {
     fn drop(&mut self) {
-        self.leave_line(Use::Dialling);
-        self.leave_line(Use::Accepting);
+        Use::WAITED_FOR.into_iter().for_each(|purpose| self.leave_line(purpose));
         self.budget.0.lock().members.remove(self.id);
     }
 }

@@ -127,6 +127,10 @@ impl Cache {
         }
     }
 
+    pub fn clock(&self) -> u64 {
+        self.clock
+    }
+
     pub fn heat(&self, usage: &Usage) -> u64 {
         usage.heat_at(self.clock)
     }

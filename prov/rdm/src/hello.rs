@@ -35,6 +35,8 @@ impl JobKey {
 pub enum Verb {
     /// Request: open a connection for our stream.
     Connect = 1,
+    /// Request: as `Connect`, but datagrams work, so refuse unless the traffic has earned it.
+    Upgrade,
     /// Request: only say who you are.
     Probe,
     Accept,

@@ -50,9 +50,11 @@ pub struct Route {
 /// An open connection's memory and limits. Both rings stay valid until it is closed.
 #[derive(Clone, Copy, Debug)]
 pub struct Rings {
-    /// A power of two plus [`RING_SLACK`], and the same size at both ends.
+    /// Each has `size` bytes and then the slack.
     pub tx: Span<'static>,
     pub rx: Span<'static>,
+    /// A power of two, the same at both ends, and over twice the largest frame.
+    pub size: u32,
     /// How many writes may be unacknowledged, or 0 for any number.
     pub window: u8,
     /// Longer messages are announced.

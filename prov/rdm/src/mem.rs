@@ -160,10 +160,22 @@ impl<'a> Span<'a> {
 }
 
 /// An operation's buffers, addressed as one run of bytes.
-#[derive(Clone, Debug)]
+#[derive(Debug)]
 pub enum Buffers {
     One(Span<'static>),
     Many(Box<[Span<'static>]>),
+    Kept(Kept),
+}
+
+/// A copy on the heap. Spans of it must not outlive it.
+#[derive(Debug)]
+pub struct Kept(Span<'static>);
+
+impl Drop for Kept {
+    fn drop(&mut self) {
+        // SAFETY: the span came from a boxed slice in `Buffers::from`, and only this frees it.
+        drop(unsafe { Box::from_raw(ptr::slice_from_raw_parts_mut(self.0.ptr, self.0.len)) });
+    }
 }
 
 impl FromIterator<Span<'static>> for Buffers {
@@ -184,7 +196,7 @@ impl Buffers {
     #[inline]
     pub fn spans(&self) -> &[Span<'static>] {
         match self {
-            Buffers::One(span) => std::slice::from_ref(span),
+            Buffers::One(span) | Buffers::Kept(Kept(span)) => std::slice::from_ref(span),
             Buffers::Many(spans) => spans,
         }
     }
@@ -192,7 +204,7 @@ impl Buffers {
     #[inline]
     pub fn len(&self) -> usize {
         match self {
-            Buffers::One(span) => span.len,
+            Buffers::One(span) | Buffers::Kept(Kept(span)) => span.len,
             Buffers::Many(spans) => spans.iter().fold(0, |sum, span| sum.saturating_add(span.len)),
         }
     }
@@ -210,7 +222,7 @@ impl Buffers {
     #[inline]
     pub fn contiguous(&self) -> Option<Span<'static>> {
         match self {
-            Buffers::One(span) => Some(*span),
+            Buffers::One(span) | Buffers::Kept(Kept(span)) => Some(*span),
             Buffers::Many(_) => None,
         }
     }
@@ -227,7 +239,7 @@ impl Buffers {
     #[inline]
     pub fn scatter(&self, at: usize, from: View) {
         match self {
-            Buffers::One(span) => _ = span.skip(at.min(span.len)).fill(from),
+            Buffers::One(span) | Buffers::Kept(Kept(span)) => _ = span.skip(at.min(span.len)).fill(from),
             Buffers::Many(_) => _ = self.tail(at).fold(from, |from, span| from.skip(span.fill(from))),
         }
     }
@@ -236,13 +248,29 @@ impl Buffers {
     #[inline]
     pub fn gather(&self, at: usize, to: Span) {
         match self {
-            Buffers::One(span) => _ = to.fill(span.skip(at).view()),
+            Buffers::One(span) | Buffers::Kept(Kept(span)) => _ = to.fill(span.skip(at).view()),
             Buffers::Many(_) => _ = self.tail(at).fold(to, |to, span| to.skip(to.fill(span.view()))),
         }
     }
 
-    pub fn append_to(&self, vec: &mut Vec<u8>) {
-        vec.reserve_exact(self.len());
-        self.spans().iter().for_each(|span| span.view().append_to(vec));
+    /// How many bytes are a copy on the heap.
+    pub fn kept_len(&self) -> usize {
+        if let Buffers::Kept(Kept(span)) = self { span.len } else { 0 }
+    }
+
+    /// Buffers that hold the same bytes and outlast the caller's.
+    pub fn keep(self) -> Buffers {
+        if let Buffers::Kept(_) = self {
+            return self;
+        }
+        let mut bytes = Vec::with_capacity(self.len());
+        self.spans().iter().for_each(|span| span.view().append_to(&mut bytes));
+        bytes.into()
+    }
+}
+
+impl From<Vec<u8>> for Buffers {
+    fn from(bytes: Vec<u8>) -> Buffers {
+        Buffers::Kept(Kept(Box::leak(bytes.into_boxed_slice()).into()))
     }
 }

@@ -1,6 +1,6 @@
 //! The accounts of a connection's two rings: what is written, sent, acknowledged and consumed.
 
-use crate::link::{MAX_WINDOW, Note, RING_SLACK, Rings};
+use crate::link::{MAX_WINDOW, Note, Rings};
 use crate::mem::{Span, View};
 use crate::wire::Malformed;
 
@@ -29,7 +29,7 @@ impl Pipe {
     pub fn new(rings: Rings) -> Pipe {
         Pipe {
             rings,
-            size: rings.tx.len().saturating_sub(RING_SLACK) as u64,
+            size: rings.size.into(),
             written: 0,
             sent: 0,
             acked: 0,
@@ -47,7 +47,7 @@ impl Pipe {
 
     /// The pipe of a connection that is not up yet: it has no room.
     pub fn unopened() -> Pipe {
-        Pipe::new(Rings { tx: Span::EMPTY, rx: Span::EMPTY, window: 0, eager: 0 })
+        Pipe::new(Rings { tx: Span::EMPTY, rx: Span::EMPTY, size: 0, window: 0, eager: 0 })
     }
 
     pub fn eager(&self) -> usize {
@@ -86,6 +86,11 @@ impl Pipe {
 
     pub fn all_reported(&self) -> bool {
         self.reported == self.consumed
+    }
+
+    /// Whether each end has consumed all that the other wrote, and said so.
+    pub fn is_settled(&self) -> bool {
+        self.acked == self.written && self.all_reported()
     }
 
     /// Hands written frames to `send` while the window allows. Returns false if `send` refused.

@@ -39,6 +39,10 @@ impl Region {
     pub fn new(memory: Span<'static>, base: u64, access: Access) -> Region {
         Region { memory, base, access, counted: false.into(), open: true.into() }
     }
+
+    pub fn is_counted(&self) -> bool {
+        self.counted.load(Ordering::Relaxed)
+    }
 }
 
 /// The offset of `addr..addr + len` in a region of `size` bytes at `base`.
@@ -97,6 +101,6 @@ impl Grant {
     }
 
     pub fn is_counted(&self) -> bool {
-        self.regions.iter().flatten().any(|region| region.counted.load(Ordering::Relaxed))
+        self.regions.iter().flatten().any(|region| region.is_counted())
     }
 }

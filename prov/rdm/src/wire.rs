@@ -98,6 +98,24 @@ impl Header {
         (self.payload_at() + usize::from(self.payload)).next_multiple_of(8)
     }
 
+    /// The header that `bytes` start with, if they hold its whole frame.
+    #[inline]
+    pub fn whole(bytes: View) -> Result<Option<Header>, Malformed> {
+        if bytes.len() < 8 {
+            return Ok(None);
+        }
+        let header = Header::unpack(bytes.word(0));
+        if header.size() > MAX_FRAME {
+            return Err(Malformed("a frame is too long"));
+        }
+        Ok((header.size() <= bytes.len()).then_some(header))
+    }
+
+    #[inline]
+    pub fn payload(self, frame: View) -> View {
+        frame.slice(self.payload_at(), self.payload.into())
+    }
+
     #[inline]
     pub fn data(self, value: u64) -> Option<u64> {
         (self.flags & HAS_DATA != 0).then_some(value)

@@ -45,10 +45,6 @@ fn keys(indexed: &Slab<(u64, Receive)>, class: Class) -> impl Fn(u32) -> Key {
 }
 
 impl Posted {
-    pub fn len(&self) -> usize {
-        self.recent.len() + self.indexed.len()
-    }
-
     #[inline]
     pub fn push(&mut self, receive: Receive) {
         self.recent.push_back(receive);

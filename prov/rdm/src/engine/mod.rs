@@ -1,0 +1,258 @@
+//! One endpoint's protocol state.
+//!
+//! Sending runs `submit` → `emit` → the link, and receiving runs `carrier` → `frames` → `deliver` or `target`.
+//! Frame handlers only queue work; connections open and close between batches of events, in `dial`,
+//! `answer` and `slots`.
+
+mod answer;
+mod carrier;
+mod datagrams;
+mod deliver;
+mod dial;
+mod direct;
+mod emit;
+mod fail;
+mod frames;
+mod peers;
+mod slots;
+mod state;
+mod submit;
+mod target;
+mod timers;
+
+use std::cmp::Reverse;
+use std::collections::{BinaryHeap, VecDeque};
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use hashbrown::{HashMap, HashTable};
+use slab::Slab;
+
+pub use self::submit::QUEUE_LIMIT;
+use self::{deliver::Multi, state::*, timers::Timer};
+use crate::budget::{Budget, Share};
+use crate::cache::{Cache, Policy};
+use crate::hello::{Hello, JobKey};
+use crate::link::{Control, Event, Links, Request, Window};
+use crate::matching::{Inbox, Message};
+use crate::name::Name;
+use crate::op::{Completion, PeerId};
+use crate::region::Regions;
+use crate::stats::Stats;
+use crate::{SECOND, Time};
+
+#[derive(Clone)]
+pub struct Config {
+    pub name: Name,
+    pub key: JobKey,
+    pub policy: Policy,
+    /// How long dials may go unanswered.
+    pub timeout: Time,
+    /// Connect while the victim drains. Only experiments turn this off.
+    pub overlap: bool,
+    /// Past this many bytes of unexpected messages, senders are asked to announce instead.
+    pub unexpected_budget: usize,
+    /// Report every remote access, to any region.
+    pub count_remote: bool,
+    pub budget: Arc<Budget>,
+    pub regions: Regions,
+}
+
+impl Config {
+    pub fn new(name: Name, budget: Arc<Budget>) -> Config {
+        Config {
+            name,
+            key: JobKey::new(b""),
+            policy: Policy::default(),
+            timeout: 300 * SECOND,
+            overlap: true,
+            unexpected_budget: 64 << 20,
+            count_remote: false,
+            budget,
+            regions: Regions::default(),
+        }
+    }
+}
+
+/// The protocol of one endpoint, over the links `L`.
+///
+/// Get a [`PeerId`] from [`hold`](Self::hold), then post operations in any order. Call
+/// [`progress`](Self::progress) often. Call [`service`](Self::service) when the links have control events,
+/// when `wake` has run, and at [`next_deadline`](Self::next_deadline). Any call may add to `completions`.
+/// To finish, call [`begin_close`](Self::begin_close) and go on until [`is_closed`](Self::is_closed).
+pub struct Engine<L: Links> {
+    pub completions: VecDeque<Completion>,
+    pub stats: Stats,
+    /// Dropped before the pins in `ops` and `lent`, so that no transfer outlives its memory.
+    pub links: L,
+    config: Config,
+    rng: fastrand::Rng,
+    events: Vec<Event>,
+    timers: BinaryHeap<Reverse<(Time, Timer)>>,
+    closing: bool,
+
+    peers: Slab<Peer>,
+    by_incarnation: HashTable<u32>,
+    by_place: HashMap<SocketAddr, PeerId>,
+    /// Peers that have something to send.
+    dirty: VecDeque<PeerId>,
+    /// Idle peers that keep their [`Work`] for a while.
+    resting: VecDeque<PeerId>,
+    /// Peers that the caller has let go of, or that are dead. Their records are freed once both are true.
+    unwanted: Vec<PeerId>,
+    /// The latest incarnations whose records were freed, so that a late datagram cannot revive one.
+    forgotten: VecDeque<u64>,
+    /// The cache's clock at the last sweep.
+    swept: u64,
+
+    conns: Slab<Conn>,
+    share: Share,
+    cache: Cache,
+    /// Peers that wait to be dialled, probed, and reached over an uncapped link.
+    dials: VecDeque<PeerId>,
+    probes: VecDeque<PeerId>,
+    free_dials: VecDeque<PeerId>,
+    requests: VecDeque<(Request, Hello)>,
+    /// The earlier stamps of peers whose slots still have to be paid for with a victim.
+    newcomers: VecDeque<Option<u64>>,
+    /// One of the lists above, or the budget, has changed.
+    unsettled: bool,
+    slots_timer: Time,
+
+    ops: Slab<Op<L::Pin>>,
+    op_serial: u32,
+    /// Regions that peers may reach directly, by key.
+    lent: HashMap<u64, (L::Pin, Window)>,
+
+    inboxes: Vec<Inbox>,
+    claimed: HashMap<u64, Message>,
+    multis: Slab<Multi>,
+    unexpected_bytes: usize,
+    /// Peers that were asked to announce.
+    throttled: Vec<PeerId>,
+}
+
+impl<L: Links> Engine<L> {
+    /// `wake` runs, on any thread, when another engine of the budget leaves this one something to do.
+    pub fn new(config: Config, links: L, wake: Box<dyn Fn() + Send>) -> Self {
+        Engine {
+            completions: VecDeque::new(),
+            stats: Stats::default(),
+            rng: fastrand::Rng::with_seed(config.name.id()),
+            events: Vec::new(),
+            timers: [Reverse((links.now() + timers::SWEEP, Timer::Sweep))].into(),
+            closing: false,
+            peers: Slab::new(),
+            by_incarnation: HashTable::new(),
+            by_place: HashMap::new(),
+            dirty: VecDeque::new(),
+            resting: VecDeque::new(),
+            unwanted: Vec::new(),
+            forgotten: VecDeque::new(),
+            swept: 0,
+            conns: Slab::new(),
+            share: Share::new(config.budget.clone(), wake),
+            cache: Cache::new(config.policy),
+            dials: VecDeque::new(),
+            probes: VecDeque::new(),
+            free_dials: VecDeque::new(),
+            requests: VecDeque::new(),
+            newcomers: VecDeque::new(),
+            unsettled: false,
+            slots_timer: 0,
+            ops: Slab::new(),
+            op_serial: 0,
+            lent: HashMap::new(),
+            inboxes: Vec::new(),
+            claimed: HashMap::new(),
+            multis: Slab::new(),
+            unexpected_bytes: 0,
+            throttled: Vec::new(),
+            links,
+            config,
+        }
+    }
+
+    pub fn name(&self) -> &Name {
+        &self.config.name
+    }
+
+    /// Takes in what has arrived and sends what can go. Returns whether anything arrived.
+    #[inline]
+    pub fn progress(&mut self) -> bool {
+        let arrived = self.poll_links();
+        if self.has_backlog() {
+            self.catch_up();
+        }
+        arrived
+    }
+
+    /// Whether `progress` has something to try even if nothing arrives.
+    #[inline]
+    pub fn has_backlog(&self) -> bool {
+        !self.dirty.is_empty() || self.unsettled
+    }
+
+    #[inline]
+    fn poll_links(&mut self) -> bool {
+        self.links.poll(&mut self.events);
+        let count = self.events.len();
+        for index in 0..count {
+            match self.events[index] {
+                Event::Note(conn, note) => self.on_note(conn, note),
+                Event::Transferred(conn) => self.on_transferred(conn),
+                Event::Broken(conn) => self.on_broken(conn),
+                Event::Datagram(bytes) => self.on_datagram(bytes.view()),
+            }
+        }
+        self.events.clear();
+        count > 0
+    }
+
+    #[inline(never)]
+    fn catch_up(&mut self) {
+        for _ in 0..self.dirty.len() {
+            let Some(id) = self.dirty.pop_front() else { break };
+            self.peer_mut(id).dirty = false;
+            self.pump(id);
+        }
+        if self.unsettled {
+            self.settle_slots();
+        }
+    }
+
+    /// Handles control events and timers, then does what `progress` does.
+    /// Returns true if a flood has left control events for another call.
+    pub fn service(&mut self) -> bool {
+        let mut allowance = 256;
+        while allowance > 0
+            && let Some(control) = self.links.control()
+        {
+            allowance -= 1;
+            match control {
+                Control::Request(request, greeting) => self.on_request(request, &greeting),
+                Control::Accepted(conn, answer, rings) => self.on_answer(conn, &answer, Some(rings)),
+                Control::Rejected(conn, answer) => self.on_answer(conn, &answer, None),
+                Control::Failed(conn, failure) => self.on_dial_failed(conn, failure),
+                Control::Closed(conn) => self.on_closed(conn),
+            }
+        }
+        // An answer that is already here must not count as a timeout.
+        self.poll_links();
+        self.run_timers();
+        self.unsettled = true;
+        self.catch_up();
+        allowance == 0
+    }
+}
+
+impl<L: Links> Drop for Engine<L> {
+    fn drop(&mut self) {
+        for (id, conn) in &self.conns {
+            self.links.close(id as u32, conn.route.kind);
+            if conn.route.kind.is_capped() {
+                self.share.change(conn.slot(), None);
+            }
+        }
+    }
+}

@@ -1,0 +1,258 @@
+//! Taking in the caller's outgoing operations.
+
+use super::Engine;
+use super::state::*;
+use crate::link::Links;
+use crate::mem::Buffers;
+use crate::op::{Action, Common, Completion, Error, Level, PeerId, Queue, Token};
+use crate::wire::{ACK, Frame, HAS_DATA, MAX_PAYLOAD, NO_ID, Targets};
+
+/// How many operations may be queued to one peer before [`Error::Again`].
+pub const QUEUE_LIMIT: usize = 1024;
+/// How many bytes of injected operations may be queued to one peer before [`Error::Again`].
+const INJECT_LIMIT: usize = 256 << 10;
+
+pub(super) fn data_flag(data: Option<u64>) -> u8 {
+    if data.is_some() { HAS_DATA } else { 0 }
+}
+
+impl Job {
+    pub fn new(frame: Frame, flags: u8, queue: Queue, buffers: Buffers, then: Then) -> Job {
+        Job { frame, flags, queue, left: 0..buffers.len(), payload: Payload::Buffers(buffers), then }
+    }
+}
+
+impl<L: Links> Engine<L> {
+    /// Sends a message. A small one to a connected peer goes straight into the ring.
+    #[inline(always)]
+    pub fn send(&mut self, id: PeerId, common: Common, tag: u64, buffers: Buffers) -> Result<(), Error> {
+        let (peer, len) = (&mut self.peers[id.0 as usize], buffers.len());
+        let frame = Frame::Message { tag, data: common.data.unwrap_or(0) };
+        let flags = data_flag(common.data) | if common.level == Level::Delivered { ACK } else { 0 };
+        if let Some(conn) = self.conns.get_mut(peer.conn as usize)
+            && conn.clear
+            && len <= MAX_PAYLOAD
+            && common.level != Level::Matched
+            && !common.fence
+            && let header = frame.header(flags, common.queue, len)
+            && let Some(room) = conn.pipe.reserve(header.size())
+        {
+            buffers.gather(0, header.write(&frame, room));
+            let (number, kind) = (peer.conn, conn.route.kind);
+            let flushed = common.more || conn.pipe.flush(|at, len, note| self.links.send(number, kind, at, len, note));
+            if conn.cached {
+                self.cache.count(&mut peer.usage, len);
+                self.cache.touch(number);
+            }
+            peer.bytes_sent += len as u64;
+            let traffic = self.stats.on(kind);
+            traffic.messages_sent += 1;
+            traffic.bytes_sent += len as u64;
+            match common.level {
+                Level::Silent => {}
+                Level::Sent => self.completions.push_back(Completion::of(common.token, None)),
+                _ => peer.work().awaiting.push_back((conn.tx_base.wrapping_add(conn.pipe.written), common.token)),
+            }
+            if common.more || !flushed {
+                self.mark(id);
+            } else if !self.dirty.is_empty() {
+                self.catch_up();
+            }
+            return Ok(());
+        }
+        self.submit(id, common, Action::Send { tag }, buffers)
+    }
+
+    /// Starts any outgoing operation. Only an injected, silent one fails here for a reason other than `Again`.
+    #[inline(never)]
+    pub fn submit(&mut self, id: PeerId, common: Common, action: Action, buffers: Buffers) -> Result<(), Error> {
+        let resolved = self.resolve(id);
+        if resolved != id
+            && let Action::Send { tag } = action
+        {
+            return self.send(resolved, common, tag, buffers);
+        }
+        let id = resolved;
+        let is_full = |work: &Work| {
+            work.queue.len() + work.deferred.len() + work.direct.len() >= QUEUE_LIMIT
+                || common.inject && work.injected >= INJECT_LIMIT
+        };
+        if self.peer(id).work.as_deref().is_some_and(is_full) {
+            return Err(Error::Again);
+        }
+        if let Some(error) = self.peer(id).dead {
+            if common.inject && common.level == Level::Silent {
+                return Err(error);
+            }
+            self.completions.push_back(Completion::of(common.token, Some(error)));
+            return Ok(());
+        }
+
+        let (len, connected) = (buffers.len(), self.is_connected(id));
+        self.stats.events.cache_misses += u64::from(!connected);
+        let peer = self.peer_mut(id);
+        peer.bytes_sent += if matches!(action, Action::Read { .. }) { 0 } else { len as u64 };
+        let (stamp, bare) = (peer.usage.stamp, peer.name.is_bare());
+        let work = peer.work();
+        if !connected {
+            work.dial.stamp.get_or_insert(stamp);
+        }
+        // An atomic's operands are few, and copying them spares its callers a second lifetime to think about.
+        let buffers = if common.inject || matches!(action, Action::Atomic { .. }) { buffers.keep() } else { buffers };
+        if common.fence || bare || !work.deferred.is_empty() {
+            work.injected += buffers.kept_len();
+            work.deferred.push_back((common, action, buffers));
+        } else {
+            self.start(id, common, action, buffers);
+        }
+        self.count_use(id, len);
+        self.mark(id);
+        if !common.more {
+            self.catch_up();
+        }
+        Ok(())
+    }
+
+    /// Tells the cache about one message to or from the peer.
+    #[inline]
+    pub(super) fn count_use(&mut self, id: PeerId, bytes: usize) {
+        let peer = &mut self.peers[id.0 as usize];
+        match self.conns.get(peer.conn as usize) {
+            Some(conn) if conn.cached => self.cache.touch(peer.conn),
+            Some(conn) if !conn.route.kind.is_capped() => return,
+            _ => {}
+        }
+        self.cache.count(&mut peer.usage, bytes);
+    }
+
+    fn start(&mut self, id: PeerId, common: Common, action: Action, buffers: Buffers) {
+        let Common { token, level, queue, data, .. } = common;
+        let direct = |targets: &Targets| match targets.list() {
+            [target] if !common.fence && !buffers.is_empty() && buffers.contiguous().is_some() => Some(*target),
+            _ => None,
+        };
+        match action {
+            Action::Send { tag } => {
+                let frame = Frame::Message { tag, data: data.unwrap_or(0) };
+                self.enqueue(id, Job::new(frame, data_flag(data), queue, buffers, Then::Complete(token, level)));
+            }
+            // A small write with remote data is one frame, so that data and notice travel together.
+            Action::Write { targets } => match direct(&targets).filter(|_| data.is_none() || buffers.len() > MAX_PAYLOAD) {
+                Some(target) if self.may_go_direct(id) => {
+                    let op = self.new_op(id, token, level, buffers);
+                    self.go_direct(op, Goal::Write { target, queue, data });
+                }
+                _ => {
+                    let op = (level != Level::Silent).then(|| self.new_op(id, token, level, Buffers::EMPTY));
+                    self.write_by_stream(id, op, targets, queue, data, buffers);
+                }
+            },
+            Action::Read { targets } => {
+                let target = direct(&targets).filter(|_| self.may_go_direct(id));
+                let op = self.new_op(id, token, level, buffers);
+                match target {
+                    Some(target) => self.go_direct(op, Goal::Read { target, queue }),
+                    None => self.read_by_stream(op, targets, queue),
+                }
+            }
+            Action::Atomic { targets, operation, result } => {
+                let operation = operation.pack(result.is_some());
+                let answered = level != Level::Silent || result.is_some();
+                let op = answered.then(|| self.new_op(id, token, level, result.unwrap_or(Buffers::EMPTY)));
+                let frame = Frame::Atomic { id: self.op_id(op), data: data.unwrap_or(0), operation, targets };
+                self.enqueue(id, Job::new(frame, data_flag(data), queue, buffers, op.map_or(Then::Nothing, Then::Await)));
+            }
+        }
+    }
+
+    pub(super) fn write_by_stream(
+        &mut self,
+        id: PeerId,
+        op: Option<u32>,
+        targets: Targets,
+        queue: Queue,
+        data: Option<u64>,
+        buffers: Buffers,
+    ) {
+        let frame = Frame::Write { id: self.op_id(op), data: data.unwrap_or(0), targets };
+        self.enqueue(id, Job::new(frame, data_flag(data), queue, buffers, op.map_or(Then::Nothing, Then::Await)));
+    }
+
+    pub(super) fn read_by_stream(&mut self, op: u32, targets: Targets, queue: Queue) {
+        let frame = Frame::Read { id: self.op_id(Some(op)), targets };
+        self.enqueue(self.ops[op as usize].peer, Job::new(frame, 0, queue, Buffers::EMPTY, Then::Await(op)));
+    }
+
+    pub(super) fn enqueue(&mut self, id: PeerId, job: Job) {
+        let work = self.work(id);
+        work.injected += job.kept_len();
+        work.queue.push_back(job);
+    }
+
+    /// Starts deferred operations, as far as fences allow.
+    pub(super) fn release_deferred(&mut self, id: PeerId) {
+        while !self.peer(id).name.is_bare()
+            && let Some((common, ..)) = self.work(id).deferred.front()
+            && (!common.fence || self.pass_fence(id))
+            && let Some((common, action, buffers)) = self.work(id).deferred.pop_front()
+        {
+            self.work(id).injected -= buffers.kept_len();
+            self.start(id, common, action, buffers);
+        }
+    }
+
+    /// Whether everything before the fence has completed. Silent operations show only in the acknowledged offset.
+    fn pass_fence(&mut self, id: PeerId) -> bool {
+        let (acked, produced) = (self.acked(id), self.produced(id));
+        let work = self.work(id);
+        if work.own_ops > 0 || !work.queue.is_empty() || !work.bulk.is_empty() {
+            return false;
+        }
+        if work.fence.unwrap_or(produced) <= acked {
+            work.fence = None;
+            return true;
+        }
+        if work.fence.is_none() {
+            work.fence = Some(produced);
+            self.reply_with(id, Frame::Nop {}, ACK, &[]);
+        }
+        false
+    }
+
+    pub(super) fn new_op(&mut self, id: PeerId, token: Token, level: Level, buffers: Buffers) -> u32 {
+        self.add_op(id, Completion::of(token, None), level, buffers, false)
+    }
+
+    pub(super) fn add_op(&mut self, id: PeerId, report: Completion, level: Level, buffers: Buffers, incoming: bool) -> u32 {
+        let work = self.work(id);
+        work.ops += 1;
+        work.own_ops += usize::from(!incoming);
+        self.op_serial = self.op_serial.wrapping_add(1);
+        let (serial, len, stage) = (self.op_serial, buffers.len(), Stage::Queued);
+        let op = Op { peer: id, serial, report, level, pin: None, buffers, len, moved: 0, incoming, multi: None, stage };
+        self.ops.insert(op) as u32
+    }
+
+    /// How the peer refers to an operation.
+    pub(super) fn op_id(&self, op: Option<u32>) -> u64 {
+        op.map_or(NO_ID, |slot| u64::from(self.ops[slot as usize].serial) << 32 | u64::from(slot))
+    }
+
+    pub(super) fn take_op(&mut self, slot: u32) -> Op<L::Pin> {
+        let op = self.ops.remove(slot as usize);
+        let work = self.work(op.peer);
+        work.ops -= 1;
+        work.own_ops -= usize::from(!op.incoming);
+        op
+    }
+
+    pub(super) fn finish_op(&mut self, slot: u32, error: Option<Error>) {
+        let Op { mut report, level, multi, .. } = self.take_op(slot);
+        if error.is_some() {
+            (report.error, report.len, report.overflow) = (error, 0, 0);
+        }
+        if level != Level::Silent || error.is_some() {
+            self.complete(report, multi);
+        }
+    }
+}
