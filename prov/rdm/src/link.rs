@@ -92,7 +92,10 @@ pub enum Purpose {
 
 /// One direct read or write.
 pub struct Transfer<'a, Pin> {
+    pub peer: &'a Name,
     pub local: Span<'static>,
+    /// How much of the operation follows this transfer.
+    pub remaining: usize,
     /// Without a pin the link copies, and a write's source is only valid during the call.
     pub pin: Option<&'a Pin>,
     pub remote: Window,

@@ -121,11 +121,13 @@ impl<L: Links> Engine<L> {
             }
             let len = reach.chunk.min(op.len - direct.started);
             let transfer = Transfer {
-                local: memory.slice(direct.started, len),
+                peer: &self.peers[id.0 as usize].name,
+local: memory.slice(direct.started, len),
+remaining: op.len - direct.started - len,
                 pin: op.pin.as_ref(),
                 remote: Window { addr: window.addr.wrapping_add(direct.started as u64), ..window },
                 write,
-                visible: write && op.level >= Level::Delivered && direct.started + len == op.len,
+                visible: write && (op.level >= Level::Delivered || matches!(direct.goal, Goal::Write { data: Some(_), .. })),
             };
             if !self.links.transfer(number, kind, transfer) {
                 self.mark(id);

@@ -135,6 +135,11 @@ impl<L: Links> Engine<L> {
         self.reply(id, Frame::Lease { key, number, base, len, access, window });
     }
 
+    /// From now on, reports every remote access to any region.
+    pub fn count_remote(&mut self) {
+        self.config.count_remote = true;
+    }
+
     /// Ends direct access to a region. When this returns, no NIC touches it.
     pub fn revoke(&mut self, key: u64) {
         if self.lent.remove(&key).is_some() {

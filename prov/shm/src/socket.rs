@@ -1,0 +1,90 @@
+//! The Unix sockets over which shm connections are made.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::io::{self, IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::path::{Path, PathBuf};
+
+use rustix::net::{self, *};
+use weft_os::Fd;
+
+/// Equal for processes under one running kernel. It only saves useless attempts: a connection proves more.
+pub fn host_id() -> u32 {
+    let mut hasher = DefaultHasher::new();
+    std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default().hash(&mut hasher);
+    hasher.finish() as u32
+}
+
+/// In the abstract namespace, which leaves nothing behind but is one per network namespace; or in `folder`.
+fn address(folder: Option<&Path>, name: &str) -> io::Result<SocketAddrUnix> {
+    Ok(match folder {
+        Some(folder) => SocketAddrUnix::new(folder.join(name))?,
+        None => SocketAddrUnix::new_abstract_name(name.as_bytes())?,
+    })
+}
+
+const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
+
+fn socket() -> io::Result<Fd> {
+    Ok(net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None)?.into())
+}
+
+pub fn connect(folder: Option<&Path>, name: &str) -> io::Result<Fd> {
+    let socket = socket()?;
+    net::connect(&socket, &address(folder, name)?)?;
+    Ok(socket)
+}
+
+pub struct Listener {
+    pub socket: Fd,
+    path: Option<PathBuf>,
+}
+
+impl Listener {
+    pub fn new(folder: Option<&Path>, name: &str) -> io::Result<Listener> {
+        let (socket, path) = (socket()?, folder.map(|folder| folder.join(name)));
+        // A killed process leaves its file behind.
+        if let Some(path) = path.as_ref().filter(|_| connect(folder, name).is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused)) {
+            std::fs::remove_file(path)?;
+        }
+        net::bind(&socket, &address(folder, name)?)?;
+        net::listen(&socket, 4096)?;
+        Ok(Listener { socket, path })
+    }
+
+    pub fn accept(&self) -> io::Result<Fd> {
+        Ok(net::accept_with(&self.socket, FLAGS)?.into())
+    }
+}
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        self.path.iter().for_each(|path| _ = std::fs::remove_file(path));
+    }
+}
+
+/// The process id of the other end, if it is our own user's. The id is 0 across PID namespaces.
+pub fn own_users_pid(socket: &Fd) -> Option<libc::pid_t> {
+    let (mut peer, mut len) = (libc::ucred { pid: 0, uid: !0, gid: !0 }, size_of::<libc::ucred>() as libc::socklen_t);
+    // SAFETY: the output has the length that is passed.
+    unsafe { libc::getsockopt(socket.as_fd().as_raw_fd(), libc::SOL_SOCKET, libc::SO_PEERCRED, (&raw mut peer).cast(), &mut len) };
+    (peer.uid == rustix::process::geteuid().as_raw()).then_some(peer.pid)
+}
+
+pub fn send(socket: &Fd, parts: [&[u8]; 2], files: &[BorrowedFd]) -> io::Result<()> {
+    let mut room = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
+    let mut control = SendAncillaryBuffer::new(&mut room);
+    control.push(SendAncillaryMessage::ScmRights(files));
+    net::sendmsg(socket, &parts.map(IoSlice::new), &mut control, SendFlags::NOSIGNAL)?;
+    Ok(())
+}
+
+/// One message and its files. A length of 0 is the end.
+pub fn receive(socket: &Fd, bytes: &mut [u8]) -> io::Result<(usize, Vec<OwnedFd>)> {
+    let mut room = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
+    let mut control = RecvAncillaryBuffer::new(&mut room);
+    let message = net::recvmsg(socket, &mut [IoSliceMut::new(bytes)], &mut control, RecvFlags::CMSG_CLOEXEC)?;
+    let files = control.drain().flat_map(|item| if let RecvAncillaryMessage::ScmRights(files) = item { files.collect() } else { Vec::new() });
+    Ok((message.bytes, files.collect()))
+}

@@ -1,0 +1,93 @@
+//! libibverbs and librdmacm, loaded at run time so that the plugin also loads where they are missing.
+//!
+//! The headers' inline functions are not here: they call through `ibv_context::ops`, and so do we.
+
+use std::ffi::{CStr, c_int, c_void};
+use std::sync::OnceLock;
+
+#[allow(nonstandard_style, unsafe_op_in_unsafe_fn, unnecessary_transmutes, clippy::all, clippy::restriction)]
+mod types {
+    include!(concat!(env!("OUT_DIR"), "/types.rs"));
+}
+pub use types::*;
+
+macro_rules! functions {
+    ($($library:literal $version:literal { $(fn $name:ident($($arg:ty),*) $(-> $result:ty)?;)* })*) => {
+        pub struct Api {
+            $($(pub $name: unsafe extern "C" fn($($arg),*) $(-> $result)?,)*)*
+        }
+
+        fn load() -> Result<Api, String> {
+            // SAFETY: each symbol is taken at the version whose signature is declared here.
+            Ok(unsafe {
+                Api {$($(
+                    $name: std::mem::transmute::<*mut c_void, unsafe extern "C" fn($($arg),*) $(-> $result)?>(
+                        symbol($library, concat!(stringify!($name), "\0"), $version)?
+                    ),
+                )*)*}
+            })
+        }
+    };
+}
+
+/// The library is never closed. Without the version, libibverbs would give its 1.0 twins.
+fn symbol(library: &CStr, name: &str, version: &CStr) -> Result<*mut c_void, String> {
+    // SAFETY: all three strings end in a zero, and the handle is checked before it is used.
+    let address = unsafe {
+        let handle = libc::dlopen(library.as_ptr(), libc::RTLD_NOW);
+        if handle.is_null() { handle } else { libc::dlvsym(handle, name.as_ptr().cast(), version.as_ptr()) }
+    };
+    let missing = || format!("{library:?} is missing or has no {}; install rdma-core", name.trim_end_matches('\0'));
+    Some(address).filter(|address| !address.is_null()).ok_or_else(missing)
+}
+
+functions! {
+    c"libibverbs.so.1" c"IBVERBS_1.1" {
+        fn ibv_query_device(*mut ibv_context, *mut ibv_device_attr) -> c_int;
+        fn ibv_query_port(*mut ibv_context, u8, *mut ibv_port_attr) -> c_int;
+        fn ibv_query_gid(*mut ibv_context, u8, c_int, *mut ibv_gid) -> c_int;
+        fn ibv_alloc_pd(*mut ibv_context) -> *mut ibv_pd;
+        fn ibv_reg_mr(*mut ibv_pd, *mut c_void, usize, c_int) -> *mut ibv_mr;
+        fn ibv_dereg_mr(*mut ibv_mr) -> c_int;
+        fn ibv_create_cq(*mut ibv_context, c_int, *mut c_void, *mut ibv_comp_channel, c_int) -> *mut ibv_cq;
+        fn ibv_destroy_cq(*mut ibv_cq) -> c_int;
+        fn ibv_get_cq_event(*mut ibv_comp_channel, *mut *mut ibv_cq, *mut *mut c_void) -> c_int;
+        fn ibv_ack_cq_events(*mut ibv_cq, u32);
+        fn ibv_create_qp(*mut ibv_pd, *mut ibv_qp_init_attr) -> *mut ibv_qp;
+        fn ibv_modify_qp(*mut ibv_qp, *mut ibv_qp_attr, c_int) -> c_int;
+        fn ibv_destroy_qp(*mut ibv_qp) -> c_int;
+        fn ibv_create_srq(*mut ibv_pd, *mut ibv_srq_init_attr) -> *mut ibv_srq;
+        fn ibv_destroy_srq(*mut ibv_srq) -> c_int;
+        fn ibv_create_ah(*mut ibv_pd, *mut ibv_ah_attr) -> *mut ibv_ah;
+        fn ibv_destroy_ah(*mut ibv_ah) -> c_int;
+    }
+    c"libibverbs.so.1" c"IBVERBS_1.0" {
+        fn ibv_create_comp_channel(*mut ibv_context) -> *mut ibv_comp_channel;
+        fn ibv_destroy_comp_channel(*mut ibv_comp_channel) -> c_int;
+    }
+    c"librdmacm.so.1" c"RDMACM_1.0" {
+        fn rdma_create_event_channel() -> *mut rdma_event_channel;
+        fn rdma_destroy_event_channel(*mut rdma_event_channel);
+        fn rdma_create_id(*mut rdma_event_channel, *mut *mut rdma_cm_id, *mut c_void, rdma_port_space) -> c_int;
+        fn rdma_destroy_id(*mut rdma_cm_id) -> c_int;
+        fn rdma_bind_addr(*mut rdma_cm_id, *const c_void) -> c_int;
+        fn rdma_get_src_port(*mut rdma_cm_id) -> u16;
+        fn rdma_set_option(*mut rdma_cm_id, c_int, c_int, *const c_void, usize) -> c_int;
+        fn rdma_listen(*mut rdma_cm_id, c_int) -> c_int;
+        fn rdma_resolve_addr(*mut rdma_cm_id, *const c_void, *const c_void, c_int) -> c_int;
+        fn rdma_resolve_route(*mut rdma_cm_id, c_int) -> c_int;
+        fn rdma_create_qp(*mut rdma_cm_id, *mut ibv_pd, *mut ibv_qp_init_attr) -> c_int;
+        fn rdma_destroy_qp(*mut rdma_cm_id);
+        fn rdma_connect(*mut rdma_cm_id, *mut rdma_conn_param) -> c_int;
+        fn rdma_accept(*mut rdma_cm_id, *mut rdma_conn_param) -> c_int;
+        fn rdma_reject(*mut rdma_cm_id, *const c_void, u8) -> c_int;
+        fn rdma_get_cm_event(*mut rdma_event_channel, *mut *mut rdma_cm_event) -> c_int;
+        fn rdma_ack_cm_event(*mut rdma_cm_event) -> c_int;
+    }
+}
+
+/// Loads both libraries on the first call.
+pub fn api() -> Result<&'static Api, &'static str> {
+    static API: OnceLock<Result<Api, String>> = OnceLock::new();
+    API.get_or_init(load).as_ref().map_err(String::as_str)
+}

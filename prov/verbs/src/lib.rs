@@ -1,0 +1,231 @@
+//! The verbs link: rings written by RDMA, direct reads and writes, and datagrams.
+//!
+//! The methods of [`Verbs`] are those of [`weft_rdm::Links`]. This file has the data path, and `setup` the rest.
+
+mod cache;
+mod cm;
+mod conn;
+mod datagram;
+mod host;
+mod lanes;
+mod memory;
+mod pool;
+mod port;
+mod qp;
+mod setup;
+pub mod sysfs;
+mod watch;
+
+use std::io;
+use std::mem::MaybeUninit;
+use std::sync::Arc;
+
+pub use conn::block_size;
+pub use host::{Host, Options, Profile};
+use slab::Slab;
+use verbs_sys::*;
+use weft_rdm::link::{ConnId, Event, Note, Purpose, Reach, Transfer, Window};
+use weft_rdm::{Name, Span, View};
+
+use crate::conn::Conn;
+use crate::qp::Ticket;
+
+pub type Pin = Arc<memory::Registration>;
+
+/// The longest transfer on a host with one rail.
+const CHUNK: usize = 1 << 20;
+
+/// A pointer to a verbs object.
+struct Ptr<T>(*mut T);
+
+// SAFETY: libibverbs and librdmacm allow their objects to be used from any thread, and lock what is shared.
+unsafe impl<T> Send for Ptr<T> {}
+// SAFETY: as above.
+unsafe impl<T> Sync for Ptr<T> {}
+
+impl<T> Copy for Ptr<T> {}
+
+impl<T> Clone for Ptr<T> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<T> Ptr<T> {
+    fn checked(raw: *mut T) -> io::Result<Ptr<T>> {
+        if raw.is_null() { Err(io::Error::last_os_error()) } else { Ok(Ptr(raw)) }
+    }
+}
+
+/// A connection from its dial or accept on. The id goes first, so that no queue pair outlives its memory.
+struct Slot {
+    id: cm::Id,
+    conn: Option<Conn>,
+    generation: u16,
+    /// What to send, while the dial is unanswered.
+    greeting: Option<weft_rdm::hello::Greeting>,
+}
+
+impl Drop for Slot {
+    fn drop(&mut self) {
+        self.conn.iter_mut().for_each(|conn| conn.lanes.close());
+    }
+}
+
+/// One endpoint's verbs link. The fields are in the order in which they must be dropped.
+pub struct Verbs {
+    slots: Vec<Option<Slot>>,
+    requests: Slab<setup::Waiting>,
+    listeners: Vec<cm::Id>,
+    datagrams: Option<datagram::Datagrams>,
+    ports: Vec<port::Port>,
+    channel: cm::Channel,
+    host: &'static Host,
+    _user: Arc<()>,
+    traffic_class: Option<u8>,
+    generation: u16,
+    /// Connections that have a read to post or a failure to report at the next poll.
+    attention: Vec<ConnId>,
+    /// Sends until the next injected fault, or 0.
+    fault_in: u32,
+}
+
+impl Verbs {
+    #[inline]
+    fn conn(&mut self, conn: ConnId) -> Option<&mut Conn> {
+        self.slots.get_mut(conn as usize)?.as_mut()?.conn.as_mut()
+    }
+
+    #[inline]
+    pub fn send(&mut self, id: ConnId, at: usize, len: usize, note: Note) -> bool {
+        let Some(conn) = self.conn(id) else { return false };
+        let sent = conn.send(at, len, note);
+        if conn.qp.failed || self.fault_in != 0 {
+            self.suspect(id);
+        }
+        sent
+    }
+
+    #[cold]
+    fn suspect(&mut self, id: ConnId) {
+        self.attention.push(id);
+        if self.fault_in == 1 {
+            self.slots[id as usize].iter().for_each(|slot| slot.id.inject_fault());
+            let interval = self.host.options.fault_interval;
+            self.fault_in = 2 + interval / 2 + weft_os::now() as u32 / 1024 % interval;
+        }
+        self.fault_in = self.fault_in.saturating_sub(1);
+    }
+
+    pub fn check(&mut self, id: ConnId) {
+        self.conn(id).map(Conn::check);
+    }
+
+    #[inline]
+    pub fn poll(&mut self, events: &mut Vec<Event>) {
+        if !self.attention.is_empty() {
+            self.attend(events);
+        }
+        self.datagrams.iter_mut().for_each(|datagrams| datagrams.recycle());
+        let mut room = [const { MaybeUninit::uninit() }; port::BATCH];
+        for port in 0..self.ports.len() {
+            for completion in self.ports[port].poll(&mut room) {
+                self.on_completion(completion, events);
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn attend(&mut self, events: &mut Vec<Event>) {
+        while let Some(id) = self.attention.pop() {
+            if let Some(conn) = self.conn(id) {
+                conn.flush();
+                events.extend(conn.qp.failed.then_some(Event::Broken(id)));
+            }
+        }
+    }
+
+    #[inline]
+    fn on_completion(&mut self, completion: &ibv_wc, events: &mut Vec<Event>) {
+        let ticket: Ticket = zerocopy::transmute!(completion.wr_id);
+        if ticket.kind >= Ticket::DATAGRAM_SEND {
+            return self.datagrams.iter_mut().for_each(|datagrams| datagrams.on_completion(ticket, completion, events));
+        }
+        let id = ticket.conn.into();
+        let Some(conn) = self.conn(id).filter(|conn| conn.qp.ticket.generation == ticket.generation) else { return };
+        if completion.status != IBV_WC_SUCCESS {
+            log::debug!("work on connection {id} ended with status {}", completion.status);
+            events.push(Event::Broken(id));
+        } else if ticket.kind == Ticket::RECEIVE {
+            events.push(Event::Note(id, conn.on_receive(ticket.count.into(), completion)));
+        } else {
+            conn.on_send(id, ticket, events);
+        }
+    }
+
+    /// Makes the next completion signal the descriptors. Poll once more afterwards.
+    pub fn arm(&mut self) {
+        self.ports.iter_mut().for_each(port::Port::arm);
+        self.host.cache.tidy();
+    }
+
+    pub fn pin(&mut self, memory: Span<'static>, purpose: Purpose) -> Option<(Pin, Window)> {
+        let (host, when) = (self.host, |wanted: bool, access: u32| if wanted { access } else { 0 });
+        let pin = match purpose {
+            Purpose::Offer => host.cache.get(host, memory, IBV_ACCESS_REMOTE_READ),
+            Purpose::Source => host.cache.get(host, memory, 0),
+            // iWARP places a read's data like a remote write.
+            Purpose::Sink if host.rails.iter().any(|rail| rail.iwarp) => {
+                host.cache.bypass(host, memory, IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE)
+            }
+            Purpose::Sink => host.cache.get(host, memory, IBV_ACCESS_LOCAL_WRITE),
+            Purpose::Lease { read, write } => {
+                let access = when(read, IBV_ACCESS_REMOTE_READ) | when(write, IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE);
+                host.cache.bypass(host, memory, access)
+            }
+        }?;
+        let window = pin.window(memory.addr());
+        Some((pin, window))
+    }
+
+    pub fn reach(&self, id: ConnId, window: &Window) -> Option<Reach> {
+        let conn = self.slots.get(id as usize)?.as_ref()?.conn.as_ref()?;
+        let chunk = if self.ports.len() > 1 { lanes::STRIPE } else { CHUNK };
+        let chunk = chunk.min(self.host.rails[conn.rail].port_attr.max_msg_sz as usize);
+        memory::rkey(window, conn.peer.rail).map(|_| Reach { chunk, unpinned: conn::UNPINNED })
+    }
+
+    pub fn transfer(&mut self, id: ConnId, transfer: Transfer<Pin>) -> bool {
+        if transfer.remaining >= lanes::STRIPE && self.ports.len() > 1 {
+            self.dial_lanes(id, transfer.peer);
+        }
+        let Some(conn) = self.conn(id) else { return false };
+        let posted = conn.transfer(&transfer);
+        if (conn.unflushed || conn.qp.failed || self.fault_in != 0) && self.attention.last() != Some(&id) {
+            self.suspect(id);
+        }
+        posted
+    }
+
+    pub fn datagram_limit(&self, to: &Name) -> Option<usize> {
+        self.datagrams.as_ref()?.limit(to)
+    }
+
+    pub fn send_datagram(&mut self, to: &Name, head: &[u8], body: View) -> bool {
+        self.datagrams.as_mut().is_some_and(|datagrams| datagrams.send(&self.ports[0], to, head, body))
+    }
+}
+
+impl Drop for Verbs {
+    fn drop(&mut self) {
+        self.slots.clear();
+        // The other endpoints need the buffers that our completions still hold.
+        if let Some(datagrams) = &self.datagrams {
+            datagrams.stop();
+            (0..64).for_each(|_| self.poll(&mut Vec::new()));
+        }
+        if Arc::strong_count(&self.host.users) == 2 {
+            self.host.cache.flush();
+        }
+    }
+}

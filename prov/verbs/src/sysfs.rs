@@ -1,0 +1,45 @@
+//! What the kernel says about RDMA ports, read without opening a device.
+
+use std::fs;
+use std::path::PathBuf;
+
+const ROOT: &str = "/sys/class/infiniband";
+
+#[derive(Clone, Debug)]
+pub struct PortStatus {
+    pub device: String,
+    pub port: u8,
+    pub active: bool,
+    /// The network interfaces that carry the port's IP addresses.
+    pub interfaces: Vec<String>,
+}
+
+fn names(folder: PathBuf) -> Vec<String> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    let mut names: Vec<String> = entries.map(|entry| entry.file_name().to_string_lossy().into()).collect();
+    names.sort();
+    names
+}
+
+pub(crate) fn read(device: &str, file: &str) -> Option<String> {
+    Some(fs::read_to_string(format!("{ROOT}/{device}/{file}")).ok()?.trim().into())
+}
+
+pub fn ports() -> Vec<PortStatus> {
+    let status = |device: &String, port: String| {
+        let mut interfaces = names(format!("{ROOT}/{device}/device/net").into());
+        interfaces.extend(read(device, &format!("ports/{port}/gid_attrs/ndevs/0")).or_else(|| read(device, "parent")));
+        interfaces.dedup();
+        let active = read(device, &format!("ports/{port}/state"))?.contains("ACTIVE");
+        Some(PortStatus { device: device.clone(), port: port.parse().ok()?, active, interfaces })
+    };
+    let devices = names(ROOT.into());
+    let of_device = |device| names(format!("{ROOT}/{device}/ports").into()).into_iter().filter_map(move |port| status(device, port));
+    devices.iter().flat_map(of_device).collect()
+}
+
+/// Whether the device is attached to the NUMA node that this thread runs on.
+pub(crate) fn is_nearby(device: &str) -> bool {
+    let cpu = rustix::thread::sched_getcpu();
+    read(device, "device/numa_node").is_some_and(|node| fs::exists(format!("/sys/devices/system/node/node{node}/cpu{cpu}")).unwrap_or(false))
+}
