@@ -70,6 +70,19 @@ pub struct Note {
     pub closing: bool,
 }
 
+impl Note {
+    /// Positions are multiples of 8, which leaves a bit for the flag.
+    #[inline]
+    pub fn pack(self) -> u64 {
+        u64::from(self.consumed) << 32 | u64::from(self.written) | u64::from(self.closing)
+    }
+
+    #[inline]
+    pub fn unpack(word: u64) -> Note {
+        Note { written: word as u32 & !7, consumed: (word >> 32) as u32, closing: word & 1 != 0 }
+    }
+}
+
 /// How a peer reaches pinned memory. The keys mean something to the link only; all zero is no access.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Window {

@@ -73,8 +73,7 @@ impl Doorbell {
 impl End {
     #[inline]
     pub fn publish(&self, note: Note) {
-        // Positions are multiples of 8, which leaves a bit for the flag.
-        self.note.0.store(u64::from(note.consumed) << 32 | u64::from(note.written) | u64::from(note.closing), Release);
+        self.note.0.store(note.pack(), Release);
     }
 
     /// The note, if it is not the one in `last`.
@@ -83,7 +82,7 @@ impl End {
         let word = self.note.0.load(Acquire);
         (word != *last).then(|| {
             *last = word;
-            Note { written: word as u32 & !7, consumed: (word >> 32) as u32, closing: word & 1 != 0 }
+            Note::unpack(word)
         })
     }
 }
