@@ -6,7 +6,7 @@
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 
-#[allow(unsafe_op_in_unsafe_fn, unnecessary_transmutes, clippy::all, clippy::restriction)]
+#[allow(dead_code, unsafe_op_in_unsafe_fn, unnecessary_transmutes, clippy::all, clippy::restriction)]
 mod types {
     use super::*;
     include!(concat!(env!("OUT_DIR"), "/types.rs"));

@@ -5,7 +5,7 @@ mod interfaces;
 mod mapping;
 
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::thread::JoinHandle;
 
 pub use fork::{Fd, PerProcess, Private, generation};
@@ -43,7 +43,15 @@ pub fn spawn(name: &str, run: impl FnOnce() + Send + 'static) -> io::Result<Join
     }
 }
 
-/// Waits until one of `fds` is readable, a signal arrives or `timeout` has passed.
+/// The process id at the other end of a Unix socket, if it is our own user's. The id is 0 across PID namespaces.
+pub fn own_users_pid(socket: impl AsFd) -> Option<libc::pid_t> {
+    let (mut peer, mut len) = (libc::ucred { pid: 0, uid: !0, gid: !0 }, size_of::<libc::ucred>() as libc::socklen_t);
+    // SAFETY: the output has the length that is passed.
+    unsafe { libc::getsockopt(socket.as_fd().as_raw_fd(), libc::SOL_SOCKET, libc::SO_PEERCRED, (&raw mut peer).cast(), &mut len) };
+    (peer.uid == rustix::process::geteuid().as_raw()).then_some(peer.pid)
+}
+
+/// Waits until `fd` is readable, a signal arrives or `timeout` has passed.
 pub fn wait_readable(fd: BorrowedFd, timeout: Time) {
     _ = rustix::event::poll(&mut [PollFd::new(&fd, PollFlags::IN)], Some(&timespec(timeout.min(3600 * SECOND))));
 }

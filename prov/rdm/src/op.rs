@@ -42,6 +42,10 @@ impl Queue {
     pub const fn new(context: u8, tagged: bool) -> Queue {
         Queue(context << 1 | tagged as u8)
     }
+
+    pub fn context(self) -> usize {
+        (self.0 >> 1).into()
+    }
 }
 
 /// What every outgoing operation has.

@@ -9,6 +9,11 @@ use crate::link::Kind;
 /// The format of [`Report`]. Fields may be added without changing it.
 pub const FORMAT: u32 = 1;
 
+/// Starts the names of the abstract Unix sockets that give live reports.
+pub const LIVE_PREFIX: &str = "weft-live-";
+/// The first word of a recorded trace. Its format number follows.
+pub const TRACE_MAGIC: &str = "weft-trace";
+
 macro_rules! counters {
     ($(#[$about:meta])* $name:ident { $($(#[doc = $doc:literal])* $field:ident,)* }) => {
         $(#[$about])*

@@ -118,7 +118,7 @@ impl Shm {
     /// Completes a connection with the peer's card and doorbell.
     fn join(&mut self, slot: usize, card: &Card, doorbell: &OwnedFd) -> io::Result<Rings> {
         let conn = &mut self.conns[slot];
-        let pid = socket::own_users_pid(&conn.socket).ok_or(ErrorKind::PermissionDenied)?;
+        let pid = weft_os::own_users_pid(&conn.socket).ok_or(ErrorKind::PermissionDenied)?;
         let memory = Some((pid, card.cookie_at)).filter(|memory| read_peer(*memory, &conn.pair, 0, Span::EMPTY));
         let light = self.has_membarrier && card.has_membarrier != 0;
         conn.peer = Some(Peer { doorbell: Shared::<Doorbell>::open(doorbell)?, slot: card.slot, memory, light });
@@ -129,7 +129,7 @@ impl Shm {
         let name = if to.is_bare() { by_port(to) } else { by_incarnation(to) };
         let mut dial = || {
             let socket = socket::connect(self.folder.as_deref(), &name)?;
-            socket::own_users_pid(&socket).ok_or(ErrorKind::PermissionDenied)?;
+            weft_os::own_users_pid(&socket).ok_or(ErrorKind::PermissionDenied)?;
             let (pair, file) = Shared::<Pair>::create()?;
             pair.cookie.0.store(weft_os::random()?, Relaxed);
             let card = self.place(id, socket, pair, 0)?;
@@ -188,7 +188,7 @@ impl Shm {
         self.requests.retain(|_, waiting| now - waiting.since < GREETING_TIME);
         loop {
             let socket = self.listeners[index].accept().ok()?;
-            if socket::own_users_pid(&socket).is_none() {
+            if weft_os::own_users_pid(&socket).is_none() {
                 log::warn!("turned away a peer on shm: it belongs to another user");
                 continue;
             }

@@ -3,7 +3,7 @@
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
 use rustix::net::{self, *};
@@ -62,14 +62,6 @@ impl Drop for Listener {
     fn drop(&mut self) {
         self.path.iter().for_each(|path| _ = std::fs::remove_file(path));
     }
-}
-
-/// The process id of the other end, if it is our own user's. The id is 0 across PID namespaces.
-pub fn own_users_pid(socket: &Fd) -> Option<libc::pid_t> {
-    let (mut peer, mut len) = (libc::ucred { pid: 0, uid: !0, gid: !0 }, size_of::<libc::ucred>() as libc::socklen_t);
-    // SAFETY: the output has the length that is passed.
-    unsafe { libc::getsockopt(socket.as_fd().as_raw_fd(), libc::SOL_SOCKET, libc::SO_PEERCRED, (&raw mut peer).cast(), &mut len) };
-    (peer.uid == rustix::process::geteuid().as_raw()).then_some(peer.pid)
 }
 
 pub fn send(socket: &Fd, parts: [&[u8]; 2], files: &[BorrowedFd]) -> io::Result<()> {

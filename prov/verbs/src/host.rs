@@ -109,6 +109,10 @@ impl Host {
         Ok(host)
     }
 
+    pub fn is_iwarp(&self) -> bool {
+        self.rails.iter().any(|rail| rail.iwarp)
+    }
+
     /// Whether this process sends datagrams: the first rail can, and the pool leaves room for connections.
     pub fn has_datagrams(&self) -> bool {
         let rail = &self.rails[0];

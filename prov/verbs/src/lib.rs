@@ -175,7 +175,7 @@ impl Verbs {
             Purpose::Offer => host.cache.get(host, memory, IBV_ACCESS_REMOTE_READ),
             Purpose::Source => host.cache.get(host, memory, 0),
             // iWARP places a read's data like a remote write.
-            Purpose::Sink if host.rails.iter().any(|rail| rail.iwarp) => {
+            Purpose::Sink if host.is_iwarp() => {
                 host.cache.bypass(host, memory, IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE)
             }
             Purpose::Sink => host.cache.get(host, memory, IBV_ACCESS_LOCAL_WRITE),

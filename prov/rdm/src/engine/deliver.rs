@@ -140,6 +140,10 @@ impl<L: Links> Engine<L> {
         }
     }
 
+    pub fn has_unexpected(&self) -> bool {
+        self.inboxes.iter().any(|inbox| !inbox.unexpected.is_empty())
+    }
+
     /// Whether a receive with this filter would complete without waiting for a new message.
     pub fn has_match(&mut self, queue: Queue, filter: &Filter) -> bool {
         self.inbox(queue).unexpected.find(filter).is_some()

@@ -182,7 +182,7 @@ impl<L: Links> Engine<L> {
 
     /// Decides between one frame, several, and an announcement, now that the carrier is known.
     fn choose_protocol(&mut self, id: PeerId, outlet: Outlet, job: &mut Job, tag: u64, data: u64) {
-        let (Then::Complete(token, level), injected) = (&job.then, job.kept_len() > 0) else { return };
+        let (Then::Complete(token, level), injected) = (&job.then, (1..=MAX_PAYLOAD).contains(&job.kept_len())) else { return };
         let (total, token, level) = (job.left.len(), *token, *level);
         let eager = match outlet {
             _ if injected => usize::MAX,

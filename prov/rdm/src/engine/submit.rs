@@ -73,11 +73,7 @@ impl<L: Links> Engine<L> {
             return self.send(resolved, common, tag, buffers);
         }
         let id = resolved;
-        let is_full = |work: &Work| {
-            work.queue.len() + work.deferred.len() + work.direct.len() >= QUEUE_LIMIT
-                || common.inject && work.injected >= INJECT_LIMIT
-        };
-        if self.peer(id).work.as_deref().is_some_and(is_full) {
+        if self.is_crowded(id, common.inject) {
             return Err(Error::Again);
         }
         if let Some(error) = self.peer(id).dead {
@@ -111,6 +107,13 @@ impl<L: Links> Engine<L> {
             self.catch_up();
         }
         Ok(())
+    }
+
+    /// Whether an operation to the peer would get [`Error::Again`].
+    pub fn is_crowded(&self, id: PeerId, inject: bool) -> bool {
+        self.peer(self.resolve(id)).work.as_ref().is_some_and(|work| {
+            work.queue.len() + work.deferred.len() + work.direct.len() >= QUEUE_LIMIT || inject && work.injected >= INJECT_LIMIT
+        })
     }
 
     /// Tells the cache about one message to or from the peer.

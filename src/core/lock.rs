@@ -1,0 +1,125 @@
+//! The domain's lock.
+//!
+//! An atomic read-modify-write waits for every earlier store, and on shm those are stores to lines that the
+//! peer is reading. That wait would halve the message rate. So when the application serialises its own calls
+//! (`FI_THREAD_DOMAIN`), its side of the lock is plain loads and stores, and the service thread, which comes
+//! rarely, pays for both with `membarrier`. This is Dekker's algorithm with an asymmetric fence.
+
+use std::cell::UnsafeCell;
+use std::ops::{Deref, DerefMut};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicBool, compiler_fence};
+
+use parking_lot::{Mutex, MutexGuard};
+use rustix::thread::{MembarrierCommand, membarrier};
+
+pub struct Lock<T> {
+    mutex: Mutex<()>,
+    /// The application may enter without the mutex. Cleared, under the mutex, by whoever intrudes.
+    open: AtomicBool,
+    /// The application has done so.
+    inside: AtomicBool,
+    biased: bool,
+    value: UnsafeCell<T>,
+}
+
+// SAFETY: the value is only reached through a guard, and there is one guard at a time.
+unsafe impl<T: Send> Sync for Lock<T> {}
+
+pub struct Guard<'a, T> {
+    lock: &'a Lock<T>,
+    mutex: Option<MutexGuard<'a, ()>>,
+}
+
+impl<T> Lock<T> {
+    /// `serialised` promises that no two threads are ever in `enter` or hold its guard at once.
+    pub fn new(value: T, serialised: bool) -> Lock<T> {
+        let biased = serialised && membarrier(MembarrierCommand::RegisterPrivateExpedited).is_ok();
+        Lock { mutex: Mutex::new(()), open: false.into(), inside: false.into(), biased, value: value.into() }
+    }
+
+    /// For the application's calls.
+    #[inline(always)]
+    pub fn enter(&self) -> Guard<'_, T> {
+        if self.biased {
+            self.inside.store(true, Relaxed);
+            compiler_fence(SeqCst);
+            if self.open.load(Acquire) {
+                return Guard { lock: self, mutex: None };
+            }
+            self.inside.store(false, Release);
+        }
+        let mutex = self.mutex.lock();
+        // Holding the mutex, we know that no intruder is in, and the next one will close this again.
+        self.open.store(self.biased, Relaxed);
+        Guard { lock: self, mutex: Some(mutex) }
+    }
+
+    /// For every other thread. `None` if the lock is not free within `patience`.
+    pub fn intrude(&self, patience: std::time::Duration) -> Option<Guard<'_, T>> {
+        let deadline = std::time::Instant::now() + patience;
+        let mutex = self.mutex.try_lock_until(deadline)?;
+        if self.open.swap(false, SeqCst) {
+            // After this the application has either shown that it is inside, or will see the door closed.
+            while membarrier(MembarrierCommand::PrivateExpedited).is_err() {
+                std::thread::yield_now();
+            }
+        }
+        for spins in 0u32.. {
+            match spins {
+                _ if !self.inside.load(Acquire) => break,
+                0..1000 => std::hint::spin_loop(),
+                _ if std::time::Instant::now() > deadline => return None,
+                _ => std::thread::sleep(std::time::Duration::from_micros(20)),
+            }
+        }
+        Some(Guard { lock: self, mutex: Some(mutex) })
+    }
+}
+
+impl<T> Drop for Guard<'_, T> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        if self.mutex.is_none() {
+            self.lock.inside.store(false, Release);
+        }
+    }
+}
+
+impl<T> Deref for Guard<'_, T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        // SAFETY: this is the only guard.
+        unsafe { &*self.lock.value.get() }
+    }
+}
+
+impl<T> DerefMut for Guard<'_, T> {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut T {
+        // SAFETY: this is the only guard.
+        unsafe { &mut *self.lock.value.get() }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+
+    #[test]
+    fn no_increment_is_lost_between_the_two_sides() {
+        let (lock, done) = (Lock::new(0u64, true), AtomicBool::new(false));
+        let bump = |value: &mut u64| *value = std::hint::black_box(*value) + 1;
+        let entered = std::thread::scope(|scope| {
+            scope.spawn(|| {
+                (0..20_000).for_each(|_| bump(&mut lock.intrude(Duration::from_secs(60)).unwrap()));
+                done.store(true, SeqCst);
+            });
+            (0u64..).take_while(|_| !done.load(Relaxed)).map(|_| bump(&mut lock.enter())).count()
+        });
+        assert_eq!(*lock.enter(), entered as u64 + 20_000);
+    }
+}

@@ -1,0 +1,124 @@
+//! An engine with its links, and the map from the application's addresses to its peers.
+
+use std::sync::Arc;
+
+use libfabric_sys::*;
+use weft_rdm::hello::JobKey;
+use weft_rdm::{Config, Engine, Name, PeerId};
+
+use super::links::AllLinks;
+use super::process::Process;
+use super::reports::Trace;
+use super::{Domain, Failure, Role, State, Table};
+use crate::error::Result;
+
+/// What an endpoint asks of its node.
+#[derive(Clone)]
+pub struct NodeSpec {
+    pub source: Option<Name>,
+    pub key: Option<Vec<u8>>,
+    pub traffic_class: Option<u8>,
+    pub shared_memory: bool,
+}
+
+pub struct Node {
+    pub engine: Engine<AllLinks>,
+    /// The address vector, once the endpoint is enabled.
+    pub table: usize,
+    /// The peer of each address that has been used, or `ANY`.
+    peers: Vec<PeerId>,
+    /// The context that reports what peers do to each receive queue.
+    pub receivers: Vec<Option<usize>>,
+    /// The shared receive context that takes its messages.
+    pub shared_rx: Option<usize>,
+    pub trace: Option<Trace>,
+    /// The application has polled it since the service thread last looked.
+    pub polled: bool,
+    /// Its links will wake the service thread.
+    pub armed: bool,
+    /// It may have control events.
+    pub signalled: bool,
+    pub process: &'static Process,
+}
+
+impl Node {
+    /// The peer and receive context of an address.
+    #[inline(always)]
+    pub fn peer(&mut self, address: fi_addr_t, tables: &mut slab::Slab<Table>) -> Result<(PeerId, u8)> {
+        match self.peers.get(address as usize) {
+            Some(peer) if *peer != PeerId::ANY => Ok((*peer, 0)),
+            _ => self.look_up(address, &mut tables[self.table]),
+        }
+    }
+
+    #[inline(never)]
+    fn look_up(&mut self, address: fi_addr_t, table: &mut Table) -> Result<(PeerId, u8)> {
+        let index = address & u64::MAX >> table.context_bits;
+        let context = address.checked_shr(64 - table.context_bits).unwrap_or(0);
+        let name = table.get(index).filter(|_| context < crate::info::MAX_CONTEXTS as u64);
+        let name = name.ok_or_else(|| fault!(libc::EINVAL, "the address {address:#x} is not in the address vector"))?;
+        self.peers.resize(self.peers.len().max(index as usize + 1), PeerId::ANY);
+        let peer = &mut self.peers[index as usize];
+        if *peer == PeerId::ANY {
+            *peer = self.engine.hold(name, index as u32);
+        }
+        Ok((*peer, context as u8))
+    }
+
+    /// The address has left the address vector.
+    pub fn release(&mut self, index: u64, name: &Name) {
+        let held = self.peers.get_mut(index as usize).map(|peer| std::mem::replace(peer, PeerId::ANY));
+        // A peer that has only ever sent to us has a record too.
+        let held = held.filter(|peer| *peer != PeerId::ANY).or_else(|| self.engine.knows(name).then(|| self.engine.hold(name, index as u32)));
+        held.into_iter().for_each(|peer| self.engine.release(peer));
+    }
+}
+
+impl Domain {
+    /// Opens an endpoint's links. It answers peers from now on.
+    pub fn add_node(self: &Arc<Self>, state: &mut State, spec: &NodeSpec) -> Result<usize> {
+        let settings = &self.traits.settings;
+        let (process, index) = (Process::get(settings), state.nodes.vacant_key());
+        let (links, name) = AllLinks::open(&self.traits, process, spec)?;
+        links.register(&self.signals.poller, index as u64)?;
+        let config = Config {
+            key: JobKey::new(spec.key.as_ref().or(self.traits.key.as_ref()).unwrap_or(&settings.job_key)),
+            policy: settings.policy,
+            timeout: settings.timeout,
+            regions: state.regions.clone(),
+            ..Config::new(name, process.budget.clone())
+        };
+        let trace = settings.trace.as_ref().map(|folder| Trace::create(folder, process.id, &name)).transpose()?;
+        super::reports::prepare(settings)?;
+        self.start()?;
+        let signals = self.signals.clone();
+        let engine = Engine::new(config, links, Box::new(move || signals.wake_for_budget()));
+        let (peers, receivers) = Default::default();
+        let node = Node { engine, table: 0, peers, receivers, shared_rx: None, trace, polled: false, armed: false, signalled: true, process };
+        state.kick();
+        Ok(state.nodes.insert(Box::new(node)))
+    }
+}
+
+impl State {
+    /// Destroys a node and its connections. If it has `failed`, its queues and counters say so.
+    pub fn remove_node(&mut self, index: usize, failed: bool) {
+        for (_, context) in self.contexts.iter_mut().filter(|(_, context)| context.node == Some(index)) {
+            (context.node, context.enabled_caps, context.role) = (None, 0, if failed { Role::Failed } else { context.role });
+        }
+        self.collectives.forget(index);
+        let unlink = |nodes: &mut Vec<usize>| nodes.extract_if(.., |node| *node == index).count() > 0;
+        self.cqs.retain(|_, cq| {
+            if unlink(&mut cq.nodes) && failed {
+                cq.push_failure(Default::default(), Failure { code: FI_EOTHER, ..Failure::default() });
+            }
+            !cq.closed || !cq.nodes.is_empty()
+        });
+        self.cntrs.retain(|_, cntr| {
+            cntr.errors += u64::from(unlink(&mut cntr.nodes) && failed);
+            !cntr.closed || !cntr.nodes.is_empty()
+        });
+        self.wake_sleepers();
+        self.nodes.remove(index);
+    }
+}
