@@ -1,7 +1,6 @@
 //! The domain as C sees it. Its state and its thread are in `core`.
 
 use std::ffi::{c_int, c_void};
-use std::sync::Arc;
 
 use libfabric_sys::*;
 

@@ -33,7 +33,7 @@ pub trait Parameter {
 }
 
 macro_rules! parameters {
-    ($($kind:tt)*; $($number:ty)*) => {
+    ([$($kind:tt)*] $($number:ty)*) => {
         $(impl<T> Parameter for *$kind T {
             type Checked = Arg<T>;
 
@@ -53,7 +53,7 @@ macro_rules! parameters {
     };
 }
 
-parameters!(const mut; i32 u32 u64 usize);
+parameters!([const mut] i32 u32 u64 usize);
 
 impl<T> Arg<T> {
     #[inline]

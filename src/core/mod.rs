@@ -23,7 +23,7 @@ use weft_settings::Settings;
 
 pub use self::node::{Node, NodeSpec};
 pub use self::ops::{Class, Context, Incoming, Outgoing, Role};
-pub use self::outputs::{Cntr, Cq, Entry, Failure, Label, Trigger, Triggered, Waker};
+pub use self::outputs::{Cntr, Cq, Failure, Label, Trigger, Triggered, Waker};
 pub use self::process::finish_all;
 pub use self::table::Table;
 use crate::address::Format;
@@ -65,6 +65,7 @@ pub struct State {
     pub region_counters: HashMap<u64, Option<usize>>,
     pub next_key: u64,
     pub collectives: crate::collective::Active,
+    pub groups: crate::collective::Groups,
     pub eq: Option<Arc<crate::eq::Queue>>,
     /// Open objects that have no entry above.
     pub others: usize,
@@ -96,6 +97,7 @@ impl Domain {
             region_counters: HashMap::new(),
             next_key: weft_os::random()? >> 1,
             collectives: Default::default(),
+            groups: Default::default(),
             eq: None,
             others: 0,
             fired: Default::default(),
@@ -124,6 +126,12 @@ impl Domain {
         require!(!self.is_inherited(), FI_EOPBADSTATE, "this object belongs to the parent process; open a new domain after fork");
         self.state.enter().shielded(act)
     }
+
+    /// As `with`, for calls that may come while another thread is in one, whatever the threading model.
+    pub fn interrupt<R>(&self, act: impl FnOnce(&mut State) -> Result<R>) -> Result<R> {
+        require!(!self.is_inherited(), FI_EOPBADSTATE, "this object belongs to the parent process");
+        self.state.intrude(std::time::Duration::from_secs(3600)).ok_or(Errno(libc::ETIMEDOUT))?.shielded(act)
+    }
 }
 
 impl State {
@@ -141,6 +149,15 @@ impl State {
             _ = catch_unwind(AssertUnwindSafe(|| self.remove_node(index, true)));
         }
         Errno(FI_EOTHER)
+    }
+
+    /// Ends direct access to a region.
+    pub fn revoke(&mut self, key: u64) {
+        for index in 0..self.nodes.capacity() {
+            if self.nodes.get_mut(index).is_some_and(|node| node.engine.revoke(key)) {
+                self.collect(index);
+            }
+        }
     }
 
     pub fn is_empty(&self) -> bool {

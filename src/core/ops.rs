@@ -362,6 +362,14 @@ impl State {
 }
 
 impl Trigger {
+    /// Whether it would change the counter.
+    pub fn updates(&self, index: usize) -> bool {
+        match self.action {
+            Triggered::Outgoing(_, Outgoing { cntr, .. }) | Triggered::Incoming(_, Incoming { cntr, .. }) => cntr == Some(Some(index)),
+            Triggered::Counter { cntr, .. } => cntr == index,
+        }
+    }
+
     pub fn context(&self) -> Option<usize> {
         match self.action {
             Triggered::Outgoing(context, _) | Triggered::Incoming(context, _) => Some(context),

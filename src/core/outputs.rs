@@ -4,7 +4,6 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use libfabric_sys::*;
-use weft_os::Bell;
 use weft_rdm::{Cause, Completion, Error, Name, Queue};
 
 use super::{Class, Incoming, Outgoing, State};
@@ -73,7 +72,7 @@ pub struct Failure {
 /// The descriptor of an object with `FI_WAIT_FD`, or of its wait set.
 #[derive(Default)]
 pub struct Waker {
-    pub bell: Option<Arc<Bell>>,
+    pub signal: Option<Arc<crate::sets::Signal>>,
     pub armed: bool,
 }
 
@@ -81,7 +80,7 @@ impl Waker {
     #[inline]
     pub fn wake(&mut self) {
         if std::mem::take(&mut self.armed) {
-            self.bell.iter().for_each(|bell| bell.ring());
+            self.signal.iter().for_each(|signal| signal.bell.ring());
         }
     }
 }

@@ -48,6 +48,7 @@ constants! {
     FI_ORDER_ATOMIC_RAW: u64 = 1 << 37;
     FI_ORDER_ATOMIC_WAR: u64 = 1 << 38;
     FI_ORDER_ATOMIC_WAW: u64 = 1 << 39;
+    FI_UNIVERSE: u64 = 1 << 57;
     FI_ADDR_NOTAVAIL: u64 = u64::MAX;
     FI_SHARED_CONTEXT: usize = usize::MAX;
     FI_MR_BASIC: i32 = 1 << 0;

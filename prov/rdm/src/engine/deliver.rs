@@ -155,6 +155,11 @@ impl<L: Links> Engine<L> {
         found.inspect(|receive| self.abandon(receive, Error::Cancelled)).is_some()
     }
 
+    /// Drops a context's posted receives with no completion.
+    pub fn drop_receives(&mut self, context: u8) {
+        [false, true].into_iter().for_each(|tagged| self.inbox(Queue::new(context, tagged)).posted = Default::default());
+    }
+
     /// Ends a receive that has left its queue with no message.
     fn abandon(&mut self, receive: &Receive, error: Error) {
         let report = Completion { tag: receive.filter.tag, ..Completion::of(receive.token, Some(error)) };

@@ -140,12 +140,14 @@ impl<L: Links> Engine<L> {
         self.config.count_remote = true;
     }
 
-    /// Ends direct access to a region. When this returns, no NIC touches it.
-    pub fn revoke(&mut self, key: u64) {
-        if self.lent.remove(&key).is_some() {
+    /// Ends direct access to a region, and returns whether there was any. After this no NIC touches it.
+    pub fn revoke(&mut self, key: u64) -> bool {
+        let lent = self.lent.remove(&key).is_some();
+        if lent {
             let holders: Vec<_> = self.conns.iter().filter(|(_, conn)| conn.has_lent).map(|(_, conn)| conn.peer).collect();
             holders.into_iter().for_each(|id| self.reply(id, Frame::Revoke { key }));
             self.catch_up();
         }
+        lent
     }
 }
