@@ -59,8 +59,10 @@ impl Format {
             Name::parse(bytes)
         } else {
             // SAFETY: the bytes are readable, and have the length of a socket address.
-            let address = (bytes.len() == self.len()).then(|| unsafe { SocketAddrAny::read(bytes.as_ptr().cast(), bytes.len() as _) });
-            let place = address.and_then(|address| SocketAddr::try_from(address).ok()).filter(|place| self.holds(place.ip()));
+            let address = (bytes.len() == self.len())
+                .then(|| unsafe { SocketAddrAny::read(bytes.as_ptr().cast(), bytes.len() as _) });
+            let place =
+                address.and_then(|address| SocketAddr::try_from(address).ok()).filter(|place| self.holds(place.ip()));
             place.map(Name::bare).ok_or("it is not a socket address of the domain's family")
         };
         name.map_err(|why| fault!(libc::EINVAL, "bad address: {why}; use what fi_getname or fi_getinfo returned"))
@@ -88,7 +90,10 @@ pub fn resolve(node: Option<&str>, service: Option<&str>, numeric: bool) -> Resu
         return Ok(vec![place]);
     }
     require!(!numeric || node.parse::<IpAddr>().is_ok(), libc::ENODATA, "the node {node:?} is not an IP address");
-    let mut places: Vec<_> = (node, port).to_socket_addrs().map_err(|error| fault!(libc::ENODATA, "cannot resolve {node:?}: {error}"))?.collect();
+    let mut places: Vec<_> = (node, port)
+        .to_socket_addrs()
+        .map_err(|error| fault!(libc::ENODATA, "cannot resolve {node:?}: {error}"))?
+        .collect();
     places.sort_by_key(SocketAddr::is_ipv6);
     Ok(places)
 }

@@ -41,7 +41,13 @@ static OPS: Ops = Ops([
 ]);
 
 /// Inserts what it can, and returns how many that was.
-fn insert_all(this: Arg<fid_av>, names: impl Iterator<Item = Result<Name>>, out: Arg<fi_addr_t>, flags: u64, context: Arg<c_void>) -> Result<c_int> {
+fn insert_all(
+    this: Arg<fid_av>,
+    names: impl Iterator<Item = Result<Name>>,
+    out: Arg<fi_addr_t>,
+    flags: u64,
+    context: Arg<c_void>,
+) -> Result<c_int> {
     allow_flags(flags, FI_MORE | FI_SYNC_ERR, "fi_av_insert")?;
     This::of(this).with(|state, table| {
         let mut inserted = 0;
@@ -59,7 +65,10 @@ fn insert_all(this: Arg<fid_av>, names: impl Iterator<Item = Result<Name>>, out:
 
 fn place(format: Format, node: &str, service: Option<&str>) -> Result<SocketAddr> {
     let places = address::resolve(Some(node), service, false)?;
-    places.into_iter().find(|place| format.holds(place.ip())).ok_or_else(|| fault!(libc::EINVAL, "{node:?} has no address of the domain's family"))
+    places
+        .into_iter()
+        .find(|place| format.holds(place.ip()))
+        .ok_or_else(|| fault!(libc::EINVAL, "{node:?} has no address of the domain's family"))
 }
 
 /// The node that is `step` after `first`: the next IP address, or the name with its final number raised.
@@ -67,8 +76,12 @@ fn nth_node(first: &str, step: usize) -> Result<String> {
     let stem = first.trim_end_matches(|letter: char| letter.is_ascii_digit());
     match (first.parse(), first[stem.len()..].parse::<usize>()) {
         _ if step == 0 => Ok(first.into()),
-        (Ok(IpAddr::V4(ip)), _) => Ok(std::net::Ipv4Addr::from_bits(ip.to_bits().wrapping_add(step as u32)).to_string()),
-        (Ok(IpAddr::V6(ip)), _) => Ok(std::net::Ipv6Addr::from_bits(ip.to_bits().wrapping_add(step as u128)).to_string()),
+        (Ok(IpAddr::V4(ip)), _) => {
+            Ok(std::net::Ipv4Addr::from_bits(ip.to_bits().wrapping_add(step as u32)).to_string())
+        }
+        (Ok(IpAddr::V6(ip)), _) => {
+            Ok(std::net::Ipv6Addr::from_bits(ip.to_bits().wrapping_add(step as u128)).to_string())
+        }
         (_, Ok(number)) => Ok(format!("{stem}{:01$}", number.saturating_add(step), first.len() - stem.len())),
         _ => Err(fault!(libc::EINVAL, "cannot count up from the node {first:?}; it must end in a number")),
     }

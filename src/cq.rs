@@ -58,31 +58,46 @@ fn take(cq: &mut Cq, out: Arg<c_void>, count: usize, sources: Arg<fi_addr_t>) ->
 fn poll(this: Arg<fid_cq>, out: Arg<c_void>, count: usize, sources: Arg<fi_addr_t>) -> Result<isize> {
     require!(count == 0 || !out.raw().is_null(), libc::EINVAL, "fi_cq_read needs a buffer");
     let mut yields = false;
-    let outcome = This::of(this).with(#[inline(always)] |state, index| {
-        if state.cqs[index].entries.len() < count.max(1) {
-            state.poll_cq(index);
-            yields = state.should_yield() && state.cqs[index].entries.is_empty();
-        }
-        take(&mut state.cqs[index], out, count, sources)
-    });
+    let outcome = This::of(this).with(
+        #[inline(always)]
+        |state, index| {
+            if state.cqs[index].entries.len() < count.max(1) {
+                state.poll_cq(index);
+                yields = state.should_yield() && state.cqs[index].entries.is_empty();
+            }
+            take(&mut state.cqs[index], out, count, sources)
+        },
+    );
     if yields {
         std::thread::yield_now();
     }
     outcome
 }
 
-fn block(this: Arg<fid_cq>, out: Arg<c_void>, count: usize, sources: Arg<fi_addr_t>, condition: Arg<c_void>, timeout: c_int) -> Result<isize> {
+fn block(
+    this: Arg<fid_cq>,
+    out: Arg<c_void>,
+    count: usize,
+    sources: Arg<fi_addr_t>,
+    condition: Arg<c_void>,
+    timeout: c_int,
+) -> Result<isize> {
     let Handle { domain, index } = This::of(this);
     require!(count == 0 || !out.raw().is_null(), libc::EINVAL, "fi_cq_sread needs a buffer");
-    let (can_wait, by_threshold) = domain.with(|state| Ok((state.cqs[*index].can_wait, state.cqs[*index].threshold_waits)))?;
+    let (can_wait, by_threshold) =
+        domain.with(|state| Ok((state.cqs[*index].can_wait, state.cqs[*index].threshold_waits)))?;
     require!(can_wait, libc::ENOSYS, "the completion queue was opened with FI_WAIT_NONE");
     // fi_cq(3) has the pointer itself carry the threshold.
     let threshold = if by_threshold { condition.raw().addr().clamp(1, count.max(1)) } else { 1 };
-    let taken = domain.wait(timeout, |state| &state.cqs[*index].nodes, |state| {
-        let cq = &mut state.cqs[*index];
-        let ready = cq.entries.len() >= threshold || !cq.failures.is_empty() || std::mem::take(&mut cq.signalled);
-        ready.then(|| take(cq, out, count, sources))
-    })?;
+    let taken = domain.wait(
+        timeout,
+        |state| &state.cqs[*index].nodes,
+        |state| {
+            let cq = &mut state.cqs[*index];
+            let ready = cq.entries.len() >= threshold || !cq.failures.is_empty() || std::mem::take(&mut cq.signalled);
+            ready.then(|| take(cq, out, count, sources))
+        },
+    )?;
     taken.unwrap_or_else(|| domain.with(|state| take(&mut state.cqs[*index], out, count, sources)))
 }
 

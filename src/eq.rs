@@ -87,8 +87,14 @@ pub fn may_block(fid: Arg<fid>) -> Option<Result<bool>> {
 }
 
 static FID_OPS: fi_ops = fi_ops { control: Some(control), ..fid_ops(close) };
-static OPS: fi_ops_eq =
-    fi_ops_eq { size: size_of::<fi_ops_eq>(), read: Some(read), readerr: Some(read_error), write: Some(write), sread: Some(wait), strerror: Some(strerror) };
+static OPS: fi_ops_eq = fi_ops_eq {
+    size: size_of::<fi_ops_eq>(),
+    read: Some(read),
+    readerr: Some(read_error),
+    write: Some(write),
+    sread: Some(wait),
+    strerror: Some(strerror),
+};
 
 entry! {
     pub fn open(fabric: *mut fid_fabric, attr: *mut fi_eq_attr, out: *mut *mut fid_eq, context: *mut c_void) -> c_int {

@@ -34,7 +34,10 @@ static OPS: fi_ops_fabric = fi_ops_fabric {
 
 /// Whether it is safe to block on the object's descriptor, which is then sure to signal its next event.
 fn may_block(fid: Arg<fid>) -> Result<bool> {
-    let answer = cq::may_block(fid).or_else(|| cntr::may_block(fid)).or_else(|| eq::may_block(fid)).or_else(|| sets::may_block(fid));
+    let answer = cq::may_block(fid)
+        .or_else(|| cntr::may_block(fid))
+        .or_else(|| eq::may_block(fid))
+        .or_else(|| sets::may_block(fid));
     answer.unwrap_or_else(|| Err(fault!(libc::EINVAL, "fi_trywait takes weft's queues, counters and wait sets")))
 }
 

@@ -131,7 +131,11 @@ impl Arg<c_void> {
     /// A data buffer, which the caller keeps valid until its operation completes or its region is closed.
     #[inline]
     pub fn buffer(self, len: usize) -> Result<weft_rdm::Span<'static>> {
-        require!(len == 0 || !self.0.is_null() && len <= isize::MAX as usize, libc::EINVAL, "a buffer is null or impossibly long");
+        require!(
+            len == 0 || !self.0.is_null() && len <= isize::MAX as usize,
+            libc::EINVAL,
+            "a buffer is null or impossibly long"
+        );
         // SAFETY: the caller's promise.
         Ok(unsafe { weft_rdm::Span::new(self.0.cast(), len) })
     }
@@ -221,7 +225,15 @@ missing_calls!((A) (A B) (A B C) (A B C D) (A B C D E));
 
 /// The generic calls of an object, to which it adds its own.
 pub const fn fid_ops(close: unsafe extern "C" fn(*mut fid) -> c_int) -> fi_ops {
-    fi_ops { size: size_of::<fi_ops>(), close: Some(close), bind: missing(), control: missing(), ops_open: missing(), tostr: missing(), ops_set: missing() }
+    fi_ops {
+        size: size_of::<fi_ops>(),
+        close: Some(close),
+        bind: missing(),
+        control: missing(),
+        ops_open: missing(),
+        tostr: missing(),
+        ops_set: missing(),
+    }
 }
 
 pub fn header(class: u32, context: Arg<c_void>, ops: &'static fi_ops) -> fid {
@@ -272,7 +284,10 @@ pub struct Handle {
 impl Handle {
     #[inline(always)]
     pub fn with<R>(&self, act: impl FnOnce(&mut State, usize) -> Result<R>) -> Result<R> {
-        self.domain.with(#[inline(always)] |state| act(state, self.index))
+        self.domain.with(
+            #[inline(always)]
+            |state| act(state, self.index),
+        )
     }
 
     /// The index of `other`, which must be of this domain.

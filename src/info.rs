@@ -26,7 +26,8 @@ const ONE_SIDED: u64 = FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE;
 const TRANSFERS: u64 = FI_MSG | FI_TAGGED | FI_RMA | FI_ATOMIC;
 const REACH: u64 = FI_LOCAL_COMM | FI_REMOTE_COMM;
 /// Offered only when asked for: MPICH and Open MPI switch on whatever they are shown.
-const ON_REQUEST: u64 = FI_SOURCE | FI_SOURCE_ERR | FI_RMA_EVENT | FI_TRIGGER | FI_FENCE | FI_NAMED_RX_CTX | FI_COLLECTIVE | FI_SHARED_AV;
+const ON_REQUEST: u64 =
+    FI_SOURCE | FI_SOURCE_ERR | FI_RMA_EVENT | FI_TRIGGER | FI_FENCE | FI_NAMED_RX_CTX | FI_COLLECTIVE | FI_SHARED_AV;
 const ALL_CAPS: u64 = TRANSFERS | FI_SEND | FI_RECV | ONE_SIDED | FI_MULTI_RECV | FI_DIRECTED_RECV | REACH | ON_REQUEST;
 const TX_CAPS: u64 = TRANSFERS | FI_SEND | FI_READ | FI_WRITE | FI_TRIGGER | FI_FENCE | FI_NAMED_RX_CTX | FI_COLLECTIVE;
 const RX_CAPS: u64 = ALL_CAPS & !(FI_SEND | FI_READ | FI_WRITE | FI_FENCE | FI_NAMED_RX_CTX | FI_SHARED_AV | REACH);
@@ -84,21 +85,56 @@ impl Hints {
         let contexts = [ep.tx_ctx_cnt, ep.rx_ctx_cnt].map(|count| if count == FI_SHARED_CONTEXT { 1 } else { count });
         let refusals = [
             (![FI_EP_UNSPEC, FI_EP_RDM].contains(&ep.type_), "an endpoint type other than FI_EP_RDM"),
-            ((info.caps | tx.caps | rx.caps | domain.caps) & !ALL_CAPS != 0, "a capability that weft lacks, such as FI_HMEM"),
+            (
+                (info.caps | tx.caps | rx.caps | domain.caps) & !ALL_CAPS != 0,
+                "a capability that weft lacks, such as FI_HMEM",
+            ),
             (info.caps & (FI_SOURCE | FI_SOURCE_ERR) == FI_SOURCE_ERR, "FI_SOURCE_ERR without FI_SOURCE"),
-            (ep.rx_ctx_cnt == FI_SHARED_CONTEXT && info.caps & (FI_DIRECTED_RECV | FI_MULTI_RECV) != 0, "directed or multi-receive on a shared context"),
+            (
+                ep.rx_ctx_cnt == FI_SHARED_CONTEXT && info.caps & (FI_DIRECTED_RECV | FI_MULTI_RECV) != 0,
+                "directed or multi-receive on a shared context",
+            ),
             (tx.op_flags & !TX_DEFAULTS != 0 || rx.op_flags & !RX_DEFAULTS != 0, "unsupported default flags"),
-            ((tx.msg_order | rx.msg_order) & !(FI_ORDER_SAS | ATOMIC_ORDER) != 0, "an order other than sends and atomics"),
+            (
+                (tx.msg_order | rx.msg_order) & !(FI_ORDER_SAS | ATOMIC_ORDER) != 0,
+                "an order other than sends and atomics",
+            ),
             (tx.comp_order | rx.comp_order != 0, "ordered completions"),
             (tx.inject_size > INJECT_SIZE, "too large an inject_size"),
-            (tx.iov_limit.max(rx.iov_limit) > IOV_LIMIT || tx.rma_iov_limit > MAX_TARGETS || domain.mr_iov_limit > 1, "too many iovs"),
+            (
+                tx.iov_limit.max(rx.iov_limit) > IOV_LIMIT || tx.rma_iov_limit > MAX_TARGETS || domain.mr_iov_limit > 1,
+                "too many iovs",
+            ),
             (ep.max_msg_size > MAX_MSG_SIZE || ep.msg_prefix_size > 0, "a message size or prefix"),
-            (![FI_PROTO_UNSPEC, PROTOCOL].contains(&ep.protocol) || ep.protocol_version > VERSION.into(), "another protocol"),
-            (contexts.into_iter().chain([domain.max_ep_tx_ctx, domain.max_ep_rx_ctx]).any(|count| count > MAX_CONTEXTS), "too many contexts"),
-            (domain.cq_cnt.max(domain.cntr_cnt) > MAX_OBJECTS || domain.cq_data_size.max(domain.mr_key_size) > 8, "too many queues, or too long keys or data"),
-            (domain.threading > FI_THREAD_ENDPOINT || domain.av_type > FI_AV_TABLE || domain.resource_mgmt > FI_RM_ENABLED, "an unknown mode"),
-            (domain.data_progress.max(domain.control_progress) > later::PROGRESS_CONTROL_UNIFIED, "an unknown progress mode"),
-            (Format::from_code(info.addr_format, false).is_none(), "an address format other than weft's own or a socket address"),
+            (
+                ![FI_PROTO_UNSPEC, PROTOCOL].contains(&ep.protocol) || ep.protocol_version > VERSION.into(),
+                "another protocol",
+            ),
+            (
+                contexts
+                    .into_iter()
+                    .chain([domain.max_ep_tx_ctx, domain.max_ep_rx_ctx])
+                    .any(|count| count > MAX_CONTEXTS),
+                "too many contexts",
+            ),
+            (
+                domain.cq_cnt.max(domain.cntr_cnt) > MAX_OBJECTS || domain.cq_data_size.max(domain.mr_key_size) > 8,
+                "too many queues, or too long keys or data",
+            ),
+            (
+                domain.threading > FI_THREAD_ENDPOINT
+                    || domain.av_type > FI_AV_TABLE
+                    || domain.resource_mgmt > FI_RM_ENABLED,
+                "an unknown mode",
+            ),
+            (
+                domain.data_progress.max(domain.control_progress) > later::PROGRESS_CONTROL_UNIFIED,
+                "an unknown progress mode",
+            ),
+            (
+                Format::from_code(info.addr_format, false).is_none(),
+                "an address format other than weft's own or a socket address",
+            ),
             (!info.handle.is_null(), "a passive endpoint"),
         ];
         refusals.into_iter().find(|(refused, _)| *refused).map(|(_, what)| what)
@@ -111,7 +147,8 @@ impl Hints {
             caps |= (self.tx.caps | self.rx.caps) & ALL_CAPS;
         }
         if caps & (TRANSFERS | FI_COLLECTIVE) == 0 {
-            caps |= TRANSFERS | if self.ep.rx_ctx_cnt == FI_SHARED_CONTEXT { 0 } else { FI_DIRECTED_RECV | FI_MULTI_RECV };
+            caps |=
+                TRANSFERS | if self.ep.rx_ctx_cnt == FI_SHARED_CONTEXT { 0 } else { FI_DIRECTED_RECV | FI_MULTI_RECV };
         }
         if caps & (FI_MSG | FI_TAGGED | FI_COLLECTIVE) != 0 && caps & (FI_SEND | FI_RECV) == 0 {
             caps |= FI_SEND | FI_RECV;
@@ -139,9 +176,14 @@ fn domain_name(settings: &Settings) -> Result<String> {
     let ports = settings.interface().and_then(|_| settings.ports()).map_err(|cause| unusable(libc::EINVAL, &cause))?;
     let mut links: Vec<String> = ports.into_iter().filter(|port| port.active).map(|port| port.device).collect();
     links.dedup();
-    links.extend([Kind::Shm, Kind::Tcp].into_iter().filter(|kind| settings.allows(*kind)).map(|kind| kind.label().into()));
+    links.extend(
+        [Kind::Shm, Kind::Tcp].into_iter().filter(|kind| settings.allows(*kind)).map(|kind| kind.label().into()),
+    );
     if links.is_empty() {
-        return Err(unusable(libc::ENODATA, "FI_WEFT_LINKS allows only verbs, but no RDMA port is active; add shm or tcp, or run weft doctor"));
+        return Err(unusable(
+            libc::ENODATA,
+            "FI_WEFT_LINKS allows only verbs, but no RDMA port is active; add shm or tcp, or run weft doctor",
+        ));
     }
     Ok(links.join("+"))
 }
@@ -160,17 +202,30 @@ fn allocated(bytes: &[u8]) -> *mut c_void {
 
 fn answer(hints: &Hints, format: Format, settings: &Settings, domain_name: &str) -> Result<*mut fi_info> {
     let (caps, or) = (hints.caps(), |hint: u32, default: u32| if hint == 0 { default } else { hint });
-    let order = FI_ORDER_SAS | if caps & FI_ATOMIC != 0 { ATOMIC_ORDER } else { hints.tx.msg_order | hints.rx.msg_order };
-    let asked_contexts = [hints.ep.tx_ctx_cnt, hints.ep.rx_ctx_cnt, hints.domain.max_ep_tx_ctx, hints.domain.max_ep_rx_ctx];
+    let order =
+        FI_ORDER_SAS | if caps & FI_ATOMIC != 0 { ATOMIC_ORDER } else { hints.tx.msg_order | hints.rx.msg_order };
+    let asked_contexts =
+        [hints.ep.tx_ctx_cnt, hints.ep.rx_ctx_cnt, hints.domain.max_ep_tx_ctx, hints.domain.max_ep_rx_ctx];
     let scalable = caps & FI_NAMED_RX_CTX != 0 || asked_contexts.iter().any(|count| (2..=MAX_CONTEXTS).contains(count));
     let contexts = if scalable { MAX_CONTEXTS } else { 1 };
     let shared = |count: usize, asked: usize| if count == FI_SHARED_CONTEXT || asked > 0 { MAX_OBJECTS } else { 0 };
     // Only shm, which cannot leave the host. MPI libraries ask for FI_REMOTE_COMM on one host too.
-    let local = !settings.allows(Kind::Verbs) && !settings.allows(Kind::Tcp) && hints.info.caps != 0 && (hints.info.caps | hints.domain.caps) & FI_REMOTE_COMM == 0;
+    let local = !settings.allows(Kind::Verbs)
+        && !settings.allows(Kind::Tcp)
+        && hints.info.caps != 0
+        && (hints.info.caps | hints.domain.caps) & FI_REMOTE_COMM == 0;
     let caps = if local { caps & !FI_REMOTE_COMM } else { caps };
     let text = |text: &str| allocated(c_string(text).as_bytes_with_nul()).cast();
-    let key = |given: *mut u8, len: usize| hints.key.as_ref().filter(|key| !given.is_null() && key.len() == len).map_or((std::ptr::null_mut(), 0), |key| (allocated(key).cast(), len));
-    let address = |name: Option<Name>| name.map_or((std::ptr::null_mut(), 0), |name| (allocated(&format.encode(&name)), format.len()));
+    let key = |given: *mut u8, len: usize| {
+        hints
+            .key
+            .as_ref()
+            .filter(|key| !given.is_null() && key.len() == len)
+            .map_or((std::ptr::null_mut(), 0), |key| (allocated(key).cast(), len))
+    };
+    let address = |name: Option<Name>| {
+        name.map_or((std::ptr::null_mut(), 0), |name| (allocated(&format.encode(&name)), format.len()))
+    };
 
     // SAFETY: libfabric allocates the result and each attribute, zeroed, at the sizes of its own release.
     unsafe {
@@ -180,12 +235,14 @@ fn answer(hints: &Hints, format: Format, settings: &Settings, domain_name: &str)
         (info.dest_addr, info.dest_addrlen) = address(hints.destination);
         let tx = &mut *info.tx_attr;
         (tx.caps, tx.op_flags, tx.msg_order, tx.tclass) = (caps & TX_CAPS, hints.tx.op_flags, order, hints.tx.tclass);
-        (tx.inject_size, tx.size, tx.iov_limit, tx.rma_iov_limit) = (INJECT_SIZE, hints.tx.size.max(QUEUE_LIMIT), IOV_LIMIT, MAX_TARGETS);
+        (tx.inject_size, tx.size, tx.iov_limit, tx.rma_iov_limit) =
+            (INJECT_SIZE, hints.tx.size.max(QUEUE_LIMIT), IOV_LIMIT, MAX_TARGETS);
         let rx = &mut *info.rx_attr;
         (rx.caps, rx.op_flags, rx.msg_order) = (caps & RX_CAPS, hints.rx.op_flags, order);
         (rx.size, rx.iov_limit) = (hints.rx.size.max(QUEUE_LIMIT), IOV_LIMIT);
         let ep = &mut *info.ep_attr;
-        (ep.type_, ep.protocol, ep.protocol_version, ep.max_msg_size) = (FI_EP_RDM, PROTOCOL, VERSION.into(), MAX_MSG_SIZE);
+        (ep.type_, ep.protocol, ep.protocol_version, ep.max_msg_size) =
+            (FI_EP_RDM, PROTOCOL, VERSION.into(), MAX_MSG_SIZE);
         let ordered = if order & ATOMIC_ORDER != 0 { usize::MAX } else { 0 };
         (ep.max_order_raw_size, ep.max_order_war_size, ep.max_order_waw_size) = (ordered, ordered, ordered);
         // All 64 bits are matched, whatever their layout.

@@ -14,16 +14,30 @@ use crate::{cntr, domain, ep};
 /// The handle's index is the key.
 type This = Object<fid_mr, Handle>;
 
-pub static DOMAIN_OPS: fi_ops_mr = fi_ops_mr { size: size_of::<fi_ops_mr>(), reg: Some(register), regv: Some(register_vector), regattr: Some(register_attr) };
+pub static DOMAIN_OPS: fi_ops_mr = fi_ops_mr {
+    size: size_of::<fi_ops_mr>(),
+    reg: Some(register),
+    regv: Some(register_vector),
+    regattr: Some(register_attr),
+};
 static FID_OPS: fi_ops = fi_ops { bind: Some(bind), control: Some(control), ..fid_ops(close) };
 
 fn create(domain: Arg<fid>, attr: fi_mr_attr, parts: &[iovec], flags: u64, out: Arg<*mut fid_mr>) -> Result<c_int> {
     allow_flags(flags, FI_RMA_EVENT, "fi_mr_reg")?;
     let local = FI_SEND | FI_RECV | FI_READ | FI_WRITE | FI_COLLECTIVE | FI_MSG | FI_TAGGED | FI_RMA | FI_ATOMIC;
-    require!(attr.access & !(local | FI_REMOTE_READ | FI_REMOTE_WRITE) == 0, libc::EINVAL, "unknown access flags {:#x}", attr.access);
+    require!(
+        attr.access & !(local | FI_REMOTE_READ | FI_REMOTE_WRITE) == 0,
+        libc::EINVAL,
+        "unknown access flags {:#x}",
+        attr.access
+    );
     require!(parts.len() <= 1 && attr.offset == 0, libc::EINVAL, "a region is one buffer, and its offset must be 0");
-    let memory = parts.first().map_or(Ok(weft_rdm::Span::EMPTY), |part| domain.inner(part.iov_base).buffer(part.iov_len))?;
-    let access = Access(u8::from(attr.access & FI_REMOTE_READ != 0) * Access::READ.0 | u8::from(attr.access & FI_REMOTE_WRITE != 0) * Access::WRITE.0);
+    let memory =
+        parts.first().map_or(Ok(weft_rdm::Span::EMPTY), |part| domain.inner(part.iov_base).buffer(part.iov_len))?;
+    let access = Access(
+        u8::from(attr.access & FI_REMOTE_READ != 0) * Access::READ.0
+            | u8::from(attr.access & FI_REMOTE_WRITE != 0) * Access::WRITE.0,
+    );
     let traits = &domain::of(domain).domain.traits;
     let handle = domain::add(domain, |state| {
         let mut key = attr.requested_key;
@@ -37,7 +51,11 @@ fn create(domain: Arg<fid>, attr: fi_mr_attr, parts: &[iovec], flags: u64, out: 
         state.region_counters.insert(key, None);
         Ok(key as usize)
     })?;
-    let fid = fid_mr { fid: header(FI_CLASS_MR, domain.inner(attr.context), &FID_OPS), mem_desc: std::ptr::null_mut(), key: handle.index as u64 };
+    let fid = fid_mr {
+        fid: header(FI_CLASS_MR, domain.inner(attr.context), &FID_OPS),
+        mem_desc: std::ptr::null_mut(),
+        key: handle.index as u64,
+    };
     This::publish(out, fid, handle)
 }
 

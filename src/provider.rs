@@ -74,12 +74,19 @@ pub fn settings() -> Result<Settings> {
         let (provider, mut value) = (PROVIDER.get()?, std::ptr::null::<c_char>());
         // SAFETY: a string parameter is returned as a borrowed C string.
         unsafe {
-            let found = (provider.library.param_get)(provider.raw, c_string(name).as_ptr(), (&raw mut value).cast()) == 0;
+            let found =
+                (provider.library.param_get)(provider.raw, c_string(name).as_ptr(), (&raw mut value).cast()) == 0;
             (found && !value.is_null()).then(|| CStr::from_ptr(value).to_string_lossy().into_owned())
         }
     };
     // libfabric logs each value that it returns, which must not happen to the secret.
-    let read = Settings::read(|name| if name == "job_key" { std::env::var_os("FI_WEFT_JOB_KEY").map(|key| key.to_string_lossy().into()) } else { get(name) });
+    let read = Settings::read(|name| {
+        if name == "job_key" {
+            std::env::var_os("FI_WEFT_JOB_KEY").map(|key| key.to_string_lossy().into())
+        } else {
+            get(name)
+        }
+    });
     read.map_err(|cause| unusable(libc::EINVAL, &cause))
 }
 
@@ -104,7 +111,9 @@ impl log::Log for Provider {
             let (place, text) = (c_string(record.target()), c_string(&record.args().to_string()));
             let (level, line) = (level_of(record.level()), record.line().unwrap_or(0) as _);
             // SAFETY: the format takes one C string.
-            unsafe { (self.library.log)(self.raw, level, FI_LOG_CORE, place.as_ptr(), line, c"%s\n".as_ptr(), text.as_ptr()) };
+            unsafe {
+                (self.library.log)(self.raw, level, FI_LOG_CORE, place.as_ptr(), line, c"%s\n".as_ptr(), text.as_ptr())
+            };
         } else if record.level() == log::Level::Error {
             let (text, mut shown) = (format!("weft: {}\n", record.args()), SHOWN.get(Mutex::default).lock());
             if shown.len() < 64 && !shown.contains(&text) {

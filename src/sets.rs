@@ -25,7 +25,9 @@ pub enum Member {
 impl PartialEq for Member {
     fn eq(&self, other: &Member) -> bool {
         match (self, other) {
-            (Member::Cq(a), Member::Cq(b)) | (Member::Cntr(a), Member::Cntr(b)) => Arc::ptr_eq(&a.domain, &b.domain) && a.index == b.index,
+            (Member::Cq(a), Member::Cq(b)) | (Member::Cntr(a), Member::Cntr(b)) => {
+                Arc::ptr_eq(&a.domain, &b.domain) && a.index == b.index
+            }
             (Member::Eq(a), Member::Eq(b)) => a.ptr_eq(b),
             _ => false,
         }
@@ -77,8 +79,18 @@ pub fn waker(kind: fi_wait_obj, set: Arg<fid_wait>) -> Result<Waker> {
     let signal = match kind {
         FI_WAIT_NONE | FI_WAIT_YIELD => None,
         FI_WAIT_UNSPEC | FI_WAIT_FD => Some(Signal::new(false)?),
-        FI_WAIT_SET => Some(WaitSet::checked(set, &WAIT_FID_OPS).ok_or_else(|| fault!(libc::EINVAL, "wait_set is not one of weft's"))?.0.clone()),
-        _ => return Err(fault!(libc::ENOSYS, "weft's wait objects are descriptors; ask for FI_WAIT_FD or FI_WAIT_UNSPEC")),
+        FI_WAIT_SET => Some(
+            WaitSet::checked(set, &WAIT_FID_OPS)
+                .ok_or_else(|| fault!(libc::EINVAL, "wait_set is not one of weft's"))?
+                .0
+                .clone(),
+        ),
+        _ => {
+            return Err(fault!(
+                libc::ENOSYS,
+                "weft's wait objects are descriptors; ask for FI_WAIT_FD or FI_WAIT_UNSPEC"
+            ));
+        }
     };
     Ok(Waker { armed: signal.is_some(), signal })
 }
@@ -97,7 +109,9 @@ pub fn leave(waker: Waker, member: &Member) {
 pub fn control(bell: Option<&Bell>, command: c_int, argument: Arg<c_void>) -> Result<c_int> {
     match (command as u32, bell) {
         (FI_GETWAIT, Some(bell)) => argument.cast().put(0, bell.as_fd().as_raw_fd()),
-        (FI_GETWAIT, None) => return Err(fault!(libc::ENODATA, "the object has no descriptor; open it with FI_WAIT_FD")),
+        (FI_GETWAIT, None) => {
+            return Err(fault!(libc::ENODATA, "the object has no descriptor; open it with FI_WAIT_FD"));
+        }
         (FI_GETWAITOBJ, _) => argument.cast().put(0, if bell.is_some() { FI_WAIT_FD } else { FI_WAIT_NONE }),
         _ => return Err(Errno(libc::ENOSYS)),
     }
@@ -130,7 +144,8 @@ fn binds<'a>(state: &'a mut State, member: &Member) -> &'a mut usize {
 static WAIT_FID_OPS: fi_ops = fi_ops { control: Some(control_wait_set), ..fid_ops(close_wait_set) };
 static WAIT_OPS: fi_ops_wait = fi_ops_wait { size: size_of::<fi_ops_wait>(), wait: Some(wait) };
 static POLL_FID_OPS: fi_ops = fid_ops(close_poll_set);
-static POLL_OPS: fi_ops_poll = fi_ops_poll { size: size_of::<fi_ops_poll>(), poll: Some(poll), poll_add: Some(add), poll_del: Some(delete) };
+static POLL_OPS: fi_ops_poll =
+    fi_ops_poll { size: size_of::<fi_ops_poll>(), poll: Some(poll), poll_add: Some(add), poll_del: Some(delete) };
 
 entry! {
     pub fn open_wait_set(fabric: *mut fid_fabric, attr: *mut fi_wait_attr, out: *mut *mut fid_wait) -> c_int {

@@ -10,7 +10,9 @@ use crate::ffi::{Arg, Handle, entry};
 use crate::{cntr, domain, ep};
 
 fn counter(sibling: &Handle, cntr: Arg<fid_cntr>) -> Result<usize> {
-    sibling.sibling(cntr::of(cntr).ok_or_else(|| fault!(libc::EINVAL, "a triggered operation needs one of weft's counters"))?)
+    sibling.sibling(
+        cntr::of(cntr).ok_or_else(|| fault!(libc::EINVAL, "a triggered operation needs one of weft's counters"))?,
+    )
 }
 
 fn queue(handle: &Handle, cntr: usize, threshold: u64, trigger: Trigger) -> Result {
@@ -37,14 +39,23 @@ pub fn defer(handle: &Handle, context: Arg<c_void>, action: Triggered) -> Result
     require!(when.event_type == FI_TRIGGER_THRESHOLD, libc::ENOSYS, "only FI_TRIGGER_THRESHOLD is supported");
     // SAFETY: the event type says which variant this is.
     let when = unsafe { when.trigger.threshold };
-    queue(handle, counter(handle, context.inner(when.cntr))?, when.threshold as u64, Trigger { id: context.raw() as u64, action })
+    queue(
+        handle,
+        counter(handle, context.inner(when.cntr))?,
+        when.threshold as u64,
+        Trigger { id: context.raw() as u64, action },
+    )
 }
 
 fn queue_work(domain: &Handle, arg: Arg<fi_deferred_work>) -> Result {
     let work = arg.need()?;
     // SAFETY: every variant is a pointer, and each is read as the type that `op_type` names.
     let op = arg.inner(unsafe { work.op.cntr });
-    let context = |endpoint: *mut fid_ep| domain.sibling(ep::of(arg.inner(endpoint)).ok_or_else(|| fault!(libc::EINVAL, "deferred work needs an endpoint"))?);
+    let context = |endpoint: *mut fid_ep| {
+        domain.sibling(
+            ep::of(arg.inner(endpoint)).ok_or_else(|| fault!(libc::EINVAL, "deferred work needs an endpoint"))?,
+        )
+    };
     let outgoing = |endpoint, op: Result<Outgoing>| Ok::<_, Errno>(Triggered::Outgoing(context(endpoint)?, op?));
     let mut action = match work.op_type {
         FI_OP_SEND | FI_OP_RECV | FI_OP_TSEND | FI_OP_TRECV => {
@@ -75,22 +86,41 @@ fn queue_work(domain: &Handle, arg: Arg<fi_deferred_work>) -> Result {
         }
         FI_OP_COMPARE_ATOMIC => {
             let op = op.cast::<fi_op_compare_atomic>().need()?;
-            let (compare, result) = (arg.inner(op.compare.msg_iov).array(op.compare.iov_count)?, arg.inner(op.fetch.msg_iov).array(op.fetch.iov_count)?);
+            let (compare, result) = (
+                arg.inner(op.compare.msg_iov).array(op.compare.iov_count)?,
+                arg.inner(op.fetch.msg_iov).array(op.fetch.iov_count)?,
+            );
             outgoing(op.ep, ep::atomic::outgoing(arg, &op.msg, Some(compare), Some(result), op.flags))?
         }
         FI_OP_CNTR_SET | FI_OP_CNTR_ADD => {
-            require!(work.completion_cntr.is_null(), libc::EINVAL, "a deferred counter update has no completion counter");
+            require!(
+                work.completion_cntr.is_null(),
+                libc::EINVAL,
+                "a deferred counter update has no completion counter"
+            );
             let op = op.need()?;
-            Triggered::Counter { cntr: counter(domain, arg.inner(op.cntr))?, value: op.value, add: work.op_type == FI_OP_CNTR_ADD }
+            Triggered::Counter {
+                cntr: counter(domain, arg.inner(op.cntr))?,
+                value: op.value,
+                add: work.op_type == FI_OP_CNTR_ADD,
+            }
         }
         _ => return Err(fault!(libc::ENOSYS, "unknown kind of deferred work")),
     };
     // Deferred work counts only on its own counter, and has an entry only if it asks for one.
-    let completion = (!work.completion_cntr.is_null()).then(|| counter(domain, arg.inner(work.completion_cntr))).transpose()?;
-    if let Triggered::Outgoing(_, Outgoing { flags, cntr, .. }) | Triggered::Incoming(_, crate::core::Incoming { flags, cntr, .. }) = &mut action {
+    let completion =
+        (!work.completion_cntr.is_null()).then(|| counter(domain, arg.inner(work.completion_cntr))).transpose()?;
+    if let Triggered::Outgoing(_, Outgoing { flags, cntr, .. })
+    | Triggered::Incoming(_, crate::core::Incoming { flags, cntr, .. }) = &mut action
+    {
         (*cntr, *flags) = (Some(completion), *flags | if *flags & FI_COMPLETION == 0 { Outgoing::QUIET } else { 0 });
     }
-    queue(domain, counter(domain, arg.inner(work.triggering_cntr))?, work.threshold, Trigger { id: arg.raw() as u64, action })
+    queue(
+        domain,
+        counter(domain, arg.inner(work.triggering_cntr))?,
+        work.threshold,
+        Trigger { id: arg.raw() as u64, action },
+    )
 }
 
 entry! {

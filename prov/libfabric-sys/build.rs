@@ -2,8 +2,18 @@ use std::ffi::{c_char, c_void};
 use std::path::PathBuf;
 
 const HEADERS: [&str; 12] = [
-    "fabric", "fi_errno", "fi_domain", "fi_endpoint", "fi_cm", "fi_tagged", "fi_rma", "fi_atomic", "fi_collective",
-    "fi_trigger", "providers/fi_prov", "providers/fi_log",
+    "fabric",
+    "fi_errno",
+    "fi_domain",
+    "fi_endpoint",
+    "fi_cm",
+    "fi_tagged",
+    "fi_rma",
+    "fi_atomic",
+    "fi_collective",
+    "fi_trigger",
+    "providers/fi_prov",
+    "providers/fi_log",
 ];
 
 macro_rules! constants {
@@ -31,7 +41,14 @@ fn main() {
         .header_contents("libfabric.h", &includes)
         .allowlist_type("fid?(_.*)?")
         .allowlist_var("FI_.*")
-        .blocklist_item(CONSTANTS.iter().map(|(name, _)| *name).chain(SIZES.iter().map(|(name, _)| *name)).collect::<Vec<_>>().join("|"))
+        .blocklist_item(
+            CONSTANTS
+                .iter()
+                .map(|(name, _)| *name)
+                .chain(SIZES.iter().map(|(name, _)| *name))
+                .collect::<Vec<_>>()
+                .join("|"),
+        )
         .prepend_enum_name(false)
         .derive_default(true)
         .layout_tests(false)
@@ -44,7 +61,8 @@ fn main() {
     let values = CONSTANTS.iter().map(|(name, value)| format!("(unsigned long long)({name}) == {value}ull"));
     let sizes = SIZES.iter().map(|(name, size)| format!("sizeof(struct {name}) >= {size}"));
     let offsets = OFFSETS.iter().map(|(name, field, offset)| format!("offsetof(struct {name}, {field}) == {offset}"));
-    let checks: String = values.chain(sizes).chain(offsets).map(|check| format!("_Static_assert({check}, \"{check}\");\n")).collect();
+    let checks: String =
+        values.chain(sizes).chain(offsets).map(|check| format!("_Static_assert({check}, \"{check}\");\n")).collect();
     std::fs::write(out.join("check.c"), includes + &checks).expect("cannot write to OUT_DIR");
     cc::Build::new().file(out.join("check.c")).warnings(false).cargo_metadata(false).compile("check");
 }

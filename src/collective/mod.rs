@@ -69,8 +69,12 @@ struct Call {
 fn arithmetic(kind: fi_collective_op, datatype: fi_datatype, op: fi_op) -> Result<(usize, Option<Operation>)> {
     match kind {
         FI_BARRIER => Ok((0, None)),
-        FI_ALLREDUCE | FI_REDUCE | FI_REDUCE_SCATTER => ep::atomic::operation(datatype, op, false, false).map(|operation| (operation.size(), Some(operation))),
-        FI_BROADCAST | FI_ALLTOALL | FI_ALLGATHER | FI_SCATTER | FI_GATHER => Type::from_number(datatype).map(|kind| (kind.size(), None)).ok_or(Errno(libc::EOPNOTSUPP)),
+        FI_ALLREDUCE | FI_REDUCE | FI_REDUCE_SCATTER => {
+            ep::atomic::operation(datatype, op, false, false).map(|operation| (operation.size(), Some(operation)))
+        }
+        FI_BROADCAST | FI_ALLTOALL | FI_ALLGATHER | FI_SCATTER | FI_GATHER => {
+            Type::from_number(datatype).map(|kind| (kind.size(), None)).ok_or(Errno(libc::EOPNOTSUPP))
+        }
         _ => Err(Errno(libc::EOPNOTSUPP)),
     }
 }
@@ -78,7 +82,8 @@ fn arithmetic(kind: fi_collective_op, datatype: fi_datatype, op: fi_op) -> Resul
 /// The call's schedule for one member, and where its result goes.
 fn plan(call: Call, group: &Group, wire: Wire) -> Result<(Schedule, Span<'static>)> {
     let (kind, size) = (call.kind, wire.size);
-    let (element, operation) = arithmetic(kind, call.datatype, call.op).map_err(|Errno(code)| fault!(code, "no such collective on that type"))?;
+    let (element, operation) = arithmetic(kind, call.datatype, call.op)
+        .map_err(|Errno(code)| fault!(code, "no such collective on that type"))?;
     let block = call.count.saturating_mul(element);
     let rooted = matches!(kind, FI_BROADCAST | FI_REDUCE | FI_SCATTER | FI_GATHER);
     let root = if rooted { group.members.iter().position(|member| *member == call.root) } else { Some(0) };
@@ -96,7 +101,8 @@ fn plan(call: Call, group: &Group, wire: Wire) -> Result<(Schedule, Span<'static
     };
     let most = if matches!(kind, FI_BROADCAST | FI_REDUCE | FI_ALLREDUCE) { block } else { block.saturating_mul(size) };
     require!(most <= MAX_BYTES, libc::EMSGSIZE, "a collective holds at most {MAX_BYTES} bytes");
-    let (data, result) = (call.buffers[0].buffer(blocks_in * block)?.view().to_vec(), call.buffers[1].buffer(blocks_out * block)?);
+    let (data, result) =
+        (call.buffers[0].buffer(blocks_in * block)?.view().to_vec(), call.buffers[1].buffer(blocks_out * block)?);
     let schedule = async move {
         let wire = &wire;
         match kind {
@@ -106,20 +112,37 @@ fn plan(call: Call, group: &Group, wire: Wire) -> Result<(Schedule, Span<'static
             FI_GATHER => schedules::gather(wire, root, data).await,
             FI_ALLGATHER => schedules::allgather(wire, data).await,
             FI_ALLTOALL => schedules::alltoall(wire, data).await,
-            FI_REDUCE_SCATTER => schedules::scatter(wire, 0, schedules::reduce(wire, 0, data, operation).await, block).await,
+            FI_REDUCE_SCATTER => {
+                schedules::scatter(wire, 0, schedules::reduce(wire, 0, data, operation).await, block).await
+            }
             _ => schedules::allreduce(wire, data, operation).await,
         }
     };
     Ok((Box::pin(schedule), result))
 }
 
-fn launch(state: &mut State, context: usize, node: usize, call: Call, ending: impl FnOnce(Span<'static>) -> Ending) -> Result {
+fn launch(
+    state: &mut State,
+    context: usize,
+    node: usize,
+    call: Call,
+    ending: impl FnOnce(Span<'static>) -> Ending,
+) -> Result {
     let group = state.groups.get_mut(&call.group).filter(|group| group.context == context);
-    let group = group.ok_or_else(|| fault!(libc::EINVAL, "the address is not a group that this endpoint has joined; use fi_mc_addr"))?;
+    let group = group.ok_or_else(|| {
+        fault!(libc::EINVAL, "the address is not a group that this endpoint has joined; use fi_mc_addr")
+    })?;
     let wire = Wire::new(group.rank, group.members.len());
     let (schedule, result) = plan(call, group, wire.clone())?;
     group.next_tag = group.next_tag.wrapping_add(1);
-    let run = Run { node, members: group.members.clone(), tag: group.next_tag, wire, schedule: Some(schedule), ending: ending(result) };
+    let run = Run {
+        node,
+        members: group.members.clone(),
+        tag: group.next_tag,
+        wire,
+        schedule: Some(schedule),
+        ending: ending(result),
+    };
     state.collectives.start(run);
     state.needs_follow_up();
     Ok(())
@@ -129,7 +152,10 @@ fn start(this: Arg<fid_ep>, call: Call, flags: u64, context: *mut c_void) -> Res
     allow_flags(flags, FI_COMPLETION | FI_INJECT | FI_MORE | FI_SEND | FI_RECV | LEVELS, "a collective")?;
     ep::of(this).ok_or(Errno(libc::EINVAL))?.with(|state, index| {
         let (node, label) = state.contexts[index].admit(Class::Collective, flags | ep::tx_defaults(this))?;
-        launch(state, index, node, call, |result| Ending::Complete(Token { context: context as u64, label: label.0 }, result)).map(|()| 0)
+        launch(state, index, node, call, |result| {
+            Ending::Complete(Token { context: context as u64, label: label.0 }, result)
+        })
+        .map(|()| 0)
     })
 }
 
@@ -142,9 +168,12 @@ fn new_group(state: &mut State, context: usize, node: usize, members: Vec<fi_add
     let (own, table) = (*state.nodes[node].engine.name(), &mut state.tables[state.nodes[node].table]);
     let names: Option<Vec<_>> = members.iter().map(|member| table.get(*member).copied()).collect();
     let names = names.ok_or_else(|| fault!(libc::EINVAL, "a member has left the address vector"))?;
-    let rank = names.iter().position(|name| *name == own || name.is_bare() && own.places().any(|place| place == name.place()));
+    let rank =
+        names.iter().position(|name| *name == own || name.is_bare() && own.places().any(|place| place == name.place()));
     let rank = rank.ok_or_else(|| fault!(libc::EINVAL, "the endpoint's own address is not in the set"))?;
-    let identity = names.iter().fold(0u64, |sum, name| sum.rotate_left(7).wrapping_mul(0x9e37_79b9_7f4a_7c15) ^ name.id() ^ u64::from(name.port.get()));
+    let identity = names.iter().fold(0u64, |sum, name| {
+        sum.rotate_left(7).wrapping_mul(0x9e37_79b9_7f4a_7c15) ^ name.id() ^ u64::from(name.port.get())
+    });
     let earlier = state.collectives.joins.entry((node, identity)).or_default();
     *earlier += 1;
     Ok(Group { context, members: members.into(), rank, next_tag: identity.wrapping_add(*earlier << 40) })

@@ -138,7 +138,8 @@ impl State {
         let Running { run, in_flight, error } = &mut self.collectives.runs[index];
         let node = &mut self.nodes[run.node];
         if error.is_none()
-            && let Some(Poll::Ready(result)) = run.schedule.as_mut().map(|schedule| schedule.as_mut().poll(&mut Context::from_waker(Waker::noop())))
+            && let Some(Poll::Ready(result)) =
+                run.schedule.as_mut().map(|schedule| schedule.as_mut().poll(&mut Context::from_waker(Waker::noop())))
         {
             run.schedule = None;
             if let Ending::Complete(_, buffer) = run.ending {
@@ -156,12 +157,19 @@ impl State {
             }
             *in_flight += 1;
             match mail.steps.pop_front() {
-                Some(Step::Send(_, data)) => _ = node.engine.send(peer, Common::new(token(index, 0), Level::Sent, QUEUE), run.tag, data.into()),
+                Some(Step::Send(_, data)) => {
+                    _ = node.engine.send(peer, Common::new(token(index, 0), Level::Sent, QUEUE), run.tag, data.into())
+                }
                 Some(Step::Receive(_, at)) => {
                     let data = &mut mail.boxes[at].0;
                     // SAFETY: the vector is not touched until this receive completes, and the run outlives that.
                     let buffer = Buffers::One(unsafe { Span::new(data.as_mut_ptr(), data.len()) });
-                    node.engine.receive(QUEUE, Filter { tag: run.tag, ignore: 0, source: peer }, buffer, token(index, at + 1));
+                    node.engine.receive(
+                        QUEUE,
+                        Filter { tag: run.tag, ignore: 0, source: peer },
+                        buffer,
+                        token(index, at + 1),
+                    );
                 }
                 None => {}
             }
@@ -172,7 +180,9 @@ impl State {
         if *in_flight == 0 && (run.schedule.is_none() || error.is_some()) {
             let Running { run, error, .. } = self.collectives.runs.remove(index);
             match run.ending {
-                Ending::Complete(token, _) => self.conclude(token, error.map_or(Ok(()), |error| Err(Errno::from(error))), error),
+                Ending::Complete(token, _) => {
+                    self.conclude(token, error.map_or(Ok(()), |error| Err(Errno::from(error))), error)
+                }
                 Ending::Join(queue, group, context) => queue.report_join(group, context, error),
             }
         }

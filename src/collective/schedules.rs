@@ -37,7 +37,8 @@ impl Tree {
 
     /// Each child's rank, and its subtree as a range of ours. The smallest comes first.
     fn children(&self) -> impl DoubleEndedIterator<Item = (usize, std::ops::Range<usize>)> {
-        doublings(self.span(self.position)).map(|step| (self.rank(self.position + step), step..step + self.span(self.position + step)))
+        doublings(self.span(self.position))
+            .map(|step| (self.rank(self.position + step), step..step + self.span(self.position + step)))
     }
 }
 

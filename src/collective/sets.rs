@@ -26,7 +26,8 @@ static OPS: fi_ops_av_set = fi_ops_av_set {
 
 /// The members of a set of the address vector `table`.
 pub fn members(set: Arg<fid_av_set>, table: &Handle) -> Result<Vec<fi_addr_t>> {
-    let (own, members) = This::checked(set, &FID_OPS).ok_or_else(|| fault!(libc::EINVAL, "that is not one of weft's sets"))?;
+    let (own, members) =
+        This::checked(set, &FID_OPS).ok_or_else(|| fault!(libc::EINVAL, "that is not one of weft's sets"))?;
     require!(table.sibling(own)? == table.index, libc::EINVAL, "the set is of another address vector");
     Ok(members.lock().clone())
 }

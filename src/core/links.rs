@@ -56,9 +56,15 @@ impl AllLinks {
                 log::error!("not using RDMA, so other hosts are reached more slowly or not at all: {cause}");
             }
         }
-        let chosen = settings.interface().map_err(|cause| unusable(libc::EINVAL, &cause))?.map(|interface| interface.ip);
+        let chosen =
+            settings.interface().map_err(|cause| unusable(libc::EINVAL, &cause))?.map(|interface| interface.ip);
         // A socket address has room for one IP address, which must then serve verbs too.
-        let rail = process.host.as_ref().ok().filter(|_| traits.format != Format::Native).map(|host| host.rails[0].interface.ip);
+        let rail = process
+            .host
+            .as_ref()
+            .ok()
+            .filter(|_| traits.format != Format::Native)
+            .map(|host| host.rails[0].interface.ip);
         let others = weft_os::interfaces().into_iter().map(|interface| interface.ip);
         let mut candidates = wanted.map(|place| place.ip()).into_iter().chain(rail).chain(chosen).chain(others);
         let ip = candidates.find(|ip| !ip.is_unspecified() && traits.format.holds(*ip));
@@ -74,7 +80,13 @@ impl AllLinks {
         Ok(AllLinks::listen(traits, process, spec, ip, port)?)
     }
 
-    fn listen(traits: &Traits, process: &'static Process, spec: &NodeSpec, ip: Option<IpAddr>, port: u16) -> io::Result<(AllLinks, Name)> {
+    fn listen(
+        traits: &Traits,
+        process: &'static Process,
+        spec: &NodeSpec,
+        ip: Option<IpAddr>,
+        port: u16,
+    ) -> io::Result<(AllLinks, Name)> {
         let settings = &traits.settings;
         let by_place = port != 0 || traits.format != Format::Native;
         let mut name = Name::new(weft_os::random()?, ip.unwrap_or(Ipv4Addr::LOCALHOST.into()), port);
@@ -86,11 +98,16 @@ impl AllLinks {
         let mut tcp = None;
         if let Some(ip) = ip.filter(|_| settings.allows(Kind::Tcp)) {
             // A server that names only a service is reached at any of the host's addresses.
-            let anywhere = spec.source.map(|name| name.place().ip()).filter(|ip| ip.is_unspecified() && port != 0 && settings.iface.is_empty());
+            let anywhere = spec
+                .source
+                .map(|name| name.place().ip())
+                .filter(|ip| ip.is_unspecified() && port != 0 && settings.iface.is_empty());
             let place = SocketAddr::new(anywhere.unwrap_or(ip), if by_place { name.port.get() } else { 0 });
             tcp = Some(match Tcp::open(&mut name, place) {
                 // iWARP takes its ports from TCP's.
-                Err(error) if error.kind() == ErrorKind::AddrInUse && host.is_some_and(|host| host.is_iwarp()) => Tcp::open(&mut name, SocketAddr::new(ip, 0))?,
+                Err(error) if error.kind() == ErrorKind::AddrInUse && host.is_some_and(|host| host.is_iwarp()) => {
+                    Tcp::open(&mut name, SocketAddr::new(ip, 0))?
+                }
                 other => other?,
             });
         }
@@ -99,7 +116,12 @@ impl AllLinks {
         }
         let shm_allowed = settings.allows(Kind::Shm) && (spec.shared_memory || verbs.is_none() && tcp.is_none());
         let shm = shm_allowed.then(|| Shm::open(&mut name, by_place, settings.shm_dir.clone())).transpose();
-        let shm = shm.inspect_err(|error| settings.shm_dir.iter().for_each(|folder| log::error!("cannot listen in FI_WEFT_SHM_DIR, {folder:?}: {error}")))?;
+        let shm = shm.inspect_err(|error| {
+            settings
+                .shm_dir
+                .iter()
+                .for_each(|folder| log::error!("cannot listen in FI_WEFT_SHM_DIR, {folder:?}: {error}"))
+        })?;
         if shm.is_none() && verbs.is_none() && tcp.is_none() {
             log::error!("cannot use tcp: no interface is up");
             return Err(io::Error::from_raw_os_error(libc::ENETDOWN));
@@ -135,7 +157,11 @@ impl Links for AllLinks {
 
     fn routes(&self, to: &Name) -> impl Iterator<Item = Route> {
         let verbs = self.verbs.iter().flat_map(|verbs| verbs.routes(to));
-        self.shm.iter().filter_map(|shm| shm.route(to)).chain(verbs).chain(self.tcp.iter().filter_map(|tcp| tcp.route(to)))
+        self.shm
+            .iter()
+            .filter_map(|shm| shm.route(to))
+            .chain(verbs)
+            .chain(self.tcp.iter().filter_map(|tcp| tcp.route(to)))
     }
 
     fn dial(&mut self, conn: ConnId, to: &Name, route: Route, greeting: &Greeting) -> std::result::Result<(), Failure> {
@@ -143,7 +169,8 @@ impl Links for AllLinks {
     }
 
     fn accept(&mut self, conn: ConnId, request: Request, answer: &Answer) -> std::result::Result<Rings, Failure> {
-        let rings = on!(&mut *self, request.route.kind, link => link.accept(conn, request, answer), else Err(Failure::Absent));
+        let rings =
+            on!(&mut *self, request.route.kind, link => link.accept(conn, request, answer), else Err(Failure::Absent));
         rings.inspect(|_| self.warn_if_slow(request.route.kind))
     }
 
@@ -158,7 +185,11 @@ impl Links for AllLinks {
     fn control(&mut self) -> Option<Control> {
         Kind::CONNECTED.into_iter().find_map(|kind| {
             let control = on!(&mut *self, kind, link => link.control(), else None);
-            control.inspect(|control| if let Control::Accepted(..) = control { self.warn_if_slow(kind) })
+            control.inspect(|control| {
+                if let Control::Accepted(..) = control {
+                    self.warn_if_slow(kind)
+                }
+            })
         })
     }
 
@@ -189,7 +220,9 @@ impl Links for AllLinks {
         match kind {
             Kind::Verbs => self.verbs.as_mut()?.pin(memory, purpose).map(|(pin, window)| (Pin::Verbs(pin), window)),
             _ if matches!(purpose, Purpose::Lease { .. }) => None,
-            Kind::Tcp if purpose == Purpose::Offer => self.tcp.as_mut().map(|tcp| tcp.pin(memory)).map(|(pin, window)| (Pin::Tcp(pin), window)),
+            Kind::Tcp if purpose == Purpose::Offer => {
+                self.tcp.as_mut().map(|tcp| tcp.pin(memory)).map(|(pin, window)| (Pin::Tcp(pin), window))
+            }
             _ => Some((Pin::Shm, Shm::window(memory))),
         }
     }
@@ -216,7 +249,9 @@ impl Links for AllLinks {
 impl AllLinks {
     fn warn_if_slow(&self, kind: Kind) {
         if kind == Kind::Tcp && self.has_rdma {
-            log::error!("using tcp for a peer that RDMA does not reach, which is much slower; run weft doctor on both hosts");
+            log::error!(
+                "using tcp for a peer that RDMA does not reach, which is much slower; run weft doctor on both hosts"
+            );
         }
     }
 }

@@ -123,7 +123,11 @@ impl Domain {
     /// Runs one call of the application's under the lock.
     #[inline(always)]
     pub fn with<R>(&self, act: impl FnOnce(&mut State) -> Result<R>) -> Result<R> {
-        require!(!self.is_inherited(), FI_EOPBADSTATE, "this object belongs to the parent process; open a new domain after fork");
+        require!(
+            !self.is_inherited(),
+            FI_EOPBADSTATE,
+            "this object belongs to the parent process; open a new domain after fork"
+        );
         self.state.enter().shielded(act)
     }
 
@@ -138,7 +142,11 @@ impl State {
     /// A panic fails the endpoint that caused it, and nothing else.
     #[inline(always)]
     fn shielded<R>(&mut self, act: impl FnOnce(&mut State) -> Result<R>) -> Result<R> {
-        catch_unwind(AssertUnwindSafe(#[inline(always)] || act(self))).unwrap_or_else(|_| Err(self.fail_current()))
+        catch_unwind(AssertUnwindSafe(
+            #[inline(always)]
+            || act(self),
+        ))
+        .unwrap_or_else(|_| Err(self.fail_current()))
     }
 
     #[cold]
@@ -162,6 +170,10 @@ impl State {
 
     pub fn is_empty(&self) -> bool {
         let closed_outputs = self.cqs.is_empty() && self.cntrs.is_empty();
-        closed_outputs && self.contexts.is_empty() && self.tables.is_empty() && self.region_counters.is_empty() && self.others == 0
+        closed_outputs
+            && self.contexts.is_empty()
+            && self.tables.is_empty()
+            && self.region_counters.is_empty()
+            && self.others == 0
     }
 }

@@ -69,7 +69,9 @@ impl Node {
     pub fn release(&mut self, index: u64, name: &Name) {
         let held = self.peers.get_mut(index as usize).map(|peer| std::mem::replace(peer, PeerId::ANY));
         // A peer that has only ever sent to us has a record too.
-        let held = held.filter(|peer| *peer != PeerId::ANY).or_else(|| self.engine.knows(name).then(|| self.engine.hold(name, index as u32)));
+        let held = held
+            .filter(|peer| *peer != PeerId::ANY)
+            .or_else(|| self.engine.knows(name).then(|| self.engine.hold(name, index as u32)));
         held.into_iter().for_each(|peer| self.engine.release(peer));
     }
 }
@@ -94,7 +96,18 @@ impl Domain {
         let signals = self.signals.clone();
         let engine = Engine::new(config, links, Box::new(move || signals.wake_for_budget()));
         let (peers, receivers) = Default::default();
-        let node = Node { engine, table: 0, peers, receivers, shared_rx: None, trace, polled: false, armed: false, signalled: true, process };
+        let node = Node {
+            engine,
+            table: 0,
+            peers,
+            receivers,
+            shared_rx: None,
+            trace,
+            polled: false,
+            armed: false,
+            signalled: true,
+            process,
+        };
         state.kick();
         Ok(state.nodes.insert(Box::new(node)))
     }
@@ -104,7 +117,8 @@ impl State {
     /// Destroys a node and its connections. If it has `failed`, its queues and counters say so.
     pub fn remove_node(&mut self, index: usize, failed: bool) {
         for (_, context) in self.contexts.iter_mut().filter(|(_, context)| context.node == Some(index)) {
-            (context.node, context.enabled_caps, context.role) = (None, 0, if failed { Role::Failed } else { context.role });
+            (context.node, context.enabled_caps, context.role) =
+                (None, 0, if failed { Role::Failed } else { context.role });
         }
         self.collectives.forget(index);
         let unlink = |nodes: &mut Vec<usize>| nodes.extract_if(.., |node| *node == index).count() > 0;

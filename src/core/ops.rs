@@ -98,9 +98,10 @@ impl Context {
     pub fn admit(&self, class: Class, flags: u64) -> Result<(usize, Label)> {
         let needed = Class::FLAGS[class as usize];
         match self.node {
-            Some(node) if self.enabled_caps & needed == needed => {
-                Ok((node, Label(self.labels[class as usize].0 | if flags & FI_COMPLETION != 0 { Label::REPORT } else { 0 })))
-            }
+            Some(node) if self.enabled_caps & needed == needed => Ok((
+                node,
+                Label(self.labels[class as usize].0 | if flags & FI_COMPLETION != 0 { Label::REPORT } else { 0 }),
+            )),
             _ => Err(self.refusal(class)),
         }
     }
@@ -180,8 +181,13 @@ impl State {
     pub fn post(&mut self, context: usize, op: Outgoing) -> Result {
         let Outgoing { class, address, action, buffers, data, flags, .. } = op;
         let (index, label) = self.contexts[context].admit(class, flags)?;
-        let (label, inject, len) = (adjust(label, flags, op.cntr), flags & FI_INJECT != 0 && class != Class::Read, buffers.len());
-        require!(!inject || len <= INJECT_SIZE, libc::EMSGSIZE, "cannot inject {len} bytes; inject_size is {INJECT_SIZE}");
+        let (label, inject, len) =
+            (adjust(label, flags, op.cntr), flags & FI_INJECT != 0 && class != Class::Read, buffers.len());
+        require!(
+            !inject || len <= INJECT_SIZE,
+            libc::EMSGSIZE,
+            "cannot inject {len} bytes; inject_size is {INJECT_SIZE}"
+        );
         self.current = index;
         let node = &mut self.nodes[index];
         let (peer, receiver) = node.peer(address, &mut self.tables)?;
@@ -206,7 +212,13 @@ impl State {
     }
 
     #[cold]
-    fn finish_post(&mut self, index: usize, peer: PeerId, len: usize, outcome: std::result::Result<(), Error>) -> Result {
+    fn finish_post(
+        &mut self,
+        index: usize,
+        peer: PeerId,
+        len: usize,
+        outcome: std::result::Result<(), Error>,
+    ) -> Result {
         let node = &mut self.nodes[index];
         match (outcome, &mut node.trace, node.engine.identity(peer)) {
             (Ok(()), Some(trace), Some((name, _))) => trace.record(name, len),
@@ -230,7 +242,9 @@ impl State {
         self.current = index;
         let (node, queue) = (&mut self.nodes[index], Queue::new(this.number, op.tagged));
         // The source that comes with a claim is not looked at, and Open MPI passes 0.
-        let directed = this.caps & FI_DIRECTED_RECV != 0 && op.address != FI_ADDR_NOTAVAIL && op.flags & (FI_PEEK | FI_CLAIM) != FI_CLAIM;
+        let directed = this.caps & FI_DIRECTED_RECV != 0
+            && op.address != FI_ADDR_NOTAVAIL
+            && op.flags & (FI_PEEK | FI_CLAIM) != FI_CLAIM;
         let source = if directed { node.peer(op.address, &mut self.tables)?.0 } else { PeerId::ANY };
         let filter = Filter { tag: op.tag, ignore: op.ignore, source };
         if op.flags & (FI_PEEK | FI_CLAIM | FI_DISCARD | FI_MULTI_RECV) == 0 {
@@ -249,7 +263,13 @@ impl State {
         if has(FI_PEEK) {
             require!(!has(FI_CLAIM) || op.context != 0, libc::EINVAL, "FI_CLAIM needs a context");
             self.drive(index);
-            let then = if has(FI_DISCARD) { Peek::Discard } else if has(FI_CLAIM) { Peek::Claim } else { Peek::Leave };
+            let then = if has(FI_DISCARD) {
+                Peek::Discard
+            } else if has(FI_CLAIM) {
+                Peek::Claim
+            } else {
+                Peek::Leave
+            };
             self.nodes[index].engine.peek(queue, filter, then, Token { label: token.label | Label::PEEK, ..token });
         } else if has(FI_CLAIM) {
             let engine = &mut self.nodes[index].engine;
@@ -257,7 +277,8 @@ impl State {
             engine.receive_claimed((!has(FI_DISCARD)).then_some(op.buffers), token);
         } else {
             require!(!has(FI_DISCARD), FI_EBADFLAGS, "FI_DISCARD needs FI_PEEK or FI_CLAIM");
-            let buffer = op.buffers.contiguous().ok_or_else(|| fault!(libc::EINVAL, "FI_MULTI_RECV takes one buffer"))?;
+            let buffer =
+                op.buffers.contiguous().ok_or_else(|| fault!(libc::EINVAL, "FI_MULTI_RECV takes one buffer"))?;
             self.nodes[index].engine.receive_many(queue, filter, buffer, minimum, token);
         }
         Ok(())
@@ -274,19 +295,26 @@ impl State {
     /// Gives each waiting receive of a shared context, in order, to the first of its endpoints that has a match.
     pub(super) fn match_shared(&mut self) {
         let members = self.contexts.iter().filter(|(_, context)| context.enabled_caps != 0);
-        let members: Vec<_> = members.filter_map(|(member, context)| Some((member, context.node?, context.shared_rx?))).collect();
+        let members: Vec<_> =
+            members.filter_map(|(member, context)| Some((member, context.node?, context.shared_rx?))).collect();
         for (member, index, shared) in members {
             let mut at = 0;
             while self.nodes[index].engine.has_unexpected()
                 && let Some(op) = self.contexts[shared].waiting.get(at)
             {
-                let (queue, filter) = (Queue::new(0, op.tagged), Filter { tag: op.tag, ignore: op.ignore, source: PeerId::ANY });
+                let (queue, filter) =
+                    (Queue::new(0, op.tagged), Filter { tag: op.tag, ignore: op.ignore, source: PeerId::ANY });
                 let engine = &mut self.nodes[index].engine;
                 if engine.has_match(queue, &filter)
                     && let Ok((_, label)) = self.contexts[member].admit(op.class(), op.flags)
                     && let Some(op) = self.contexts[shared].waiting.remove(at)
                 {
-                    engine.receive(queue, filter, op.buffers, Token { context: op.context, label: adjust(label, op.flags, op.cntr).0 });
+                    engine.receive(
+                        queue,
+                        filter,
+                        op.buffers,
+                        Token { context: op.context, label: adjust(label, op.flags, op.cntr).0 },
+                    );
                 } else {
                     at += 1;
                 }
@@ -309,7 +337,9 @@ impl State {
                     return false;
                 }
                 Triggered::Outgoing(context, op) => (context, op.class, (op.context, op.cntr), self.post(context, op)),
-                Triggered::Incoming(context, op) => (context, op.class(), (op.context, op.cntr), self.receive(context, op)),
+                Triggered::Incoming(context, op) => {
+                    (context, op.class(), (op.context, op.cntr), self.receive(context, op))
+                }
             };
             if outcome.is_err() {
                 let label = adjust(self.contexts[context].labels[class as usize], 0, token.1);
@@ -321,7 +351,9 @@ impl State {
 
     fn is_crowded(&mut self, context: usize, address: fi_addr_t) -> bool {
         let node = self.contexts[context].node.map(|node| &mut self.nodes[node]);
-        node.is_some_and(|node| node.peer(address, &mut self.tables).is_ok_and(|(peer, _)| node.engine.is_crowded(peer, true)))
+        node.is_some_and(|node| {
+            node.peer(address, &mut self.tables).is_ok_and(|(peer, _)| node.engine.is_crowded(peer, true))
+        })
     }
 
     /// Removes the triggered operations that `wanted` picks.
@@ -350,10 +382,18 @@ impl State {
         let shared = self.contexts[context].shared_rx.unwrap_or(context);
         let waiting = &mut self.contexts[shared].waiting;
         if let Some(op) = waiting.iter().position(|op| op.context == target).and_then(|at| waiting.remove(at)) {
-            let member = self.contexts.iter().find(|(_, member)| member.shared_rx == Some(shared)).map_or(context, |(member, _)| member);
+            let member = self
+                .contexts
+                .iter()
+                .find(|(_, member)| member.shared_rx == Some(shared))
+                .map_or(context, |(member, _)| member);
             return cancelled(self, if shared == context { member } else { context }, op.class());
         }
-        match self.take_triggers(|trigger| trigger.id == target && trigger.context() == Some(context)).pop().map(|trigger| trigger.action) {
+        match self
+            .take_triggers(|trigger| trigger.id == target && trigger.context() == Some(context))
+            .pop()
+            .map(|trigger| trigger.action)
+        {
             Some(Triggered::Outgoing(_, op)) => cancelled(self, context, op.class),
             Some(Triggered::Incoming(_, op)) => cancelled(self, context, op.class()),
             _ => Err(Errno(libc::ENOENT)),
@@ -365,7 +405,9 @@ impl Trigger {
     /// Whether it would change the counter.
     pub fn updates(&self, index: usize) -> bool {
         match self.action {
-            Triggered::Outgoing(_, Outgoing { cntr, .. }) | Triggered::Incoming(_, Incoming { cntr, .. }) => cntr == Some(Some(index)),
+            Triggered::Outgoing(_, Outgoing { cntr, .. }) | Triggered::Incoming(_, Incoming { cntr, .. }) => {
+                cntr == Some(Some(index))
+            }
             Triggered::Counter { cntr, .. } => cntr == index,
         }
     }

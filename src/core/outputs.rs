@@ -230,13 +230,18 @@ impl State {
         let node = &self.nodes[index];
         let mut stranger = None;
         if let Some((name, alias)) = node.engine.identity(completion.source).filter(|_| label.0 & Label::SOURCE != 0) {
-            entry.source = alias.or_else(|| self.tables.get(node.table)?.find(name)).map_or(FI_ADDR_NOTAVAIL, u64::from);
+            entry.source =
+                alias.or_else(|| self.tables.get(node.table)?.find(name)).map_or(FI_ADDR_NOTAVAIL, u64::from);
             stranger = Some(*name).filter(|_| entry.source == FI_ADDR_NOTAVAIL && label.0 & Label::SOURCE_ERR != 0);
         }
         let code = completion.error.map(|error| Errno::from(error).0).or(stranger.map(|_| libc::EADDRNOTAVAIL));
         match code {
             None => self.succeed(label, entry),
-            Some(code) => self.fail(label, entry, Failure { code, cause: completion.error, overflow: completion.overflow, stranger }),
+            Some(code) => self.fail(
+                label,
+                entry,
+                Failure { code, cause: completion.error, overflow: completion.overflow, stranger },
+            ),
         }
     }
 
@@ -253,7 +258,9 @@ impl State {
         }
         let receivers = &self.nodes[index].receivers;
         let context = (*receivers.get(Queue(completion.token.label as u8).context())?)?;
-        Some(Label(self.contexts[context].labels[class as usize].0 | if completion.data.is_some() { Label::REPORT } else { 0 }))
+        Some(Label(
+            self.contexts[context].labels[class as usize].0 | if completion.data.is_some() { Label::REPORT } else { 0 },
+        ))
     }
 
     fn fail(&mut self, label: Label, entry: Entry, failure: Failure) {
@@ -281,7 +288,9 @@ impl State {
         let cntr = &mut self.cntrs[index];
         change(cntr);
         cntr.waker.wake();
-        while let Some(first) = cntr.triggers.first_entry().filter(|first| *first.key() <= cntr.value.saturating_add(cntr.errors)) {
+        while let Some(first) =
+            cntr.triggers.first_entry().filter(|first| *first.key() <= cntr.value.saturating_add(cntr.errors))
+        {
             self.fired.extend(first.remove());
             self.unfinished = true;
         }
@@ -300,7 +309,11 @@ impl State {
             }
         }
         self.unfinished = stalled;
-        if self.nodes.iter().any(|(_, node)| node.armed && node.engine.has_backlog() || node.engine.next_deadline() < self.wake_at) {
+        if self
+            .nodes
+            .iter()
+            .any(|(_, node)| node.armed && node.engine.has_backlog() || node.engine.next_deadline() < self.wake_at)
+        {
             self.kick();
         }
     }
@@ -314,6 +327,13 @@ impl State {
 #[inline(always)]
 fn entry(label: Label, completion: &Completion) -> Entry {
     let flags = label.0 & 0xffff | if completion.data.is_some() { FI_REMOTE_CQ_DATA } else { 0 };
-    let words = [completion.token.context, flags, completion.len as u64, completion.addr, completion.data.unwrap_or(0), completion.tag];
+    let words = [
+        completion.token.context,
+        flags,
+        completion.len as u64,
+        completion.addr,
+        completion.data.unwrap_or(0),
+        completion.tag,
+    ];
     Entry { words, source: FI_ADDR_NOTAVAIL, failed: false }
 }

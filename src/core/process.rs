@@ -26,9 +26,14 @@ impl Process {
     pub fn get(settings: &Settings) -> &'static Process {
         static PROCESS: PerProcess<Process> = PerProcess::new();
         PROCESS.get(|| {
-            let host = if settings.allows(Kind::Verbs) { Host::open(settings.verbs.clone()) } else { Err("FI_WEFT_LINKS leaves it out".into()) };
+            let host = if settings.allows(Kind::Verbs) {
+                Host::open(settings.verbs.clone())
+            } else {
+                Err("FI_WEFT_LINKS leaves it out".into())
+            };
             let datagrams = host.as_ref().is_ok_and(Host::has_datagrams);
-            let mut cap = settings.max_conns.unwrap_or(if datagrams { DEFAULT_CAP_WITH_DATAGRAMS } else { DEFAULT_CAP });
+            let mut cap =
+                settings.max_conns.unwrap_or(if datagrams { DEFAULT_CAP_WITH_DATAGRAMS } else { DEFAULT_CAP });
             if let Ok((most, reason)) = host.as_ref().map(Host::max_conns)
                 && most < cap
             {

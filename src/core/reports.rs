@@ -24,7 +24,9 @@ const PEERS_ON_A_LINE: usize = 16;
 fn make_folder(setting: &str, folder: &Path) -> Result {
     let cause = |error| format!("FI_WEFT_{setting} is {folder:?}, but it takes a folder that can be written: {error}");
     let writable = || Ok(rustix::fs::access(folder, rustix::fs::Access::WRITE_OK)?);
-    std::fs::create_dir_all(folder).and_then(|()| writable()).map_err(|error: std::io::Error| unusable(libc::EINVAL, &cause(error)))
+    std::fs::create_dir_all(folder)
+        .and_then(|()| writable())
+        .map_err(|error: std::io::Error| unusable(libc::EINVAL, &cause(error)))
 }
 
 /// Fails now rather than lose the statistics at the end of the job.
@@ -45,7 +47,8 @@ fn trace_id(name: &Name) -> String {
 impl Trace {
     pub fn create(folder: &Path, process: u64, name: &Name) -> Result<Trace> {
         make_folder("TRACE", folder)?;
-        let mut file = BufWriter::with_capacity(1 << 16, File::create(folder.join(format!("{:016x}.trace", name.id())))?);
+        let mut file =
+            BufWriter::with_capacity(1 << 16, File::create(folder.join(format!("{:016x}.trace", name.id())))?);
         writeln!(file, "{TRACE_MAGIC} 1 {process:016x} {} {}", trace_id(name), name.place())?;
         file.flush()?;
         Ok(Trace { file, flushed: 0 })
@@ -72,7 +75,9 @@ impl Trace {
 impl Node {
     fn report(&self) -> Report {
         let host = self.process.host.as_ref().ok();
-        let rank = ["OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "SLURM_PROCID"].iter().find_map(|name| std::env::var(name).ok()?.parse().ok());
+        let rank = ["OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "SLURM_PROCID"]
+            .iter()
+            .find_map(|name| std::env::var(name).ok()?.parse().ok());
         let mut report = Report {
             program: std::fs::read_to_string("/proc/self/comm").unwrap_or_default().trim().into(),
             pid: std::process::id(),
@@ -99,7 +104,8 @@ impl Node {
             }
             Output::Folder(folder) => {
                 let path = folder.join(format!("{:016x}.json", self.engine.name().id()));
-                std::fs::write(&path, line(&report)).unwrap_or_else(|error| log::error!("cannot write {path:?}: {error}"));
+                std::fs::write(&path, line(&report))
+                    .unwrap_or_else(|error| log::error!("cannot write {path:?}: {error}"));
             }
         }
     }
@@ -128,7 +134,9 @@ impl Monitor {
 
     pub fn answer(&self, reports: &str) {
         while let Ok(socket) = rustix::net::accept_with(&self.0, SocketFlags::CLOEXEC).map(UnixStream::from) {
-            if weft_os::own_users_pid(&socket).is_some() && socket.set_write_timeout(Some(Duration::from_millis(50))).is_ok() {
+            if weft_os::own_users_pid(&socket).is_some()
+                && socket.set_write_timeout(Some(Duration::from_millis(50))).is_ok()
+            {
                 _ = rustix::net::send(&socket, reports.as_bytes(), SendFlags::NOSIGNAL);
             }
         }

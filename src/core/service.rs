@@ -65,7 +65,8 @@ impl Domain {
 
     fn serve(&self) {
         let signals = &self.signals;
-        let monitor = Monitor::open().filter(|monitor| signals.poller.add(monitor, MONITOR, Interest::IN | Interest::ET).is_ok());
+        let monitor =
+            Monitor::open().filter(|monitor| signals.poller.add(monitor, MONITOR, Interest::IN | Interest::ET).is_ok());
         let (mut tick, mut timeout, mut keys) = (TICKS.0, 0, Vec::new());
         while !signals.stop.load(SeqCst) {
             keys.extend(signals.poller.ready::<64>(timeout));

@@ -55,7 +55,11 @@ impl Table {
             let fresh = options.clone().create_new(true).open(&path).ok().filter(|_| !read_only);
             let created = fresh.is_some().then(|| path.clone());
             let file = fresh.map_or_else(|| options.open(&path), Ok)?;
-            require!(file.metadata()?.uid() == user, libc::EACCES, "{path:?} belongs to another user; pick another name");
+            require!(
+                file.metadata()?.uid() == user,
+                libc::EACCES,
+                "{path:?} belongs to another user; pick another name"
+            );
             table.shared = Some(Shared { file, created, read_only });
             table.refresh();
         }
@@ -76,7 +80,10 @@ impl Table {
     /// Reads what other processes have added.
     fn refresh(&mut self) {
         let mut bytes = [0; NAME_LEN];
-        while self.shared.as_ref().is_some_and(|shared| shared.file.read_exact_at(&mut bytes, (self.names.len() * NAME_LEN) as u64).is_ok())
+        while self
+            .shared
+            .as_ref()
+            .is_some_and(|shared| shared.file.read_exact_at(&mut bytes, (self.names.len() * NAME_LEN) as u64).is_ok())
             && let Ok(name) = Name::parse(&bytes)
         {
             self.add(name);

@@ -141,7 +141,8 @@ impl Domain {
     /// At exit. Other threads may be inside calls, so the nodes are left in place.
     pub(super) fn finish(&self) {
         let lock = || self.state.intrude(Duration::from_secs(1));
-        let nodes: Vec<usize> = lock().map(|state| state.nodes.iter().map(|(index, _)| index).collect()).unwrap_or_default();
+        let nodes: Vec<usize> =
+            lock().map(|state| state.nodes.iter().map(|(index, _)| index).collect()).unwrap_or_default();
         for index in nodes {
             self.linger(index, |step| lock().is_none_or(|mut state| step(&mut state)));
         }

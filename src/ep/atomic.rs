@@ -37,36 +37,85 @@ pub fn operation(datatype: fi_datatype, op: fi_op, fetches: bool, compares: bool
     op.zip(Type::from_number(datatype)).and_then(|(op, kind)| Operation::new(op, kind)).ok_or(Errno(libc::EOPNOTSUPP))
 }
 
-pub fn outgoing<P>(call: Arg<P>, given: &fi_msg_atomic, compare: Option<&[fi_ioc]>, result: Option<&[fi_ioc]>, flags: u64) -> Result<Outgoing> {
+pub fn outgoing<P>(
+    call: Arg<P>,
+    given: &fi_msg_atomic,
+    compare: Option<&[fi_ioc]>,
+    result: Option<&[fi_ioc]>,
+    flags: u64,
+) -> Result<Outgoing> {
     allow_flags(flags & !Outgoing::QUIET, TX_FLAGS | FI_ATOMIC | FI_READ | FI_WRITE, "an atomic operation")?;
     let operation = operation(given.datatype, given.op, result.is_some(), compare.is_some());
-    let operation = operation.map_err(|Errno(code)| fault!(code, "this call has no operation {} on type {}", given.op, given.datatype))?;
+    let operation = operation
+        .map_err(|Errno(code)| fault!(code, "this call has no operation {} on type {}", given.op, given.datatype))?;
     let size = operation.size();
-    let bytes = |parts: &[fi_ioc]| parts.iter().fold(0usize, |sum, part| sum.saturating_add(part.count.saturating_mul(size)));
-    let operands = call.inner(given.msg_iov).array(if operation.op() == Op::Read && given.msg_iov.is_null() { 0 } else { given.iov_count })?;
+    let bytes =
+        |parts: &[fi_ioc]| parts.iter().fold(0usize, |sum, part| sum.saturating_add(part.count.saturating_mul(size)));
+    let operands = call.inner(given.msg_iov).array(if operation.op() == Op::Read && given.msg_iov.is_null() {
+        0
+    } else {
+        given.iov_count
+    })?;
     let len = bytes(if operands.is_empty() { result.unwrap_or_default() } else { operands });
     require!(len <= MAX_BYTES, libc::EMSGSIZE, "an atomic operation covers at most {MAX_BYTES} bytes, not {len}");
     let lists = [Some(operands).filter(|_| operation.op() != Op::Read), compare, result];
-    require!(lists.iter().flatten().all(|list| list.len() <= IOV_LIMIT), libc::EINVAL, "more buffers than iov_limit, {IOV_LIMIT}");
-    require!(lists.iter().flatten().all(|list| bytes(list) == len), libc::EINVAL, "operands, comparands and results differ in count");
+    require!(
+        lists.iter().flatten().all(|list| list.len() <= IOV_LIMIT),
+        libc::EINVAL,
+        "more buffers than iov_limit, {IOV_LIMIT}"
+    );
+    require!(
+        lists.iter().flatten().all(|list| bytes(list) == len),
+        libc::EINVAL,
+        "operands, comparands and results differ in count"
+    );
     let span = |part: &fi_ioc| call.inner(part.addr).buffer(part.count * size);
     let buffers = lists[..2].iter().flatten().copied().flatten().map(span).collect::<Result<Buffers>>()?;
     let result = result.map(|parts| parts.iter().map(span).collect()).transpose()?;
     let ranges = call.inner(given.rma_iov).array(given.rma_iov_count)?.iter();
-    let targets = rma::targets(ranges.map(|range| Target { addr: range.addr, len: range.count.saturating_mul(size) as u64, key: range.key }), len)?;
+    let targets = rma::targets(
+        ranges.map(|range| Target { addr: range.addr, len: range.count.saturating_mul(size) as u64, key: range.key }),
+        len,
+    )?;
     let class = if result.is_some() { Class::Fetch } else { Class::Atomic };
     let action = Action::Atomic { targets, operation, result };
-    Ok(Outgoing { class, address: given.addr, action, buffers, data: given.data, context: given.context as u64, flags, cntr: None })
+    Ok(Outgoing {
+        class,
+        address: given.addr,
+        action,
+        buffers,
+        data: given.data,
+        context: given.context as u64,
+        flags,
+        cntr: None,
+    })
 }
 
 /// What the calls without a message structure have in common: peer, address, key, type and operator.
 type Place = (fi_addr_t, u64, u64, fi_datatype, fi_op);
 
-fn simple(this: Arg<fid_ep>, lists: [Option<&[fi_ioc]>; 3], place: Place, context: *mut c_void, flags: u64) -> Result<isize> {
+fn simple(
+    this: Arg<fid_ep>,
+    lists: [Option<&[fi_ioc]>; 3],
+    place: Place,
+    context: *mut c_void,
+    flags: u64,
+) -> Result<isize> {
     let ([operands, compare, result], (addr, remote, key, datatype, op)) = (lists, place);
     let (operands, range) = (operands.unwrap_or_default(), fi_rma_ioc { addr: remote, count: MAX_BYTES, key });
     let (msg_iov, iov_count, desc) = (operands.as_ptr(), operands.len(), std::ptr::null_mut());
-    let given = fi_msg_atomic { msg_iov, desc, iov_count, addr, rma_iov: &range, rma_iov_count: 1, datatype, op, context, data: 0 };
+    let given = fi_msg_atomic {
+        msg_iov,
+        desc,
+        iov_count,
+        addr,
+        rma_iov: &range,
+        rma_iov_count: 1,
+        datatype,
+        op,
+        context,
+        data: 0,
+    };
     post_shared(this, outgoing(this, &given, compare, result, flags)?)
 }
 

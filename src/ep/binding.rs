@@ -26,7 +26,11 @@ fn owner(state: &State, index: usize) -> usize {
 pub fn node_of(handle: &Handle, state: &mut State, index: usize) -> Result<usize> {
     let owner = owner(state, index);
     let context = &state.contexts[owner];
-    require!(matches!(context.role, Role::Endpoint | Role::Scalable), FI_EOPBADSTATE, "the object has no address, or has failed");
+    require!(
+        matches!(context.role, Role::Endpoint | Role::Scalable),
+        FI_EOPBADSTATE,
+        "the object has no address, or has failed"
+    );
     let node = context.node.map_or_else(|| handle.domain.add_node(state, &state.contexts[owner].spec.clone()), Ok)?;
     state.contexts[owner].node = Some(node);
     Ok(node)
@@ -36,10 +40,12 @@ fn label(context: &Context, shared: Option<&Context>, flags: u64) -> Label {
     let side = usize::from(flags & INCOMING != 0);
     let cq = context.cqs[side].or(shared.and_then(|shared| shared.cqs[side]));
     let mut counters = context.cntrs.iter().chain(shared.iter().flat_map(|shared| &shared.cntrs));
-    let cntr = counters.find(|(_, directions)| directions & flags != 0 && flags & FI_COLLECTIVE == 0).map(|(cntr, _)| *cntr);
+    let cntr =
+        counters.find(|(_, directions)| directions & flags != 0 && flags & FI_COLLECTIVE == 0).map(|(cntr, _)| *cntr);
     let when = |condition: bool, bit: u64| if condition { bit } else { 0 };
     let report = when(cq.is_some_and(|(_, selective)| !selective) && flags & ONE_SIDED_IN == 0, Label::REPORT);
-    let source = when(context.caps & FI_SOURCE != 0, Label::SOURCE) | when(context.caps & FI_SOURCE_ERR != 0 && flags & FI_RECV != 0, Label::SOURCE_ERR);
+    let source = when(context.caps & FI_SOURCE != 0, Label::SOURCE)
+        | when(context.caps & FI_SOURCE_ERR != 0 && flags & FI_RECV != 0, Label::SOURCE_ERR);
     let shown = if flags & FI_COLLECTIVE != 0 { FI_COLLECTIVE } else { flags };
     Label::new(shown | report | when(side == 1, source), cq.map(|(cq, _)| cq), cntr)
 }
@@ -52,10 +58,18 @@ pub fn enable(handle: &Handle) -> Result {
         }
         let shared = context.shared_rx.map(|shared| &state.contexts[shared]);
         let table = state.contexts[owner(state, index)].table;
-        require!(table.is_some() || context.role != Role::Endpoint, FI_ENOAV, "bind an address vector before fi_enable");
+        require!(
+            table.is_some() || context.role != Role::Endpoint,
+            FI_ENOAV,
+            "bind an address vector before fi_enable"
+        );
         let has_output = |context: &Context| context.cqs != [None; 2] || !context.cntrs.is_empty();
         let starts = context.caps & (FI_SEND | FI_RECV | FI_READ | FI_WRITE) != 0 && context.role != Role::Scalable;
-        require!(!starts || has_output(context) || shared.is_some_and(has_output), FI_ENOCQ, "bind a completion queue or a counter before fi_enable");
+        require!(
+            !starts || has_output(context) || shared.is_some_and(has_output),
+            FI_ENOCQ,
+            "bind a completion queue or a counter before fi_enable"
+        );
         let labels = Class::FLAGS.map(|flags| label(context, shared, flags));
 
         let node = node_of(handle, state, index)?;
@@ -77,7 +91,10 @@ pub fn enable(handle: &Handle) -> Result {
             entry.engine.count_remote();
         }
         for label in labels {
-            let drivers = [state.cqs.get_mut(label.cq()).map(|cq| &mut cq.nodes), state.cntrs.get_mut(label.cntr()).map(|cntr| &mut cntr.nodes)];
+            let drivers = [
+                state.cqs.get_mut(label.cq()).map(|cq| &mut cq.nodes),
+                state.cntrs.get_mut(label.cntr()).map(|cntr| &mut cntr.nodes),
+            ];
             drivers.into_iter().flatten().filter(|nodes| !nodes.contains(&node)).for_each(|nodes| nodes.push(node));
         }
         state.needs_follow_up();
@@ -95,13 +112,21 @@ fn bind_to(this: &Handle, state: &mut State, other: Arg<fid>, flags: u64) -> Res
         allow_flags(flags, FI_SEND | FI_RECV | FI_SELECTIVE_COMPLETION, "binding a completion queue")?;
         let sides: Vec<usize> = (0..2).filter(|side| flags & [FI_SEND, FI_RECV][*side] != 0).collect();
         require!(!sides.is_empty(), FI_EBADFLAGS, "bind a completion queue with FI_TRANSMIT, FI_RECV or both");
-        require!(sides.iter().all(|side| context.cqs[*side].is_none()), libc::EINVAL, "that direction already has a completion queue");
+        require!(
+            sides.iter().all(|side| context.cqs[*side].is_none()),
+            libc::EINVAL,
+            "that direction already has a completion queue"
+        );
         sides.iter().for_each(|side| context.cqs[*side] = Some((cq, flags & FI_SELECTIVE_COMPLETION != 0)));
         state.cqs[cq].binds += sides.len();
     } else if let Some(cntr) = cntr::of(other) {
         let cntr = this.sibling(cntr)?;
         allow_flags(flags, DIRECTIONS, "binding a counter")?;
-        require!(context.cntrs.iter().all(|(_, taken)| taken & flags == 0), libc::EINVAL, "that direction already has a counter");
+        require!(
+            context.cntrs.iter().all(|(_, taken)| taken & flags == 0),
+            libc::EINVAL,
+            "that direction already has a counter"
+        );
         context.cntrs.push((cntr, flags));
         state.cntrs[cntr].binds += 1;
     } else if let Some(table) = av::of(other) {
@@ -109,7 +134,11 @@ fn bind_to(this: &Handle, state: &mut State, other: Arg<fid>, flags: u64) -> Res
         require!(context.table.is_none(), libc::EINVAL, "the endpoint already has an address vector");
         context.table = Some(table);
         state.tables[table].binds += 1;
-        context.node.iter().filter(|_| context.role == Role::Scalable).for_each(|node| state.nodes[*node].table = table);
+        context
+            .node
+            .iter()
+            .filter(|_| context.role == Role::Scalable)
+            .for_each(|node| state.nodes[*node].table = table);
     } else if let Some(queue) = eq::of(other) {
         context.eq = Some(queue);
     } else if let Some(shared) = contexts::shared_tx_of(other) {
@@ -119,7 +148,11 @@ fn bind_to(this: &Handle, state: &mut State, other: Arg<fid>, flags: u64) -> Res
         let shared = shared.filter(|shared| state.contexts[*shared].role == Role::SharedReceive);
         let shared = shared.ok_or_else(|| fault!(libc::EINVAL, "an endpoint cannot be bound to that object"))?;
         let context = &mut state.contexts[this.index];
-        require!(context.role == Role::Endpoint && context.shared_rx.is_none(), libc::EINVAL, "only a plain endpoint takes one shared receive context");
+        require!(
+            context.role == Role::Endpoint && context.shared_rx.is_none(),
+            libc::EINVAL,
+            "only a plain endpoint takes one shared receive context"
+        );
         context.shared_rx = Some(shared);
         state.contexts[shared].dependants += 1;
     }

@@ -37,10 +37,24 @@ fn add(scalable: Arg<fid_ep>, side: usize, number: c_int) -> Result<Handle> {
     let index = parent.with(|state, index| {
         let (whole, role) = (&state.contexts[index], [Role::Transmit(index), Role::Receive(index)][side]);
         require!(whole.role == Role::Scalable, libc::ENOSYS, "only a scalable endpoint has contexts");
-        require!((number as usize) < whole.limits[side], libc::EINVAL, "the endpoint has {} such contexts", whole.limits[side]);
+        require!(
+            (number as usize) < whole.limits[side],
+            libc::EINVAL,
+            "the endpoint has {} such contexts",
+            whole.limits[side]
+        );
         let number = number as u8;
-        require!(!state.contexts.iter().any(|(_, other)| (other.role, other.number) == (role, number)), libc::EBUSY, "that context is already open");
-        let context = Context { number, eq: whole.eq.clone(), min_multi_recv: whole.min_multi_recv, ..new_context(role, whole.caps, whole.spec.clone()) };
+        require!(
+            !state.contexts.iter().any(|(_, other)| (other.role, other.number) == (role, number)),
+            libc::EBUSY,
+            "that context is already open"
+        );
+        let context = Context {
+            number,
+            eq: whole.eq.clone(),
+            min_multi_recv: whole.min_multi_recv,
+            ..new_context(role, whole.caps, whole.spec.clone())
+        };
         state.contexts[index].dependants += 1;
         Ok(state.contexts.insert(context))
     })?;

@@ -39,7 +39,16 @@ pub static TAGGED_OPS: fi_ops_tagged = fi_ops_tagged {
 #[inline(always)]
 fn message(buffers: Buffers, address: fi_addr_t, tag: Option<u64>, data: u64, context: u64, flags: u64) -> Outgoing {
     let class = if tag.is_some() { Class::TaggedSend } else { Class::Send };
-    Outgoing { class, address, action: Action::Send { tag: tag.unwrap_or(0) }, buffers, data, context, flags, cntr: None }
+    Outgoing {
+        class,
+        address,
+        action: Action::Send { tag: tag.unwrap_or(0) },
+        buffers,
+        data,
+        context,
+        flags,
+        cntr: None,
+    }
 }
 
 /// `pattern` is the tag and the bits to ignore.
@@ -66,8 +75,16 @@ pub fn outgoing<P>(call: Arg<P>, given: &fi_msg_tagged, tagged: bool, flags: u64
 pub fn incoming<P>(call: Arg<P>, given: &fi_msg_tagged, tagged: bool, flags: u64) -> Result<Incoming> {
     // Every receive reports remote data and has the data visible, so asking for that changes nothing.
     let idle = FI_MORE | FI_MSG | FI_TAGGED | FI_RECV | FI_REMOTE_CQ_DATA | FI_DELIVERY_COMPLETE;
-    allow_flags(flags, RX_DEFAULTS | FI_TRIGGER | idle | if tagged { FI_PEEK | FI_CLAIM | FI_DISCARD } else { 0 }, "a receive")?;
-    let buffers = if flags & (FI_PEEK | FI_DISCARD) == 0 { gather(call, given.msg_iov, given.iov_count)? } else { Buffers::EMPTY };
+    allow_flags(
+        flags,
+        RX_DEFAULTS | FI_TRIGGER | idle | if tagged { FI_PEEK | FI_CLAIM | FI_DISCARD } else { 0 },
+        "a receive",
+    )?;
+    let buffers = if flags & (FI_PEEK | FI_DISCARD) == 0 {
+        gather(call, given.msg_iov, given.iov_count)?
+    } else {
+        Buffers::EMPTY
+    };
     Ok(wanted(buffers, given.addr, tagged.then_some((given.tag, given.ignore)), given.context as u64, flags & !idle))
 }
 
@@ -113,11 +130,11 @@ entry! {
     }
 
     fn trecv(this: *mut fid_ep, buffer: *mut c_void, len: usize, _desc: *mut c_void, from: fi_addr_t, tag: u64, ignore: u64, context: *mut c_void) -> isize {
-        receive(this, wanted(one(buffer, len)?, from, Some((tag, ignore)), context.raw() as u64, rx_defaults(this) & FI_COMPLETION))
+        receive(this, wanted(one(buffer, len)?, from, Some((tag, ignore)), context.raw() as u64, rx_defaults(this) & !FI_MULTI_RECV))
     }
 
     fn trecvv(this: *mut fid_ep, parts: *const iovec, _desc: *mut *mut c_void, count: usize, from: fi_addr_t, tag: u64, ignore: u64, context: *mut c_void) -> isize {
-        receive_shared(this, wanted(gather(this, parts.raw(), count)?, from, Some((tag, ignore)), context.raw() as u64, rx_defaults(this) & FI_COMPLETION))
+        receive_shared(this, wanted(gather(this, parts.raw(), count)?, from, Some((tag, ignore)), context.raw() as u64, rx_defaults(this) & !FI_MULTI_RECV))
     }
 
     fn trecvmsg(this: *mut fid_ep, given: *const fi_msg_tagged, flags: u64) -> isize {

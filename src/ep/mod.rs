@@ -66,7 +66,12 @@ fn post(this: Arg<fid_ep>, op: Outgoing) -> Result<isize> {
     if op.flags & FI_TRIGGER != 0 {
         return trigger::defer(handle, this.inner(op.context as _), Triggered::Outgoing(handle.index, op)).map(|()| 0);
     }
-    handle.with(#[inline(always)] |state, context| state.post(context, op)).map(|()| 0)
+    handle
+        .with(
+            #[inline(always)]
+            |state, context| state.post(context, op),
+        )
+        .map(|()| 0)
 }
 
 #[inline(always)]
@@ -75,10 +80,16 @@ fn receive(this: Arg<fid_ep>, op: Incoming) -> Result<isize> {
     if op.flags & FI_TRIGGER != 0 {
         return trigger::defer(handle, this.inner(op.context as _), Triggered::Incoming(handle.index, op)).map(|()| 0);
     }
-    handle.with(#[inline(always)] |state, context| state.receive(context, op)).map(|()| 0)
+    handle
+        .with(
+            #[inline(always)]
+            |state, context| state.receive(context, op),
+        )
+        .map(|()| 0)
 }
 
-static FID_OPS: fi_ops = fi_ops { bind: Some(binding::bind), control: Some(control), ..crate::ffi::fid_ops(binding::close) };
+static FID_OPS: fi_ops =
+    fi_ops { bind: Some(binding::bind), control: Some(control), ..crate::ffi::fid_ops(binding::close) };
 static OPS: fi_ops_ep = fi_ops_ep {
     size: size_of::<fi_ops_ep>(),
     cancel: Some(cancel),
@@ -102,7 +113,14 @@ static CM_OPS: fi_ops_cm = fi_ops_cm {
     join: Some(collective::join),
 };
 
-fn publish(out: Arg<*mut fid_ep>, class: u32, context: Arg<c_void>, handle: Handle, defaults: [u64; 2], is_alias: bool) -> Result<c_int> {
+fn publish(
+    out: Arg<*mut fid_ep>,
+    class: u32,
+    context: Arg<c_void>,
+    handle: Handle,
+    defaults: [u64; 2],
+    is_alias: bool,
+) -> Result<c_int> {
     let fid = fid_ep {
         fid: header(class, context, &FID_OPS),
         ops: table(&OPS),
@@ -152,12 +170,21 @@ fn traffic_class(tclass: u32) -> Option<u8> {
     Some(dscp << 2)
 }
 
-fn create(domain: Arg<fid_domain>, info: Arg<fi_info>, role: Role, out: Arg<*mut fid_ep>, context: Arg<c_void>) -> Result<c_int> {
+fn create(
+    domain: Arg<fid_domain>,
+    info: Arg<fi_info>,
+    role: Role,
+    out: Arg<*mut fid_ep>,
+    context: Arg<c_void>,
+) -> Result<c_int> {
     let hints = info.need().and_then(|_| Hints::read(info))?;
     hints.objection().map_or(Ok(()), |what| Err(fault!(libc::EINVAL, "the endpoint's fi_info asks for {what}")))?;
     let traffic_class = traffic_class(hints.tx.tclass).or(traffic_class(domain::of(domain).domain.traits.tclass));
     let spec = NodeSpec { source: hints.source, key: hints.key.clone(), traffic_class, shared_memory: true };
-    let entry = Context { limits: [hints.ep.tx_ctx_cnt.max(1), hints.ep.rx_ctx_cnt.max(1)], ..new_context(role, hints.caps(), spec) };
+    let entry = Context {
+        limits: [hints.ep.tx_ctx_cnt.max(1), hints.ep.rx_ctx_cnt.max(1)],
+        ..new_context(role, hints.caps(), spec)
+    };
     let handle = domain::add(domain, |state| Ok(state.contexts.insert(entry)))?;
     let class = if role == Role::Scalable { FI_CLASS_SEP } else { FI_CLASS_EP };
     publish(out, class, context, handle, [hints.tx.op_flags, hints.rx.op_flags], false)
@@ -166,8 +193,8 @@ fn create(domain: Arg<fid_domain>, info: Arg<fi_info>, role: Role, out: Arg<*mut
 /// Which of the two defaults a control command means, and the flags for it.
 fn direction(flags: u64) -> Result<(usize, u64)> {
     let (side, allowed) = match flags & (FI_SEND | FI_RECV) {
-        FI_SEND => (0, TX_DEFAULTS),
-        FI_RECV => (1, RX_DEFAULTS),
+        FI_SEND => (0, TX_DEFAULTS | FI_TRIGGER),
+        FI_RECV => (1, RX_DEFAULTS | FI_TRIGGER),
         _ => return Err(fault!(libc::EINVAL, "give exactly one of FI_TRANSMIT and FI_RECV")),
     };
     allow_flags(flags, allowed | FI_SEND | FI_RECV, "an endpoint's defaults").map(|()| (side, flags & allowed))

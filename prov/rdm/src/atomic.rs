@@ -174,7 +174,8 @@ trait Number: Copy + FromBytes + IntoBytes + Immutable {
 }
 
 fn combine<T: Number>(op: Op, values: &mut [u8], operands: &[u8], comparands: &[u8]) {
-    let load = |bytes: &[u8], at: usize| T::read_from_prefix(bytes.get(at..).unwrap_or(&[])).map_or(T::new_zeroed(), |x| x.0);
+    let load =
+        |bytes: &[u8], at: usize| T::read_from_prefix(bytes.get(at..).unwrap_or(&[])).map_or(T::new_zeroed(), |x| x.0);
     for (index, slot) in values.chunks_exact_mut(size_of::<T>()).enumerate() {
         let at = index * size_of::<T>();
         slot.copy_from_slice(apply(op, load(slot, 0), load(operands, at), load(comparands, at)).as_bytes());
@@ -251,7 +252,10 @@ impl<T: Number> Number for [T; 2] {
     }
 
     fn order(self, [c, d]: Self) -> Option<Ordering> {
-        [self[0].order(c), self[1].order(d)].iter().all(|part| *part == Some(Ordering::Equal)).then_some(Ordering::Equal)
+        [self[0].order(c), self[1].order(d)]
+            .iter()
+            .all(|part| *part == Some(Ordering::Equal))
+            .then_some(Ordering::Equal)
     }
 }
 

@@ -116,7 +116,10 @@ impl Cache {
     #[inline]
     pub fn count(&mut self, usage: &mut Usage, bytes: usize) {
         self.clock += 1;
-        *usage = Usage { stamp: self.clock, heat: usage.heat_at(self.clock).saturating_add(bytes as u64).saturating_add(MESSAGE_HEAT) };
+        *usage = Usage {
+            stamp: self.clock,
+            heat: usage.heat_at(self.clock).saturating_add(bytes as u64).saturating_add(MESSAGE_HEAT),
+        };
     }
 
     #[inline]

@@ -191,7 +191,8 @@ impl Flight {
         let patience = if self.timeouts > 0 { 1 } else { REORDERING };
         let (mut gained, mut congested, mut sample) = (0, false, None);
         for segment in self.segments.iter_mut().filter(|segment| segment.fate != Fate::Arrived) {
-            let overtaken = (patience..=self.serial.wrapping_sub(segment.serial)).contains(&echo.wrapping_sub(segment.serial));
+            let overtaken =
+                (patience..=self.serial.wrapping_sub(segment.serial)).contains(&echo.wrapping_sub(segment.serial));
             let fate = if head.has(&segment.bytes) {
                 gained += segment.len();
                 sample = sample.or((segment.serial == echo).then(|| now - segment.sent_at));

@@ -72,12 +72,22 @@ impl Common {
 
 #[derive(Debug)]
 pub enum Action {
-    Send { tag: u64 },
-    Write { targets: Targets },
+    Send {
+        tag: u64,
+    },
+    Write {
+        targets: Targets,
+    },
     /// Reads into the request's buffers.
-    Read { targets: Targets },
+    Read {
+        targets: Targets,
+    },
     /// The request's buffers hold the operands, then the values to compare with.
-    Atomic { targets: Targets, operation: Operation, result: Option<Buffers> },
+    Atomic {
+        targets: Targets,
+        operation: Operation,
+        result: Option<Buffers>,
+    },
 }
 
 /// Which messages a receive takes.

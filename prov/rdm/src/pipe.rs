@@ -142,7 +142,8 @@ impl Pipe {
             // Reporting at half a window or a quarter of a ring keeps the sender from ever stalling.
             self.unreported_writes = self.unreported_writes.wrapping_add(1);
             let window = self.rings.window;
-            self.note_due |= arrived - self.reported >= self.size / 4 || window != 0 && self.unreported_writes >= window / 2;
+            self.note_due |=
+                arrived - self.reported >= self.size / 4 || window != 0 && self.unreported_writes >= window / 2;
         }
         (self.acked, self.arrived) = (acked, arrived);
         Ok(())

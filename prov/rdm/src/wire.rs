@@ -172,7 +172,9 @@ impl Field for Targets {
     }
 
     fn take(words: &mut impl Iterator<Item = u64>) -> Option<Self> {
-        Targets::new(std::iter::from_fn(|| Some(Target { addr: words.next()?, len: words.next()?, key: words.next()? })))
+        Targets::new(std::iter::from_fn(|| {
+            Some(Target { addr: words.next()?, len: words.next()?, key: words.next()? })
+        }))
     }
 }
 

@@ -14,7 +14,10 @@ pub const HELP: [(&str, &str); 15] = [
     ("links", "Links that may be used, from shm, verbs and tcp, separated by commas (default: all)"),
     ("devices", "RDMA devices that may be used, as NAME or NAME:PORT, separated by commas (default: all)"),
     ("iface", "Interfaces for tcp, by name or subnet such as 10.1.0.0/16, best first (default: the first that is up)"),
-    ("max_conns", "Most verbs and tcp connections that a process keeps open (default: 128 with datagrams, else 1024; less if locked memory is short)"),
+    (
+        "max_conns",
+        "Most verbs and tcp connections that a process keeps open (default: 128 with datagrams, else 1024; less if locked memory is short)",
+    ),
     ("policy", "How a connection is picked for eviction when there are no datagrams: lru or lru-m (default: lru-m)"),
     ("datagrams", "Whether peers with no connection are reached by verbs datagrams (default: yes)"),
     ("timeout", "Seconds for which an unreachable host is retried before its operations fail (default: 300)"),
@@ -25,7 +28,10 @@ pub const HELP: [(&str, &str); 15] = [
     ("service_level", "InfiniBand service level for datagrams, 0 to 15 (default: 0)"),
     ("stats", "Report counters when an endpoint closes: yes for standard error, or a folder (default: no)"),
     ("trace", "A folder in which to record every send, for weft replay (default: none)"),
-    ("imitate", "For tests: impose the limits of erdma, siw or irdma, or faults:N to break a queue pair every N writes (default: none)"),
+    (
+        "imitate",
+        "For tests: impose the limits of erdma, siw or irdma, or faults:N to break a queue pair every N writes (default: none)",
+    ),
 ];
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -65,13 +71,26 @@ fn switch(text: &str) -> Result<bool, String> {
 pub fn count(text: &str, range: RangeInclusive<usize>) -> Result<usize, String> {
     let (digits, unit) = text.trim().strip_suffix(['k', 'K']).map_or((text, 1), |digits| (digits, 1024));
     let value = digits.trim().parse::<usize>().ok().and_then(|value| value.checked_mul(unit));
-    value.filter(|value| range.contains(value)).ok_or(format!("it takes a whole number from {} to {}", range.start(), range.end()))
+    value.filter(|value| range.contains(value)).ok_or(format!(
+        "it takes a whole number from {} to {}",
+        range.start(),
+        range.end()
+    ))
 }
 
 fn duration(text: &str) -> Result<Time, String> {
     let text = text.to_lowercase();
-    let units = [("ms", MILLISECOND), ("s", SECOND), ("min", 60 * SECOND), ("m", 60 * SECOND), ("h", 3600 * SECOND), ("", SECOND)];
-    let time = units.iter().find_map(|(suffix, unit)| Some(text.strip_suffix(suffix)?.trim().parse::<f64>().ok()? * *unit as f64));
+    let units = [
+        ("ms", MILLISECOND),
+        ("s", SECOND),
+        ("min", 60 * SECOND),
+        ("m", 60 * SECOND),
+        ("h", 3600 * SECOND),
+        ("", SECOND),
+    ];
+    let time = units
+        .iter()
+        .find_map(|(suffix, unit)| Some(text.strip_suffix(suffix)?.trim().parse::<f64>().ok()? * *unit as f64));
     let valid = time.filter(|time| (1e8..=1e16).contains(time));
     valid.map(|time| time as Time).ok_or("it takes from 0.1 to 10000000 seconds, or a time such as 90s or 5m".into())
 }
@@ -79,7 +98,9 @@ fn duration(text: &str) -> Result<Time, String> {
 fn links(text: &str) -> Result<Vec<Kind>, String> {
     let kind = |item: &String| Kind::CONNECTED.into_iter().find(|kind| kind.label().eq_ignore_ascii_case(item));
     let kinds: Option<Vec<Kind>> = list(text).iter().map(kind).collect();
-    kinds.filter(|kinds| !kinds.is_empty()).ok_or("it takes one or more of shm, verbs and tcp, separated by commas".into())
+    kinds
+        .filter(|kinds| !kinds.is_empty())
+        .ok_or("it takes one or more of shm, verbs and tcp, separated by commas".into())
 }
 
 fn imitation(text: &str) -> Result<(Profile, u32), String> {
@@ -109,7 +130,10 @@ impl Settings {
             ($name:literal, $parse:expr) => {
                 match get($name).as_deref().map(str::trim).filter(|text| !text.is_empty()) {
                     None => None,
-                    Some(text) => Some($parse(text).map_err(|why| format!("FI_WEFT_{} is {text:?}, but {why}", $name.to_uppercase()))?),
+                    Some(text) => Some(
+                        $parse(text)
+                            .map_err(|why| format!("FI_WEFT_{} is {text:?}, but {why}", $name.to_uppercase()))?,
+                    ),
                 }
             };
         }
@@ -117,7 +141,9 @@ impl Settings {
         let output = |text: &str| {
             let folder = Some(Output::Folder(text.into())).filter(|_| text.contains('/'));
             let chosen = switch(text).map(|on| on.then_some(Output::StandardError));
-            chosen.or_else(|_| folder.map(Some).ok_or("it takes yes, no, or a folder with a slash in it, such as ./stats"))
+            chosen.or_else(|_| {
+                folder.map(Some).ok_or("it takes yes, no, or a folder with a slash in it, such as ./stats")
+            })
         };
         let (profile, fault_interval) = parse!("imitate", imitation).unwrap_or_default();
         Ok(Settings {
@@ -143,7 +169,9 @@ impl Settings {
     }
 
     pub fn from_environment() -> Result<Settings, String> {
-        Settings::read(|name| std::env::var_os(format!("FI_WEFT_{}", name.to_uppercase())).map(|text| text.to_string_lossy().into()))
+        Settings::read(|name| {
+            std::env::var_os(format!("FI_WEFT_{}", name.to_uppercase())).map(|text| text.to_string_lossy().into())
+        })
     }
 
     pub fn allows(&self, kind: Kind) -> bool {
@@ -155,13 +183,23 @@ impl Settings {
         let all = weft_os::interfaces();
         if self.iface.is_empty() {
             // A bridge for containers has the same address on every host.
-            let is_bridge = |one: &&Interface| ["docker", "virbr", "br-", "cni", "podman"].iter().any(|prefix| one.name.starts_with(prefix));
+            let is_bridge = |one: &&Interface| {
+                ["docker", "virbr", "br-", "cni", "podman"].iter().any(|prefix| one.name.starts_with(prefix))
+            };
             return Ok(all.iter().find(|one| !is_bridge(one)).or(all.first()).cloned());
         }
-        let find = |wanted: &String| all.iter().find(|one| one.name.eq_ignore_ascii_case(wanted) || subnet(wanted).is_some_and(|net| net.is_near(one.ip)));
+        let find = |wanted: &String| {
+            all.iter().find(|one| {
+                one.name.eq_ignore_ascii_case(wanted) || subnet(wanted).is_some_and(|net| net.is_near(one.ip))
+            })
+        };
         self.iface.iter().find_map(find).cloned().map(Some).ok_or_else(|| {
             let have: Vec<_> = all.iter().map(|one| format!("{} {}", one.name, one.ip)).collect();
-            format!("FI_WEFT_IFACE is {:?}, but it takes a name or subnet of an interface that is up: {}", self.iface.join(","), have.join(", "))
+            format!(
+                "FI_WEFT_IFACE is {:?}, but it takes a name or subnet of an interface that is up: {}",
+                self.iface.join(","),
+                have.join(", ")
+            )
         })
     }
 
@@ -172,7 +210,10 @@ impl Settings {
         if allowed.is_empty() && !self.verbs.devices.is_empty() {
             let have: Vec<_> = all.iter().map(|port| format!("{}:{}", port.device, port.port)).collect();
             let have = if have.is_empty() { "it has none".into() } else { have.join(", ") };
-            return Err(format!("FI_WEFT_DEVICES is {:?}, but it takes RDMA devices of this host: {have}", self.verbs.devices.join(",")));
+            return Err(format!(
+                "FI_WEFT_DEVICES is {:?}, but it takes RDMA devices of this host: {have}",
+                self.verbs.devices.join(",")
+            ));
         }
         Ok(allowed)
     }
@@ -200,11 +241,28 @@ mod tests {
 
     #[test]
     fn nonsense_names_the_setting_and_what_it_takes() {
-        let bad = [("max_conns", "0"), ("max_conns", "-1"), ("max_conns", "abc"), ("links", "ib"), ("links", ","), ("policy", "fifo")];
-        let more = [("timeout", "nan"), ("timeout", "0"), ("datagrams", "2"), ("stats", "maybe"), ("tclass", "256"), ("imitate", "efa")];
+        let bad = [
+            ("max_conns", "0"),
+            ("max_conns", "-1"),
+            ("max_conns", "abc"),
+            ("links", "ib"),
+            ("links", ","),
+            ("policy", "fifo"),
+        ];
+        let more = [
+            ("timeout", "nan"),
+            ("timeout", "0"),
+            ("datagrams", "2"),
+            ("stats", "maybe"),
+            ("tclass", "256"),
+            ("imitate", "efa"),
+        ];
         for (name, value) in bad.into_iter().chain(more) {
             let error = with(name, value).unwrap_err();
-            assert!(error.starts_with(&format!("FI_WEFT_{} is", name.to_uppercase())) && error.contains("it takes"), "{error}");
+            assert!(
+                error.starts_with(&format!("FI_WEFT_{} is", name.to_uppercase())) && error.contains("it takes"),
+                "{error}"
+            );
         }
     }
 }

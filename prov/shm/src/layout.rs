@@ -62,7 +62,9 @@ impl Doorbell {
     /// Clears the slots that were rung, and calls `each` with them.
     pub fn answer(&self, mut each: impl FnMut(usize)) {
         let bits = |word: u64| {
-            std::iter::successors(Some(word), |word| Some(word & word.wrapping_sub(1))).take_while(|word| *word != 0).map(u64::trailing_zeros)
+            std::iter::successors(Some(word), |word| Some(word & word.wrapping_sub(1)))
+                .take_while(|word| *word != 0)
+                .map(u64::trailing_zeros)
         };
         for word in bits(self.summary.0.swap(0, SeqCst)) {
             bits(self.rung[word as usize].swap(0, SeqCst)).for_each(|bit| each((64 * word + bit) as usize));
@@ -117,7 +119,9 @@ impl<T: Layout> Shared<T> {
 
     /// Refuses a file that is short or could become so, since touching it would raise SIGBUS.
     pub fn open(file: impl AsFd) -> io::Result<Shared<T>> {
-        if !rustix::fs::fcntl_get_seals(&file)?.contains(SealFlags::SHRINK) || rustix::fs::fstat(&file)?.st_size != Self::LEN as i64 {
+        if !rustix::fs::fcntl_get_seals(&file)?.contains(SealFlags::SHRINK)
+            || rustix::fs::fstat(&file)?.st_size != Self::LEN as i64
+        {
             return Err(io::ErrorKind::InvalidData.into());
         }
         Ok(Shared { mapping: Mapping::shared(file, Self::LEN)?, kind: std::marker::PhantomData })

@@ -105,7 +105,11 @@ impl Shm {
     pub fn send(&mut self, id: ConnId, _at: usize, _len: usize, note: Note) -> bool {
         let Some((conn, peer)) = self.conn(id) else { return false };
         conn.pair.ends[conn.side & 1].publish(note);
-        if peer.light { compiler_fence(SeqCst) } else { fence(SeqCst) }
+        if peer.light {
+            compiler_fence(SeqCst)
+        } else {
+            fence(SeqCst)
+        }
         if conn.pair.ends[conn.side & 1 ^ 1].watching.0.load(Relaxed) == 0 {
             Shm::ring(conn, peer);
         }

@@ -57,7 +57,9 @@ fn failure_of(error: io::Error) -> Failure {
     match error.kind() {
         ErrorKind::ConnectionRefused | ErrorKind::NotFound => Failure::Refused,
         ErrorKind::PermissionDenied => Failure::Absent,
-        _ if matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM | libc::ETOOMANYREFS)) => Failure::Exhausted,
+        _ if matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM | libc::ETOOMANYREFS)) => {
+            Failure::Exhausted
+        }
         _ => Failure::Silent,
     }
 }
@@ -67,7 +69,11 @@ impl Shm {
     pub fn open(name: &mut Name, by_place: bool, folder: Option<PathBuf>) -> io::Result<Shm> {
         let (poller, (doorbell, file)) = (Poller::new()?, Shared::create()?);
         let names = [Some(by_incarnation(name)), by_place.then(|| by_port(name))];
-        let listeners = names.iter().flatten().map(|name| Listener::new(folder.as_deref(), name)).collect::<io::Result<Vec<_>>>()?;
+        let listeners = names
+            .iter()
+            .flatten()
+            .map(|name| Listener::new(folder.as_deref(), name))
+            .collect::<io::Result<Vec<_>>>()?;
         for (index, listener) in listeners.iter().enumerate() {
             poller.add(&listener.socket, LISTENER | index as u64, Interest::IN | Interest::ET)?;
         }
@@ -96,7 +102,9 @@ impl Shm {
     }
 
     pub fn route(&self, to: &Name) -> Option<Route> {
-        let is_own = |ip: std::net::IpAddr| ip.is_loopback() || ip.is_unspecified() || weft_os::interfaces().iter().any(|own| own.ip == ip);
+        let is_own = |ip: std::net::IpAddr| {
+            ip.is_loopback() || ip.is_unspecified() || weft_os::interfaces().iter().any(|own| own.ip == ip)
+        };
         let local = if to.is_bare() { is_own(to.place().ip()) } else { to.host == self.host };
         (local && to.has_link(Kind::Shm)).then_some(ROUTE)
     }
@@ -110,7 +118,11 @@ impl Shm {
         self.poller.add(&socket, CONN | slot as u64, Interest::IN)?;
         self.slots.resize(self.slots.len().max(id as usize + 1), u32::MAX);
         self.slots[id as usize] = slot as u32;
-        let card = Card { cookie_at: pair.cookie.0.as_ptr() as u64, slot: slot as u32, has_membarrier: self.has_membarrier.into() };
+        let card = Card {
+            cookie_at: pair.cookie.0.as_ptr() as u64,
+            slot: slot as u32,
+            has_membarrier: self.has_membarrier.into(),
+        };
         self.conns.insert(Conn { id, socket, pair, side, peer: None, last_note: 0, active: true });
         Ok(card)
     }
@@ -122,7 +134,13 @@ impl Shm {
         let memory = Some((pid, card.cookie_at)).filter(|memory| read_peer(*memory, &conn.pair, 0, Span::EMPTY));
         let light = self.has_membarrier && card.has_membarrier != 0;
         conn.peer = Some(Peer { doorbell: Shared::<Doorbell>::open(doorbell)?, slot: card.slot, memory, light });
-        Ok(Rings { tx: conn.pair.ring(conn.side), rx: conn.pair.ring(conn.side ^ 1), size: RING as u32, window: 0, eager: EAGER })
+        Ok(Rings {
+            tx: conn.pair.ring(conn.side),
+            rx: conn.pair.ring(conn.side ^ 1),
+            size: RING as u32,
+            window: 0,
+            eager: EAGER,
+        })
     }
 
     pub fn dial(&mut self, id: ConnId, to: &Name, _route: Route, greeting: &Greeting) -> Result<(), Failure> {
@@ -133,7 +151,11 @@ impl Shm {
             let (pair, file) = Shared::<Pair>::create()?;
             pair.cookie.0.store(weft_os::random()?, Relaxed);
             let card = self.place(id, socket, pair, 0)?;
-            socket::send(&self.conns[card.slot as usize].socket, [greeting, card.as_bytes()], &[file.as_fd(), self.doorbell_file.as_fd()])
+            socket::send(
+                &self.conns[card.slot as usize].socket,
+                [greeting, card.as_bytes()],
+                &[file.as_fd(), self.doorbell_file.as_fd()],
+            )
         };
         dial().map_err(failure_of)
     }
@@ -146,7 +168,11 @@ impl Shm {
         let accept = || {
             let card = self.place(id, socket, Shared::open(pair)?, 1)?;
             let rings = self.join(card.slot as usize, &theirs, doorbell)?;
-            socket::send(&self.conns[card.slot as usize].socket, [answer, card.as_bytes()], &[self.doorbell_file.as_fd()])?;
+            socket::send(
+                &self.conns[card.slot as usize].socket,
+                [answer, card.as_bytes()],
+                &[self.doorbell_file.as_fd()],
+            )?;
             Ok(rings)
         };
         accept().map_err(failure_of)
@@ -162,7 +188,9 @@ impl Shm {
             self.poller.remove(&conn.socket);
             self.watched.retain(|other| *other != slot);
             self.ready.retain(|key| *key != CONN | u64::from(slot));
-            self.due.retain(|event| !matches!(event, Event::Note(of, _) | Event::Transferred(of) | Event::Broken(of) if *of == id));
+            self.due.retain(
+                |event| !matches!(event, Event::Note(of, _) | Event::Transferred(of) | Event::Broken(of) if *of == id),
+            );
         }
     }
 
@@ -233,8 +261,16 @@ impl Shm {
             (Ok((ANSWER_LEN, _)), false) => Some(Control::Rejected(id, answer)),
             (Ok((1.., files)), false) => {
                 let card = Card::read_from_bytes(&bytes[ANSWER_LEN..]).ok()?;
-                let rings = files.first().ok_or(Failure::Exhausted).and_then(|file| self.join(slot, &card, file).map_err(failure_of));
-                Some(rings.map_or_else(|failure| Control::Failed(id, failure), |rings| Control::Accepted(id, answer, rings)))
+                let rings = files
+                    .first()
+                    .ok_or(Failure::Exhausted)
+                    .and_then(|file| self.join(slot, &card, file).map_err(failure_of));
+                Some(
+                    rings.map_or_else(
+                        |failure| Control::Failed(id, failure),
+                        |rings| Control::Accepted(id, answer, rings),
+                    ),
+                )
             }
             (_, false) => Some(Control::Failed(id, Failure::Silent)),
         }

@@ -45,7 +45,10 @@ impl Listener {
     pub fn new(folder: Option<&Path>, name: &str) -> io::Result<Listener> {
         let (socket, path) = (socket()?, folder.map(|folder| folder.join(name)));
         // A killed process leaves its file behind.
-        if let Some(path) = path.as_ref().filter(|_| connect(folder, name).is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused)) {
+        if let Some(path) = path
+            .as_ref()
+            .filter(|_| connect(folder, name).is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused))
+        {
             std::fs::remove_file(path)?;
         }
         net::bind(&socket, &address(folder, name)?)?;
@@ -77,6 +80,8 @@ pub fn receive(socket: &Fd, bytes: &mut [u8]) -> io::Result<(usize, Vec<OwnedFd>
     let mut room = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
     let mut control = RecvAncillaryBuffer::new(&mut room);
     let message = net::recvmsg(socket, &mut [IoSliceMut::new(bytes)], &mut control, RecvFlags::CMSG_CLOEXEC)?;
-    let files = control.drain().flat_map(|item| if let RecvAncillaryMessage::ScmRights(files) = item { files.collect() } else { Vec::new() });
+    let files = control
+        .drain()
+        .flat_map(|item| if let RecvAncillaryMessage::ScmRights(files) = item { files.collect() } else { Vec::new() });
     Ok((message.bytes, files.collect()))
 }

@@ -51,7 +51,11 @@ impl Tcp {
             }
             Ok(flushed) if flushed == stream.wants_room => {
                 stream.wants_room = !flushed;
-                self.data.change(&stream.socket, id.into(), if flushed { Interest::IN } else { Interest::IN | Interest::OUT });
+                self.data.change(
+                    &stream.socket,
+                    id.into(),
+                    if flushed { Interest::IN } else { Interest::IN | Interest::OUT },
+                );
             }
             Ok(_) => {}
         }

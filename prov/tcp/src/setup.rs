@@ -187,19 +187,27 @@ impl Tcp {
     }
 
     fn on_handshake(&mut self, index: usize) -> Option<Control> {
-        let handshake = self.handshakes.get_mut(index).filter(|handshake| handshake.conn.is_some() || handshake.is_silent())?;
+        let handshake =
+            self.handshakes.get_mut(index).filter(|handshake| handshake.conn.is_some() || handshake.is_silent())?;
         match (handshake.advance(), handshake.conn) {
             (Ok(false), _) => None,
             (Err(error), _) if error.kind() == ErrorKind::WouldBlock => None,
-            (Err(error), conn) => self.handshakes.try_remove(index).and(conn).map(|id| Control::Failed(id, failure_of(error))),
-            (Ok(true), None) => Some(Control::Request(Request { route: ROUTE, id: index as u32 }, *handshake.received.first_chunk()?)),
+            (Err(error), conn) => {
+                self.handshakes.try_remove(index).and(conn).map(|id| Control::Failed(id, failure_of(error)))
+            }
+            (Ok(true), None) => {
+                Some(Control::Request(Request { route: ROUTE, id: index as u32 }, *handshake.received.first_chunk()?))
+            }
             (Ok(true), Some(id)) => {
                 let Handshake { socket, received, .. } = self.handshakes.remove(index);
                 let answer = *received.first_chunk()?;
                 if received[ANSWER_LEN] != 1 {
                     return Some(Control::Rejected(id, answer));
                 }
-                Some(self.establish(id, socket).map_or_else(|error| Control::Failed(id, failure_of(error)), |rings| Control::Accepted(id, answer, rings)))
+                Some(self.establish(id, socket).map_or_else(
+                    |error| Control::Failed(id, failure_of(error)),
+                    |rings| Control::Accepted(id, answer, rings),
+                ))
             }
         }
     }

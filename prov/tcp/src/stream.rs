@@ -89,11 +89,17 @@ impl Stream {
         let memory = Mapping::private(2 * RING_LEN + STAGE)?;
         let [tx, rx] = [0, RING_LEN].map(|at| memory.span().slice(at, RING_LEN));
         let (outgoing, reads, header) = (VecDeque::new(), VecDeque::new(), Header::new_zeroed());
-        let stream = Stream { socket, memory, outgoing, reads, header, header_len: 0, body: Span::EMPTY, wants_room: false };
+        let stream =
+            Stream { socket, memory, outgoing, reads, header, header_len: 0, body: Span::EMPTY, wants_room: false };
         Ok((stream, Rings { tx, rx, size: RING as u32, window: WINDOW, eager: EAGER }))
     }
 
-    fn push(&mut self, (kind, len, a, b): (u32, usize, u64, u64), body: Span<'static>, offer: Option<Weak<Span<'static>>>) {
+    fn push(
+        &mut self,
+        (kind, len, a, b): (u32, usize, u64, u64),
+        body: Span<'static>,
+        offer: Option<Weak<Span<'static>>>,
+    ) {
         let header = Header { kind: kind.into(), len: (len as u32).into(), a: a.into(), b: b.into() };
         self.outgoing.push_back(Outgoing { header, body, offer, sent: 0 });
     }
@@ -116,7 +122,8 @@ impl Stream {
             let header = View::from(&first.header.as_bytes()[first.sent.min(HEADER)..]);
             let mut parts = [iovec(header), iovec(first.body.view().skip(first.sent.saturating_sub(HEADER)))];
             // SAFETY: the header is ours, and the body is in our ring or in an offer that still stands.
-            let count = unsafe { libc::sendmsg(self.socket.as_fd().as_raw_fd(), &message(&mut parts), libc::MSG_NOSIGNAL) };
+            let count =
+                unsafe { libc::sendmsg(self.socket.as_fd().as_raw_fd(), &message(&mut parts), libc::MSG_NOSIGNAL) };
             first.sent += outcome(count)?.unwrap_or(0);
             if first.sent < HEADER + first.body.len() {
                 return Ok(false);
@@ -175,7 +182,9 @@ impl Stream {
     /// Checks a header, and says where its body goes.
     fn begin(&mut self, offers: &Offers) -> Option<Span<'static>> {
         let (len, a) = (self.header.len.get() as usize, self.header.a.get());
-        let within = |whole: Span<'static>, at: u64| (at <= whole.len().checked_sub(len)? as u64).then(|| whole.slice(at as usize, len));
+        let within = |whole: Span<'static>, at: u64| {
+            (at <= whole.len().checked_sub(len)? as u64).then(|| whole.slice(at as usize, len))
+        };
         match self.header.kind.get() {
             WRITE => within(self.memory.span().slice(RING_LEN, RING_LEN), a),
             REPLY => self.reads.pop_front().filter(|to| to.len() == len),

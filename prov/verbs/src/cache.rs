@@ -53,7 +53,8 @@ impl Cache {
         let state = &mut *self.0.lock();
         let wanted = range(memory);
         // The order matters: a change that is no longer under way is in the log.
-        let steady = !state.entries.is_empty() && state.watch.iter().flatten().any(|watch| watch.is_steady(wanted.start));
+        let steady =
+            !state.entries.is_empty() && state.watch.iter().flatten().any(|watch| watch.is_steady(wanted.start));
         state.drop_changed();
         state.clock += 1;
         let mut nearest = state.entries.range_mut(..=(wanted.start, usize::MAX, u32::MAX)).rev().take(LOOK);
@@ -72,7 +73,8 @@ impl Cache {
         let cacheable = memory.len() <= MAX_BYTES && watch.as_mut().is_some_and(|watch| watch.cover(&wanted));
         state.make_room(host, footprint(memory).saturating_mul(host.rails.len()));
         // Write access makes the kernel give the process its own pages now, not at its next store.
-        if cacheable && let Some(entry) = Registration::new(host, memory, access | IBV_ACCESS_LOCAL_WRITE).map(Arc::new) {
+        if cacheable && let Some(entry) = Registration::new(host, memory, access | IBV_ACCESS_LOCAL_WRITE).map(Arc::new)
+        {
             state.entries.insert((wanted.start, memory.len(), entry.access), (entry.clone(), state.clock));
             return Some(entry);
         }
@@ -95,7 +97,9 @@ impl State {
 
     /// Drops the least recently used entries until `bytes` more fit, unless they never can.
     fn make_room(&mut self, host: &Host, bytes: usize) {
-        let crowded = |count: usize| count >= MAX_ENTRIES || !host.pinned.can_lend(bytes) || host.pinned.now() + bytes > MAX_BYTES;
+        let crowded = |count: usize| {
+            count >= MAX_ENTRIES || !host.pinned.can_lend(bytes) || host.pinned.now() + bytes > MAX_BYTES
+        };
         while bytes <= (host.pinned.limit / 4).min(MAX_BYTES)
             && crowded(self.entries.len())
             && let Some((oldest, _)) = self.entries.iter().min_by_key(|(_, (_, used))| *used)

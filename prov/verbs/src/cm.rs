@@ -77,7 +77,8 @@ impl Channel {
                 kind: event.event,
                 status: event.status,
                 label: (*event.id).context as usize,
-                request: (event.event == RDMA_CM_EVENT_CONNECT_REQUEST).then(|| Id { api: self.api, raw: Ptr(event.id) }),
+                request: (event.event == RDMA_CM_EVENT_CONNECT_REQUEST)
+                    .then(|| Id { api: self.api, raw: Ptr(event.id) }),
                 private,
                 depths: (conn.responder_resources, conn.initiator_depth),
             };
@@ -138,13 +139,18 @@ impl Id {
     /// Returns the port.
     pub fn listen(&self) -> io::Result<u16> {
         // SAFETY: the id is open.
-        unsafe { check((self.api.rdma_listen)(self.raw.0, BACKLOG)).map(|()| u16::from_be((self.api.rdma_get_src_port)(self.raw.0))) }
+        unsafe {
+            check((self.api.rdma_listen)(self.raw.0, BACKLOG))
+                .map(|()| u16::from_be((self.api.rdma_get_src_port)(self.raw.0)))
+        }
     }
 
     /// Kernels that lack an option keep their default.
     fn set(&self, option: u32, value: u8) {
         // SAFETY: the value is one byte, as both options that we use require.
-        unsafe { (self.api.rdma_set_option)(self.raw.0, RDMA_OPTION_ID as _, option as _, (&raw const value).cast(), 1) };
+        unsafe {
+            (self.api.rdma_set_option)(self.raw.0, RDMA_OPTION_ID as _, option as _, (&raw const value).cast(), 1)
+        };
     }
 
     pub fn set_traffic_class(&self, class: u8) {

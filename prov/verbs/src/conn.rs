@@ -54,7 +54,11 @@ fn pack(note: Note) -> u32 {
 
 fn unpack(word: u32, last: Note) -> Note {
     let advance = |last: u32, bits: u32| last.wrapping_add((bits.wrapping_sub(last >> 3) & POSITION) << 3);
-    Note { written: advance(last.written, word), consumed: advance(last.consumed, word >> 15), closing: word >> 30 & 1 != 0 }
+    Note {
+        written: advance(last.written, word),
+        consumed: advance(last.consumed, word >> 15),
+        closing: word >> 30 & 1 != 0,
+    }
 }
 
 /// A transfer that has not been reported.
@@ -90,7 +94,12 @@ impl Conn {
     /// `None` if the memory cannot be had. The queue pair must be destroyed before the result is dropped.
     pub fn new(host: &'static Host, rail: usize, qp: Qp) -> Option<Conn> {
         let block = Mapping::private(block_size()).ok()?;
-        let mr = Mr::own(host, rail, block.span(), IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ)?;
+        let mr = Mr::own(
+            host,
+            rail,
+            block.span(),
+            IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ,
+        )?;
         Some(Conn {
             qp,
             rail,

@@ -41,7 +41,8 @@ pub struct Options {
 impl Options {
     pub fn allows(&self, device: &str, port: u8) -> bool {
         let names = [device.into(), format!("{device}:{port}")];
-        self.devices.is_empty() || self.devices.iter().any(|wanted| names.iter().any(|name| name.eq_ignore_ascii_case(wanted)))
+        self.devices.is_empty()
+            || self.devices.iter().any(|wanted| names.iter().any(|name| name.eq_ignore_ascii_case(wanted)))
     }
 }
 
@@ -82,7 +83,8 @@ impl Host {
             return Err("this host has no RDMA device".into());
         }
         let api = api()?;
-        let channel = Channel::new(api).map_err(|error| format!("cannot open rdma_cm ({error}); load the rdma_ucm module"))?;
+        let channel =
+            Channel::new(api).map_err(|error| format!("cannot open rdma_cm ({error}); load the rdma_ucm module"))?;
         let mut rails: Vec<Rail> = Vec::new();
         for interface in weft_os::interfaces().into_iter().filter(|interface| !interface.ip.is_loopback()) {
             let Ok(id) = Id::bound(&channel, (interface.ip, 0).into()) else { continue };
@@ -97,12 +99,25 @@ impl Host {
             let allowed: Vec<_> = ports.iter().filter(|port| options.allows(&port.device, port.port)).collect();
             return Err(match allowed.iter().find(|port| port.active).or(allowed.first()) {
                 None => "FI_WEFT_DEVICES names none of this host's devices".into(),
-                Some(port) if port.active => format!("{} port {} has no IP address; give its interface one", port.device, port.port),
-                Some(port) => format!("{} port {} is down; check the cable and the subnet manager", port.device, port.port),
+                Some(port) if port.active => {
+                    format!("{} port {} has no IP address; give its interface one", port.device, port.port)
+                }
+                Some(port) => {
+                    format!("{} port {} is down; check the cable and the subnet manager", port.device, port.port)
+                }
             });
         }
         let (pinned, cache) = (Pinned::new(), Cache::new(options.cache_registrations));
-        let host = Host { api, options, rails, pinned, registrations: 0.into(), cache, pool: Mutex::default(), users: Arc::default() };
+        let host = Host {
+            api,
+            options,
+            rails,
+            pinned,
+            registrations: 0.into(),
+            cache,
+            pool: Mutex::default(),
+            users: Arc::default(),
+        };
         if host.pinned.limit < 2 * conn::block_size() {
             return Err(host.pinned.refusal(2 * conn::block_size()));
         }
@@ -127,7 +142,8 @@ impl Host {
     pub fn max_conns(&self) -> (usize, String) {
         let pool = if self.has_datagrams() { Pool::size(&self.rails[0]) } else { 0 };
         let by_memory = (self.pinned.limit / 4 * 3 - pool) / conn::block_size();
-        let by_device = |rail: &Rail| (crate::port::conns_for(rail.attr.max_cqe as usize)).min(rail.attr.max_qp as usize);
+        let by_device =
+            |rail: &Rail| (crate::port::conns_for(rail.attr.max_cqe as usize)).min(rail.attr.max_qp as usize);
         let by_devices = self.rails.iter().map(by_device).min().unwrap_or(0);
         let (slots, reason) = if by_memory < by_devices {
             (by_memory, format!("RLIMIT_MEMLOCK is {} KiB; raise it with ulimit -l", self.pinned.limit >> 10))
@@ -152,8 +168,13 @@ impl Rail {
         let (device, iwarp, pd) = unsafe {
             let device = &*(*context).device;
             let name: String = CStr::from_ptr(device.name.as_ptr()).to_string_lossy().into();
-            let queried = (api.ibv_query_device)(context, &mut attr) == 0 && (api.ibv_query_port)(context, port, port_attr.as_mut_ptr()) == 0;
-            if !queried || port_attr[0].state != IBV_PORT_ACTIVE || !options.allows(&name, port) || attr.max_qp_rd_atom == 0 {
+            let queried = (api.ibv_query_device)(context, &mut attr) == 0
+                && (api.ibv_query_port)(context, port, port_attr.as_mut_ptr()) == 0;
+            if !queried
+                || port_attr[0].state != IBV_PORT_ACTIVE
+                || !options.allows(&name, port)
+                || attr.max_qp_rd_atom == 0
+            {
                 return None;
             }
             (name, device.transport_type == IBV_TRANSPORT_IWARP, (api.ibv_alloc_pd)(context))

@@ -180,7 +180,8 @@ impl Verbs {
             }
             Purpose::Sink => host.cache.get(host, memory, IBV_ACCESS_LOCAL_WRITE),
             Purpose::Lease { read, write } => {
-                let access = when(read, IBV_ACCESS_REMOTE_READ) | when(write, IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE);
+                let access =
+                    when(read, IBV_ACCESS_REMOTE_READ) | when(write, IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE);
                 host.cache.bypass(host, memory, access)
             }
         }?;

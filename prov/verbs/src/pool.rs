@@ -54,7 +54,10 @@ impl Pool {
         let mr = Mr::own(host, 0, memory.span(), IBV_ACCESS_LOCAL_WRITE)?;
         let attr = ibv_srq_attr { max_wr: RECEIVE_BUFFERS.into(), max_sge: 1, srq_limit: 0 };
         // SAFETY: the domain is never freed, and the attributes last for the call.
-        let srq = Ptr::checked(unsafe { (host.api.ibv_create_srq)(rail.pd.0, &mut ibv_srq_init_attr { attr, ..Default::default() }) }).ok()?;
+        let srq = Ptr::checked(unsafe {
+            (host.api.ibv_create_srq)(rail.pd.0, &mut ibv_srq_init_attr { attr, ..Default::default() })
+        })
+        .ok()?;
         let free_sends = Mutex::new((RECEIVE_BUFFERS..RECEIVE_BUFFERS + SEND_BUFFERS).collect());
         let pool = Pool { host, srq, free_sends, stride: stride(rail), mr, memory };
         (0..RECEIVE_BUFFERS).for_each(|index| pool.repost(index));
@@ -75,7 +78,9 @@ impl Pool {
         let wr_id = Ticket::datagram(Ticket::DATAGRAM_RECEIVE, index);
         let mut request = ibv_recv_wr { wr_id, next: null_mut(), sg_list: &mut buffer, num_sge: 1 };
         // SAFETY: the buffer is registered and outlives the queue, and drivers lock shared queues themselves.
-        unsafe { (*(*self.srq.0).context).ops.post_srq_recv.map(|post| post(self.srq.0, &mut request, &mut null_mut())) };
+        unsafe {
+            (*(*self.srq.0).context).ops.post_srq_recv.map(|post| post(self.srq.0, &mut request, &mut null_mut()))
+        };
     }
 }
 

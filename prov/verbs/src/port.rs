@@ -39,7 +39,9 @@ impl Port {
         // SAFETY: the context is open, each result is checked, and `drop` copes with a null queue.
         unsafe {
             let ops = &(*rail.context.0).ops;
-            let (Some(poll), Some(post_send), Some(post_recv), Some(notify)) = (ops.poll_cq, ops.post_send, ops.post_recv, ops.req_notify_cq) else {
+            let (Some(poll), Some(post_send), Some(post_recv), Some(notify)) =
+                (ops.poll_cq, ops.post_send, ops.post_recv, ops.req_notify_cq)
+            else {
                 return Err(io::ErrorKind::Unsupported.into());
             };
             let channel = Ptr::checked((api.ibv_create_comp_channel)(rail.context.0))?;

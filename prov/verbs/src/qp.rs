@@ -68,12 +68,32 @@ impl Qp {
     /// The queue pair belongs to `id`, so the result must not be used once that is dropped.
     pub fn new(id: &Id, rail: &Rail, port: &Port, ticket: Ticket) -> Option<Qp> {
         let inline = rail.with_inline(|max_inline_data| {
-            let cap = ibv_qp_cap { max_send_wr: SENDS as _, max_recv_wr: RECEIVES as _, max_send_sge: 1, max_recv_sge: 1, max_inline_data };
-            let mut attr = ibv_qp_init_attr { send_cq: port.cq.0, recv_cq: port.cq.0, cap, qp_type: IBV_QPT_RC, ..Default::default() };
+            let cap = ibv_qp_cap {
+                max_send_wr: SENDS as _,
+                max_recv_wr: RECEIVES as _,
+                max_send_sge: 1,
+                max_recv_sge: 1,
+                max_inline_data,
+            };
+            let mut attr = ibv_qp_init_attr {
+                send_cq: port.cq.0,
+                recv_cq: port.cq.0,
+                cap,
+                qp_type: IBV_QPT_RC,
+                ..Default::default()
+            };
             // SAFETY: the rail is the id's, its domain is never freed, and the link drops ports last.
             unsafe { id.create_qp(rail.pd.0, &mut attr) }
         })?;
-        Some(Qp { raw: Ptr(id.qp()), post_send: port.post_send, post_recv: port.post_recv, inline, ticket, reaped: ticket, failed: false })
+        Some(Qp {
+            raw: Ptr(id.qp()),
+            post_send: port.post_send,
+            post_recv: port.post_recv,
+            inline,
+            ticket,
+            reaped: ticket,
+            failed: false,
+        })
     }
 
     /// Whether `count` more sends fit.

@@ -80,7 +80,9 @@ impl Verbs {
             host,
             _user: host.users.clone(),
             // On InfiniBand over rdma_cm the same option selects the service level.
-            traffic_class: traffic_class.or(host.options.traffic_class).or(host.options.service_level.map(|level| level << 5)),
+            traffic_class: traffic_class
+                .or(host.options.traffic_class)
+                .or(host.options.service_level.map(|level| level << 5)),
             generation: 0,
             attention: Vec::new(),
             fault_in: host.options.fault_interval,
@@ -107,7 +109,8 @@ impl Verbs {
         let ip = to.rails().nth(rail.into()).ok_or(io::ErrorKind::NotFound)?;
         let ip = if ip.is_loopback() || ip.is_unspecified() { rails[0].interface.ip } else { ip };
         // With several ports in one subnet, routing alone would send everything through the first.
-        let near: Vec<IpAddr> = rails.iter().filter(|own| own.interface.is_near(ip)).map(|own| own.interface.ip).collect();
+        let near: Vec<IpAddr> =
+            rails.iter().filter(|own| own.interface.is_near(ip)).map(|own| own.interface.ip).collect();
         let from = near.iter().find(|own| **own == ip).or(near.get(usize::from(rail) % near.len().max(1)));
         let mut id = Id::new(&self.channel)?;
         id.label(label);
@@ -133,7 +136,9 @@ impl Verbs {
     }
 
     pub(crate) fn dial_lanes(&mut self, number: ConnId, to: &Name) {
-        let Some(used) = self.conn(number).and_then(|conn| conn.lanes.is_due().then_some(conn.peer.rail)) else { return };
+        let Some(used) = self.conn(number).and_then(|conn| conn.lanes.is_due().then_some(conn.peer.rail)) else {
+            return;
+        };
         for rail in (0..to.rails().count() as u8).filter(|rail| *rail != used) {
             if self.conn(number).is_some_and(|conn| conn.lanes.slot(rail).is_none())
                 && let Ok(id) = self.resolve(to, rail, label(number as usize, rail))
@@ -155,17 +160,23 @@ impl Verbs {
     fn equip(&mut self, number: ConnId) -> Result<&mut Slot, Failure> {
         let slot = self.slots[number as usize].as_mut().ok_or(Failure::Silent)?;
         let rail = self.host.rail_of(&slot.id).ok_or(Failure::Absent)?;
-        let ticket = Ticket { conn: number as u16, generation: slot.generation, count: 0, finished: 0, kind: Ticket::SEND };
+        let ticket =
+            Ticket { conn: number as u16, generation: slot.generation, count: 0, finished: 0, kind: Ticket::SEND };
         let qp = Qp::new(&slot.id, &self.host.rails[rail], &self.ports[rail], ticket);
         slot.conn = Some(qp.and_then(|qp| Conn::new(self.host, rail, qp)).ok_or(Failure::Exhausted)?);
         Ok(slot)
     }
 
     fn connect(&mut self, number: ConnId) -> Result<(), Failure> {
-        let Slot { conn: Some(conn), greeting: Some(greeting), .. } = self.equip(number)? else { return Err(Failure::Silent) };
+        let Slot { conn: Some(conn), greeting: Some(greeting), .. } = self.equip(number)? else {
+            return Err(Failure::Silent);
+        };
         let (private, rail) = ([&greeting[..], conn.card().as_bytes()].concat(), conn.rail);
         let depths = self.depths(rail, (u8::MAX, u8::MAX));
-        self.slots[number as usize].iter().try_for_each(|slot| slot.id.join(false, &private, depths)).map_err(failure_of)
+        self.slots[number as usize]
+            .iter()
+            .try_for_each(|slot| slot.id.join(false, &private, depths))
+            .map_err(failure_of)
     }
 
     pub fn accept(&mut self, number: ConnId, request: Request, answer: &Answer) -> Result<Rings, Failure> {
@@ -218,7 +229,8 @@ impl Verbs {
         }
         id.label(label(self.requests.vacant_key(), WAITING));
         let waiting = Waiting { id, card: card_at(&event.private, HELLO_LEN), depths: event.depths, withdrawn: false };
-        let request = Request { route: Route { kind: Kind::Verbs, rail: rail as u8 }, id: self.requests.insert(waiting) as u32 };
+        let request =
+            Request { route: Route { kind: Kind::Verbs, rail: rail as u8 }, id: self.requests.insert(waiting) as u32 };
         Some(Control::Request(request, *event.private.first_chunk()?))
     }
 
@@ -245,7 +257,8 @@ impl Verbs {
 
     /// A lane is admitted by quoting our card, which only the connection's peer has seen.
     fn accept_lane(&mut self, mut id: Id, rail: usize, event: &CmEvent) -> Option<()> {
-        let (card, depths, lane) = (card_at(&event.private, 1), self.depths(rail, event.depths), (MAX_RAILS + rail) as u8);
+        let (card, depths, lane) =
+            (card_at(&event.private, 1), self.depths(rail, event.depths), (MAX_RAILS + rail) as u8);
         let mut conns = self.slots.iter_mut().flatten().filter_map(|slot| slot.conn.as_mut());
         let conn = conns.find(|conn| conn.card() == card)?;
         id.label(label(conn.qp.ticket.conn.into(), lane));
@@ -257,7 +270,8 @@ impl Verbs {
 
     fn on_lane_event(&mut self, number: ConnId, index: u8, event: &CmEvent) -> Option<Control> {
         let conn = self.slots.get_mut(number as usize)?.as_mut()?.conn.as_mut()?;
-        let (ticket, peer, own_rail) = (Ticket { count: 0, finished: 0, kind: index, ..conn.qp.ticket }, conn.peer, conn.rail);
+        let (ticket, peer, own_rail) =
+            (Ticket { count: 0, finished: 0, kind: index, ..conn.qp.ticket }, conn.peer, conn.rail);
         let lane = conn.lanes.slot(index).as_mut()?;
         let rail = self.host.rail_of(&lane.id);
         let going = match (event.kind, rail) {

@@ -34,12 +34,15 @@ pub fn ports() -> Vec<PortStatus> {
         Some(PortStatus { device: device.clone(), port: port.parse().ok()?, active, interfaces })
     };
     let devices = names(ROOT.into());
-    let of_device = |device| names(format!("{ROOT}/{device}/ports").into()).into_iter().filter_map(move |port| status(device, port));
+    let of_device = |device| {
+        names(format!("{ROOT}/{device}/ports").into()).into_iter().filter_map(move |port| status(device, port))
+    };
     devices.iter().flat_map(of_device).collect()
 }
 
 /// Whether the device is attached to the NUMA node that this thread runs on.
 pub(crate) fn is_nearby(device: &str) -> bool {
     let cpu = rustix::thread::sched_getcpu();
-    read(device, "device/numa_node").is_some_and(|node| fs::exists(format!("/sys/devices/system/node/node{node}/cpu{cpu}")).unwrap_or(false))
+    read(device, "device/numa_node")
+        .is_some_and(|node| fs::exists(format!("/sys/devices/system/node/node{node}/cpu{cpu}")).unwrap_or(false))
 }

@@ -48,7 +48,8 @@ impl Log {
             if rustix::io::read(&self.fd, &mut message).is_ok() {
                 let [_, start, end, len]: [u64; 4] = zerocopy::transmute!(message);
                 let event = u64::from(message[0]);
-                let change = [start, if event == EVENT_REMAP { start + len } else { end }, (event != EVENT_REMOVE).into()];
+                let change =
+                    [start, if event == EVENT_REMAP { start + len } else { end }, (event != EVENT_REMOVE).into()];
                 let slot = &self.changes[self.count.load(SeqCst) % LOG_LEN];
                 slot.iter().zip(change).for_each(|(word, value)| word.store(value, SeqCst));
                 self.count.fetch_add(1, SeqCst);
@@ -100,7 +101,9 @@ impl Watch {
         let mut whole: Option<Range<u64>> = None;
         for line in String::from_utf8_lossy(&maps).lines() {
             let fields: Vec<&str> = line.split([' ', '-']).take(2).collect();
-            let [Ok(start), Ok(end)] = [0, 1].map(|at| u64::from_str_radix(fields.get(at).unwrap_or(&""), 16)) else { continue };
+            let [Ok(start), Ok(end)] = [0, 1].map(|at| u64::from_str_radix(fields.get(at).unwrap_or(&""), 16)) else {
+                continue;
+            };
             if overlap(&(start..end), range) {
                 let mut columns = line.split_ascii_whitespace();
                 if columns.nth(1).is_none_or(|mode| !mode.ends_with('p')) || columns.nth(2) != Some("0") {
@@ -109,7 +112,9 @@ impl Watch {
                 whole = Some(whole.map_or(start, |whole| whole.start)..end);
             }
         }
-        let registered = whole.filter(|whole| self.log.ioctl(IOCTL_REGISTER, [whole.start, whole.end - whole.start, MODE_WRITE_PROTECT, 0]));
+        let registered = whole.filter(|whole| {
+            self.log.ioctl(IOCTL_REGISTER, [whole.start, whole.end - whole.start, MODE_WRITE_PROTECT, 0])
+        });
         registered.map(|whole| self.watched.push(whole)).is_some()
     }
 
@@ -126,7 +131,8 @@ impl Watch {
             std::thread::yield_now();
         }
         while self.seen != self.log.count.load(SeqCst) {
-            let [mut start, mut end, mut gone] = self.log.changes[self.seen % LOG_LEN].each_ref().map(|word| word.load(SeqCst));
+            let [mut start, mut end, mut gone] =
+                self.log.changes[self.seen % LOG_LEN].each_ref().map(|word| word.load(SeqCst));
             self.seen += 1;
             let count = self.log.count.load(SeqCst);
             if count - self.seen >= LOG_LEN - 1 {

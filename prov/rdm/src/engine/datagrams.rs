@@ -23,7 +23,15 @@ impl Work {
     pub fn datagrams(&mut self) -> &mut Datagrams {
         self.datagrams.get_or_insert_with(|| {
             let (flight, assembly) = (Flight::new(), Assembly::default());
-            Box::new(Datagrams { flight, assembly, echo: 0, answer_due: false, ping_due: false, timer: 0, contradictions: 0 })
+            Box::new(Datagrams {
+                flight,
+                assembly,
+                echo: 0,
+                answer_due: false,
+                ping_due: false,
+                timer: 0,
+                contradictions: 0,
+            })
         })
     }
 }
@@ -46,7 +54,9 @@ impl<L: Links> Engine<L> {
 
         let mut head = Head::new_zeroed();
         head.version = VERSION;
-        head.flags = if willing { WILLING } else { 0 } | if peer.knows_us { 0 } else { NAMED } | if state.ping_due { PING } else { 0 };
+        head.flags = if willing { WILLING } else { 0 }
+            | if peer.knows_us { 0 } else { NAMED }
+            | if state.ping_due { PING } else { 0 };
         (head.epoch, head.from, head.to) = (peer.epoch.into(), self.config.name.incarnation, peer.name.incarnation);
         (head.consumed, head.echo) = (peer.consumed.into(), state.echo.into());
         state.assembly.advance(peer.consumed);
@@ -62,7 +72,8 @@ impl<L: Links> Engine<L> {
             if due.is_none() && !state.answer_due && !state.ping_due {
                 break;
             }
-            let (bytes, serial) = due.as_ref().map_or((held.start..held.start, 0), |due| (due.bytes.clone(), due.serial));
+            let (bytes, serial) =
+                due.as_ref().map_or((held.start..held.start, 0), |due| (due.bytes.clone(), due.serial));
             (head.offset, head.serial) = (bytes.start.into(), serial.into());
             head.sign(&self.config.key);
             front[..HEAD_LEN].copy_from_slice(head.as_bytes());
@@ -179,7 +190,9 @@ impl<L: Links> Engine<L> {
 
     pub(super) fn on_datagram_timer(&mut self, id: PeerId, now: Time) {
         let work = self.peers.get_mut(id.0 as usize).and_then(|peer| peer.work.as_mut());
-        let Some(state) = work.and_then(|work| work.datagrams.as_mut()).filter(|state| state.timer <= now) else { return };
+        let Some(state) = work.and_then(|work| work.datagrams.as_mut()).filter(|state| state.timer <= now) else {
+            return;
+        };
         state.timer = 0;
         let Some(deadline) = state.flight.deadline() else { return };
         if deadline <= now {

@@ -157,7 +157,9 @@ impl<L: Links> Engine<L> {
 
     /// Drops a context's posted receives with no completion.
     pub fn drop_receives(&mut self, context: u8) {
-        [false, true].into_iter().for_each(|tagged| self.inbox(Queue::new(context, tagged)).posted = Default::default());
+        [false, true]
+            .into_iter()
+            .for_each(|tagged| self.inbox(Queue::new(context, tagged)).posted = Default::default());
     }
 
     /// Ends a receive that has left its queue with no message.
@@ -253,7 +255,8 @@ impl<L: Links> Engine<L> {
     pub(super) fn keep_unexpected(&mut self, queue: Queue, report: &Completion, body: Body) {
         let source = report.source;
         self.unexpected_bytes += body.stored().len();
-        let message = Message { tag: report.tag, data: report.data.unwrap_or(0), has_data: report.data.is_some(), source, body };
+        let message =
+            Message { tag: report.tag, data: report.data.unwrap_or(0), has_data: report.data.is_some(), source, body };
         self.inbox(queue).unexpected.push(message);
         if self.unexpected_bytes > self.config.unexpected_budget && !self.throttled.contains(&source) {
             self.throttled.push(source);

@@ -79,7 +79,8 @@ impl<L: Links> Engine<L> {
         let Step::Queued(verb) = dial.step else { return };
         dial.step = Step::Dialling(verb);
         let patience = (PATIENCE << dial.attempts.min(4)).min(self.config.timeout);
-        let number = self.new_conn(id, route, if verb == Verb::Probe { State::Probing } else { State::Dialling }, patience);
+        let number =
+            self.new_conn(id, route, if verb == Verb::Probe { State::Probing } else { State::Dialling }, patience);
         let peer = &mut self.peers[id.0 as usize];
         peer.number += u32::from(verb != Verb::Probe);
         let hello = Hello::new(verb, self.config.name.id(), peer.name.id(), peer.epoch, peer.number);

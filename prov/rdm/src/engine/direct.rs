@@ -122,12 +122,13 @@ impl<L: Links> Engine<L> {
             let len = reach.chunk.min(op.len - direct.started);
             let transfer = Transfer {
                 peer: &self.peers[id.0 as usize].name,
-local: memory.slice(direct.started, len),
-remaining: op.len - direct.started - len,
+                local: memory.slice(direct.started, len),
+                remaining: op.len - direct.started - len,
                 pin: op.pin.as_ref(),
                 remote: Window { addr: window.addr.wrapping_add(direct.started as u64), ..window },
                 write,
-                visible: write && (op.level >= Level::Delivered || matches!(direct.goal, Goal::Write { data: Some(_), .. })),
+                visible: write
+                    && (op.level >= Level::Delivered || matches!(direct.goal, Goal::Write { data: Some(_), .. })),
             };
             if !self.links.transfer(number, kind, transfer) {
                 self.mark(id);
@@ -155,7 +156,10 @@ remaining: op.len - direct.started - len,
                 Goal::Write { target, queue, data: Some(data) } => {
                     (op.stage, op.pin, op.buffers) = (Stage::Queued, None, Buffers::EMPTY);
                     let frame = Frame::Write { id: self.op_id(Some(slot)), data, targets: Targets::one(target) };
-                    self.enqueue(id, Job::new(frame, PLACED | data_flag(Some(data)), queue, Buffers::EMPTY, Then::Await(slot)));
+                    self.enqueue(
+                        id,
+                        Job::new(frame, PLACED | data_flag(Some(data)), queue, Buffers::EMPTY, Then::Await(slot)),
+                    );
                 }
                 Goal::Write { .. } => {
                     traffic.writes += 1;

@@ -62,7 +62,8 @@ impl<L: Links> Engine<L> {
         let (number, idle) = (peer.conn, peer.work.as_ref().is_none_or(|work| work.is_idle()));
         if let Some(conn) = self.conns.get_mut(number as usize).filter(|conn| conn.carries()) {
             let empty = |work: &Work| work.held.is_empty() && work.queue.is_empty() && work.deferred.is_empty();
-            conn.clear = conn.state == State::Open && !peer.wants_announcements && peer.work.as_deref().is_none_or(empty);
+            conn.clear =
+                conn.state == State::Open && !peer.wants_announcements && peer.work.as_deref().is_none_or(empty);
             self.flush(number);
         }
         if idle {
@@ -182,7 +183,9 @@ impl<L: Links> Engine<L> {
 
     /// Decides between one frame, several, and an announcement, now that the carrier is known.
     fn choose_protocol(&mut self, id: PeerId, outlet: Outlet, job: &mut Job, tag: u64, data: u64) {
-        let (Then::Complete(token, level), injected) = (&job.then, (1..=MAX_PAYLOAD).contains(&job.kept_len())) else { return };
+        let (Then::Complete(token, level), injected) = (&job.then, (1..=MAX_PAYLOAD).contains(&job.kept_len())) else {
+            return;
+        };
         let (total, token, level) = (job.left.len(), *token, *level);
         let eager = match outlet {
             _ if injected => usize::MAX,
@@ -196,15 +199,24 @@ impl<L: Links> Engine<L> {
             }
             return;
         }
-        let Payload::Buffers(buffers) = std::mem::replace(&mut job.payload, Payload::Buffers(Buffers::EMPTY)) else { return };
+        let Payload::Buffers(buffers) = std::mem::replace(&mut job.payload, Payload::Buffers(Buffers::EMPTY)) else {
+            return;
+        };
         let kind = self.conn_of(id).map(|(_, conn)| conn.route.kind);
         let memory = buffers.contiguous().filter(|_| total > MAX_PAYLOAD);
-        let (pin, window) = kind.zip(memory).and_then(|(kind, memory)| self.links.pin(kind, memory, Purpose::Offer)).unzip();
+        let (pin, window) =
+            kind.zip(memory).and_then(|(kind, memory)| self.links.pin(kind, memory, Purpose::Offer)).unzip();
         let kept = buffers.kept_len();
         let slot = self.new_op(id, token, level, buffers);
         let op = &mut self.ops[slot as usize];
         (op.pin, op.stage) = (pin, Stage::Offered);
-        job.frame = Frame::Announce { tag, data, total: total as u64, id: self.op_id(Some(slot)), window: window.unwrap_or_default() };
+        job.frame = Frame::Announce {
+            tag,
+            data,
+            total: total as u64,
+            id: self.op_id(Some(slot)),
+            window: window.unwrap_or_default(),
+        };
         (job.left, job.then) = (0..0, Then::Nothing);
         // The copy now belongs to the operation.
         self.work(id).injected -= kept;

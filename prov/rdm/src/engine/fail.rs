@@ -36,7 +36,10 @@ impl<L: Links> Engine<L> {
         slots.into_iter().for_each(|slot| self.finish_op(slot, Some(error)));
         self.completions.extend(tokens.into_iter().map(|token| Completion::of(token, Some(error))));
         if let Some(Sink { report, to: Destination::Posted(receive), .. }) = sink.map(|sink| *sink) {
-            self.complete(Completion { error: Some(error), len: 0, overflow: 0, ..receive.outcome(report) }, receive.multi);
+            self.complete(
+                Completion { error: Some(error), len: 0, overflow: 0, ..receive.outcome(report) },
+                receive.multi,
+            );
         }
         self.fail_receives(id, error);
         let stored = self.inboxes.iter_mut().flat_map(|inbox| inbox.unexpected.iter_mut());
@@ -88,12 +91,17 @@ impl<L: Links> Engine<L> {
 
     /// After `begin_close`: closes the connections that have delivered everything, and says whether all have.
     pub fn is_closed(&mut self) -> bool {
-        let silent_ops: Vec<_> = self.ops.iter().filter(|(_, op)| op.buffers.kept_len() > 0).map(|(_, op)| op.peer).collect();
+        let silent_ops: Vec<_> =
+            self.ops.iter().filter(|(_, op)| op.buffers.kept_len() > 0).map(|(_, op)| op.peer).collect();
         let owes = |id: usize, peer: &Peer| {
-            let injected = |job: &Job| matches!(job.then, Then::Nothing | Then::Complete(_, Level::Silent)) || job.kept_len() > 0;
+            let injected =
+                |job: &Job| matches!(job.then, Then::Nothing | Then::Complete(_, Level::Silent)) || job.kept_len() > 0;
             silent_ops.contains(&PeerId(id as u32))
                 || peer.work.as_ref().is_some_and(|work| {
-                    !work.held.is_empty() || !work.replies.is_empty() || work.injected > 0 || work.queue.iter().any(injected)
+                    !work.held.is_empty()
+                        || !work.replies.is_empty()
+                        || work.injected > 0
+                        || work.queue.iter().any(injected)
                 })
         };
         let finished = self.conns.iter().filter(|(_, conn)| !owes(conn.peer.0 as usize, self.peer(conn.peer)));

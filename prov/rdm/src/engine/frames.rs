@@ -72,7 +72,9 @@ impl<L: Links> Engine<L> {
                     None => self.keep_unexpected(queue, &report, Body::Offer(offer.into())),
                 }
             }
-            Frame::Fetch { id: offer, reply, from, to } => self.on_fetch(id, offer, reply, from as usize..to as usize)?,
+            Frame::Fetch { id: offer, reply, from, to } => {
+                self.on_fetch(id, offer, reply, from as usize..to as usize)?
+            }
             Frame::Data { id: op, at } => self.on_data(id, op, at as usize, payload)?,
             Frame::Done { id: op, status } => self.on_done(id, op, status)?,
             Frame::Write { id: op, data, targets } => self.on_write(id, kind, header, op, data, &targets, payload)?,
@@ -142,7 +144,8 @@ impl<L: Links> Engine<L> {
             return Err(Malformed("a fetch is outside its message"));
         }
         let op = self.take_op(slot);
-        let (frame, then) = (Frame::Data { id: reply, at: left.start as u64 }, Then::Complete(op.report.token, op.level));
+        let (frame, then) =
+            (Frame::Data { id: reply, at: left.start as u64 }, Then::Complete(op.report.token, op.level));
         self.work(id).bulk.push_back(Job { left, ..Job::new(frame, 0, Queue(0), op.buffers, then) });
         Ok(())
     }

@@ -115,7 +115,9 @@ impl<L: Links> Engine<L> {
     }
 
     pub(super) fn find(&self, incarnation: u64) -> Option<PeerId> {
-        self.by_incarnation.find(hash(incarnation), |id| self.peers[*id as usize].name.id() == incarnation).map(|id| PeerId(*id))
+        self.by_incarnation
+            .find(hash(incarnation), |id| self.peers[*id as usize].name.id() == incarnation)
+            .map(|id| PeerId(*id))
     }
 
     /// The record for an incarnation whose name may still be unknown.

@@ -112,7 +112,8 @@ impl<L: Links> Engine<L> {
     /// Whether an operation to the peer would get [`Error::Again`].
     pub fn is_crowded(&self, id: PeerId, inject: bool) -> bool {
         self.peer(self.resolve(id)).work.as_ref().is_some_and(|work| {
-            work.queue.len() + work.deferred.len() + work.direct.len() >= QUEUE_LIMIT || inject && work.injected >= INJECT_LIMIT
+            work.queue.len() + work.deferred.len() + work.direct.len() >= QUEUE_LIMIT
+                || inject && work.injected >= INJECT_LIMIT
         })
     }
 
@@ -140,16 +141,18 @@ impl<L: Links> Engine<L> {
                 self.enqueue(id, Job::new(frame, data_flag(data), queue, buffers, Then::Complete(token, level)));
             }
             // A small write with remote data is one frame, so that data and notice travel together.
-            Action::Write { targets } => match direct(&targets).filter(|_| data.is_none() || buffers.len() > MAX_PAYLOAD) {
-                Some(target) if self.may_go_direct(id) => {
-                    let op = self.new_op(id, token, level, buffers);
-                    self.go_direct(op, Goal::Write { target, queue, data });
+            Action::Write { targets } => {
+                match direct(&targets).filter(|_| data.is_none() || buffers.len() > MAX_PAYLOAD) {
+                    Some(target) if self.may_go_direct(id) => {
+                        let op = self.new_op(id, token, level, buffers);
+                        self.go_direct(op, Goal::Write { target, queue, data });
+                    }
+                    _ => {
+                        let op = (level != Level::Silent).then(|| self.new_op(id, token, level, Buffers::EMPTY));
+                        self.write_by_stream(id, op, targets, queue, data, buffers);
+                    }
                 }
-                _ => {
-                    let op = (level != Level::Silent).then(|| self.new_op(id, token, level, Buffers::EMPTY));
-                    self.write_by_stream(id, op, targets, queue, data, buffers);
-                }
-            },
+            }
             Action::Read { targets } => {
                 let target = direct(&targets).filter(|_| self.may_go_direct(id));
                 let op = self.new_op(id, token, level, buffers);
@@ -163,7 +166,10 @@ impl<L: Links> Engine<L> {
                 let answered = level != Level::Silent || result.is_some();
                 let op = answered.then(|| self.new_op(id, token, level, result.unwrap_or(Buffers::EMPTY)));
                 let frame = Frame::Atomic { id: self.op_id(op), data: data.unwrap_or(0), operation, targets };
-                self.enqueue(id, Job::new(frame, data_flag(data), queue, buffers, op.map_or(Then::Nothing, Then::Await)));
+                self.enqueue(
+                    id,
+                    Job::new(frame, data_flag(data), queue, buffers, op.map_or(Then::Nothing, Then::Await)),
+                );
             }
         }
     }
@@ -226,13 +232,21 @@ impl<L: Links> Engine<L> {
         self.add_op(id, Completion::of(token, None), level, buffers, false)
     }
 
-    pub(super) fn add_op(&mut self, id: PeerId, report: Completion, level: Level, buffers: Buffers, incoming: bool) -> u32 {
+    pub(super) fn add_op(
+        &mut self,
+        id: PeerId,
+        report: Completion,
+        level: Level,
+        buffers: Buffers,
+        incoming: bool,
+    ) -> u32 {
         let work = self.work(id);
         work.ops += 1;
         work.own_ops += usize::from(!incoming);
         self.op_serial = self.op_serial.wrapping_add(1);
         let (serial, len, stage) = (self.op_serial, buffers.len(), Stage::Queued);
-        let op = Op { peer: id, serial, report, level, pin: None, buffers, len, moved: 0, incoming, multi: None, stage };
+        let op =
+            Op { peer: id, serial, report, level, pin: None, buffers, len, moved: 0, incoming, multi: None, stage };
         self.ops.insert(op) as u32
     }
 

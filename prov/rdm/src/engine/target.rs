@@ -43,7 +43,8 @@ impl<L: Links> Engine<L> {
         targets: &Targets,
         payload: View,
     ) -> Result<(), Malformed> {
-        let report = Completion { data: header.data(data), ..self.serve(id, kind, header.queue, targets, Cause::Written) };
+        let report =
+            Completion { data: header.data(data), ..self.serve(id, kind, header.queue, targets, Cause::Written) };
         let grant = self.config.regions.grant(targets, Access::WRITE);
         if header.flags & PLACED != 0 || payload.len() == report.len {
             if let Ok(Ok(buffers)) = grant.as_ref().map(Grant::buffers) {
@@ -92,7 +93,10 @@ impl<L: Links> Engine<L> {
     ) -> Result<(), Malformed> {
         let (operation, fetch) = Operation::unpack(operation).ok_or(Malformed("an atomic operation is undefined"))?;
         let whole = targets.list().iter().all(|target| target.len % operation.size() as u64 == 0);
-        if !whole || targets.total() > MAX_BYTES as u64 || payload.len() != targets.total() as usize * operation.arrays() {
+        if !whole
+            || targets.total() > MAX_BYTES as u64
+            || payload.len() != targets.total() as usize * operation.arrays()
+        {
             return Err(Malformed("an atomic operation's sizes do not agree"));
         }
         let (access, cause) = match (operation.op(), fetch) {
@@ -127,7 +131,8 @@ impl<L: Links> Engine<L> {
         let (base, len) = region.as_ref().map_or((0, 0), |region| (region.base, region.memory.len() as u64));
         let direct = region.filter(|region| !self.config.count_remote && !region.is_counted() && region.access.0 != 0);
         if let Some(region) = direct.as_ref().filter(|_| !self.lent.contains_key(&key)) {
-            let purpose = Purpose::Lease { read: region.access.allows(Access::READ), write: region.access.allows(Access::WRITE) };
+            let purpose =
+                Purpose::Lease { read: region.access.allows(Access::READ), write: region.access.allows(Access::WRITE) };
             self.lent.extend(self.links.pin(conn.route.kind, region.memory, purpose).map(|lent| (key, lent)));
         }
         let lent = direct.zip(self.lent.get(&key)).map(|(region, (_, window))| (region.access.0.into(), *window));
@@ -144,7 +149,8 @@ impl<L: Links> Engine<L> {
     pub fn revoke(&mut self, key: u64) -> bool {
         let lent = self.lent.remove(&key).is_some();
         if lent {
-            let holders: Vec<_> = self.conns.iter().filter(|(_, conn)| conn.has_lent).map(|(_, conn)| conn.peer).collect();
+            let holders: Vec<_> =
+                self.conns.iter().filter(|(_, conn)| conn.has_lent).map(|(_, conn)| conn.peer).collect();
             holders.into_iter().for_each(|id| self.reply(id, Frame::Revoke { key }));
             self.catch_up();
         }

@@ -43,7 +43,9 @@ impl<L: Links> Engine<L> {
         {
             match timer {
                 Timer::Conn(number) => match self.conns.get(number as usize).filter(|conn| conn.deadline <= now) {
-                    Some(conn) if matches!(conn.state, State::Dialling | State::Probing) => self.on_dial_overdue(number),
+                    Some(conn) if matches!(conn.state, State::Dialling | State::Probing) => {
+                        self.on_dial_overdue(number)
+                    }
                     Some(_) => self.disconnect(number),
                     None => {}
                 },
@@ -109,7 +111,8 @@ impl<L: Links> Engine<L> {
         let gone = |peer: &Peer| (peer.dead.is_some() || peer.name.is_bare()) && peer.conn == NO_CONN;
         if unwanted.iter().any(|id| gone(self.peer(*id))) {
             let stored = self.inboxes.iter_mut().flat_map(|inbox| inbox.unexpected.iter_mut());
-            let mut named: HashSet<PeerId> = stored.chain(self.claimed.values_mut()).map(|message| message.source).collect();
+            let mut named: HashSet<PeerId> =
+                stored.chain(self.claimed.values_mut()).map(|message| message.source).collect();
             named.extend(self.completions.iter().map(|completion| completion.source));
             named.extend(awaited);
             unwanted.retain(|id| {

@@ -73,7 +73,9 @@ impl Chains {
     #[inline]
     pub fn remove(&mut self, id: u32, rings: &mut Rings, key_of: impl Fn(u32) -> Key) {
         let key = key_of(id);
-        let Ok(mut oldest) = self.0.find_entry(hash(key), |other| *other == id || key_of(*other) == key) else { return };
+        let Ok(mut oldest) = self.0.find_entry(hash(key), |other| *other == id || key_of(*other) == key) else {
+            return;
+        };
         match rings.unlink(id, *oldest.get()) {
             Some(next) => *oldest.get_mut() = next,
             None => _ = oldest.remove(),

@@ -64,9 +64,10 @@ impl Posted {
 
     fn search(&mut self, tag: u64, source: PeerId) -> Option<Receive> {
         let stand_in = |multi: &Receive| Receive { buffers: Buffers::EMPTY, ..*multi };
-        let firsts = self.classes.iter().filter_map(|(class, chains)| {
-            chains.oldest(class.key(tag, source), keys(&self.indexed, *class))
-        });
+        let firsts = self
+            .classes
+            .iter()
+            .filter_map(|(class, chains)| chains.oldest(class.key(tag, source), keys(&self.indexed, *class)));
         if let Some(id) = firsts.min_by_key(|id| self.indexed[*id as usize].0) {
             let receive = &self.indexed[id as usize].1;
             return Some(if receive.multi.is_some() { stand_in(receive) } else { self.unindex(id) });
