@@ -98,7 +98,11 @@ entry! {
         if attr.type_ == FI_AV_UNSPEC {
             attr.type_ = FI_AV_TABLE;
         }
-        let table = Table::new(attr.rx_ctx_bits as u32, name.as_deref(), attr.flags & FI_READ != 0)?;
+        let mut table = Table::new(attr.rx_ctx_bits as u32, name.as_deref(), attr.flags & FI_READ != 0)?;
+        if name.is_some() {
+            table.addresses = (0..attr.count.clamp(1024, 1 << 24) as u64).collect();
+            attr.map_addr = table.addresses.as_mut_ptr().cast();
+        }
         let handle = domain::add(domain, |state| Ok(state.tables.insert(table)))?;
         This::publish(out, fid_av { fid: header(FI_CLASS_AV, context, &FID_OPS), ops: crate::ffi::table(&OPS).cast() }, handle)
     }

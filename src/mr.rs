@@ -34,10 +34,8 @@ fn create(domain: Arg<fid>, attr: fi_mr_attr, parts: &[iovec], flags: u64, out: 
     require!(parts.len() <= 1 && attr.offset == 0, libc::EINVAL, "a region is one buffer, and its offset must be 0");
     let memory =
         parts.first().map_or(Ok(weft_rdm::Span::EMPTY), |part| domain.inner(part.iov_base).buffer(part.iov_len))?;
-    let access = Access(
-        u8::from(attr.access & FI_REMOTE_READ != 0) * Access::READ.0
-            | u8::from(attr.access & FI_REMOTE_WRITE != 0) * Access::WRITE.0,
-    );
+    let when = |flag: u64, access: Access| if attr.access & flag != 0 { access.0 } else { 0 };
+    let access = Access(when(FI_REMOTE_READ, Access::READ) | when(FI_REMOTE_WRITE, Access::WRITE));
     let traits = &domain::of(domain).domain.traits;
     let handle = domain::add(domain, |state| {
         let mut key = attr.requested_key;

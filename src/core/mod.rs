@@ -30,6 +30,10 @@ use crate::address::Format;
 use crate::error::{Errno, Result};
 use crate::fabric::Fabric;
 
+/// Provider keys count up from here and are never reused. Programs that register in the same order on every
+/// rank rely on getting the same keys.
+const FIRST_KEY: u64 = 0x7765_6674 << 32;
+
 /// What is fixed when a domain is opened.
 pub struct Traits {
     pub fabric: Arc<Fabric>,
@@ -95,7 +99,7 @@ impl Domain {
             cntrs: Slab::new(),
             regions: Regions::default(),
             region_counters: HashMap::new(),
-            next_key: weft_os::random()? >> 1,
+            next_key: FIRST_KEY,
             collectives: Default::default(),
             groups: Default::default(),
             eq: None,

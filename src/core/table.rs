@@ -38,6 +38,8 @@ pub struct Table {
     /// How many of an address's top bits select a receive context.
     pub context_bits: u32,
     pub binds: usize,
+    /// What a named table's `map_addr` points to: the address of each entry, which is its index.
+    pub addresses: Box<[u64]>,
 }
 
 fn hash(name: &Name) -> u64 {

@@ -135,7 +135,12 @@ impl Domain {
 
     pub fn close_node(&self, index: usize) -> Result {
         self.linger(index, |step| self.with(|state| Ok(step(state))).unwrap_or(true));
-        self.with(|state| Ok(state.nodes.contains(index).then(|| state.remove_node(index, false))).map(drop))
+        self.with(|state| {
+            if state.nodes.contains(index) {
+                state.remove_node(index, false);
+            }
+            Ok(())
+        })
     }
 
     /// At exit. Other threads may be inside calls, so the nodes are left in place.
