@@ -1,0 +1,57 @@
+//! Files, folders and standard input, as numbered lines of bounded length.
+
+use std::fs::File;
+use std::io::{BufRead, BufReader, Read};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+
+const PACKED: [(&[u8], &str); 3] = [(b"\xfd7zXZ", "xzcat"), (b"\x1f\x8b", "zcat"), (b"\x28\xb5\x2f\xfd", "zstdcat")];
+
+/// `-` is standard input.
+pub fn open(path: &Path) -> Result<Box<dyn BufRead>> {
+    if path == Path::new("-") {
+        return Ok(Box::new(std::io::stdin().lock()));
+    }
+    Ok(Box::new(BufReader::new(File::open(path).with_context(|| format!("cannot open {}", path.display()))?)))
+}
+
+pub fn name(path: &Path) -> String {
+    if path == Path::new("-") { "standard input".into() } else { path.display().to_string() }
+}
+
+/// The folder's files with this extension, by name. `setting` is what fills such a folder.
+pub fn files(folder: &Path, extension: &str, setting: &str) -> Result<Vec<PathBuf>> {
+    let list = || folder.read_dir()?.map(|entry| Ok(entry?.path())).collect::<std::io::Result<Vec<_>>>();
+    let mut files = list().with_context(|| format!("cannot read {}", folder.display()))?;
+    files.retain(|file| file.extension().is_some_and(|found| found == extension));
+    files.sort();
+    if files.is_empty() {
+        bail!("{} has no .{extension} files; run the job with {setting} set to this folder", folder.display());
+    }
+    Ok(files)
+}
+
+/// Calls `take` with each trimmed line, and whether it ends in a line feed. Errors gain the line's number.
+pub fn lines(mut input: impl BufRead, longest: usize, mut take: impl FnMut(&str, bool) -> Result<()>) -> Result<()> {
+    let start = input.fill_buf()?;
+    if let Some((_, tool)) = PACKED.iter().find(|(magic, _)| start.starts_with(magic)) {
+        bail!("it is compressed; pipe it through {tool}, and give - in place of the file");
+    } else if start.starts_with(b"\xff\xfe") || start.starts_with(b"\xfe\xff") {
+        bail!("it is UTF-16; convert it with iconv -f UTF-16 -t UTF-8");
+    }
+    let mut line = Vec::new();
+    for number in 1u64.. {
+        line.clear();
+        if input.by_ref().take(longest as u64 + 1).read_until(b'\n', &mut line)? == 0 {
+            break;
+        }
+        let whole = line.ends_with(b"\n");
+        if !whole && line.len() > longest {
+            bail!("line {number} is longer than the limit of {longest} bytes; lines must end in LF or CRLF");
+        }
+        take(String::from_utf8_lossy(&line).trim_start_matches('\u{feff}').trim(), whole)
+            .with_context(|| format!("line {number}"))?;
+    }
+    Ok(())
+}

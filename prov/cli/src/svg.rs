@@ -1,0 +1,76 @@
+//! The command's pictures. They hold numbers and fixed words only, so nothing in them needs escaping.
+
+use std::path::Path;
+
+use anyhow::{Context, Result};
+
+use crate::summary::Summary;
+use crate::text::size;
+
+/// A larger job has several processes to a row.
+const MOST_ROWS: usize = 128;
+const BLUE: &str = "#14509b";
+
+pub fn save(path: &Path, picture: &str) -> Result<()> {
+    std::fs::write(path, picture).with_context(|| format!("cannot write {}", path.display()))
+}
+
+fn text(x: f64, y: f64, anchor: &str, words: &str) -> String {
+    format!("<text x='{x:.1}' y='{y:.1}' text-anchor='{anchor}'>{words}</text>\n")
+}
+
+fn document(width: u32, height: u32, title: &str, body: &str) -> String {
+    format!(
+        "<svg xmlns='http://www.w3.org/2000/svg' viewBox='0 0 {width} {height}' width='{width}' height='{height}' \
+         font-family='sans-serif' font-size='12'>\n<title>{title}</title>\n<rect width='100%' height='100%' fill='white'/>\n\
+         <text x='{}' y='26' text-anchor='middle' font-size='16'>{title}</text>\n{body}</svg>\n",
+        width / 2
+    )
+}
+
+/// Bytes from each process to each other, shaded on a logarithmic scale.
+pub fn matrix(all: &Summary) -> String {
+    let (left, top, side) = (100.0, 50.0, 512.0);
+    let group = all.processes.len().div_ceil(MOST_ROWS).max(1);
+    let rows = all.processes.len().div_ceil(group);
+    let mut cells = vec![0u64; rows * rows];
+    for (flow, to) in all.flows.iter().filter_map(|flow| Some((flow, flow.to?))) {
+        let cell = &mut cells[flow.from / group * rows + to / group];
+        *cell = cell.saturating_add(flow.bytes_sent);
+    }
+    let filled = || cells.iter().copied().enumerate().filter(|(_, bytes)| *bytes > 0);
+    let least = filled().map(|(_, bytes)| bytes).min().unwrap_or(0);
+    let most = filled().map(|(_, bytes)| bytes).max().unwrap_or(0);
+    let shade =
+        |bytes: u64| 1.0 - 0.85 * (most as f64 / bytes as f64).ln() / (most as f64 / least as f64).ln().max(1.0);
+    let (step, label) = (side / rows as f64, |row: usize| all.processes[row * group].label());
+
+    let mut body = format!("<rect x='{left}' y='{top}' width='{side}' height='{side}' fill='none' stroke='#999'/>\n");
+    for (at, bytes) in filled() {
+        let (from, to) = (at / rows, at % rows);
+        let (x, y) = (left + to as f64 * step, top + from as f64 * step);
+        body += &format!(
+            "<rect x='{x:.2}' y='{y:.2}' width='{step:.2}' height='{step:.2}' fill='{BLUE}' fill-opacity='{:.2}'>\
+             <title>{} to {}: {}</title></rect>\n",
+            shade(bytes),
+            label(from),
+            label(to),
+            size(bytes)
+        );
+    }
+    for row in (0..rows).step_by(rows.div_ceil(8).max(1)) {
+        let middle = (row as f64 + 0.5) * step;
+        body += &text(left - 6.0, top + middle + 4.0, "end", &label(row));
+        body += &text(left + middle, top + side + 18.0, "middle", &label(row));
+    }
+    for (x, bytes) in [(left, least), (left + 110.0, most)].into_iter().filter(|_| most > 0) {
+        body += &format!(
+            "<rect x='{x}' y='594' width='16' height='16' fill='{BLUE}' fill-opacity='{:.2}'/>\n",
+            shade(bytes)
+        );
+        body += &text(x + 22.0, 607.0, "start", &size(bytes));
+    }
+    let grouping = if group > 1 { format!(", {group} processes to a row") } else { String::new() };
+    body += &text(left + side, 607.0, "end", &format!("logarithmic scale{grouping}"));
+    document(660, 630, "Bytes sent, from each row to each column", &body)
+}
