@@ -1,0 +1,75 @@
+//! What the simulated device can do, how long it takes, and how it misbehaves.
+
+use weft_rdm::Time;
+use weft_rdm::link::RING_SLACK;
+
+pub const MICROSECOND: Time = 1000;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Profile {
+    /// The least time that a packet takes.
+    pub latency: Time,
+    /// The most that chance adds to a packet's time, and to the time before an endpoint notices it.
+    pub jitter: Time,
+    /// The least time that a request, an answer or the news of a close takes.
+    pub control_latency: Time,
+    pub ring: u32,
+    /// At least as long as the longest frame that will be sent.
+    pub slack: usize,
+    /// The two ends use one ring per direction, which halves the memory and saves the copy.
+    pub shared_rings: bool,
+    /// Unacknowledged writes. If not 0, a note that finds none of `2 * window + 2` receives is fatal.
+    pub window: u8,
+    pub eager: u32,
+    /// The longest direct transfer, if the device has them.
+    pub chunk: Option<usize>,
+    /// The longest datagram, if the device has them.
+    pub datagram: Option<usize>,
+    /// How many datagrams wait for an endpoint before further ones are dropped.
+    pub datagram_queue: usize,
+    /// The chances that a datagram is lost, arrives twice, and is overtaken.
+    pub loss: f32,
+    pub duplication: f32,
+    pub reordering: f32,
+    /// The chance that the send queue is full.
+    pub refusal: f32,
+    /// The chance that memory cannot be pinned.
+    pub pin_failure: f32,
+}
+
+impl Profile {
+    /// Reliable connections, direct transfers and datagrams.
+    pub const ROCE: Profile = Profile {
+        latency: 2 * MICROSECOND,
+        jitter: 3 * MICROSECOND,
+        control_latency: 20 * MICROSECOND,
+        ring: 32 << 10,
+        slack: RING_SLACK,
+        shared_rings: false,
+        window: 8,
+        eager: 32 << 10,
+        chunk: Some(16 << 10),
+        datagram: Some(4096),
+        datagram_queue: 256,
+        loss: 0.0,
+        duplication: 0.0,
+        reordering: 0.0,
+        refusal: 0.0,
+        pin_failure: 0.0,
+    };
+
+    /// No datagrams, and few receives.
+    pub const IWARP: Profile = Profile { datagram: None, window: 4, ..Profile::ROCE };
+
+    /// Only a stream of bytes.
+    pub const SOCKET: Profile = Profile { datagram: None, chunk: None, window: 0, ..Profile::ROCE };
+
+    /// As `ROCE`, with small datagrams that are lost, repeated and reordered.
+    pub const LOSSY: Profile =
+        Profile { datagram: Some(1024), loss: 0.05, duplication: 0.05, reordering: 0.05, ..Profile::ROCE };
+
+    /// With rings that hold only frames of up to 120 bytes, so that a large job fits in memory.
+    pub const fn compact(self) -> Profile {
+        Profile { ring: 256, slack: 120, shared_rings: true, chunk: None, ..self }
+    }
+}
