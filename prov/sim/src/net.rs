@@ -16,6 +16,8 @@ use crate::memory::{Block, Pins};
 pub const ROUTE: Route = Route { kind: Kind::Verbs, rail: 0 };
 pub const DIALLER: usize = 0;
 pub const ACCEPTOR: usize = 1;
+/// How long a device repeats a handshake that is being lost before it gives up.
+const HANDSHAKE_TIME: Time = 3 * SECOND;
 
 /// One end of a wire. The serial tells the wire from a later one in the same slot.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -91,10 +93,16 @@ pub enum Packet {
     Accept(Box<Answer>),
     Reject(Box<Answer>),
     Refuse,
+    /// What comes back from a host that is cut off.
+    Silence,
     Close,
     Break,
     Check,
-    Note { at: usize, bytes: Vec<u8>, note: Note },
+    Note {
+        at: usize,
+        bytes: Vec<u8>,
+        note: Note,
+    },
     Transfer(Box<Movement>),
     Transferred(Box<Movement>),
 }
@@ -259,7 +267,7 @@ impl Net {
                 Control::Request(Request { route: ROUTE, id: to.wire }, greeting)
             }
             Packet::Request(_) => {
-                self.retire(to, Packet::Refuse);
+                self.retire(to, if reachable { Packet::Refuse } else { Packet::Silence });
                 return None;
             }
             Packet::Check | Packet::Note { .. } | Packet::Transfer(_) | Packet::Transferred(_) => {
@@ -276,13 +284,18 @@ impl Net {
                 return Some(node);
             }
             Packet::Break => Control::Failed(conn, Failure::Silent),
-            _ if !reachable || broken => return None,
+            _ if !reachable || broken || matches!(packet, Packet::Silence) => {
+                if phase == Phase::Waiting {
+                    self.schedule(self.now + HANDSHAKE_TIME, Happening::Packet(to, Packet::Break));
+                }
+                return None;
+            }
             Packet::Accept(answer) => {
                 self.end(to).phase = Phase::Up;
                 Control::Accepted(conn, *answer, self.wires[to.wire as usize].rings(side, &self.profile))
             }
             Packet::Reject(answer) => Control::Rejected(conn, *answer),
-            Packet::Refuse => Control::Failed(conn, Failure::Refused),
+            Packet::Refuse | Packet::Silence => Control::Failed(conn, Failure::Refused),
             Packet::Close => Control::Closed(conn),
         };
         self.ports[node].controls.push_back(control);

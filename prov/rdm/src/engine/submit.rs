@@ -86,7 +86,11 @@ impl<L: Links> Engine<L> {
 
         let (len, connected) = (buffers.len(), self.is_connected(id));
         self.stats.events.cache_misses += u64::from(!connected);
-        let peer = self.peer_mut(id);
+        let peer = &mut self.peers[id.0 as usize];
+        if let Some(conn) = self.conns.get_mut(peer.conn as usize) {
+            // No message may overtake this operation while it waits for the pump.
+            conn.clear = false;
+        }
         peer.bytes_sent += if matches!(action, Action::Read { .. }) { 0 } else { len as u64 };
         let (stamp, bare) = (peer.usage.stamp, peer.name.is_bare());
         let work = peer.work();
