@@ -1,10 +1,19 @@
 //! The parts of the `weft` command. `docs/command.md` describes them and the formats that they read.
 
+pub mod child;
+pub mod doctor;
+pub mod fabric;
 pub mod input;
 pub mod live;
+pub mod manual;
+pub mod mpi;
+pub mod ping;
+pub mod probe;
+pub mod replay;
 pub mod reports;
 pub mod stats;
 pub mod summary;
 pub mod svg;
 pub mod text;
 pub mod top;
+pub mod trace;

@@ -4,28 +4,49 @@ use std::io::ErrorKind;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
-use weft_cli::{stats, text, top};
+use weft_cli::{doctor, manual, ping, probe, replay, stats, text, top};
 
 /// Checks a host for the weft libfabric provider, and explains a job's traffic.
 #[derive(Parser)]
 #[command(name = "weft", version)]
 enum Command {
+    Doctor(doctor::Args),
     Top(top::Args),
     Stats(stats::Args),
+    Replay(replay::Args),
+    Ping(ping::Args),
     /// Print the script that completes weft's arguments in a shell
     Completions {
         /// The shell
         shell: clap_complete::Shell,
     },
+    /// Print a manual page, for scripts/install
+    #[command(hide = true)]
+    Manual {
+        page: manual::Page,
+    },
+    /// Test one link, for doctor and ping
+    #[command(hide = true)]
+    Probe {
+        role: probe::Role,
+    },
 }
 
+/// Returns whether what was checked has passed.
 fn run(command: Command) -> anyhow::Result<bool> {
     match command {
+        Command::Doctor(args) => return doctor::run(&args),
+        Command::Ping(args) => return ping::run(&args),
+        Command::Replay(args) => replay::run(&args)?,
+        Command::Probe { role } => probe::run(role)?,
+        Command::Manual { page } => text::print(&manual::render(page, Command::command()))?,
         Command::Top(args) => top::run(&args)?,
         Command::Stats(args) => stats::run(&args)?,
         Command::Completions { shell } => {
-            let mut script = Vec::new();
-            clap_complete::generate(shell, &mut Command::command(), "weft", &mut script);
+            let (all, mut script) = (Command::command(), Vec::new());
+            let public = all.get_subcommands().filter(|part| !part.is_hide_set()).cloned();
+            let mut public = clap::Command::new("weft").version(env!("CARGO_PKG_VERSION")).subcommands(public);
+            clap_complete::generate(shell, &mut public, "weft", &mut script);
             text::print(&String::from_utf8(script)?)?
         }
     }

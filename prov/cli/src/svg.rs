@@ -74,3 +74,23 @@ pub fn matrix(all: &Summary) -> String {
     body += &text(left + side, 607.0, "end", &format!("logarithmic scale{grouping}"));
     document(660, 630, "Bytes sent, from each row to each column", &body)
 }
+
+/// One bar chart for each titled series, whose points are a height and its label. `best` stands out.
+pub fn sweep(caps: &[usize], best: Option<usize>, panels: &[(&'static str, Vec<(f64, String)>)]) -> String {
+    let width = (caps.len() as u32 * 64 + 60).max(560);
+    let (step, mut body) = (f64::from(width - 60) / caps.len() as f64, String::new());
+    for (index, (title, points)) in panels.iter().enumerate() {
+        let base = 200.0 + 190.0 * index as f64;
+        let most = points.iter().fold(f64::MIN_POSITIVE, |most, (value, _)| most.max(*value));
+        body += &(text(30.0, base - 140.0, "start", title) + &text(30.0, base + 16.0, "end", "cap"));
+        body += &format!("<path d='M30 {base}H{}' stroke='#999'/>\n", width - 30);
+        for (at, (cap, (value, label))) in caps.iter().zip(points).enumerate() {
+            let (middle, height) = (30.0 + (at as f64 + 0.5) * step, 115.0 * value / most);
+            let (x, y, colour) = (middle - 20.0, base - height, if best == Some(*cap) { "#d9730d" } else { BLUE });
+            body += &format!("<rect x='{x:.1}' y='{y:.1}' width='40' height='{height:.1}' fill='{colour}'/>\n");
+            body += &(text(middle, y - 4.0, "middle", label) + &text(middle, base + 16.0, "middle", &cap.to_string()));
+        }
+    }
+    let advice = best.map(|cap| format!(" (recommended: {cap})")).unwrap_or_default();
+    document(width, 45 + 190 * panels.len() as u32, &format!("What each cap costs{advice}"), &body)
+}

@@ -1,0 +1,215 @@
+//! `weft ping`: latency, bandwidth and connection time between two hosts.
+//!
+//! For each link and rail, the client makes one TCP connection and says which it wants. Both ends then hand that
+//! socket to a [`probe`], and the two probes swap their addresses over it.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
+use std::os::fd::OwnedFd;
+use std::path::Path;
+
+use anyhow::{Context, Error, Result, anyhow};
+use serde::{Deserialize, Serialize};
+use weft_os::Interface;
+use weft_rdm::link::Kind;
+use weft_settings::Settings;
+use weft_verbs::Host;
+
+use crate::fabric::Libfabric;
+use crate::probe::{self, Figures, PATIENCE, Role, hear, tell};
+use crate::text::{print, print_json, printable, size, table};
+
+/// Measure latency, bandwidth and connection time to another host, per link and rail
+#[derive(clap::Args)]
+pub struct Args {
+    /// The host on which weft ping --listen runs
+    #[arg(required_unless_present = "listen")]
+    host: Option<String>,
+    /// Answer one weft ping and exit; with HOST, listen on that address only
+    #[arg(long)]
+    listen: bool,
+    /// The TCP port on which the two ends meet
+    #[arg(long, default_value_t = 18520, value_parser = clap::value_parser!(u16).range(1..))]
+    port: u16,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+enum Request {
+    Shm,
+    /// The client's rail.
+    Verbs {
+        index: usize,
+        address: IpAddr,
+    },
+    Tcp,
+    Done,
+}
+
+#[derive(Serialize)]
+struct Line {
+    link: &'static str,
+    /// The device and port, or tcp's address.
+    rail: String,
+    #[serde(flatten)]
+    figures: Option<Figures>,
+    error: Option<String>,
+}
+
+struct End<'a> {
+    folder: &'a Path,
+    settings: Settings,
+    /// Each one's `DEVICE:PORT`, or why there are none.
+    rails: Result<Vec<(String, Interface)>, String>,
+}
+
+impl End<'_> {
+    /// The link, the rail and the settings that confine a probe to them.
+    fn path(&self, request: Request, local: IpAddr) -> (Kind, Result<Option<(&'static str, String)>>) {
+        match request {
+            Request::Verbs { index, address } => {
+                let rails = self.rails.as_ref().map_err(|cause| anyhow!("{cause}"));
+                // The rail with the same number, unless another is the one in the client's subnet.
+                let rail = rails.map(|rails| {
+                    let same = &rails[index % rails.len()];
+                    [same].into_iter().chain(rails).find(|(_, own)| own.is_near(address)).unwrap_or(same).0.clone()
+                });
+                (Kind::Verbs, rail.map(|rail| Some(("FI_WEFT_DEVICES", rail))))
+            }
+            Request::Tcp if self.settings.iface.is_empty() => {
+                (Kind::Tcp, Ok(Some(("FI_WEFT_IFACE", local.to_string()))))
+            }
+            Request::Tcp => (Kind::Tcp, Ok(Some(("FI_WEFT_IFACE", self.settings.iface.join(","))))),
+            _ => (Kind::Shm, Ok(None)),
+        }
+    }
+
+    fn probe(&self, role: Role, request: Request, socket: TcpStream) -> Result<Line> {
+        let (kind, rail) = self.path(request, socket.local_addr()?.ip().to_canonical());
+        let link = kind.label();
+        let rail = if self.settings.allows(kind) { rail } else { Err(anyhow!("FI_WEFT_LINKS leaves {link} out")) };
+        let name = rail.iter().flatten().map(|(_, name)| name.as_str()).collect();
+        let outcome = match rail {
+            Ok(rail) => {
+                let settings: Vec<_> = rail.into_iter().chain([("FI_WEFT_LINKS", link.into())]).collect();
+                probe::spawn(role, self.folder, &settings, OwnedFd::from(socket).into())
+            }
+            Err(error) => {
+                // Hearing the client out keeps the close from resetting the connection.
+                _ = tell(&socket, &Err::<(), _>(error.to_string())).and_then(|()| hear::<serde_json::Value>(&socket));
+                Err(error)
+            }
+        };
+        let error = outcome.as_ref().err().map(|error| format!("{error:#}"));
+        Ok(Line { link, rail: name, figures: outcome.ok().flatten(), error })
+    }
+
+    fn serve(&self, places: &[SocketAddr]) -> Result<Vec<Line>> {
+        let listener =
+            TcpListener::bind(places).context("cannot listen; choose another --port, or an address of this host")?;
+        eprintln!("weft: listening on {}; run weft ping with this host's name on the other", listener.local_addr()?);
+        let mut lines = Vec::new();
+        loop {
+            let (socket, from) = listener.accept()?;
+            match prepare(&socket).and_then(|()| hear(&socket)) {
+                Ok(Request::Done) => return Ok(lines),
+                Ok(request) => lines.push(self.probe(Role::Echo, request, socket)?),
+                Err(error) => eprintln!("weft: ignoring {from}: {error}"),
+            }
+        }
+    }
+
+    fn measure(&self, places: &[SocketAddr]) -> Result<Vec<Line>> {
+        let connect = |place: &SocketAddr| {
+            TcpStream::connect_timeout(place, PATIENCE).with_context(|| format!("cannot reach {place}"))
+        };
+        let first = places
+            .iter()
+            .fold(Err(anyhow!("the host has no address")), |socket, place| socket.or_else(|_| connect(place)));
+        let mut socket = first.map_err(|error| anyhow!("{error:#}; start weft ping --listen there first"))?;
+        let place = socket.peer_addr()?;
+        let nearby =
+            place.ip().is_loopback() || place.ip() == socket.local_addr()?.ip() || self.settings.shm_dir.is_some();
+
+        let mut requests = Vec::from_iter((nearby && self.settings.allows(Kind::Shm)).then_some(Request::Shm));
+        let rails = self.rails.iter().flatten().enumerate();
+        requests.extend(rails.map(|(index, (_, interface))| Request::Verbs { index, address: interface.ip }));
+        requests.extend(self.settings.allows(Kind::Tcp).then_some(Request::Tcp));
+        let mut lines = Vec::new();
+        for request in requests {
+            prepare(&socket).and_then(|()| tell(&socket, &request))?;
+            lines.push(self.probe(Role::Measure, request, socket)?);
+            socket = connect(&place)?;
+        }
+        tell(&socket, &Request::Done)?;
+        // A host with no RDMA at all is not at fault.
+        let expected = self.settings.links.is_some() || !weft_verbs::sysfs::ports().is_empty();
+        if let Err(cause) = &self.rails
+            && expected
+            && self.settings.allows(Kind::Verbs)
+        {
+            lines.push(Line {
+                link: Kind::Verbs.label(),
+                rail: String::new(),
+                figures: None,
+                error: Some(cause.clone()),
+            });
+        }
+        anyhow::ensure!(!lines.is_empty(), "FI_WEFT_LINKS allows no link that leaves this host; add verbs or tcp");
+        Ok(lines)
+    }
+}
+
+fn prepare(socket: &TcpStream) -> Result<()> {
+    socket.set_read_timeout(Some(2 * PATIENCE))?;
+    Ok(socket.set_nodelay(true)?)
+}
+
+/// Returns whether every path worked.
+pub fn run(args: &Args) -> Result<bool> {
+    let settings = Settings::from_environment().map_err(Error::msg)?;
+    let folder = Libfabric::load()?.plugin_folder().context("the plugin is not found; run weft doctor")?;
+    let host = if settings.allows(Kind::Verbs) { Host::open(settings.verbs.clone()) } else { Err(String::new()) };
+    let rails = host.map(|host| {
+        host.rails.iter().map(|rail| (format!("{}:{}", rail.device, rail.port), rail.interface.clone())).collect()
+    });
+    let places: Vec<SocketAddr> = match &args.host {
+        Some(host) => {
+            let found = (host.trim().trim_matches(['[', ']']), args.port).to_socket_addrs();
+            found
+                .with_context(|| {
+                    format!("cannot resolve {host:?}, which takes a host name or an IP address with no port")
+                })?
+                .collect()
+        }
+        None => vec![(Ipv6Addr::UNSPECIFIED, args.port).into(), (Ipv4Addr::UNSPECIFIED, args.port).into()],
+    };
+    let end = End { folder: &folder, settings, rails };
+    let lines = if args.listen { end.serve(&places)? } else { end.measure(&places)? };
+
+    let row = |line: &Line| {
+        let Figures { connect_us, latency_us, bytes_per_second } = line.figures?;
+        let bandwidth = size(bytes_per_second as u64) + "/s";
+        Some([
+            line.link.into(),
+            line.rail.clone(),
+            format!("{latency_us:.2} us"),
+            bandwidth,
+            format!("{connect_us:.0} us"),
+        ])
+    };
+    let failure =
+        |line: &Line| Some(printable(&format!("{} {} failed: {}", line.link, line.rail, line.error.as_ref()?)) + "\n");
+    let failures: String = lines.iter().filter_map(failure).collect();
+    if args.json {
+        print_json(&serde_json::json!({ "paths": lines }))?;
+    } else if args.listen {
+        print(&format!("answered on {} of {} paths\n{failures}", lines.len() - failures.lines().count(), lines.len()))?;
+    } else {
+        print(
+            &(table(["link", "rail", ">latency", ">bandwidth", ">connect"], lines.iter().filter_map(row)) + &failures),
+        )?;
+    }
+    Ok(failures.is_empty())
+}

@@ -1,0 +1,166 @@
+//! Sends real messages over one link. A process's links are fixed, so each probe is a child: `weft probe ROLE`.
+
+use std::io::{Read, Write};
+use std::net::TcpStream;
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Error, Result, bail, ensure};
+use clap::ValueEnum;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use weft_rdm::Name;
+
+use crate::fabric::{Endpoint, LONGEST, Libfabric, WINDOW};
+
+pub const PATIENCE: Duration = Duration::from_secs(10);
+/// How long latency and bandwidth are each measured.
+const SPAN: Duration = Duration::from_millis(500);
+const LONGEST_NOTE: usize = 4096;
+const LAST: u64 = u64::MAX;
+
+/// Both ends of a ping have a socket to the other as standard input.
+#[derive(Clone, Copy, Debug, ValueEnum)]
+pub enum Role {
+    Measure,
+    Echo,
+    /// Both ends, briefly, in one process.
+    Both,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Figures {
+    /// The first round trip, less a warm one.
+    pub connect_us: f64,
+    /// Half of the median round trip of 8 bytes.
+    pub latency_us: f64,
+    pub bytes_per_second: f64,
+}
+
+/// Runs a probe with these `FI_WEFT_*` settings. The plugin's own complaints become part of the error.
+pub fn spawn(role: Role, folder: &Path, settings: &[(&str, String)], input: Stdio) -> Result<Option<Figures>> {
+    let mut command = Command::new(std::env::current_exe()?);
+    command.args(["probe", &format!("{role:?}").to_lowercase()]).stdin(input).envs(settings.iter().cloned());
+    command.env("FI_PROVIDER", "weft").env("FI_PROVIDER_PATH", folder).env("FI_WEFT_DATAGRAMS", "0");
+    let output = crate::child::output(command.env_remove("FI_WEFT_TRACE").env_remove("FI_WEFT_STATS"), 4 * PATIENCE)?;
+    if !output.status.success() {
+        let said = String::from_utf8_lossy(&output.stderr);
+        let causes: Vec<_> = said.lines().filter_map(|line| line.strip_prefix("weft: ")).collect();
+        bail!(if causes.is_empty() { format!("the test ended with {}", output.status) } else { causes.join("; ") });
+    }
+    Ok(serde_json::from_slice(&output.stdout)?)
+}
+
+pub fn tell(mut socket: impl Write, note: &impl Serialize) -> Result<()> {
+    Ok(socket.write_all((serde_json::to_string(note)? + "\n").as_bytes())?)
+}
+
+/// Reads one line and no further, since another process may read the next.
+pub fn hear<T: DeserializeOwned>(mut socket: impl Read) -> Result<T> {
+    let (mut line, mut byte) = (Vec::new(), [0]);
+    while byte != *b"\n" && line.len() < LONGEST_NOTE {
+        socket.read_exact(&mut byte).context("the other end has gone or is silent; see what it printed")?;
+        line.extend(byte);
+    }
+    serde_json::from_slice(&line).ok().context("the other end is not weft ping, or is from another release")
+}
+
+/// Opens an endpoint and swaps addresses, or the reasons for having none.
+fn meet(mut socket: impl Read + Write) -> Result<Endpoint> {
+    let opened = Libfabric::load().and_then(|libfabric| Endpoint::open(&libfabric));
+    let opened = opened.and_then(|endpoint| Ok((endpoint.name()?, endpoint)));
+    let told = tell(&mut socket, &opened.as_ref().map(|(name, _)| name).map_err(|error| format!("{error:#}")));
+    let (_, mut endpoint) = opened?;
+    let theirs = hear::<Result<Vec<u8>, String>>(socket)?.map_err(Error::msg).context("at the other end")?;
+    endpoint.set_peer(&Name::parse(&theirs).map_err(Error::msg).context("the other end's address is unusable")?)?;
+    told.map(|()| endpoint)
+}
+
+fn receive(endpoint: &mut Endpoint) -> Result<u64> {
+    let start = Instant::now();
+    loop {
+        for _ in 0..64 {
+            if let Some(word) = endpoint.poll()? {
+                return Ok(word);
+            }
+        }
+        ensure!(
+            start.elapsed() < PATIENCE,
+            "nothing arrived in {} seconds; check routes, firewalls and FI_WEFT_JOB_KEY",
+            PATIENCE.as_secs()
+        );
+        // The other end may need this core.
+        std::thread::yield_now();
+    }
+}
+
+fn echo(mut socket: impl Read + Write) -> Result<()> {
+    let (mut endpoint, mut word) = (meet(&mut socket)?, 0);
+    while word != LAST {
+        word = receive(&mut endpoint)?;
+        endpoint.send_word(word)?;
+    }
+    hear(socket)
+}
+
+fn round_trip(endpoint: &mut Endpoint, word: u64) -> Result<Duration> {
+    let start = Instant::now();
+    endpoint.send_word(word)?;
+    ensure!(receive(endpoint)? == word, "a short message came back changed");
+    Ok(start.elapsed())
+}
+
+/// Streams long messages for `span`, or one window of them if that takes longer, and returns bytes per second.
+fn stream(endpoint: &mut Endpoint, span: Duration) -> Result<f64> {
+    let (start, mut sent, mut answered) = (Instant::now(), 0, 0);
+    while answered < sent || sent == 0 {
+        while sent < answered + WINDOW && (sent < WINDOW || start.elapsed() < span) {
+            endpoint.send_longest()?;
+            sent += 1;
+        }
+        ensure!(receive(endpoint)?.to_le_bytes() == [Endpoint::FILL; 8], "a long message arrived changed");
+        answered += 1;
+    }
+    Ok((sent * LONGEST) as f64 / start.elapsed().as_secs_f64())
+}
+
+fn measure(mut socket: impl Read + Write, span: Duration) -> Result<Figures> {
+    let mut endpoint = meet(&mut socket)?;
+    let first = round_trip(&mut endpoint, 0)?;
+    let (start, mut trips) = (Instant::now(), Vec::new());
+    while trips.len() < 3 || start.elapsed() < span {
+        trips.push(round_trip(&mut endpoint, trips.len() as u64 + 1)?);
+    }
+    trips.sort();
+    let median = trips[trips.len() / 2];
+    // The first window pays for faulting in and registering the buffers.
+    let cold = stream(&mut endpoint, Duration::ZERO)?;
+    let bytes_per_second = if span.is_zero() { cold } else { stream(&mut endpoint, span)? };
+    round_trip(&mut endpoint, LAST)?;
+    tell(socket, &())?;
+    let microseconds = |time: Duration| time.as_nanos() as f64 / 1e3;
+    Ok(Figures {
+        connect_us: microseconds(first.saturating_sub(median)),
+        latency_us: microseconds(median) / 2.0,
+        bytes_per_second,
+    })
+}
+
+pub fn run(role: Role) -> Result<()> {
+    let input = || std::io::stdin().as_fd().try_clone_to_owned().map(TcpStream::from);
+    let figures = match role {
+        Role::Measure => Some(measure(input()?, SPAN)?),
+        Role::Echo => echo(input()?).map(|()| None)?,
+        Role::Both => {
+            let (near, far) = UnixStream::pair()?;
+            let other = std::thread::spawn(|| echo(far));
+            let figures = measure(near, Duration::ZERO);
+            let echoed = other.join().ok().context("the receiving thread panicked")?;
+            Some(figures.and_then(|figures| echoed.map(|()| figures))?)
+        }
+    };
+    Ok(crate::text::print_json(&figures)?)
+}

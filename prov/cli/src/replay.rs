@@ -1,0 +1,172 @@
+//! `weft replay`: what a cap would cost a recorded job.
+
+use std::io::IsTerminal;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use anyhow::{Error, Result};
+use hashbrown::HashSet;
+use serde::Serialize;
+use weft_rdm::Policy;
+use weft_sim::replay::{Options, Outcome};
+
+use crate::svg;
+use crate::text::{percent, plural, print, print_json, size, table};
+use crate::trace::{MOST_ENDPOINTS, Trace};
+
+/// The datagram buffers of a process whose port has the largest MTU.
+const POOL_BYTES: u64 = 320 * 4160;
+/// The recommended cap opens at most this many connections per pair,
+const ENOUGH_OPENED: f64 = 1.1;
+/// and its datagram share of the bytes is at most this much above the largest cap's.
+const ENOUGH_SHARE: f64 = 0.05;
+
+/// Run a trace through the real engine in the simulator, to find the cap that a job needs
+#[derive(clap::Args)]
+#[command(after_help = "Limits: ranks from 0 to 65535, and 4096 bytes to a line.")]
+pub struct Args {
+    /// An FI_WEFT_TRACE folder, a text file of "src dst bytes" lines, or - for standard input
+    trace: PathBuf,
+    /// The cap on each process's connections (default: try the powers of two and recommend one)
+    #[arg(long, value_name = "K", value_parser = |text: &str| weft_settings::count(text, 1..=MOST_ENDPOINTS))]
+    max_conns: Option<usize>,
+    /// How a connection is picked for eviction when there are no datagrams: lru or lru-m
+    #[arg(long, value_name = "P", default_value_t)]
+    policy: Policy,
+    /// Model the pure connection cache, as with FI_WEFT_DATAGRAMS=0
+    #[arg(long)]
+    no_datagrams: bool,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+    /// Also draw connections and pinned memory against the cap, as SVG
+    #[arg(long, value_name = "FILE")]
+    plot: Option<PathBuf>,
+}
+
+#[derive(Serialize)]
+struct Run {
+    max_conns: usize,
+    policy: String,
+    datagrams: bool,
+    endpoints: usize,
+    #[serde(flatten)]
+    outcome: Outcome,
+    /// Connections beyond one for each pair.
+    reconnects: u64,
+    /// Rings and datagram buffers of the process with most connections.
+    pinned_bytes: u64,
+}
+
+fn replay(trace: &Trace, options: Options, shown: &mut Instant) -> Result<Run> {
+    let Options { max_conns, policy, datagrams } = options;
+    let (terminal, mut dirty) = (std::io::stderr().is_terminal(), false);
+    let (pause, end) = if terminal { (Duration::from_millis(500), "\x1b[K\r") } else { (Duration::from_secs(5), "\n") };
+    let outcome = weft_sim::replay::run(&trace.process_of, &trace.messages, options, |done| {
+        if shown.elapsed() >= pause {
+            (*shown, dirty) = (Instant::now(), terminal);
+            eprint!("weft: cap {max_conns}: {done} of {} messages{end}", trace.messages.len());
+        }
+    });
+    if dirty {
+        eprint!("{end}");
+    }
+    let outcome = outcome.map_err(Error::msg)?;
+    Ok(Run {
+        max_conns,
+        policy: policy.to_string(),
+        datagrams,
+        endpoints: trace.process_of.len(),
+        reconnects: outcome.connections_opened.saturating_sub(outcome.pairs),
+        pinned_bytes: outcome.peak_conns * weft_verbs::block_size() as u64 + if datagrams { POOL_BYTES } else { 0 },
+        outcome,
+    })
+}
+
+/// The powers of two, up to the first that holds all the peers of every process.
+fn caps(trace: &Trace) -> Vec<usize> {
+    let between = trace.messages.iter().filter(|message| message.from != message.to);
+    let pairs: HashSet<_> = between.map(|one| [one.from.min(one.to), one.from.max(one.to)]).collect();
+    let mut peers = vec![0usize; trace.process_of.len()];
+    pairs.iter().flatten().for_each(|end| peers[trace.process_of[*end as usize] as usize] += 1);
+    let most = peers.into_iter().fold(1, usize::max).min(MOST_ENDPOINTS);
+    (0..=most.next_power_of_two().ilog2()).map(|power| 1 << power).collect()
+}
+
+fn recommend(runs: &[Run]) -> Option<&Run> {
+    let largest = runs.last()?;
+    let is_enough = |run: &&Run| {
+        run.outcome.connections_opened as f64 <= ENOUGH_OPENED * run.outcome.pairs as f64
+            && run.outcome.datagram_byte_share <= largest.outcome.datagram_byte_share + ENOUGH_SHARE
+    };
+    runs.iter().find(is_enough).or(Some(largest))
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let (trace, mut shown) = (Trace::load(&args.trace)?, Instant::now());
+    let options = |max_conns| Options { max_conns, policy: args.policy, datagrams: !args.no_datagrams };
+    let caps = args.max_conns.map_or_else(|| caps(&trace), |cap| vec![cap]);
+    let runs = caps.into_iter().map(|cap| replay(&trace, options(cap), &mut shown)).collect::<Result<Vec<_>>>()?;
+    let best = recommend(&runs).filter(|_| args.max_conns.is_none());
+    match (args.json, best) {
+        (true, None) => print_json(&runs[0])?,
+        (true, Some(best)) => {
+            print_json(&serde_json::json!({ "recommended_max_conns": best.max_conns, "sweep": runs }))?
+        }
+        (false, _) => print(&describe(&runs, best))?,
+    }
+    args.plot.as_ref().map_or(Ok(()), |path| svg::save(path, &plot(&runs, best)))
+}
+
+fn describe(runs: &[Run], best: Option<&Run>) -> String {
+    let row = |run: &Run| {
+        let Outcome { connections_opened, evictions, datagram_message_share, datagram_byte_share, .. } = run.outcome;
+        let [cap, opened, again, evicted] =
+            [run.max_conns as u64, connections_opened, run.reconnects, evictions].map(|count| count.to_string());
+        [
+            cap,
+            opened,
+            again,
+            evicted,
+            percent(datagram_message_share),
+            percent(datagram_byte_share),
+            size(run.pinned_bytes),
+        ]
+    };
+    let headings = [">cap", ">opened", ">reconnects", ">evicted", ">datagram messages", ">datagram bytes", ">pinned"];
+    let Run { outcome, endpoints, policy, datagrams, .. } = &runs[0];
+    let advice = |best: &Run| {
+        format!(
+            "\nRecommended: FI_WEFT_MAX_CONNS={}, which pins {} per process.\n",
+            best.max_conns,
+            size(best.pinned_bytes)
+        )
+    };
+    format!(
+        "{} ({}), {}, {}; {}\n\n{}{}",
+        plural(outcome.messages as usize, "message", "messages"),
+        size(outcome.bytes),
+        plural(*endpoints, "endpoint", "endpoints"),
+        plural(outcome.pairs as usize, "pair", "pairs"),
+        if *datagrams { "with datagrams".into() } else { format!("no datagrams, policy {policy}") },
+        table(headings, runs.iter().map(row)),
+        best.map(advice).unwrap_or_default()
+    )
+}
+
+fn plot(runs: &[Run], best: Option<&Run>) -> String {
+    let series = |title, value: fn(&Run) -> (f64, String)| (title, runs.iter().map(value).collect());
+    let mut panels = vec![
+        series("Connections opened", |run| {
+            (run.outcome.connections_opened as f64, run.outcome.connections_opened.to_string())
+        }),
+        series("Bytes sent by datagram", |run| {
+            (run.outcome.datagram_byte_share, percent(run.outcome.datagram_byte_share))
+        }),
+        series("Pinned memory per process", |run| (run.pinned_bytes as f64, size(run.pinned_bytes))),
+    ];
+    if !runs[0].datagrams {
+        panels.remove(1);
+    }
+    svg::sweep(&Vec::from_iter(runs.iter().map(|run| run.max_conns)), best.map(|run| run.max_conns), &panels)
+}

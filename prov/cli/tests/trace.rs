@@ -1,0 +1,97 @@
+//! The trace reader.
+
+use std::path::Path;
+
+use weft_cli::trace::{LONGEST_LINE, Trace};
+
+fn messages(trace: &Trace) -> Vec<(u32, u32, u64)> {
+    trace.messages.iter().map(|message| (message.from, message.to, message.bytes)).collect()
+}
+
+fn error(text: impl AsRef<[u8]>) -> String {
+    format!("{:#}", Trace::read(text.as_ref()).err().expect("the trace is bad"))
+}
+
+#[test]
+fn untidy_text_reads_like_clean_text() {
+    for text in [
+        "0 1 8\n1 2 0\n",
+        "\u{feff}# a comment\r\n\r\n0\t1\t8\r\n  1  2  0  # another",
+        "src,dst,bytes\n0, 1, 8\n,,\n1,2,0,\n",
+        "\"Sender\";\"Receiver\";\"Size\"\n\"0\";\"1\";\"8\"\n001;2;0\n",
+        "bytes dst src\n8 1 0\n0 2 1\n",
+        "7 65535 8\n65535 3 0\n",
+    ] {
+        let trace = Trace::read(text.as_bytes()).unwrap();
+        assert_eq!((messages(&trace), trace.process_of), (vec![(0, 1, 8), (1, 2, 0)], vec![0, 1, 2]), "{text:?}");
+    }
+}
+
+#[test]
+fn a_bad_line_is_named() {
+    for (line, cause) in [
+        ("0 1", "2 fields"),
+        ("0 1 8 9", "4 fields"),
+        ("0 -1 8", "destination is \"-1\""),
+        ("0 1 1.5", "size is \"1.5\""),
+        ("0 1 18446744073709551616", "below 2^64"),
+        ("65536 1 8", "limit on ranks is 65535"),
+        ("src dst bytes", "source is \"src\""),
+        (&"0".repeat(LONGEST_LINE + 1), "limit of 4096 bytes"),
+    ] {
+        let error = error(format!("0 1 8\n\n{line}\n"));
+        assert!(error.starts_with("line 3") && error.contains(cause), "{error}");
+    }
+}
+
+#[test]
+fn other_files_are_named_for_what_they_are() {
+    assert!(error(b"\xfd7zXZ\0\0").contains("xzcat"));
+    assert!(error("# nothing\n").contains("no messages"));
+    assert!(error("weft-trace 2 something new\n").contains("format 2, but this weft reads format 1"));
+}
+
+#[test]
+fn recordings_merge_by_time_and_share_processes() {
+    let files = [
+        "weft-trace 1 p a 10.0.0.1:1\n10 c 1\n40 10.0.0.2:1 4\n50 c 12",
+        "weft-trace 1 p b 10.0.0.1:2\n20 absent 2\n",
+        "weft-trace 1 q c 10.0.0.2:1\n30 a 3\n",
+        "",
+    ];
+    let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("recording");
+    std::fs::create_dir_all(&folder).unwrap();
+    for (index, text) in files.iter().enumerate() {
+        std::fs::write(folder.join(format!("{index}.trace")), text).unwrap();
+    }
+    let trace = Trace::load(&folder).unwrap();
+    assert_eq!(messages(&trace), [(0, 1, 1), (2, 3, 2), (1, 0, 3), (0, 1, 4)]);
+    assert_eq!(trace.process_of, [0, 1, 0, 2]);
+}
+
+#[test]
+fn a_format_1_recording_still_reads() {
+    let trace = Trace::load(Path::new("tests/samples/trace-format-1")).unwrap();
+    assert_eq!((trace.messages.len(), trace.process_of.len()), (12, 3));
+    assert!(trace.messages.iter().all(|message| message.bytes == 4));
+}
+
+#[test]
+fn random_bytes_give_a_sound_trace_or_an_error() {
+    let seeds = ["src,dst,bytes\n0,1,8\n2 1 99\n", "weft-trace 1 p a x:1\n1 b 8\nweft-trace 1 q b y:1\n2 x:1 8\n"];
+    let (mut random, mut accepted) = (fastrand::Rng::with_seed(1), 0);
+    for round in 0..50_000 {
+        let mut bytes = seeds[round % 2].as_bytes().to_vec();
+        for _ in 0..1 << random.u8(..7) {
+            let at = random.usize(..bytes.len());
+            bytes[at] = if random.bool() { random.u8(..) } else { bytes[random.usize(..bytes.len())] };
+        }
+        if let Ok(trace) = Trace::read(&bytes[..]) {
+            let count = trace.process_of.len() as u32;
+            assert!(trace.messages.iter().all(|message| message.from.max(message.to) < count), "{bytes:?}");
+            assert!(trace.process_of.iter().all(|process| *process < count), "{bytes:?}");
+            accepted += 1;
+        }
+    }
+    assert!((1000..49_000).contains(&accepted), "{accepted}");
+}
