@@ -1,0 +1,140 @@
+/*
+ * counted WORK SCALE ROUNDS
+ *
+ * Work for callgrind to count, between endpoints of one process. Counting is on for the last ROUNDS only.
+ *   message     post a receive, inject 8 bytes, poll both ends; with SCALE peers connected
+ *   poll        one empty poll, with SCALE peers connected
+ *   posted      one match, with SCALE receives posted and messages arriving in reverse order
+ *   unexpected  one match, with SCALE messages waiting and receives posted in reverse order
+ * It prints how many operations were counted, and how often this thread called the allocator meanwhile.
+ */
+#include "fabric.h"
+
+#include <unistd.h>
+#include <valgrind/callgrind.h>
+
+#define WARM_UP 600
+
+static struct side sender, receiver;
+static struct fi_context2 *contexts;
+static uint64_t word;
+static void *desc;
+static __thread long allocations;
+
+void *__libc_malloc(size_t), *__libc_realloc(void *, size_t);
+
+void *malloc(size_t len)
+{
+	allocations++;
+	return __libc_malloc(len);
+}
+
+void *realloc(void *old, size_t len)
+{
+	allocations++;
+	return __libc_realloc(old, len);
+}
+
+static void post(uint64_t tag)
+{
+	MUST(fi_trecv(receiver.ep, &word, 8, desc, FI_ADDR_UNSPEC, tag, 0, &contexts[tag]));
+}
+
+static void inject(struct side *from, uint64_t tag)
+{
+	long result;
+
+	while ((result = fi_tinject(from->ep, &tag, 8, 0, tag)) == -FI_EAGAIN) {
+		poll_once(from);
+		poll_once(&receiver);
+	}
+	must(result, "fi_tinject");
+}
+
+static void arrive(struct side *from, uint64_t tag)
+{
+	do {
+		poll_once(from);
+		poll_once(&receiver);
+	} while (!receiver.received);
+	receiver.received--;
+	EXPECT(word == tag);
+}
+
+static void message(struct side *from, uint64_t tag)
+{
+	post(tag);
+	inject(from, tag);
+	arrive(from, tag);
+}
+
+static long round_of(char work, long scale)
+{
+	switch (work) {
+	case 'm':
+		message(&sender, 0);
+		return 1;
+	case 'e':
+		poll_once(&receiver);
+		return 1;
+	case 'p':
+		for (long tag = 0; tag < scale; tag++)
+			post(tag);
+		for (long tag = scale; tag--;) {
+			inject(&sender, tag);
+			arrive(&sender, tag);
+		}
+		return scale;
+	default:
+		for (long tag = 0; tag < scale; tag++) {
+			inject(&sender, tag);
+			poll_once(&receiver);
+		}
+		for (long tag = scale; tag--;) {
+			post(tag);
+			arrive(&sender, tag);
+		}
+		return scale;
+	}
+}
+
+int main(int argc, char **argv)
+{
+	EXPECT(argc == 4);
+	long scale = atol(argv[2]), rounds = atol(argv[3]), operations = 0;
+	char work = strcmp(argv[1], "poll") ? argv[1][0] : 'e';
+
+	alarm(900);
+	contexts = calloc(scale + 1, sizeof(*contexts));
+	open_side(&receiver, FI_TAGGED);
+	sender = receiver;
+	open_side(&sender, FI_TAGGED);
+	desc = fi_mr_desc(region(&receiver, &word, 8));
+	insert(&sender, receiver.name);
+	insert(&receiver, sender.name);
+	for (long peer = 2; (work == 'm' || work == 'e') && peer < scale; peer++) {
+		struct side other = receiver;
+
+		open_side(&other, FI_TAGGED);
+		insert(&other, receiver.name);
+		insert(&other, sender.name);
+		message(&other, 0);
+		POST(&other, fi_tinject(other.ep, &word, 8, 1, 0));
+	}
+	for (int i = 0; i < WARM_UP; i++)
+		message(&sender, 0);
+	round_of(work, scale);
+
+	allocations = 0;
+	CALLGRIND_START_INSTRUMENTATION;
+	while (rounds--)
+		operations += round_of(work, scale);
+	CALLGRIND_STOP_INSTRUMENTATION;
+	rounds = allocations;
+	printf("%ld %ld\n", operations, rounds);
+	fflush(stdout);
+	/* Stock shm leaves a file behind otherwise. */
+	fi_close(&sender.ep->fid);
+	fi_close(&receiver.ep->fid);
+	_exit(0);
+}

@@ -1,0 +1,146 @@
+"""Runs the benchmark programs. Each part yields samples: (row, who, value)."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+import socket
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+Sample = tuple[str, str, float]
+Settings = dict[str, str]
+
+PROGRAMS = Path(os.environ["WEFT_BENCH_PROGRAMS"])
+MPICH = os.environ.get("WEFT_BENCH_MPICH")
+PORT = "47611"
+SIZES = [size for bit in range(27) for size in (1 << bit, 3 << bit >> 1) if size <= 64 << 20]
+RXM: Settings = {"FI_PROVIDER": "verbs;ofi_rxm", "FI_UNIVERSE_SIZE": "16"}
+OFI: Settings = {"MPIR_CVAR_CH4_NETMOD": "ofi", "MPIR_CVAR_NOLOCAL": "1"}
+
+
+def weft(link: str) -> Settings:
+    return {"FI_PROVIDER": "weft", "FI_WEFT_LINKS": link}
+
+
+def command(settings: Settings, *words: str | Path) -> list[str]:
+    """A command line that carries its settings, so that it also works through ssh."""
+    libraries = {"LD_LIBRARY_PATH": f"{PROGRAMS}:{MPICH}/lib"} if MPICH else {}
+    everything = {"FI_PROVIDER_PATH": os.environ["FI_PROVIDER_PATH"], **libraries, **settings}
+    return ["env", *(f"{name}={value}" for name, value in everything.items()), *map(str, words)]
+
+
+def run(words: list[str]) -> str:
+    return subprocess.run(words, check=True, text=True, stdout=subprocess.PIPE, timeout=1200).stdout
+
+
+def between(peer: str | None, server: list[str], client: list[str]) -> str:
+    with subprocess.Popen(["ssh", peer, shlex.join(server)] if peer else server, stdout=subprocess.DEVNULL) as other:
+        time.sleep(1.5)
+        try:
+            return run(client)
+        except subprocess.SubprocessError:
+            other.kill()
+            raise
+
+
+def timed(who: str, settings: Settings, works: list[str], peer: str | None = None) -> Iterator[Sample]:
+    program = command(settings, PROGRAMS / "timed")
+    if peer:
+        text = between(peer, [*program, "--listen", PORT, *works], [*program, "--connect", peer, PORT, *works])
+    else:
+        text = run([*program, *works])
+    for line in text.splitlines():
+        work, seconds = line.split()
+        yield work, who, float(seconds)
+
+
+def counted(settings: Settings, work: str, scale: int, rounds: int) -> tuple[float, float]:
+    """Instructions of all threads, and allocations, per operation."""
+    with tempfile.NamedTemporaryFile("r") as profile:
+        tool = ["valgrind", "-q", "--tool=callgrind", "--instr-atstart=no", f"--callgrind-out-file={profile.name}"]
+        text = run(command(settings, *tool, PROGRAMS / "counted", work, str(scale), str(rounds)))
+        operations, allocations = map(int, text.split())
+        totals = re.findall(r"^totals: (\d+)", Path(profile.name).read_text(), re.MULTILINE)
+    return int(totals[0]) / operations, allocations / operations
+
+
+def counts(peers: int) -> Iterator[Sample]:
+    for work, small, large in [("message", 2, peers), ("poll", 2, peers), ("posted", 10, 100_000), ("unexpected", 10, 100_000)]:
+        for who, scale in [("large", large), ("small", small)]:
+            rounds = 100_000 // (scale if small == 10 else 1)
+            instructions, allocations = counted(weft("shm"), work, scale, rounds)
+            yield f"instructions:{work}", who, instructions
+            if (work, who) == ("message", "small"):
+                yield "allocations", "weft", allocations
+
+
+def shm() -> Iterator[Sample]:
+    works = ["match:8", *(f"{work}:{size}" for size in sorted(set(SIZES)) for work in ("latency", "stream"))]
+    yield from timed("weft", weft("shm"), works)
+    yield from timed("shm", {"FI_PROVIDER": "shm"}, works)
+
+
+def tcp() -> Iterator[Sample]:
+    works = ["latency:8", "stream:8", "stream:1048576"]
+    yield from timed("weft", weft("tcp"), works)
+    yield from timed("tcp", {"FI_PROVIDER": "tcp", "FI_TCP_IFACE": "lo"}, works)
+
+
+def mpiexec(settings: Settings, *words: str | Path) -> str:
+    launcher = [f"{MPICH}/bin/mpiexec", "-launcher", "fork", "-hosts", "127.0.0.1", "-iface", "lo", "-bind-to", "hwthread"]
+    return run([*launcher, "-n", "2", *command(settings, *words)])
+
+
+def mpi() -> Iterator[Sample]:
+    paths: dict[str, Settings] = {
+        "weft": weft("shm") | OFI,
+        "ofi shm": {"FI_PROVIDER": "shm"} | OFI,
+        "ucx": {"MPIR_CVAR_CH4_NETMOD": "ucx", "MPIR_CVAR_NOLOCAL": "1", "UCX_TLS": "self,sm"},
+        "built-in": {"MPIR_CVAR_CH4_NETMOD": "ucx", "UCX_TLS": "self,sm"},
+    }
+    for name, size, rounds in [("osu_latency", 8, 100_000), ("osu_mbw_mr", 8, 10_000), ("osu_bw", 1 << 20, 20)]:
+        for who, settings in paths.items():
+            text = mpiexec(settings, PROGRAMS / name, "-m", f"{size}:{size}", "-i", str(rounds))
+            value = float(text.split()[-1])
+            yield f"{name}:{size}", who, {"osu_latency": value / 1e6, "osu_mbw_mr": 1 / value}.get(name, size / value / 1e6)
+
+
+def packets() -> int:
+    """What the RDMA ports have sent: soft-RoCE counts in one place, and NICs in another."""
+    patterns = ["*/ports/*/hw_counters/sent_pkts", "*/ports/*/counters/port_xmit_packets"]
+    return sum(int(file.read_text()) for pattern in patterns for file in Path("/sys/class/infiniband").glob(pattern))
+
+
+def perftest(peer: str | None, name: str, size: int, rounds: int) -> list[float]:
+    words = [name, "-R", "-F", "-p", PORT, "-s", str(size), "-n", str(rounds)]
+    text = between(peer, words, [*words, peer or socket.gethostbyname(socket.gethostname())])
+    return [float(word) for word in re.findall(rf"^ *{size} .*", text, re.MULTILINE)[0].split()]
+
+
+def verbs_counts() -> Iterator[Sample]:
+    for who, settings in [("weft", weft("verbs")), ("rxm", RXM)]:
+        before = packets()
+        instructions, allocations = counted(settings, "message", 2, 3000)
+        yield "instructions", who, instructions
+        yield "allocations", who, allocations
+        # The program also sends 601 messages to warm up.
+        yield "packets", who, (packets() - before) / 3601
+
+
+def verbs(peer: str | None) -> Iterator[Sample]:
+    one_sided = ["put:8", "puts:8", "get:8", "gets:8", "add:8", "adds:8", "put-with-data:8", "put-then-send:8"]
+    works = ["first:8", "stream:8", "latency:8", "few:1048576", *one_sided]
+    for who, settings in [("weft", weft("verbs")), ("rxm", RXM)]:
+        yield from timed(who, settings, works, peer)
+        yield from timed(who, settings, ["collective:0", "collective:64", "late:0", "late:64"], peer)
+        if MPICH and not peer:
+            before = packets()
+            yield "partitioned", who, float(mpiexec(settings | OFI, PROGRAMS / "partitioned"))
+            yield "packets:partitioned", who, packets() - before
+    yield "latency:8", "ib_send_lat", perftest(peer, "ib_send_lat", 8, 1000)[5] / 1e6
+    yield "few:1048576", "ib_read_bw", 1 / perftest(peer, "ib_read_bw", 1 << 20, 16)[3]

@@ -1,0 +1,313 @@
+/*
+ * timed [--listen PORT | --connect HOST PORT] WORK:SIZE...
+ *
+ * Times each piece of work between two processes, and prints "WORK:SIZE SECONDS" per operation.
+ * With neither option it forks its partner. The work is listed in `works` below.
+ */
+#include "fabric.h"
+
+#include <netdb.h>
+#include <sched.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#define WINDOW 64
+#define DEPTH 1000
+/* Every message of a window uses the same buffer, as in the OSU benchmarks. */
+#define LONGEST (64 << 20)
+#define LATE_MICROSECONDS 2000
+
+static struct side me;
+static struct fi_context2 contexts[2][DEPTH];
+static struct card { char name[NAME_LEN]; uint64_t addr, key; } theirs;
+static fi_addr_t peer, group;
+static char *out, *in;
+static void *desc;
+/* How far past `in` results and atomic counters lie. */
+static size_t spare;
+static int partner, leader;
+
+static void swap(const void *mine, void *other, size_t len)
+{
+	EXPECT(write(partner, mine, len) == (ssize_t)len);
+	/* Some providers send nothing unless they are polled. */
+	while (recv(partner, other, 1, MSG_PEEK | MSG_DONTWAIT) < 0)
+		poll_once(&me);
+	EXPECT(recv(partner, other, len, MSG_WAITALL) == (ssize_t)len);
+}
+
+static void expect_one(size_t size, uint64_t tag)
+{
+	POST(&me, fi_trecv(me.ep, in, size, desc, FI_ADDR_UNSPEC, tag, 0, &contexts[0][tag % DEPTH]));
+}
+
+/* Returns how many completions it leaves to wait for. */
+static int send_one(size_t size, uint64_t tag)
+{
+	if (size <= me.info->tx_attr->inject_size) {
+		POST(&me, fi_tinject(me.ep, out, size, peer, tag));
+		return 0;
+	}
+	POST(&me, fi_tsend(me.ep, out, size, desc, peer, tag, &contexts[1][tag % DEPTH]));
+	return 1;
+}
+
+static long latency(size_t size)
+{
+	expect_one(size, 0);
+	if (!leader)
+		await(&me, &me.received, 1);
+	await(&me, &me.done, send_one(size, 0));
+	if (leader)
+		await(&me, &me.received, 1);
+	return 2;
+}
+
+/* The receiver posts `count` receives and says so. The sender then sends, last tag first if `reverse`. */
+static long burst(size_t size, int count, int reverse)
+{
+	int pending = 0;
+
+	if (leader) {
+		expect_one(0, count - 1);
+		await(&me, &me.received, 1);
+		for (int i = 0; i < count; i++)
+			pending += send_one(size, reverse ? count - 1 - i : i);
+		await(&me, &me.done, pending);
+	} else {
+		for (int i = 0; i < count; i++)
+			expect_one(size, i);
+		await(&me, &me.done, send_one(0, count - 1));
+		await(&me, &me.received, count);
+	}
+	return count;
+}
+
+static long stream(size_t size)
+{
+	return burst(size, size <= 1 << 20 ? WINDOW : 2, 0);
+}
+
+/* As `stream`, but short enough for an emulated device. */
+static long few(size_t size)
+{
+	return burst(size, 4, 0);
+}
+
+static long match(size_t size)
+{
+	return burst(size, DEPTH, 1);
+}
+
+static long one_sided(size_t size, char kind, int count)
+{
+	for (int i = 0; leader && i < count; i++) {
+		void *context = &contexts[1][i];
+
+		if (kind == 'w')
+			POST(&me, fi_write(me.ep, out, size, desc, peer, theirs.addr, theirs.key, context));
+		else if (kind == 'r')
+			POST(&me, fi_read(me.ep, in, size, desc, peer, theirs.addr, theirs.key, context));
+		else
+			POST(&me, fi_fetch_atomic(me.ep, out, 1, desc, in, desc, peer, theirs.addr + spare, theirs.key,
+						  FI_UINT64, FI_SUM, context));
+	}
+	await(&me, &me.done, leader ? count : 0);
+	return count;
+}
+
+static long put(size_t size) { return one_sided(size, 'w', 1); }
+static long get(size_t size) { return one_sided(size, 'r', 1); }
+static long add(size_t size) { return one_sided(size, 'a', 1); }
+static long puts_(size_t size) { return one_sided(size, 'w', WINDOW); }
+static long gets_(size_t size) { return one_sided(size, 'r', WINDOW); }
+static long adds(size_t size) { return one_sided(size, 'a', WINDOW); }
+
+static long put_with_data(size_t size)
+{
+	if (!leader)
+		await(&me, &me.received, 1);
+	POST(&me, fi_inject_writedata(me.ep, out, size, 1, peer, theirs.addr, theirs.key));
+	if (leader)
+		await(&me, &me.received, 1);
+	return 2;
+}
+
+static long put_then_send(size_t size)
+{
+	expect_one(0, 0);
+	if (!leader)
+		await(&me, &me.received, 1);
+	POST(&me, fi_write(me.ep, out, size, desc, peer, theirs.addr, theirs.key, contexts[1]));
+	await(&me, &me.done, 1);
+	send_one(0, 0);
+	if (leader)
+		await(&me, &me.received, 1);
+	return 2;
+}
+
+/* A size of 0 is a barrier. */
+static long collective(size_t size)
+{
+	if (size)
+		POST(&me, fi_allreduce(me.ep, out, size / 8, desc, in + spare, desc, group, FI_UINT64, FI_SUM, 0, contexts));
+	else
+		POST(&me, fi_barrier(me.ep, group, contexts));
+	await(&me, &me.done, 1);
+	return 1;
+}
+
+static long late(size_t size)
+{
+	for (double until = now() + LATE_MICROSECONDS * 1e-6; !leader && now() < until;)
+		continue;
+	return collective(size);
+}
+
+static const struct work {
+	const char *name;
+	/* Does one round, and returns how many operations that was. */
+	long (*round)(size_t size);
+	uint64_t caps;
+	/* Whether the follower's buffer ends up with the leader's bytes. */
+	int copies;
+} works[] = {
+	{ "latency", latency, 0, 1 }, { "first", latency, 0, 1 }, { "stream", stream, 0, 1 }, { "few", few, 0, 1 },
+	{ "match", match, 0, 1 }, { "put", put, FI_RMA, 1 }, { "puts", puts_, FI_RMA, 1 }, { "get", get, FI_RMA, 0 },
+	{ "gets", gets_, FI_RMA, 0 }, { "add", add, FI_ATOMIC, 0 }, { "adds", adds, FI_ATOMIC, 0 },
+	{ "put-with-data", put_with_data, FI_RMA, 1 }, { "put-then-send", put_then_send, FI_RMA, 1 },
+	{ "collective", collective, FI_COLLECTIVE, 0 }, { "late", late, FI_COLLECTIVE, 0 }, { 0 },
+};
+
+static const struct work *find(const char *text)
+{
+	const struct work *work = works;
+
+	while (work->name && (strncmp(text, work->name, strlen(work->name)) || text[strlen(work->name)] != ':'))
+		work++;
+	EXPECT(work->name);
+	return work;
+}
+
+/* Doubles the rounds until they take long enough to time. The shorter runs are the warm-up. */
+static double measure(const struct work *work, size_t size)
+{
+	double seconds = 0, other;
+	long operations = 0;
+
+	memset(out, rand() % 255 + 1, size);
+	for (long rounds = 1, again = 0; again++ < 2 || seconds < 0.05; rounds *= seconds < 0.05 ? 2 : 1) {
+		swap(&seconds, &other, sizeof(other));
+		seconds = now();
+		operations = 0;
+		for (long i = 0; i < rounds; i++)
+			operations += work->round(size);
+		seconds = now() - seconds;
+		swap(&seconds, &other, sizeof(other));
+		if (!leader)
+			seconds = other;
+		if (!strcmp(work->name, "first"))
+			break;
+	}
+	EXPECT(leader || !work->copies || !memcmp(in, out, size));
+	return seconds / operations;
+}
+
+static void find_partner(char ***argv)
+{
+	struct addrinfo hints = { .ai_socktype = SOCK_STREAM, .ai_family = AF_INET, .ai_flags = AI_PASSIVE }, *place;
+	int pair[2], on = 1, cpu = 0;
+	cpu_set_t allowed;
+
+	if (!strcmp(**argv, "--listen")) {
+		EXPECT(!getaddrinfo(NULL, (*argv)[1], &hints, &place));
+		pair[0] = socket(AF_INET, SOCK_STREAM, 0);
+		setsockopt(pair[0], SOL_SOCKET, SO_REUSEADDR, &on, sizeof(on));
+		EXPECT(!bind(pair[0], place->ai_addr, place->ai_addrlen) && !listen(pair[0], 1));
+		partner = accept(pair[0], NULL, NULL);
+		close(pair[0]);
+		*argv += 2;
+	} else if (!strcmp(**argv, "--connect")) {
+		EXPECT(!getaddrinfo((*argv)[1], (*argv)[2], &hints, &place));
+		while (partner = socket(AF_INET, SOCK_STREAM, 0), connect(partner, place->ai_addr, place->ai_addrlen)) {
+			close(partner);
+			usleep(100000);
+		}
+		leader = 1;
+		*argv += 3;
+	} else {
+		EXPECT(!socketpair(AF_UNIX, SOCK_STREAM, 0, pair) && !sched_getaffinity(0, sizeof(allowed), &allowed));
+		leader = fork() != 0;
+		partner = pair[leader];
+		close(pair[!leader]);
+		/* The first two allowed cores, one each. */
+		for (int skip = leader && CPU_COUNT(&allowed) > 1; !CPU_ISSET(cpu, &allowed) || skip--;)
+			cpu++;
+		CPU_ZERO(&allowed);
+		CPU_SET(cpu, &allowed);
+		sched_setaffinity(0, sizeof(allowed), &allowed);
+	}
+}
+
+static void join(void)
+{
+	struct fi_av_set_attr attr = { .count = 2, .start_addr = 0, .end_addr = 1, .stride = 1 };
+	struct fi_eq_entry entry;
+	struct fid_av_set *set;
+	struct fid_mc *mc;
+	uint32_t event;
+
+	MUST(fi_av_set(me.av, &attr, &set, NULL));
+	MUST(fi_av_set_addr(set, &group));
+	MUST(fi_join_collective(me.ep, group, set, 0, &mc, NULL));
+	while (fi_eq_read(me.eq, &event, &entry, sizeof(entry), 0) == -FI_EAGAIN)
+		poll_once(&me);
+	group = fi_mc_addr(mc);
+}
+
+int main(int argc, char **argv)
+{
+	size_t longest = 8, len;
+	uint64_t caps = FI_TAGGED | FI_MSG;
+	struct card mine = { 0 };
+	struct fid_mr *mr;
+
+	EXPECT(argc > 1);
+	alarm(600);
+	argv++;
+	find_partner(&argv);
+	for (char **item = argv; *item; item++) {
+		caps |= find(*item)->caps;
+		len = atol(strchr(*item, ':') + 1);
+		longest = len > longest ? len : longest;
+	}
+	EXPECT(longest <= LONGEST);
+	open_side(&me, caps);
+	len = (longest + 4095) / 4096 * 4096;
+	out = aligned_alloc(4096, 3 * len);
+	in = memset(out + len, 0, 2 * len);
+	spare = len;
+	mr = region(&me, out, 3 * len);
+	desc = fi_mr_desc(mr);
+	memcpy(mine.name, me.name, NAME_LEN);
+	mine.addr = me.info->domain_attr->mr_mode & FI_MR_VIRT_ADDR ? (uint64_t)in : len;
+	mine.key = fi_mr_key(mr);
+	swap(&mine, &theirs, sizeof(mine));
+	insert(&me, leader ? mine.name : theirs.name);
+	insert(&me, leader ? theirs.name : mine.name);
+	peer = leader;
+	if (caps & FI_COLLECTIVE)
+		join();
+
+	for (; *argv; argv++) {
+		double seconds = measure(find(*argv), atol(strchr(*argv, ':') + 1));
+
+		if (leader)
+			printf("%s %g\n", *argv, seconds);
+	}
+	fflush(stdout);
+	swap(&mine, &theirs, sizeof(mine));
+	fi_close(&me.ep->fid);
+	return leader && wait(&partner) > 0 && partner != 0;
+}
