@@ -53,10 +53,15 @@ pub fn arm(state: &mut State, index: usize) -> bool {
     !take_change(&mut state.cntrs[index])
 }
 
-fn get(this: Arg<fid_cntr>, value: fn(&Cntr) -> u64) -> Result<u64> {
+fn show_errors(cntr: &mut Cntr) -> u64 {
+    cntr.errors_shown = cntr.errors;
+    cntr.errors
+}
+
+fn get(this: Arg<fid_cntr>, value: fn(&mut Cntr) -> u64) -> Result<u64> {
     let (value, yields) = This::of(this).with(|state, index| {
         state.poll_cntr(index);
-        Ok((value(&state.cntrs[index]), state.should_yield()))
+        Ok((value(&mut state.cntrs[index]), state.should_yield()))
     })?;
     if yields {
         std::thread::yield_now();
@@ -115,7 +120,7 @@ entry! {
     }
 
     fn read_errors(this: *mut fid_cntr) -> u64 {
-        get(this, |cntr| cntr.errors)
+        get(this, show_errors)
     }
 
     fn add(this: *mut fid_cntr, value: u64) -> c_int {
@@ -131,16 +136,16 @@ entry! {
     }
 
     fn set_errors(this: *mut fid_cntr, value: u64) -> c_int {
-        change(this, |cntr| cntr.errors = value)
+        change(this, |cntr| (cntr.errors, cntr.errors_shown) = (value, value))
     }
 
     fn wait(this: *mut fid_cntr, threshold: u64, timeout: c_int) -> c_int {
         let Handle { domain, index } = This::of(this);
-        let (can_wait, errors) = domain.with(|state| Ok((state.cntrs[*index].can_wait, state.cntrs[*index].errors)))?;
+        let (can_wait, errors) = domain.with(|state| Ok((state.cntrs[*index].can_wait, state.cntrs[*index].errors_shown)))?;
         require!(can_wait, libc::EINVAL, "the counter was opened with FI_WAIT_NONE");
-        let outcome = domain.wait(timeout, |state| &state.cntrs[*index].nodes, |state| match &state.cntrs[*index] {
+        let outcome = domain.wait(timeout, |state| &state.cntrs[*index].nodes, |state| match &mut state.cntrs[*index] {
             cntr if cntr.value >= threshold => Some(Ok(0)),
-            cntr => (cntr.errors != errors).then_some(Err(Errno(FI_EAVAIL))),
+            cntr => (show_errors(cntr) != errors).then_some(Err(Errno(FI_EAVAIL))),
         })?;
         outcome.unwrap_or(Err(Errno(libc::ETIMEDOUT)))
     }

@@ -31,18 +31,24 @@ static OPS: fi_ops_cq = fi_ops_cq {
     strerror: Some(strerror),
 };
 
+/// Writes element `at` of an array whose entries have `words` words.
+#[inline(always)]
+fn put(out: Arg<c_void>, at: usize, words: usize, entry: [u64; 6]) {
+    let [a, b, c, d, e, _] = entry;
+    match words {
+        6 => out.cast().put(at, entry),
+        5 => out.cast().put(at, [a, b, c, d, e]),
+        3 => out.cast().put(at, [a, b, c]),
+        _ => out.cast().put(at, a),
+    }
+}
+
 /// Copies out the entries before the first failure.
 #[inline(always)]
 fn take(cq: &mut Cq, out: Arg<c_void>, count: usize, sources: Arg<fi_addr_t>) -> Result<isize> {
     let mut taken = 0;
     while let Some(entry) = cq.entries.front().filter(|entry| taken < count && !entry.failed) {
-        let [a, b, c, d, e, _] = entry.words;
-        match cq.words {
-            6 => out.cast().put(taken, entry.words),
-            5 => out.cast().put(taken, [a, b, c, d, e]),
-            3 => out.cast().put(taken, [a, b, c]),
-            _ => out.cast().put(taken, a),
-        }
+        put(out, taken, cq.words, entry.words);
         sources.put(taken, entry.source);
         cq.entries.pop_front();
         taken += 1;
@@ -54,7 +60,7 @@ fn take(cq: &mut Cq, out: Arg<c_void>, count: usize, sources: Arg<fi_addr_t>) ->
     }
 }
 
-#[inline(always)]
+#[inline(never)]
 fn poll(this: Arg<fid_cq>, out: Arg<c_void>, count: usize, sources: Arg<fi_addr_t>) -> Result<isize> {
     require!(count == 0 || !out.raw().is_null(), libc::EINVAL, "fi_cq_read needs a buffer");
     let mut yields = false;
@@ -84,8 +90,8 @@ fn block(
 ) -> Result<isize> {
     let Handle { domain, index } = This::of(this);
     require!(count == 0 || !out.raw().is_null(), libc::EINVAL, "fi_cq_sread needs a buffer");
-    let (can_wait, by_threshold) =
-        domain.with(|state| Ok((state.cqs[*index].can_wait, state.cqs[*index].threshold_waits)))?;
+    let (can_wait, by_threshold, signals) = domain
+        .with(|state| Ok((state.cqs[*index].can_wait, state.cqs[*index].threshold_waits, state.cqs[*index].signals)))?;
     require!(can_wait, libc::ENOSYS, "the completion queue was opened with FI_WAIT_NONE");
     // fi_cq(3) has the pointer itself carry the threshold.
     let threshold = if by_threshold { condition.raw().addr().clamp(1, count.max(1)) } else { 1 };
@@ -94,7 +100,10 @@ fn block(
         |state| &state.cqs[*index].nodes,
         |state| {
             let cq = &mut state.cqs[*index];
-            let ready = cq.entries.len() >= threshold || !cq.failures.is_empty() || std::mem::take(&mut cq.signalled);
+            let ready = cq.entries.len() >= threshold
+                || !cq.failures.is_empty()
+                || std::mem::take(&mut cq.signalled)
+                || cq.signals != signals;
             ready.then(|| take(cq, out, count, sources))
         },
     )?;
@@ -169,7 +178,22 @@ entry! {
     }
 
     fn read(this: *mut fid_cq, out: *mut c_void, count: usize) -> isize {
-        poll(this, out, count, this.inner(std::ptr::null()))
+        let Handle { domain, index } = This::of(this);
+        let quick = domain.attempt(#[inline(always)] |state| {
+            out.get()?;
+            match state.read_quickly(*index, count, #[inline(always)] |at, words, entry| put(out, at, words, entry))? {
+                0 if state.idle_polls() == 0 && !state.cqs[*index].entries.is_empty() => None,
+                taken => Some((taken, state.should_yield())),
+            }
+        });
+        match quick {
+            None => poll(this, out, count, this.inner(std::ptr::null())),
+            Some((0, yields)) => {
+                yields.then(std::thread::yield_now);
+                Err(Errno(libc::EAGAIN))
+            }
+            Some((taken, _)) => Ok(taken as isize),
+        }
     }
 
     fn read_from(this: *mut fid_cq, out: *mut c_void, count: usize, sources: *mut fi_addr_t) -> isize {
@@ -213,7 +237,7 @@ entry! {
         let Handle { domain, index } = This::of(this);
         domain.interrupt(|state| {
             let cq = &mut state.cqs[*index];
-            (cq.signalled, cq.waker.armed) = (true, true);
+            (cq.signalled, cq.signals, cq.waker.armed) = (true, cq.signals + 1, true);
             cq.waker.wake();
             state.wake_sleepers();
             Ok(0)

@@ -166,6 +166,7 @@ impl Hints {
         match offered {
             FI_MR_BASIC | FI_MR_SCALABLE => offered,
             _ if caps & (FI_RMA | FI_ATOMIC) != 0 && offered & basic == basic => basic,
+            _ if caps & (FI_RMA | FI_ATOMIC) != 0 => offered & FI_MR_ALLOCATED,
             _ => 0,
         }
     }

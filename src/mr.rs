@@ -40,7 +40,7 @@ fn create(domain: Arg<fid>, attr: fi_mr_attr, parts: &[iovec], flags: u64, out: 
     let handle = domain::add(domain, |state| {
         let mut key = attr.requested_key;
         // The key of a local region means nothing, and applications reuse it freely.
-        if traits.provider_keys || access.0 == 0 && state.region_counters.contains_key(&key) {
+        if traits.provider_keys || access.0 == 0 {
             state.next_key += 1;
             key = state.next_key;
         }

@@ -51,8 +51,8 @@ impl Signal {
     fn arm(&self) -> Result<bool> {
         self.bell.clear();
         let quiet = |member: &Member| match member {
-            Member::Cq(handle) => handle.with(|state, index| Ok(cq::arm(state, index))),
-            Member::Cntr(handle) => handle.with(|state, index| Ok(cntr::arm(state, index))),
+            Member::Cq(handle) => handle.domain.interrupt(|state| Ok(cq::arm(state, handle.index))),
+            Member::Cntr(handle) => handle.domain.interrupt(|state| Ok(cntr::arm(state, handle.index))),
             Member::Eq(queue) => Ok(queue.upgrade().is_none_or(|queue| queue.arm())),
         };
         self.members.lock().iter().try_fold(true, |all, member| Ok(quiet(member)? && all))

@@ -189,6 +189,7 @@ entry! {
         handle.with(|state, index| {
             let (node, _) = state.contexts[index].admit(Class::Collective, 0)?;
             let queue = state.contexts[index].eq.clone().or(state.eq.clone()).ok_or_else(|| fault!(FI_ENOEQ, "bind an event queue before joining"))?;
+            require!(state.tables.contains(state.nodes[node].table), FI_ENOAV, "bind an address vector first");
             let members = sets::members(set, &Handle { index: state.nodes[node].table, ..handle.clone() })?;
             let group = new_group(state, index, node, members)?;
             This::publish(out, fid_mc { fid: header(FI_CLASS_MC, context, &FID_OPS), fi_addr: 0 }, handle.clone())?;

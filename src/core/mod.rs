@@ -6,6 +6,7 @@ mod node;
 mod ops;
 mod outputs;
 mod process;
+mod quick;
 mod reports;
 mod service;
 mod table;
@@ -77,6 +78,10 @@ pub struct State {
     fired: std::collections::VecDeque<Trigger>,
     /// There is more to do than hand out completions: see `State::follow_up`.
     unfinished: bool,
+    /// `follow_up` is running.
+    following: bool,
+    /// When the application must have polled again for its nodes to stay its own.
+    tick_at: Time,
     /// The node whose engine ran last, which is the one to blame for a panic.
     current: usize,
     /// Polls in a row that found nothing.
@@ -106,6 +111,8 @@ impl Domain {
             others: 0,
             fired: Default::default(),
             unfinished: false,
+            following: false,
+            tick_at: 0,
             current: 0,
             idle_polls: 0,
             wake_at: 0,
@@ -135,6 +142,12 @@ impl Domain {
         self.state.enter().shielded(act)
     }
 
+    /// As `with`, for the usual cases in `quick`.
+    #[inline(always)]
+    pub fn attempt<R>(&self, act: impl FnOnce(&mut State) -> Option<R>) -> Option<R> {
+        if self.is_inherited() { None } else { self.state.enter().shielded(act) }
+    }
+
     /// As `with`, for calls that may come while another thread is in one, whatever the threading model.
     pub fn interrupt<R>(&self, act: impl FnOnce(&mut State) -> Result<R>) -> Result<R> {
         require!(!self.is_inherited(), FI_EOPBADSTATE, "this object belongs to the parent process");
@@ -143,24 +156,29 @@ impl Domain {
 }
 
 impl State {
-    /// A panic fails the endpoint that caused it, and nothing else.
+    /// A panic fails the endpoint that caused it, and nothing else. The caller catches it.
     #[inline(always)]
-    fn shielded<R>(&mut self, act: impl FnOnce(&mut State) -> Result<R>) -> Result<R> {
-        catch_unwind(AssertUnwindSafe(
-            #[inline(always)]
-            || act(self),
-        ))
-        .unwrap_or_else(|_| Err(self.fail_current()))
+    fn shielded<R>(&mut self, act: impl FnOnce(&mut State) -> R) -> R {
+        struct Blame<'a>(&'a mut State);
+        impl Drop for Blame<'_> {
+            fn drop(&mut self) {
+                self.0.fail_current();
+            }
+        }
+        let blame = Blame(self);
+        let result = act(blame.0);
+        std::mem::forget(blame);
+        result
     }
 
     #[cold]
-    fn fail_current(&mut self) -> Errno {
+    fn fail_current(&mut self) {
+        self.following = false;
         log::error!("an internal error has stopped an endpoint; please report the message above");
         let index = self.current;
         if self.nodes.contains(index) {
             _ = catch_unwind(AssertUnwindSafe(|| self.remove_node(index, true)));
         }
-        Errno(FI_EOTHER)
     }
 
     /// Ends direct access to a region.

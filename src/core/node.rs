@@ -42,12 +42,19 @@ pub struct Node {
 }
 
 impl Node {
+    /// The peer of an address that has been used before.
+    #[inline(always)]
+    pub fn known_peer(&self, address: fi_addr_t) -> Option<PeerId> {
+        self.peers.get(address as usize).copied().filter(|peer| *peer != PeerId::ANY)
+    }
+
     /// The peer and receive context of an address.
     #[inline(always)]
     pub fn peer(&mut self, address: fi_addr_t, tables: &mut slab::Slab<Table>) -> Result<(PeerId, u8)> {
-        match self.peers.get(address as usize) {
-            Some(peer) if *peer != PeerId::ANY => Ok((*peer, 0)),
-            _ => self.look_up(address, &mut tables[self.table]),
+        match (self.known_peer(address), tables.get_mut(self.table)) {
+            (Some(peer), _) => Ok((peer, 0)),
+            (None, Some(table)) => self.look_up(address, table),
+            (None, None) => Err(fault!(FI_ENOAV, "bind an address vector first")),
         }
     }
 
@@ -98,7 +105,7 @@ impl Domain {
         let (peers, receivers) = Default::default();
         let node = Node {
             engine,
-            table: 0,
+            table: usize::MAX,
             peers,
             receivers,
             shared_rx: None,
@@ -120,7 +127,6 @@ impl State {
             (context.node, context.enabled_caps, context.role) =
                 (None, 0, if failed { Role::Failed } else { context.role });
         }
-        self.collectives.forget(index);
         let unlink = |nodes: &mut Vec<usize>| nodes.extract_if(.., |node| *node == index).count() > 0;
         self.cqs.retain(|_, cq| {
             if unlink(&mut cq.nodes) && failed {
@@ -134,5 +140,7 @@ impl State {
         });
         self.wake_sleepers();
         self.nodes.remove(index);
+        // Only now has the NIC stopped writing their buffers.
+        self.collectives.forget(index);
     }
 }

@@ -95,15 +95,17 @@ impl Context {
 
     /// The node and the label for an operation, if the context may carry it.
     #[inline(always)]
+    pub fn allows(&self, class: Class, flags: u64) -> Option<(usize, Label)> {
+        let (needed, report) =
+            (Class::FLAGS[class as usize], if flags & FI_COMPLETION != 0 { Label::REPORT } else { 0 });
+        Some((
+            self.node.filter(|_| self.enabled_caps & needed == needed)?,
+            Label(self.labels[class as usize].0 | report),
+        ))
+    }
+
     pub fn admit(&self, class: Class, flags: u64) -> Result<(usize, Label)> {
-        let needed = Class::FLAGS[class as usize];
-        match self.node {
-            Some(node) if self.enabled_caps & needed == needed => Ok((
-                node,
-                Label(self.labels[class as usize].0 | if flags & FI_COMPLETION != 0 { Label::REPORT } else { 0 }),
-            )),
-            _ => Err(self.refusal(class)),
-        }
+        self.allows(class, flags).ok_or_else(|| self.refusal(class))
     }
 
     #[cold]
@@ -152,7 +154,7 @@ impl Incoming {
 }
 
 #[inline(always)]
-fn adjust(mut label: Label, flags: u64, cntr: Option<Option<usize>>) -> Label {
+pub(super) fn adjust(mut label: Label, flags: u64, cntr: Option<Option<usize>>) -> Label {
     if flags & Outgoing::QUIET != 0 {
         label.0 &= !Label::REPORT;
     }
@@ -160,7 +162,7 @@ fn adjust(mut label: Label, flags: u64, cntr: Option<Option<usize>>) -> Label {
 }
 
 #[inline(always)]
-fn level(class: Class, flags: u64, label: Label) -> Level {
+pub(super) fn level(class: Class, flags: u64, label: Label) -> Level {
     let is_message = matches!(class, Class::Send | Class::TaggedSend);
     if !label.is_heard() {
         Level::Silent
@@ -177,7 +179,6 @@ fn level(class: Class, flags: u64, label: Label) -> Level {
 }
 
 impl State {
-    #[inline(always)]
     pub fn post(&mut self, context: usize, op: Outgoing) -> Result {
         let Outgoing { class, address, action, buffers, data, flags, .. } = op;
         let (index, label) = self.contexts[context].admit(class, flags)?;
@@ -231,7 +232,6 @@ impl State {
         Ok(outcome?)
     }
 
-    #[inline(always)]
     pub fn receive(&mut self, context: usize, op: Incoming) -> Result {
         let this = &self.contexts[context];
         if this.role == Role::SharedReceive {

@@ -43,6 +43,9 @@ impl Label {
         (self.0 >> 32 & Label::NONE) as usize
     }
 
+    /// Says which context of a scalable endpoint an operation belongs to. It is 0 on a plain endpoint.
+    pub const OWNER: u64 = 0xff << 56;
+
     /// Whether anybody learns of its success.
     #[inline]
     pub fn is_heard(self) -> bool {
@@ -97,6 +100,8 @@ pub struct Cq {
     pub waker: Waker,
     /// `fi_cq_signal` was called and no wait has seen it yet.
     pub signalled: bool,
+    /// How often it has been called, so that every waiting thread sees it.
+    pub signals: u64,
     /// What the latest error entry's `err_data` points to.
     pub err_data: Vec<u8>,
     /// The nodes that reading it drives. It keeps its index until they are gone, even if it is closed.
@@ -135,6 +140,8 @@ pub struct Cntr {
     pub waker: Waker,
     /// The sum of both values when a wait or poll set last looked.
     pub seen: u64,
+    /// `errors` when the application last learnt of it.
+    pub errors_shown: u64,
     /// As in [`Cq`].
     pub nodes: Vec<usize>,
     pub binds: usize,
@@ -158,17 +165,25 @@ impl State {
     }
 
     /// Ends a call that has run a node's engine.
-    #[inline(always)]
+    #[inline(never)]
     pub fn collect(&mut self, index: usize) {
-        let node = &self.nodes[index];
-        if node.engine.next_deadline() < self.wake_at || node.armed && node.engine.has_backlog() {
-            self.kick();
-        }
+        self.alert(index);
         if !self.nodes[index].engine.completions.is_empty() {
             self.hand_out(index);
         }
         if self.unfinished {
             self.follow_up();
+        }
+    }
+
+    /// Wakes the service thread if the engine now has something that it would sleep through.
+    #[inline(always)]
+    fn alert(&mut self, index: usize) {
+        let node = &mut self.nodes[index];
+        let stirred = node.armed && node.engine.has_backlog();
+        node.armed &= !stirred;
+        if stirred || node.engine.next_deadline() < self.wake_at {
+            self.kick();
         }
     }
 
@@ -190,7 +205,7 @@ impl State {
     }
 
     #[inline(always)]
-    fn succeed(&mut self, label: Label, entry: Entry) {
+    pub(super) fn succeed(&mut self, label: Label, entry: Entry) {
         if label.0 & Label::REPORT != 0
             && let Some(cq) = self.cqs.get_mut(label.cq())
         {
@@ -300,22 +315,22 @@ impl State {
     /// on shared receive contexts. What meets a full queue is left for the next call.
     #[inline(never)]
     pub fn follow_up(&mut self) {
+        // A chain of triggered operations must run as a loop, not as a recursion.
+        if std::mem::replace(&mut self.following, true) {
+            return;
+        }
         let mut stalled = false;
         while std::mem::take(&mut self.unfinished) {
             stalled = !self.start_fired() | !self.advance_collectives();
             self.match_shared();
-            for index in self.nodes.iter().map(|(index, _)| index).collect::<Vec<_>>() {
-                self.hand_out(index);
+            for index in 0..self.nodes.capacity() {
+                if self.nodes.contains(index) {
+                    self.hand_out(index);
+                    self.alert(index);
+                }
             }
         }
-        self.unfinished = stalled;
-        if self
-            .nodes
-            .iter()
-            .any(|(_, node)| node.armed && node.engine.has_backlog() || node.engine.next_deadline() < self.wake_at)
-        {
-            self.kick();
-        }
+        (self.unfinished, self.following) = (stalled, false);
     }
 
     pub fn needs_follow_up(&mut self) {
@@ -325,7 +340,7 @@ impl State {
 }
 
 #[inline(always)]
-fn entry(label: Label, completion: &Completion) -> Entry {
+pub(super) fn entry(label: Label, completion: &Completion) -> Entry {
     let flags = label.0 & 0xffff | if completion.data.is_some() { FI_REMOTE_CQ_DATA } else { 0 };
     let words = [
         completion.token.context,

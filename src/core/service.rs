@@ -73,12 +73,13 @@ impl Domain {
             let Some(mut state) = self.state.intrude(Duration::from_secs(1)) else { continue };
             let asked = keys.contains(&MONITOR);
             let everything = signals.budget_changed.swap(false, SeqCst);
-            let outcome = state.shielded(|state| {
+            let visit = |state: &mut State| {
                 for (index, node) in &mut state.nodes {
                     node.signalled |= everything || keys.contains(&(index as u64));
                 }
-                Ok((state.tend(&mut tick), asked.then(|| state.reports())))
-            });
+                (state.tend(&mut tick), asked.then(|| state.reports()))
+            };
+            let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| state.shielded(visit)));
             drop(state);
             keys.clear();
             let reports;
@@ -100,7 +101,8 @@ impl State {
     /// One visit of the thread. Returns how long it may sleep.
     fn tend(&mut self, tick: &mut Time) -> Time {
         let (now, mut ticking) = (weft_os::now(), false);
-        let due = std::mem::take(&mut self.wake_at) <= now;
+        let due = self.tick_at <= now;
+        self.wake_at = 0;
         let (mut sleep, mut index) = (SECOND, 0);
         while index < self.nodes.capacity() {
             if let Some(node) = self.nodes.get_mut(index) {
@@ -133,8 +135,11 @@ impl State {
                 sleep = sleep.min(TICKS.0);
             }
         }
-        *tick = if ticking { (*tick * 2).min(TICKS.1) } else { TICKS.0 / 2 };
-        sleep = if ticking { sleep.min(*tick) } else { sleep };
+        if due {
+            *tick = if ticking { (*tick * 2).min(TICKS.1) } else { TICKS.0 / 2 };
+            self.tick_at = now + *tick;
+        }
+        sleep = if ticking { sleep.min(self.tick_at - now) } else { sleep };
         self.wake_at = now + sleep;
         sleep
     }

@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::hash::BuildHasher;
 use std::io::Write;
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::PathBuf;
 
@@ -54,14 +55,24 @@ impl Table {
             let path = PathBuf::from(format!("/dev/shm/weft-av-{user}-{:016x}", FixedState::default().hash_one(name)));
             let mut options = File::options();
             options.read(true).append(!read_only).mode(0o600).custom_flags(libc::O_NOFOLLOW);
-            let fresh = options.clone().create_new(true).open(&path).ok().filter(|_| !read_only);
-            let created = fresh.is_some().then(|| path.clone());
-            let file = fresh.map_or_else(|| options.open(&path), Ok)?;
+            let file = options.create(!read_only).open(&path)?;
             require!(
                 file.metadata()?.uid() == user,
                 libc::EACCES,
                 "{path:?} belongs to another user; pick another name"
             );
+            // Every user holds a read lock. If there is none, the file is what a killed job left.
+            let lock = |kind: i32, command: i32| {
+                let range = libc::flock { l_type: kind as _, l_whence: 0, l_start: 0, l_len: 0, l_pid: 0 };
+                // SAFETY: the command reads one `flock`.
+                unsafe { libc::fcntl(file.as_raw_fd(), command, &range) == 0 }
+            };
+            let alone = !read_only && lock(libc::F_WRLCK, libc::F_OFD_SETLK);
+            if alone {
+                file.set_len(0)?;
+            }
+            lock(libc::F_RDLCK, libc::F_OFD_SETLKW);
+            let created = alone.then_some(path);
             table.shared = Some(Shared { file, created, read_only });
             table.refresh();
         }

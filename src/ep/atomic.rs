@@ -7,8 +7,7 @@ use weft_rdm::atomic::{MAX_BYTES, Op, Operation, Type};
 use weft_rdm::wire::Target;
 use weft_rdm::{Action, Buffers};
 
-use super::messages::post_shared;
-use super::{TX_FLAGS, inject_flags, rma, tx_defaults};
+use super::{TX_FLAGS, inject_flags, post, rma, tx_defaults};
 use crate::core::{Class, Outgoing};
 use crate::error::{Errno, Result};
 use crate::ffi::{Arg, allow_flags, entry};
@@ -116,7 +115,7 @@ fn simple(
         context,
         data: 0,
     };
-    post_shared(this, outgoing(this, &given, compare, result, flags)?)
+    post(this, outgoing(this, &given, compare, result, flags)?)
 }
 
 fn one(buffer: Arg<c_void>, count: usize) -> [fi_ioc; 1] {
@@ -149,7 +148,7 @@ entry! {
     }
 
     fn writemsg(this: *mut fid_ep, given: *const fi_msg_atomic, flags: u64) -> isize {
-        post_shared(this, outgoing(this, given.need()?, None, None, public(flags)?)?)
+        post(this, outgoing(this, given.need()?, None, None, public(flags)?)?)
     }
 
     fn inject(this: *mut fid_ep, buffer: *const c_void, count: usize, peer: fi_addr_t, addr: u64, key: u64, datatype: fi_datatype, op: fi_op) -> isize {
@@ -173,7 +172,7 @@ entry! {
     }
 
     fn fetchmsg(this: *mut fid_ep, given: *const fi_msg_atomic, results: *mut fi_ioc, _result_desc: *mut *mut c_void, result_count: usize, flags: u64) -> isize {
-        post_shared(this, outgoing(this, given.need()?, None, Some(results.array(result_count)?), public(flags)?)?)
+        post(this, outgoing(this, given.need()?, None, Some(results.array(result_count)?), public(flags)?)?)
     }
 
     fn compare(
@@ -200,7 +199,7 @@ entry! {
         results: *mut fi_ioc, _result_desc: *mut *mut c_void, result_count: usize, flags: u64,
     ) -> isize {
         let (comparands, results) = (comparands.array(compare_count)?, results.array(result_count)?);
-        post_shared(this, outgoing(this, given.need()?, Some(comparands), Some(results), public(flags)?)?)
+        post(this, outgoing(this, given.need()?, Some(comparands), Some(results), public(flags)?)?)
     }
 
     fn write_valid(_this: *mut fid_ep, datatype: fi_datatype, op: fi_op, count: *mut usize) -> c_int {

@@ -46,7 +46,13 @@ fn label(context: &Context, shared: Option<&Context>, flags: u64) -> Label {
     let report = when(cq.is_some_and(|(_, selective)| !selective) && flags & ONE_SIDED_IN == 0, Label::REPORT);
     let source = when(context.caps & FI_SOURCE != 0, Label::SOURCE)
         | when(context.caps & FI_SOURCE_ERR != 0 && flags & FI_RECV != 0, Label::SOURCE_ERR);
-    let shown = if flags & FI_COLLECTIVE != 0 { FI_COLLECTIVE } else { flags };
+    let owner = match context.role {
+        Role::Transmit(_) | Role::Receive(_) => {
+            (2 * u64::from(context.number) + side as u64 + 1) << Label::OWNER.trailing_zeros()
+        }
+        _ => 0,
+    };
+    let shown = owner | if flags & FI_COLLECTIVE != 0 { FI_COLLECTIVE } else { flags };
     Label::new(shown | report | when(side == 1, source), cq.map(|(cq, _)| cq), cntr)
 }
 
@@ -159,15 +165,34 @@ fn bind_to(this: &Handle, state: &mut State, other: Arg<fid>, flags: u64) -> Res
     Ok(())
 }
 
+/// Waits until the engine no longer uses the buffers of one of a scalable endpoint's contexts. A transfer that
+/// does not end in time costs its stream a reset.
+fn quiesce(handle: &Handle) -> Result {
+    let deadline = weft_os::now() + weft_rdm::SECOND;
+    let step = |state: &mut State, index: usize| {
+        let context = &state.contexts[index];
+        let (Role::Transmit(_) | Role::Receive(_), Some(node)) = (context.role, context.node) else { return Ok(true) };
+        let class = if context.sends() { Class::Send } else { Class::Receive };
+        let (owner, entry) = (context.labels[class as usize].0 & Label::OWNER, &mut state.nodes[node]);
+        if class == Class::Receive {
+            entry.receivers[usize::from(context.number)] = None;
+            entry.engine.drop_receives(context.number);
+        }
+        let busy = entry.engine.is_using(|token| token.label & Label::OWNER == owner, weft_os::now() > deadline);
+        state.drive(node);
+        Ok(!busy)
+    };
+    while !handle.with(step)? {
+        std::thread::yield_now();
+    }
+    Ok(())
+}
+
 /// Removes a context whose node, if it owns one, is gone.
 fn remove(state: &mut State, index: usize) {
     state.take_triggers(|trigger| trigger.context() == Some(index));
     let parent = Some(owner(state, index)).filter(|owner| *owner != index);
     let context = state.contexts.remove(index);
-    if let (Role::Receive(_), Some(node)) = (context.role, context.node) {
-        state.nodes[node].receivers[usize::from(context.number)] = None;
-        state.nodes[node].engine.drop_receives(context.number);
-    }
     context.cqs.iter().flatten().for_each(|(cq, _)| state.cqs[*cq].binds -= 1);
     context.cntrs.iter().for_each(|(cntr, _)| state.cntrs[*cntr].binds -= 1);
     context.table.iter().for_each(|table| state.tables[*table].binds -= 1);
@@ -193,7 +218,7 @@ entry! {
             0 => Ok(state.contexts[index].node.filter(|_| owner(state, index) == index)),
             _ => Err::<_, Errno>(fault!(libc::EBUSY, "the endpoint still has contexts, aliases, groups or endpoints that use it")),
         })?;
-        node.map(|node| handle.domain.close_node(node)).transpose()?;
+        node.map_or_else(|| quiesce(handle), |node| handle.domain.close_node(node))?;
         handle.with(|state, index| Ok(remove(state, index)))?;
         This::free(this)
     }

@@ -3,12 +3,12 @@
 use std::ffi::c_void;
 
 use libfabric_sys::*;
-use weft_rdm::{Action, Buffers};
+use weft_rdm::{Action, Buffers, Span};
 
-use super::{TX_FLAGS, gather, inject_flags, post, receive, rx_defaults, tx_defaults};
+use super::{TX_FLAGS, This, gather, inject_flags, post, receive, rx_defaults, tx_defaults};
 use crate::core::{Class, Incoming, Outgoing};
 use crate::error::Result;
-use crate::ffi::{Arg, allow_flags, entry};
+use crate::ffi::{Arg, Handle, allow_flags, entry};
 use crate::info::RX_DEFAULTS;
 
 pub static UNTAGGED_OPS: fi_ops_msg = fi_ops_msg {
@@ -88,92 +88,118 @@ pub fn incoming<P>(call: Arg<P>, given: &fi_msg_tagged, tagged: bool, flags: u64
     Ok(wanted(buffers, given.addr, tagged.then_some((given.tag, given.ignore)), given.context as u64, flags & !idle))
 }
 
+/// Sends one buffer. `marks` are the tag and the remote data.
 #[inline(always)]
-fn one(buffer: Arg<c_void>, len: usize) -> Result<Buffers> {
-    buffer.buffer(len).map(Buffers::One)
+fn send_one(
+    this: Arg<fid_ep>,
+    buffer: Span<'static>,
+    to: fi_addr_t,
+    marks: (Option<u64>, Option<u64>),
+    context: u64,
+    flags: u64,
+) -> Result<isize> {
+    let Handle { domain, index } = &This::of(this).handle;
+    if domain
+        .attempt(
+            #[inline(always)]
+            |state| state.send_quickly(*index, to, marks, buffer, context, flags),
+        )
+        .is_some()
+    {
+        return Ok(0);
+    }
+    let flags = flags | marks.1.map_or(0, |_| FI_REMOTE_CQ_DATA);
+    post(this, message(Buffers::One(buffer), to, marks.0, marks.1.unwrap_or(0), context, flags))
 }
 
-/// The less common calls share one copy of the send path.
+/// The less common calls share one copy of it.
 #[inline(never)]
-pub(super) fn post_shared(this: Arg<fid_ep>, op: Outgoing) -> Result<isize> {
-    post(this, op)
-}
-
-#[inline(never)]
-fn receive_shared(this: Arg<fid_ep>, op: Incoming) -> Result<isize> {
-    receive(this, op)
+fn send_any(
+    this: Arg<fid_ep>,
+    buffer: Span<'static>,
+    to: fi_addr_t,
+    marks: (Option<u64>, Option<u64>),
+    context: u64,
+    flags: u64,
+) -> Result<isize> {
+    send_one(this, buffer, to, marks, context, flags)
 }
 
 entry! {
     fn tinject(this: *mut fid_ep, buffer: *const c_void, len: usize, to: fi_addr_t, tag: u64) -> isize {
-        post(this, message(one(buffer, len)?, to, Some(tag), 0, 0, inject_flags(this)))
+        send_one(this, buffer.buffer(len)?, to, (Some(tag), None), 0, inject_flags(this))
     }
 
     fn tinjectdata(this: *mut fid_ep, buffer: *const c_void, len: usize, data: u64, to: fi_addr_t, tag: u64) -> isize {
-        post(this, message(one(buffer, len)?, to, Some(tag), data, 0, inject_flags(this) | FI_REMOTE_CQ_DATA))
+        send_one(this, buffer.buffer(len)?, to, (Some(tag), Some(data)), 0, inject_flags(this))
     }
 
     fn tsend(this: *mut fid_ep, buffer: *const c_void, len: usize, _desc: *mut c_void, to: fi_addr_t, tag: u64, context: *mut c_void) -> isize {
-        post(this, message(one(buffer, len)?, to, Some(tag), 0, context.raw() as u64, tx_defaults(this)))
+        send_one(this, buffer.buffer(len)?, to, (Some(tag), None), context.raw() as u64, tx_defaults(this))
     }
 
     fn tsenddata(this: *mut fid_ep, buffer: *const c_void, len: usize, _desc: *mut c_void, data: u64, to: fi_addr_t, tag: u64, context: *mut c_void) -> isize {
-        post(this, message(one(buffer, len)?, to, Some(tag), data, context.raw() as u64, tx_defaults(this) | FI_REMOTE_CQ_DATA))
+        send_one(this, buffer.buffer(len)?, to, (Some(tag), Some(data)), context.raw() as u64, tx_defaults(this))
     }
 
     fn tsendv(this: *mut fid_ep, parts: *const iovec, _desc: *mut *mut c_void, count: usize, to: fi_addr_t, tag: u64, context: *mut c_void) -> isize {
-        post_shared(this, message(gather(this, parts.raw(), count)?, to, Some(tag), 0, context.raw() as u64, tx_defaults(this)))
+        post(this, message(gather(this, parts.raw(), count)?, to, Some(tag), 0, context.raw() as u64, tx_defaults(this)))
     }
 
     fn tsendmsg(this: *mut fid_ep, given: *const fi_msg_tagged, flags: u64) -> isize {
-        post_shared(this, outgoing(this, given.need()?, true, flags)?)
+        post(this, outgoing(this, given.need()?, true, flags)?)
     }
 
     fn trecv(this: *mut fid_ep, buffer: *mut c_void, len: usize, _desc: *mut c_void, from: fi_addr_t, tag: u64, ignore: u64, context: *mut c_void) -> isize {
-        receive(this, wanted(one(buffer, len)?, from, Some((tag, ignore)), context.raw() as u64, rx_defaults(this) & !FI_MULTI_RECV))
+        let (buffer, context, flags) = (buffer.buffer(len)?, context.raw() as u64, rx_defaults(this) & !FI_MULTI_RECV);
+        let Handle { domain, index } = &This::of(this).handle;
+        match domain.attempt(#[inline(always)] |state| state.receive_quickly(*index, from, (tag, ignore), buffer, context, flags)) {
+            Some(()) => Ok(0),
+            None => receive(this, wanted(Buffers::One(buffer), from, Some((tag, ignore)), context, flags)),
+        }
     }
 
     fn trecvv(this: *mut fid_ep, parts: *const iovec, _desc: *mut *mut c_void, count: usize, from: fi_addr_t, tag: u64, ignore: u64, context: *mut c_void) -> isize {
-        receive_shared(this, wanted(gather(this, parts.raw(), count)?, from, Some((tag, ignore)), context.raw() as u64, rx_defaults(this) & !FI_MULTI_RECV))
+        receive(this, wanted(gather(this, parts.raw(), count)?, from, Some((tag, ignore)), context.raw() as u64, rx_defaults(this) & !FI_MULTI_RECV))
     }
 
     fn trecvmsg(this: *mut fid_ep, given: *const fi_msg_tagged, flags: u64) -> isize {
-        receive_shared(this, incoming(this, given.need()?, true, flags)?)
+        receive(this, incoming(this, given.need()?, true, flags)?)
     }
 
     fn inject(this: *mut fid_ep, buffer: *const c_void, len: usize, to: fi_addr_t) -> isize {
-        post_shared(this, message(one(buffer, len)?, to, None, 0, 0, inject_flags(this)))
+        send_any(this, buffer.buffer(len)?, to, (None, None), 0, inject_flags(this))
     }
 
     fn injectdata(this: *mut fid_ep, buffer: *const c_void, len: usize, data: u64, to: fi_addr_t) -> isize {
-        post_shared(this, message(one(buffer, len)?, to, None, data, 0, inject_flags(this) | FI_REMOTE_CQ_DATA))
+        send_any(this, buffer.buffer(len)?, to, (None, Some(data)), 0, inject_flags(this))
     }
 
     fn send(this: *mut fid_ep, buffer: *const c_void, len: usize, _desc: *mut c_void, to: fi_addr_t, context: *mut c_void) -> isize {
-        post_shared(this, message(one(buffer, len)?, to, None, 0, context.raw() as u64, tx_defaults(this)))
+        send_any(this, buffer.buffer(len)?, to, (None, None), context.raw() as u64, tx_defaults(this))
     }
 
     fn senddata(this: *mut fid_ep, buffer: *const c_void, len: usize, _desc: *mut c_void, data: u64, to: fi_addr_t, context: *mut c_void) -> isize {
-        post_shared(this, message(one(buffer, len)?, to, None, data, context.raw() as u64, tx_defaults(this) | FI_REMOTE_CQ_DATA))
+        send_any(this, buffer.buffer(len)?, to, (None, Some(data)), context.raw() as u64, tx_defaults(this))
     }
 
     fn sendv(this: *mut fid_ep, parts: *const iovec, _desc: *mut *mut c_void, count: usize, to: fi_addr_t, context: *mut c_void) -> isize {
-        post_shared(this, message(gather(this, parts.raw(), count)?, to, None, 0, context.raw() as u64, tx_defaults(this)))
+        post(this, message(gather(this, parts.raw(), count)?, to, None, 0, context.raw() as u64, tx_defaults(this)))
     }
 
     fn sendmsg(this: *mut fid_ep, given: *const fi_msg, flags: u64) -> isize {
-        post_shared(this, outgoing(this, &untagged(given.need()?), false, flags)?)
+        post(this, outgoing(this, &untagged(given.need()?), false, flags)?)
     }
 
     fn recv(this: *mut fid_ep, buffer: *mut c_void, len: usize, _desc: *mut c_void, from: fi_addr_t, context: *mut c_void) -> isize {
-        receive_shared(this, wanted(one(buffer, len)?, from, None, context.raw() as u64, rx_defaults(this)))
+        receive(this, wanted(Buffers::One(buffer.buffer(len)?), from, None, context.raw() as u64, rx_defaults(this)))
     }
 
     fn recvv(this: *mut fid_ep, parts: *const iovec, _desc: *mut *mut c_void, count: usize, from: fi_addr_t, context: *mut c_void) -> isize {
-        receive_shared(this, wanted(gather(this, parts.raw(), count)?, from, None, context.raw() as u64, rx_defaults(this)))
+        receive(this, wanted(gather(this, parts.raw(), count)?, from, None, context.raw() as u64, rx_defaults(this)))
     }
 
     fn recvmsg(this: *mut fid_ep, given: *const fi_msg, flags: u64) -> isize {
-        receive_shared(this, incoming(this, &untagged(given.need()?), false, flags)?)
+        receive(this, incoming(this, &untagged(given.need()?), false, flags)?)
     }
 }

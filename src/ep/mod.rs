@@ -60,7 +60,7 @@ fn gather<P>(call: Arg<P>, parts: *const iovec, count: usize) -> Result<Buffers>
     }
 }
 
-#[inline(always)]
+#[inline(never)]
 fn post(this: Arg<fid_ep>, op: Outgoing) -> Result<isize> {
     let handle = &This::of(this).handle;
     if op.flags & FI_TRIGGER != 0 {
@@ -74,7 +74,7 @@ fn post(this: Arg<fid_ep>, op: Outgoing) -> Result<isize> {
         .map(|()| 0)
 }
 
-#[inline(always)]
+#[inline(never)]
 fn receive(this: Arg<fid_ep>, op: Incoming) -> Result<isize> {
     let handle = &This::of(this).handle;
     if op.flags & FI_TRIGGER != 0 {

@@ -6,8 +6,7 @@ use libfabric_sys::*;
 use weft_rdm::wire::{MAX_TARGETS, Target, Targets};
 use weft_rdm::{Action, Buffers};
 
-use super::messages::post_shared;
-use super::{TX_FLAGS, gather, inject_flags, tx_defaults};
+use super::{TX_FLAGS, gather, inject_flags, post, tx_defaults};
 use crate::core::{Class, Outgoing};
 use crate::error::Result;
 use crate::ffi::{Arg, allow_flags, entry};
@@ -77,40 +76,40 @@ pub fn outgoing<P>(call: Arg<P>, given: &fi_msg_rma, write: bool, flags: u64) ->
 
 entry! {
     fn read(this: *mut fid_ep, buffer: *mut c_void, len: usize, _desc: *mut c_void, peer: fi_addr_t, addr: u64, key: u64, context: *mut c_void) -> isize {
-        post_shared(this, simple(Buffers::One(buffer.buffer(len)?), peer, (addr, key), false, context.raw() as u64, tx_defaults(this)))
+        post(this, simple(Buffers::One(buffer.buffer(len)?), peer, (addr, key), false, context.raw() as u64, tx_defaults(this)))
     }
 
     fn readv(this: *mut fid_ep, parts: *const iovec, _desc: *mut *mut c_void, count: usize, peer: fi_addr_t, addr: u64, key: u64, context: *mut c_void) -> isize {
-        post_shared(this, simple(gather(this, parts.raw(), count)?, peer, (addr, key), false, context.raw() as u64, tx_defaults(this)))
+        post(this, simple(gather(this, parts.raw(), count)?, peer, (addr, key), false, context.raw() as u64, tx_defaults(this)))
     }
 
     fn readmsg(this: *mut fid_ep, given: *const fi_msg_rma, flags: u64) -> isize {
-        post_shared(this, outgoing(this, given.need()?, false, flags)?)
+        post(this, outgoing(this, given.need()?, false, flags)?)
     }
 
     fn write(this: *mut fid_ep, buffer: *const c_void, len: usize, _desc: *mut c_void, peer: fi_addr_t, addr: u64, key: u64, context: *mut c_void) -> isize {
-        post_shared(this, simple(Buffers::One(buffer.buffer(len)?), peer, (addr, key), true, context.raw() as u64, tx_defaults(this)))
+        post(this, simple(Buffers::One(buffer.buffer(len)?), peer, (addr, key), true, context.raw() as u64, tx_defaults(this)))
     }
 
     fn writev(this: *mut fid_ep, parts: *const iovec, _desc: *mut *mut c_void, count: usize, peer: fi_addr_t, addr: u64, key: u64, context: *mut c_void) -> isize {
-        post_shared(this, simple(gather(this, parts.raw(), count)?, peer, (addr, key), true, context.raw() as u64, tx_defaults(this)))
+        post(this, simple(gather(this, parts.raw(), count)?, peer, (addr, key), true, context.raw() as u64, tx_defaults(this)))
     }
 
     fn writemsg(this: *mut fid_ep, given: *const fi_msg_rma, flags: u64) -> isize {
-        post_shared(this, outgoing(this, given.need()?, true, flags)?)
+        post(this, outgoing(this, given.need()?, true, flags)?)
     }
 
     fn inject(this: *mut fid_ep, buffer: *const c_void, len: usize, peer: fi_addr_t, addr: u64, key: u64) -> isize {
-        post_shared(this, simple(Buffers::One(buffer.buffer(len)?), peer, (addr, key), true, 0, inject_flags(this)))
+        post(this, simple(Buffers::One(buffer.buffer(len)?), peer, (addr, key), true, 0, inject_flags(this)))
     }
 
     fn writedata(this: *mut fid_ep, buffer: *const c_void, len: usize, _desc: *mut c_void, data: u64, peer: fi_addr_t, addr: u64, key: u64, context: *mut c_void) -> isize {
         let flags = tx_defaults(this) | FI_REMOTE_CQ_DATA;
-        post_shared(this, Outgoing { data, ..simple(Buffers::One(buffer.buffer(len)?), peer, (addr, key), true, context.raw() as u64, flags) })
+        post(this, Outgoing { data, ..simple(Buffers::One(buffer.buffer(len)?), peer, (addr, key), true, context.raw() as u64, flags) })
     }
 
     fn injectdata(this: *mut fid_ep, buffer: *const c_void, len: usize, data: u64, peer: fi_addr_t, addr: u64, key: u64) -> isize {
         let flags = inject_flags(this) | FI_REMOTE_CQ_DATA;
-        post_shared(this, Outgoing { data, ..simple(Buffers::One(buffer.buffer(len)?), peer, (addr, key), true, 0, flags) })
+        post(this, Outgoing { data, ..simple(Buffers::One(buffer.buffer(len)?), peer, (addr, key), true, 0, flags) })
     }
 }

@@ -1,5 +1,6 @@
 //! Surviving `fork`. A child that kept weft's sockets open would make its dead parent look alive.
 
+use std::mem::ManuallyDrop;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::sync::Once;
 use std::sync::atomic::{AtomicPtr, AtomicU32, AtomicU64, Ordering};
@@ -50,19 +51,29 @@ impl Drop for Private {
 
 /// A descriptor that forked children do not keep.
 pub struct Fd {
-    _private: Private,
-    fd: OwnedFd,
+    /// Dropped together, and only by the process that made them.
+    owned: ManuallyDrop<(Private, OwnedFd)>,
+    generation: u32,
 }
 
 impl From<OwnedFd> for Fd {
     fn from(fd: OwnedFd) -> Fd {
-        Fd { _private: Private::new(fd.as_raw_fd()), fd }
+        Fd { owned: ManuallyDrop::new((Private::new(fd.as_raw_fd()), fd)), generation: generation() }
+    }
+}
+
+impl Drop for Fd {
+    fn drop(&mut self) {
+        if self.generation == generation() {
+            // SAFETY: the field is not used again.
+            unsafe { ManuallyDrop::drop(&mut self.owned) }
+        }
     }
 }
 
 impl AsFd for Fd {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.fd.as_fd()
+        self.owned.1.as_fd()
     }
 }
 

@@ -21,7 +21,7 @@ pub mod wire;
 
 pub use budget::{Budget, RESERVE};
 pub use cache::Policy;
-pub use engine::{Config, Engine, QUEUE_LIMIT};
+pub use engine::{Config, Engine, Envelope, QUEUE_LIMIT, Quick};
 pub use link::Links;
 pub use mem::{Buffers, Span, View};
 pub use name::Name;

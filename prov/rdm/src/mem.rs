@@ -4,6 +4,7 @@
 //! process at any time. They are only ever copied through raw pointers, and only here.
 
 use std::marker::PhantomData;
+use std::mem::MaybeUninit;
 use std::ptr;
 
 /// Bytes that can be read.
@@ -150,11 +151,19 @@ impl<'a> Span<'a> {
     }
 
     /// Copies as much of `from` as fits, and returns how much that was.
-    #[inline]
+    #[inline(always)]
     pub fn fill(self, from: View) -> usize {
         let len = self.len.min(from.len);
-        // SAFETY: both sides are valid for `len` bytes, and `copy` allows overlap.
-        unsafe { ptr::copy(from.ptr, self.ptr, len) };
+        // SAFETY: both sides are valid for `len` bytes. `copy` allows overlap, and so does reading both words first.
+        unsafe {
+            if (8..=16).contains(&len) {
+                let words = [0, len - 8].map(|at| from.ptr.add(at).cast::<MaybeUninit<u64>>().read_unaligned());
+                self.ptr.cast::<MaybeUninit<u64>>().write_unaligned(words[0]);
+                self.ptr.add(len - 8).cast::<MaybeUninit<u64>>().write_unaligned(words[1]);
+            } else {
+                ptr::copy(from.ptr, self.ptr, len);
+            }
+        }
         len
     }
 }

@@ -60,7 +60,7 @@ impl Pipe {
     }
 
     /// Room for one frame, if the peer has consumed enough.
-    #[inline]
+    #[inline(always)]
     pub fn reserve(&mut self, len: usize) -> Option<Span<'static>> {
         let (at, end) = (self.offset(self.written), self.written + len as u64);
         if end - self.acked > self.size {
@@ -93,22 +93,46 @@ impl Pipe {
         self.acked == self.written && self.all_reported()
     }
 
+    /// As `flush`, in the usual case that the only unsent frame is the last `len` bytes. False if it is not sent.
+    #[inline(always)]
+    pub fn flush_last(&mut self, len: usize, send: impl FnOnce(usize, usize, Note) -> bool) -> bool {
+        let (end, window) = (self.written, usize::from(self.rings.window));
+        let note = Note { written: end as u32, consumed: self.consumed as u32, closing: false };
+        let sent = self.sent + len as u64 == end
+            && (window == 0 || self.marked - self.cleared < window)
+            && send(self.offset(self.sent), len, note);
+        if sent {
+            self.mark_sent(end);
+        }
+        sent
+    }
+
+    #[inline(always)]
+    fn mark_sent(&mut self, end: u64) {
+        if self.rings.window != 0 {
+            self.marks[self.marked % MAX_WINDOW] = end;
+            self.marked += 1;
+        }
+        self.sent = end;
+        self.noted();
+    }
+
+    /// Whether `flush` has something to send and may send it.
+    #[inline(always)]
+    pub fn can_flush(&self) -> bool {
+        !self.all_sent() && (self.rings.window == 0 || self.marked - self.cleared < self.rings.window.into())
+    }
+
     /// Hands written frames to `send` while the window allows. Returns false if `send` refused.
     #[inline]
     pub fn flush(&mut self, mut send: impl FnMut(usize, usize, Note) -> bool) -> bool {
-        let window = usize::from(self.rings.window);
-        while !self.all_sent() && (window == 0 || self.marked - self.cleared < window) {
+        while self.can_flush() {
             let end = self.run_end(self.sent);
             let note = Note { written: end as u32, consumed: self.consumed as u32, closing: false };
             if !send(self.offset(self.sent), (end - self.sent) as usize, note) {
                 return false;
             }
-            if window != 0 {
-                self.marks[self.marked % MAX_WINDOW] = end;
-                self.marked += 1;
-            }
-            self.sent = end;
-            self.noted();
+            self.mark_sent(end);
         }
         true
     }
@@ -128,7 +152,7 @@ impl Pipe {
     }
 
     /// Takes in the peer's note.
-    #[inline]
+    #[inline(always)]
     pub fn hear(&mut self, note: Note) -> Result<(), Malformed> {
         let acked = self.acked + u64::from(note.consumed.wrapping_sub(self.acked as u32));
         let arrived = self.arrived + u64::from(note.written.wrapping_sub(self.arrived as u32));
@@ -150,7 +174,7 @@ impl Pipe {
     }
 
     /// Bytes that start with the next unconsumed frame and hold all of it, if the peer is honest.
-    #[inline]
+    #[inline(always)]
     pub fn unread(&self) -> Option<View<'static>> {
         let left = (self.arrived - self.consumed) as usize;
         let rest = self.rings.rx.view().skip(self.offset(self.consumed));

@@ -77,14 +77,18 @@ pub struct Header {
 impl Header {
     #[inline]
     pub fn unpack(word: u64) -> Header {
-        let [low, high, fields, kind, flags, queue, ..] = word.to_le_bytes();
-        Header { payload: u16::from_le_bytes([low, high]), fields, kind, flags, queue: Queue(queue) }
+        let byte = |index: u32| (word >> (8 * index)) as u8;
+        Header { payload: word as u16, fields: byte(2), kind: byte(3), flags: byte(4), queue: Queue(byte(5)) }
     }
 
     #[inline]
     pub fn pack(self) -> u64 {
-        let [low, high] = self.payload.to_le_bytes();
-        u64::from_le_bytes([low, high, self.fields, self.kind, self.flags, self.queue.0, 0, 0])
+        let byte = |value: u8, index: u32| u64::from(value) << (8 * index);
+        u64::from(self.payload)
+            | byte(self.fields, 2)
+            | byte(self.kind, 3)
+            | byte(self.flags, 4)
+            | byte(self.queue.0, 5)
     }
 
     #[inline]
@@ -95,7 +99,7 @@ impl Header {
     /// The whole frame's length, with padding.
     #[inline]
     pub fn size(self) -> usize {
-        (self.payload_at() + usize::from(self.payload)).next_multiple_of(8)
+        (self.payload_at() + usize::from(self.payload) + 7) & !7
     }
 
     /// The header that `bytes` start with, if they hold its whole frame.
@@ -122,7 +126,7 @@ impl Header {
     }
 
     /// Writes the header and the fields, and returns the room for the payload.
-    #[inline]
+    #[inline(always)]
     pub fn write<'a>(self, frame: &Frame, to: Span<'a>) -> Span<'a> {
         // Padding must not carry what the buffer held before.
         to.set_word(self.size() / 8 - 1, 0);

@@ -90,6 +90,8 @@ pub struct Shm {
     listeners: Vec<socket::Listener>,
     requests: Slab<setup::Waiting>,
     ready: VecDeque<u64>,
+    /// An accept failed, so a listener may have more to give with no new event.
+    starved: bool,
     folder: Option<std::path::PathBuf>,
     host: u32,
 }
@@ -101,7 +103,7 @@ impl Shm {
         Some((conn, conn.peer.as_ref()?))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn send(&mut self, id: ConnId, _at: usize, _len: usize, note: Note) -> bool {
         let Some((conn, peer)) = self.conn(id) else { return false };
         conn.pair.ends[conn.side & 1].publish(note);
@@ -124,23 +126,24 @@ impl Shm {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn poll(&mut self, events: &mut Vec<Event>) {
-        for slot in &self.watched {
-            self.conns[*slot as usize].poll(events);
-        }
+        // Notes that are due are older than those in the rings.
         if self.doorbell.is_rung() || !self.due.is_empty() {
             self.answer_doorbell(events);
+        }
+        for slot in &self.watched {
+            self.conns[*slot as usize].poll(events);
         }
     }
 
     #[inline(never)]
     fn answer_doorbell(&mut self, events: &mut Vec<Event>) {
-        events.append(&mut self.due);
         self.answers = self.answers.wrapping_add(1);
         if self.answers.is_multiple_of(REVIEW) && self.watched.len() == WATCHED {
             self.unwatch(|conn| !std::mem::take(&mut conn.active));
         }
+        events.append(&mut self.due);
         self.doorbell.answer(|slot| {
             if let Some(conn) = self.conns.get_mut(slot).filter(|conn| conn.peer.is_some()) {
                 conn.poll(events);

@@ -91,6 +91,7 @@ impl Shm {
             listeners,
             requests: Default::default(),
             ready: Default::default(),
+            starved: false,
             folder,
             host: name.host.get(),
         })
@@ -195,6 +196,9 @@ impl Shm {
     }
 
     pub fn control(&mut self) -> Option<Control> {
+        if std::mem::take(&mut self.starved) {
+            self.ready.extend((0..self.listeners.len() as u64).map(|index| LISTENER | index));
+        }
         loop {
             if self.ready.is_empty() {
                 self.ready.extend(self.poller.ready::<32>(0));
@@ -215,7 +219,10 @@ impl Shm {
         let now = weft_os::now();
         self.requests.retain(|_, waiting| now - waiting.since < GREETING_TIME);
         loop {
-            let socket = self.listeners[index].accept().ok()?;
+            let socket = self.listeners[index]
+                .accept()
+                .inspect_err(|error| self.starved |= error.kind() != ErrorKind::WouldBlock)
+                .ok()?;
             if weft_os::own_users_pid(&socket).is_none() {
                 log::warn!("turned away a peer on shm: it belongs to another user");
                 continue;

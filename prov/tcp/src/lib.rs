@@ -39,6 +39,8 @@ pub struct Tcp {
     listener: Fd,
     handshakes: Slab<setup::Handshake>,
     ready: VecDeque<u64>,
+    /// An accept failed, so the listener may have more to give with no new event.
+    starved: bool,
 }
 
 impl Tcp {

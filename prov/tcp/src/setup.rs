@@ -58,7 +58,7 @@ fn socket(ip: IpAddr) -> io::Result<Fd> {
     sockopt::set_socket_keepalive(&socket, true)?;
     sockopt::set_tcp_keepidle(&socket, Duration::from_secs(10))?;
     sockopt::set_tcp_keepintvl(&socket, Duration::from_secs(5))?;
-    sockopt::set_tcp_user_timeout(&socket, 30_000)?;
+    sockopt::set_tcp_keepcnt(&socket, 4)?;
     sockopt::set_socket_reuseaddr(&socket, true)?;
     Ok(socket.into())
 }
@@ -92,6 +92,7 @@ impl Tcp {
             listener,
             handshakes: Default::default(),
             ready: Default::default(),
+            starved: false,
         })
     }
 
@@ -158,6 +159,7 @@ impl Tcp {
     }
 
     pub fn control(&mut self) -> Option<Control> {
+        self.ready.extend(std::mem::take(&mut self.starved).then_some(LISTENER));
         loop {
             if self.ready.is_empty() {
                 self.ready.extend(self.control.ready::<32>(0));
@@ -176,7 +178,10 @@ impl Tcp {
 
     /// Takes one socket, and comes back for more after the others have had their turn.
     fn on_listener(&mut self) -> Option<Control> {
-        let socket = net::accept_with(&self.listener, FLAGS).ok()?.into();
+        let socket = net::accept_with(&self.listener, FLAGS)
+            .inspect_err(|error| self.starved = *error != Errno::AGAIN)
+            .ok()?
+            .into();
         let silent = self.handshakes.iter().filter(|(_, handshake)| handshake.is_silent());
         if silent.clone().count() >= MAX_SILENT {
             let oldest = silent.min_by_key(|(_, handshake)| handshake.since)?.0;

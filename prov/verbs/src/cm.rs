@@ -191,7 +191,7 @@ impl Id {
         check(unsafe { (if accept { self.api.rdma_accept } else { self.api.rdma_connect })(self.raw.0, &mut param) })
     }
 
-    pub fn reject(self, private: &[u8]) {
+    pub fn reject(&self, private: &[u8]) {
         // SAFETY: as above.
         unsafe { (self.api.rdma_reject)(self.raw.0, private.as_ptr().cast(), private.len() as u8) };
     }

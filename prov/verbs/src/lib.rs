@@ -96,7 +96,7 @@ impl Verbs {
         self.slots.get_mut(conn as usize)?.as_mut()?.conn.as_mut()
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn send(&mut self, id: ConnId, at: usize, len: usize, note: Note) -> bool {
         let Some(conn) = self.conn(id) else { return false };
         let sent = conn.send(at, len, note);
@@ -121,18 +121,29 @@ impl Verbs {
         self.conn(id).map(Conn::check);
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn poll(&mut self, events: &mut Vec<Event>) {
         if !self.attention.is_empty() {
             self.attend(events);
         }
-        self.datagrams.iter_mut().for_each(|datagrams| datagrams.recycle());
-        let mut room = [const { MaybeUninit::uninit() }; port::BATCH];
-        for port in 0..self.ports.len() {
-            for completion in self.ports[port].poll(&mut room) {
-                self.on_completion(completion, events);
-            }
+        if let Some(datagrams) = &mut self.datagrams {
+            datagrams.recycle();
         }
+        let mut room = [const { MaybeUninit::uninit() }; port::BATCH];
+        let mut next = 0;
+        while let Some(port) = self.ports.get(next) {
+            let batch = port.poll(&mut room);
+            if !batch.is_empty() {
+                self.on_completions(batch, events);
+            }
+            // A poll with no events must mean that the queue is empty.
+            next += usize::from(batch.len() < port::BATCH || !events.is_empty());
+        }
+    }
+
+    #[inline(never)]
+    fn on_completions(&mut self, batch: &[ibv_wc], events: &mut Vec<Event>) {
+        batch.iter().for_each(|completion| self.on_completion(completion, events));
     }
 
     #[inline(never)]
@@ -200,6 +211,8 @@ impl Verbs {
         if transfer.remaining >= lanes::STRIPE && self.ports.len() > 1 {
             self.dial_lanes(id, transfer.peer);
         }
+        // On iWARP a write's completion only says that its source is free.
+        let transfer = Transfer { visible: transfer.visible || transfer.write && self.host.is_iwarp(), ..transfer };
         let Some(conn) = self.conn(id) else { return false };
         let posted = conn.transfer(&transfer);
         if (conn.unflushed || conn.qp.failed || self.fault_in != 0) && self.attention.last() != Some(&id) {

@@ -22,6 +22,8 @@ use crate::{Slot, Verbs};
 
 /// InfiniBand's reason for a reject when nobody listens, and iWARP's.
 const NO_LISTENER: [i32; 2] = [8, -libc::ECONNREFUSED];
+/// The private data of a reject for lack of resources, which iWARP would otherwise report like no listener.
+const TRY_AGAIN: [u8; 2] = [0, 1];
 /// Starts the private data of a lane, where a handshake has its version.
 const LANE: u8 = 0xff;
 /// An id's label is a number, then a byte: a lane, `Ticket::SEND` for a connection's own id, or this.
@@ -187,7 +189,13 @@ impl Verbs {
         let depths = self.depths(request.route.rail.into(), depths);
         id.label(label(number as usize, Ticket::SEND));
         self.place(number, id, None);
-        let Slot { id, conn: Some(conn), .. } = self.equip(number)? else { return Err(Failure::Silent) };
+        if let Err(failure) = self.equip(number) {
+            self.slots[number as usize].iter().for_each(|slot| slot.id.reject(&TRY_AGAIN));
+            return Err(failure);
+        }
+        let Some(Slot { id, conn: Some(conn), .. }) = &mut self.slots[number as usize] else {
+            return Err(Failure::Silent);
+        };
         let private = [&answer[..], conn.card().as_bytes()].concat();
         let rings = conn.start(card);
         id.join(true, &private, depths).map_err(failure_of)?;
@@ -248,7 +256,9 @@ impl Verbs {
             (RDMA_CM_EVENT_ESTABLISHED | RDMA_CM_EVENT_TIMEWAIT_EXIT | RDMA_CM_EVENT_ADDR_CHANGE, _) => Ok(()),
             // iWARP reports the peer's own reject as a refusal too, so the private data decides.
             (RDMA_CM_EVENT_REJECTED, true) if answer[0] != 0 => return Some(Control::Rejected(number, answer)),
-            (RDMA_CM_EVENT_REJECTED, true) if NO_LISTENER.contains(&event.status) => Err(Failure::Refused),
+            (RDMA_CM_EVENT_REJECTED, true) if NO_LISTENER.contains(&event.status) && answer[..2] != TRY_AGAIN => {
+                Err(Failure::Refused)
+            }
             (_, true) => Err(Failure::Silent),
             (_, false) => return Some(Control::Closed(number)),
         };
@@ -263,6 +273,7 @@ impl Verbs {
         let conn = conns.find(|conn| conn.card() == card)?;
         id.label(label(conn.qp.ticket.conn.into(), lane));
         let qp = Qp::new(&id, &self.host.rails[rail], &self.ports[rail], Ticket { kind: lane, ..conn.qp.ticket });
+        qp.as_ref()?;
         id.join(true, &[LANE, rail as u8], depths).ok()?;
         *conn.lanes.slot(lane) = Some(Lane { qp, id, rails: None });
         Some(())

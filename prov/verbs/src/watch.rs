@@ -4,6 +4,7 @@
 //! the unmap, remove and remap events. The thread that causes one sleeps until it has been read, perhaps
 //! inside `free`. So the reader never allocates and takes no lock.
 
+use std::collections::VecDeque;
 use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
 use std::sync::Arc;
@@ -63,6 +64,8 @@ pub struct Watch {
     log: Arc<Log>,
     seen: usize,
     watched: Vec<Range<u64>>,
+    /// The latest mappings that could not be watched. A stale one only costs speed.
+    refused: VecDeque<Range<u64>>,
 }
 
 pub fn overlap(a: &Range<u64>, b: &Range<u64>) -> bool {
@@ -88,13 +91,15 @@ impl Watch {
         })
         .ok()?;
         wait.recv().ok()?;
-        Some(Watch { log, seen: 0, watched: Vec::new() })
+        Some(Watch { log, seen: 0, watched: Vec::new(), refused: VecDeque::new() })
     }
 
     /// Starts to watch `range`, if it is private anonymous memory: other kinds can change with no event.
     pub fn cover(&mut self, range: &Range<u64>) -> bool {
         if self.watched.iter().any(|watched| watched.start <= range.start && range.end <= watched.end) {
             return true;
+        } else if self.refused.iter().any(|refused| overlap(refused, range)) {
+            return false;
         }
         // Whole mappings are registered, because `mremap` fails on one that a registration has split.
         let maps = std::fs::read("/proc/self/maps").unwrap_or_default();
@@ -107,6 +112,8 @@ impl Watch {
             if overlap(&(start..end), range) {
                 let mut columns = line.split_ascii_whitespace();
                 if columns.nth(1).is_none_or(|mode| !mode.ends_with('p')) || columns.nth(2) != Some("0") {
+                    self.refused.truncate(15);
+                    self.refused.push_front(start..end);
                     return false;
                 }
                 whole = Some(whole.map_or(start, |whole| whole.start)..end);

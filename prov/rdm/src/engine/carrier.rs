@@ -115,12 +115,15 @@ impl<L: Links> Engine<L> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn on_note(&mut self, number: ConnId, note: Note) {
         // An earlier event of the batch may have closed it.
         let Some(conn) = self.conns.get_mut(number as usize) else { return };
         let (id, kind) = (conn.peer, conn.route.kind);
-        if let Err(fault) = conn.pipe.hear(note).and_then(|()| self.consume_ring(number, id, kind)) {
+        if let Err(fault) = conn.pipe.hear(note).and_then(
+            #[inline(always)]
+            |()| if self.consume_quickly(number) { Ok(()) } else { self.consume_ring(number, id, kind) },
+        ) {
             return self.on_malformed(id, fault);
         }
         let conn = &self.conns[number as usize];
@@ -131,7 +134,7 @@ impl<L: Links> Engine<L> {
         }
     }
 
-    #[inline]
+    #[inline(never)]
     fn consume_ring(&mut self, number: ConnId, id: PeerId, kind: Kind) -> Result<(), Malformed> {
         loop {
             let conn = &mut self.conns[number as usize];

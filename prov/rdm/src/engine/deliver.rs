@@ -54,7 +54,6 @@ impl<L: Links> Engine<L> {
         self.inboxes.resize_with(count, Inbox::default);
     }
 
-    #[inline(always)]
     pub fn receive(&mut self, queue: Queue, filter: Filter, buffers: Buffers, token: Token) {
         let filter = Filter { source: self.resolve(filter.source), ..filter };
         let lives = self.peers.get(filter.source.0 as usize).is_none_or(|peer| peer.dead.is_none());

@@ -4,7 +4,7 @@ use super::Engine;
 use super::state::*;
 use crate::link::{ConnId, Links};
 use crate::matching::Body;
-use crate::op::{Completion, Error, Level, PeerId};
+use crate::op::{Completion, Error, Level, PeerId, Token};
 use crate::wire::Malformed;
 
 impl<L: Links> Engine<L> {
@@ -63,14 +63,34 @@ impl<L: Links> Engine<L> {
         if matches!(error, Error::PeerGone | Error::Denied) && !peer.name.is_bare() {
             peer.dead = Some(error);
             self.unwanted.push(id);
-            for bare in self.by_place.values() {
-                let occupant = &mut self.peers[bare.0 as usize].occupant;
-                if *occupant == id {
-                    *occupant = PeerId::ANY;
-                }
-            }
+            self.vacate(id);
         }
         self.mark(id);
+    }
+
+    /// Whether an operation with a token that `wanted` picks is under way, with buffers that the engine may touch.
+    /// With `abort`, resets the streams that have one, which ends it.
+    pub fn is_using(&mut self, wanted: impl Fn(Token) -> bool, abort: bool) -> bool {
+        let in_work = |work: &Work| {
+            let queued = work.queue.iter().chain(&work.bulk).any(|job| {
+                matches!(job.then, Then::Complete(token, _) if wanted(token))
+                    || matches!(job.then, Then::Nothing) && job.kept_len() == 0
+            });
+            let filling = work
+                .sink
+                .as_ref()
+                .is_some_and(|sink| matches!(&sink.to, Destination::Posted(receive) if wanted(receive.token)));
+            queued || filling || work.deferred.iter().any(|(common, ..)| wanted(common.token))
+        };
+        let busy = self
+            .peers
+            .iter()
+            .filter(|(_, peer)| peer.work.as_deref().is_some_and(in_work))
+            .map(|(id, _)| PeerId(id as u32));
+        let peers: Vec<_> =
+            busy.chain(self.ops.iter().filter(|(_, op)| wanted(op.report.token)).map(|(_, op)| op.peer)).collect();
+        peers.iter().filter(|_| abort).for_each(|id| self.fail(*id, Error::Reset));
+        !peers.is_empty() && !abort
     }
 
     /// Drops the posted receives, and starts to deliver what the caller was told is sent.

@@ -1,6 +1,7 @@
 //! One endpoint's protocol state.
 //!
-//! Sending runs `submit` → `emit` → the link, and receiving runs `carrier` → `frames` → `deliver` or `target`.
+//! A small message on an open connection takes the paths in `quick`. Otherwise,
+//! sending runs `submit` → `emit` → the link, and receiving runs `carrier` → `frames` → `deliver` or `target`.
 //! Frame handlers only queue work; connections open and close between batches of events, in `dial`,
 //! `answer` and `slots`.
 
@@ -14,6 +15,7 @@ mod emit;
 mod fail;
 mod frames;
 mod peers;
+mod quick;
 mod slots;
 mod state;
 mod submit;
@@ -28,6 +30,7 @@ use std::sync::Arc;
 use hashbrown::{HashMap, HashTable};
 use slab::Slab;
 
+pub use self::quick::{Envelope, Quick};
 pub use self::submit::QUEUE_LIMIT;
 use self::{deliver::Multi, state::*, timers::Timer};
 use crate::budget::{Budget, Share};
@@ -178,7 +181,7 @@ impl<L: Links> Engine<L> {
     }
 
     /// Takes in what has arrived and sends what can go. Returns whether anything arrived.
-    #[inline]
+    #[inline(always)]
     pub fn progress(&mut self) -> bool {
         let arrived = self.poll_links();
         if self.has_backlog() {
@@ -193,20 +196,37 @@ impl<L: Links> Engine<L> {
         !self.dirty.is_empty() || self.unsettled
     }
 
-    #[inline]
+    #[inline(always)]
     fn poll_links(&mut self) -> bool {
         self.links.poll(&mut self.events);
-        let count = self.events.len();
-        for index in 0..count {
-            match self.events[index] {
+        let arrived = !self.events.is_empty();
+        if arrived {
+            self.handle_events();
+        }
+        arrived
+    }
+
+    #[inline(never)]
+    fn handle_events(&mut self) {
+        let mut index = 0;
+        while let Some(event) = self.events.get(index) {
+            match *event {
                 Event::Note(conn, note) => self.on_note(conn, note),
-                Event::Transferred(conn) => self.on_transferred(conn),
-                Event::Broken(conn) => self.on_broken(conn),
-                Event::Datagram(bytes) => self.on_datagram(bytes.view()),
+                other => self.handle_rare_event(other),
             }
+            index += 1;
         }
         self.events.clear();
-        count > 0
+    }
+
+    #[inline(never)]
+    fn handle_rare_event(&mut self, event: Event) {
+        match event {
+            Event::Note(..) => {}
+            Event::Transferred(conn) => self.on_transferred(conn),
+            Event::Broken(conn) => self.on_broken(conn),
+            Event::Datagram(bytes) => self.on_datagram(bytes.view()),
+        }
     }
 
     #[inline(never)]

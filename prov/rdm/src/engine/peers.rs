@@ -211,6 +211,15 @@ impl<L: Links> Engine<L> {
         }
     }
 
+    /// Makes the bare names that lead to the peer look for their occupant again.
+    pub(super) fn vacate(&mut self, id: PeerId) {
+        for bare in self.by_place.values() {
+            if let Some(bare) = self.peers.get_mut(bare.0 as usize).filter(|bare| bare.occupant == id) {
+                bare.occupant = PeerId::ANY;
+            }
+        }
+    }
+
     /// Frees a record that nothing refers to any more.
     pub(super) fn forget(&mut self, id: PeerId) {
         let name = self.peers.remove(id.0 as usize).name;
@@ -218,6 +227,7 @@ impl<L: Links> Engine<L> {
             list.retain(|other| *other != id);
         }
         self.throttled.retain(|other| *other != id);
+        self.vacate(id);
         if name.is_bare() {
             self.by_place.remove(&name.place());
         } else if let Ok(entry) = self.by_incarnation.find_entry(hash(name.id()), |other| *other == id.0) {

@@ -1,6 +1,7 @@
 //! Taking in the caller's outgoing operations.
 
 use super::Engine;
+use super::quick::{Envelope, Quick};
 use super::state::*;
 use crate::link::Links;
 use crate::mem::Buffers;
@@ -12,6 +13,7 @@ pub const QUEUE_LIMIT: usize = 1024;
 /// How many bytes of injected operations may be queued to one peer before [`Error::Again`].
 const INJECT_LIMIT: usize = 256 << 10;
 
+#[inline]
 pub(super) fn data_flag(data: Option<u64>) -> u8 {
     if data.is_some() { HAS_DATA } else { 0 }
 }
@@ -23,44 +25,18 @@ impl Job {
 }
 
 impl<L: Links> Engine<L> {
-    /// Sends a message. A small one to a connected peer goes straight into the ring.
-    #[inline(always)]
+    /// Sends a message.
     pub fn send(&mut self, id: PeerId, common: Common, tag: u64, buffers: Buffers) -> Result<(), Error> {
-        let (peer, len) = (&mut self.peers[id.0 as usize], buffers.len());
-        let frame = Frame::Message { tag, data: common.data.unwrap_or(0) };
-        let flags = data_flag(common.data) | if common.level == Level::Delivered { ACK } else { 0 };
-        if let Some(conn) = self.conns.get_mut(peer.conn as usize)
-            && conn.clear
-            && len <= MAX_PAYLOAD
-            && common.level != Level::Matched
-            && !common.fence
-            && let header = frame.header(flags, common.queue, len)
-            && let Some(room) = conn.pipe.reserve(header.size())
-        {
-            buffers.gather(0, header.write(&frame, room));
-            let (number, kind) = (peer.conn, conn.route.kind);
-            let flushed = common.more || conn.pipe.flush(|at, len, note| self.links.send(number, kind, at, len, note));
-            if conn.cached {
-                self.cache.count(&mut peer.usage, len);
-                self.cache.touch(number);
-            }
-            peer.bytes_sent += len as u64;
-            let traffic = self.stats.on(kind);
-            traffic.messages_sent += 1;
-            traffic.bytes_sent += len as u64;
-            match common.level {
-                Level::Silent => {}
-                Level::Sent => self.completions.push_back(Completion::of(common.token, None)),
-                _ => peer.work().awaiting.push_back((conn.tx_base.wrapping_add(conn.pipe.written), common.token)),
-            }
-            if common.more || !flushed {
-                self.mark(id);
-            } else if !self.dirty.is_empty() {
-                self.catch_up();
-            }
-            return Ok(());
+        let Common { token, level, queue, data, more, .. } = common;
+        let envelope = Envelope { queue, tag, data, confirm: (level == Level::Delivered).then_some(token), more };
+        let memory = buffers.contiguous().filter(|_| level != Level::Matched && !common.fence);
+        if memory.is_none_or(|memory| self.send_quickly(id, envelope, memory.view()) == Quick::Declined) {
+            return self.submit(id, common, Action::Send { tag }, buffers);
         }
-        self.submit(id, common, Action::Send { tag }, buffers)
+        if level == Level::Sent {
+            self.completions.push_back(Completion::of(token, None));
+        }
+        Ok(())
     }
 
     /// Starts any outgoing operation. Only an injected, silent one fails here for a reason other than `Again`.

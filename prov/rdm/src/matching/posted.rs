@@ -6,7 +6,7 @@ use slab::Slab;
 
 use super::chains::{Chains, Rings};
 use super::{Class, Key, SCAN};
-use crate::mem::Buffers;
+use crate::mem::{Buffers, Span};
 use crate::op::{Filter, PeerId, Token};
 
 #[derive(Debug)]
@@ -48,6 +48,20 @@ impl Posted {
     #[inline]
     pub fn push(&mut self, receive: Receive) {
         self.recent.push_back(receive);
+    }
+
+    /// The usual case of `take`: the oldest receive of all accepts the message, and has one buffer that holds it.
+    #[inline(always)]
+    pub fn take_plain(&mut self, tag: u64, source: PeerId, len: usize) -> Option<(Span<'static>, Token)> {
+        let Receive { filter, buffers: Buffers::One(buffer), token, multi: None } = *self.recent.front()? else {
+            return None;
+        };
+        if !self.indexed.is_empty() || !filter.accepts(tag, source) || buffer.len() < len {
+            return None;
+        }
+        // It owns nothing.
+        std::mem::forget(self.recent.pop_front());
+        Some((buffer, token))
     }
 
     /// Removes the oldest receive that accepts the message. Of a multi-receive buffer it gives only the identity.
