@@ -13,6 +13,8 @@ use crate::input;
 pub const MOST_ENDPOINTS: usize = 1 << 16;
 pub const LONGEST_LINE: usize = 4096;
 const FORMAT: u64 = 1;
+/// What a spreadsheet writes in place of a value. Such a row must not pass for a comment.
+const LOST_CELLS: [&str; 6] = ["#N/A", "#REF!", "#VALUE!", "#DIV/0!", "#NAME?", "#NUM!"];
 /// What a header row may call each column.
 const COLUMNS: [&[&str]; 3] = [
     &["src", "source", "from", "sender"],
@@ -71,7 +73,9 @@ impl Reader {
     fn read(&mut self, input: impl BufRead) -> Result<()> {
         self.sender = None;
         input::lines(input, LONGEST_LINE, |line, whole| {
-            let line = line.split('#').next().unwrap_or_default();
+            ensure!(!line.contains('\r'), "it has a carriage return inside it; lines must end in LF or CRLF");
+            let is_lost_cell = LOST_CELLS.iter().any(|cell| line.starts_with(cell));
+            let line = if is_lost_cell { line } else { line.split('#').next().unwrap_or_default() };
             let mut fields: Vec<_> = match line.chars().find(|one| [',', ';'].contains(one)) {
                 Some(separator) => line.split(separator).collect(),
                 None => line.split_whitespace().collect(),
@@ -115,7 +119,7 @@ impl Reader {
 
     fn recorded(&mut self, from: u32, fields: &[&str]) -> Result<()> {
         let [time, to, bytes] = fields else {
-            bail!("it has {} fields, but takes `time destination bytes`", fields.len())
+            bail!("it takes the 3 fields `time destination bytes`, but has {}", fields.len())
         };
         let message = Message { from, to: self.label(to)?, bytes: number("size", bytes)? };
         Ok(self.messages.push((number("time", time)?, message)))
@@ -126,7 +130,11 @@ impl Reader {
             self.owners.is_empty(),
             "the file does not start with a {TRACE_MAGIC} header, as the folder's others do"
         );
-        ensure!(fields.len() == 3, "it has {} fields, but takes `src dst bytes`; start a comment with #", fields.len());
+        ensure!(
+            fields.len() == 3,
+            "it takes the 3 fields `src dst bytes`, but has {}; start a comment with #",
+            fields.len()
+        );
         if self.columns.is_none() && fields.iter().all(|field| field.starts_with(char::is_alphabetic)) {
             let find = |names: &[&str]| fields.iter().position(|field| names.contains(&field.to_lowercase().as_str()));
             let named = COLUMNS.map(find);

@@ -30,8 +30,10 @@ fn untidy_text_reads_like_clean_text() {
 #[test]
 fn a_bad_line_is_named() {
     for (line, cause) in [
-        ("0 1", "2 fields"),
-        ("0 1 8 9", "4 fields"),
+        ("0 1", "but has 2"),
+        ("0 1 8 9", "but has 4"),
+        ("#N/A,1,8", "source is \"#N/A\""),
+        ("0 1 8\r1 0 8", "LF or CRLF"),
         ("0 -1 8", "destination is \"-1\""),
         ("0 1 1.5", "size is \"1.5\""),
         ("0 1 18446744073709551616", "below 2^64"),
