@@ -124,9 +124,10 @@ impl End<'_> {
         let connect = |place: &SocketAddr| {
             TcpStream::connect_timeout(place, PATIENCE).with_context(|| format!("cannot reach {place}"))
         };
-        let first = places
-            .iter()
-            .fold(Err(anyhow!("the host has no address")), |socket, place| socket.or_else(|_| connect(place)));
+        let mut first = Err(anyhow!("the host has no address"));
+        for place in places {
+            first = first.or_else(|_| connect(place));
+        }
         let mut socket = first.map_err(|error| anyhow!("{error:#}; start weft ping --listen there first"))?;
         let place = socket.peer_addr()?;
         let nearby =
