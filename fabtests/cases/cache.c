@@ -1,0 +1,124 @@
+/* More peers than connections. The runner holds the kernel's count of queue pairs against each cap. */
+#include "harness.h"
+
+static void exchange(void)
+{
+	JOIN();
+	all_to_all(SIZED(2, 12));
+}
+
+static void evicted(void)
+{
+	COMPARE(counter(NULL, "connections_evicted"), >, 0);
+}
+
+#define EVICTING(id, count, most, policy)                                                                  \
+	VARIANT(cache_##id, exchange, .ranks = count, .cap = most, .on = TCP | VERBS, .after = evicted, .seconds = 120, \
+		.env = "FI_WEFT_DATAGRAMS=0 FI_WEFT_POLICY=" policy)
+EVICTING(8_ranks_cap_1_lru, 8, 1, "lru")
+EVICTING(8_ranks_cap_2_lru_m, 8, 2, "lru-m")
+EVICTING(8_ranks_cap_4_lru, 8, 4, "lru")
+EVICTING(12_ranks_cap_1_lru, 12, 1, "lru")
+EVICTING(12_ranks_cap_1_lru_m, 12, 1, "lru-m")
+EVICTING(12_ranks_cap_2_lru, 12, 2, "lru")
+EVICTING(12_ranks_cap_2_lru_m, 12, 2, "lru-m")
+EVICTING(12_ranks_cap_4_lru, 12, 4, "lru")
+EVICTING(12_ranks_cap_4_lru_m, 12, 4, "lru-m")
+VARIANT(cache_default_settings, exchange, .ranks = 8)
+
+static void spared_connections(void)
+{
+	COMPARE(carried("datagram"), >, 0);
+	COMPARE(2 * counter(NULL, "connections_opened"), <=, 120);
+}
+VARIANT(cache_misses_go_by_datagram, exchange, .ranks = 12, .cap = 2, .on = VERBS, .after = spared_connections, .seconds = 120)
+
+CASE(cache_mix_at_cap_1, .ranks = 4, .cap = 1, .on = TCP | VERBS, .env = "FI_WEFT_DATAGRAMS=0", .after = evicted)
+{
+	JOIN();
+	checked_mix(SIZED(20, 500));
+}
+
+/* A client names itself, and the server answers. */
+static void call_server(struct fid_ep *ep)
+{
+	char name[NAME_ROOM], reply[2000];
+	name_of(ep, name);
+	RUN(fi_tsend(ep, name, sizeof name, NULL, peers[0], 1, &op));
+	RUN(fi_trecv(ep, reply, sizeof reply, NULL, ANY, 2, 0, &op));
+	VERIFY(reply, sizeof reply, 2);
+}
+
+static fi_addr_t answer_client(void)
+{
+	char name[NAME_ROOM];
+	RUN(fi_trecv(net.ep, name, sizeof name, NULL, ANY, 1, 0, &op));
+	fi_addr_t client = insert(&net, name);
+	send_checked(client, 2000, 2);
+	return client;
+}
+
+static void many_peers(void)
+{
+	enum { EACH_RANK = 64 };
+	JOIN();
+	struct fid_ep *endpoints[EACH_RANK];
+	EACH(i, rank ? EACH_RANK : 0)
+		call_server(endpoints[i] = open_endpoint(&net));
+	EACH(i, rank ? 0 : EACH_RANK * (ranks - 1)) {
+		answer_client();
+		COMPARE(status_kib("VmPin"), <=, 4096);
+	}
+	barrier();
+	EACH(i, rank ? EACH_RANK : 0)
+		OK(fi_close(&endpoints[i]->fid));
+}
+VARIANT(server_pins_4_mib, many_peers, .ranks = 5, .on = VERBS, .env = "FI_WEFT_MAX_CONNS=8", .seconds = 120)
+VARIANT(server_pins_4_mib_connected, many_peers, .ranks = 5, .on = VERBS, .env = "FI_WEFT_MAX_CONNS=8 FI_WEFT_DATAGRAMS=0", .seconds = 120)
+
+static void run_client(bool killed)
+{
+	char name[NAME_ROOM];
+	int status;
+	pid_t pid = spawn();
+	if (!pid) {
+		open_port(&net, (struct wants){ 0 });
+		hear(0, 0, name, sizeof name);
+		peers[0] = insert(&net, name);
+		call_server(net.ep);
+		if (killed)
+			raise(SIGKILL);
+		close_port(&net);
+		_exit(0);
+	}
+	EQUAL(waitpid(pid, &status, 0), pid);
+	EQUAL(status, killed ? SIGKILL : 0);
+}
+
+CASE(server_outlives_clients, .seconds = 120)
+{
+	size_t settling = SIZED(8, 200), clients = SIZED(place == VERBS ? 24 : 200, 2000);
+	long files = 0, memory = 0, objects = 0, held[MAX_RANKS];
+	char name[NAME_ROOM];
+	if (rank == 1) {
+		EACH(i, clients)
+			run_client(i % 2);
+		return;
+	}
+	open_port(&net, (struct wants){ 0 });
+	name_of(net.ep, name);
+	tell(0, name, sizeof name);
+	EACH(i, clients) {
+		fi_addr_t client = answer_client();
+		OK(fi_av_remove(net.av, &client, 1, 0));
+		if (i + 1 != settling && i + 1 != clients)
+			continue;
+		idle(0.5);
+		long in_kernel = place == VERBS ? rdma_objects("qp", "", held) + rdma_objects("cm_id", "", held) : 0;
+		if (i + 1 == settling)
+			files = descriptors(), memory = status_kib("RssAnon") + status_kib("RssShmem"), objects = in_kernel;
+		COMPARE(in_kernel, <=, objects + 4);
+		COMPARE(descriptors(), <=, files + 2);
+		COMPARE(status_kib("RssAnon") + status_kib("RssShmem"), <=, memory + 512);
+	}
+}

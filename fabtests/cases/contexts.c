@@ -1,0 +1,116 @@
+/* Triggered operations, aliases, scalable endpoints and shared contexts. */
+#include "harness.h"
+
+CASE(trigger_in_threshold_order)
+{
+	JOIN(.caps = FI_TRIGGER);
+	struct fid_cntr *cntr = open_counter();
+	struct fid_ep *alias = NULL;
+	struct op ops[3] = { 0 };
+	uint64_t values[] = { 3, 1, 2 }, got;
+	OK(fi_ep_alias(net.ep, &alias, FI_TRANSMIT | FI_TRIGGER));
+	own(&alias->fid);
+	EQUAL(fi_close(&net.ep->fid), -FI_EBUSY);
+	EACH(i, 3) {
+		struct iovec part = { &values[i], 8 };
+		ops[i].context.event_type = FI_TRIGGER_THRESHOLD;
+		ops[i].context.trigger.threshold = (struct fi_trigger_threshold){ cntr, values[i] };
+		OK(i ? fi_send(alias, &values[i], 8, NULL, peers[!rank], &ops[i]) :
+		       fi_sendmsg(net.ep, &(struct fi_msg){ &part, NULL, 1, peers[!rank], &ops[i], 0 }, FI_TRIGGER));
+	}
+	struct op first = { 0 };
+	POST(fi_recv(net.ep, &got, 8, NULL, ANY, &first));
+	idle(0.1);
+	CHECK(!first.done);
+	barrier();
+	OK(fi_cntr_add(cntr, 3));
+	FINISH(&first);
+	EACH(i, 3) {
+		if (i)
+			RUN(fi_recv(net.ep, &got, 8, NULL, ANY, &op));
+		EQUAL(got, i + 1);
+		FINISH(&ops[i]);
+	}
+}
+
+/* Rank 1 returns a message while it sits in barrier(). */
+CASE(trigger_deferred_work_needs_no_polling)
+{
+	static char data[5000];
+	static struct op receive;
+	JOIN(.caps = FI_TRIGGER, .counters = true);
+	if (rank == 0) {
+		barrier();
+		send_checked(peers[1], sizeof data, 4);
+		receive_checked(peers[1], sizeof data, 4);
+		barrier();
+		return;
+	}
+	struct iovec part = { data, sizeof data };
+	struct fi_op_tagged reply = { net.ep, { &part, NULL, 1, peers[0], 4, 0, NULL, 0 }, 0 };
+	struct fi_deferred_work work = { .threshold = 1, .triggering_cntr = net.counters[RECEIVED], .completion_cntr = open_counter(),
+					 .op_type = FI_OP_TSEND, .op.tagged = &reply };
+	OK(fi_control(&net.domain->fid, FI_QUEUE_WORK, &work));
+	POST(fi_trecv(net.ep, data, sizeof data, NULL, ANY, 4, 0, &receive));
+	barrier();
+	barrier();
+	OK(fi_cntr_wait(work.completion_cntr, 1, -1));
+}
+
+CASE(context_scalable_endpoint)
+{
+	enum { CONTEXTS = 3 };
+	struct fid_ep *tx[CONTEXTS], *rx[CONTEXTS];
+	open_domain(&net, (struct wants){ .caps = FI_NAMED_RX_CTX, .contexts = CONTEXTS });
+	OK(fi_scalable_ep(net.domain, net.info, &net.ep, NULL));
+	OK(fi_scalable_ep_bind(net.ep, &net.av->fid, 0));
+	EACH(i, CONTEXTS) {
+		OK(fi_tx_context(net.ep, i, NULL, &tx[i], NULL));
+		OK(fi_rx_context(net.ep, i, NULL, &rx[i], NULL));
+		OK(fi_ep_bind(tx[i], &net.cq->fid, FI_TRANSMIT) || fi_ep_bind(rx[i], &net.cq->fid, FI_RECV));
+		OK(fi_enable(tx[i]) || fi_enable(rx[i]));
+		own(&tx[i]->fid), own(&rx[i]->fid);
+	}
+	OK(fi_enable(net.ep));
+	introduce(net.ep, peers);
+	struct op sends[CONTEXTS] = { 0 };
+	static char data[60000];
+	EACH(i, CONTEXTS)
+		POST(fi_send(tx[(i + 1) % CONTEXTS], pattern(30000 * i + 8 * !i, i), 30000 * i + 8 * !i, NULL, fi_rx_addr(peers[!rank], i, 4), &sends[i]));
+	for (size_t i = CONTEXTS; i--;) {
+		RUN(fi_recv(rx[i], data, sizeof data, NULL, ANY, &op));
+		VERIFY(data, 30000 * i + 8 * !i, i);
+	}
+	EACH(i, CONTEXTS)
+		FINISH(&sends[i]);
+}
+
+CASE(context_shared_by_endpoints)
+{
+	struct fid_stx *tx;
+	struct fid_ep *rx, *endpoints[2];
+	fi_addr_t addresses[2][MAX_RANKS];
+	static char data[50000];
+	open_domain(&net, (struct wants){ .contexts = FI_SHARED_CONTEXT });
+	OK(fi_stx_context(net.domain, NULL, &tx, NULL));
+	OK(fi_srx_context(net.domain, NULL, &rx, NULL));
+	own(&tx->fid), own(&rx->fid);
+	EACH(i, 2) {
+		OK(fi_endpoint(net.domain, net.info, &endpoints[i], NULL));
+		struct fid_ep *ep = endpoints[i];
+		OK(fi_ep_bind(ep, &tx->fid, 0) || fi_ep_bind(ep, &rx->fid, 0) || fi_ep_bind(ep, &net.av->fid, 0));
+		OK(fi_ep_bind(ep, &net.cq->fid, FI_TRANSMIT | FI_RECV) || fi_enable(ep));
+		own(&ep->fid);
+		introduce(ep, addresses[i]);
+	}
+	EQUAL(fi_close(&tx->fid), -FI_EBUSY);
+	EQUAL(fi_close(&rx->fid), -FI_EBUSY);
+	EACH(i, 8) {
+		struct op send = { 0 };
+		size_t len = i < 4 ? 100 : sizeof data;
+		POST(fi_tsend(endpoints[i % 2], pattern(len, i), len, NULL, addresses[i / 2 % 2][!rank], i, &send));
+		RUN(fi_trecv(rx, data, sizeof data, NULL, ANY, i, 0, &op));
+		VERIFY(data, len, i);
+		FINISH(&send);
+	}
+}

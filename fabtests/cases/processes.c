@@ -1,0 +1,172 @@
+/* Threads, forks, signals, exits, short resources and namespaces. */
+#include "harness.h"
+#include <linux/capability.h>
+#include <pthread.h>
+#include <sched.h>
+#include <sys/mount.h>
+#include <sys/resource.h>
+#include <sys/syscall.h>
+#include <sys/time.h>
+
+static void *converse(void *argument)
+{
+	uint64_t thread = (uintptr_t)argument;
+	EACH(i, SIZED(place == VERBS ? 60 : 600, 20000)) {
+		size_t len = i % 10 ? i % 500 : 70000;
+		if (i / 3 % 2 == (size_t)rank)
+			send_checked(peers[!rank], len, thread << 32 | i);
+		else
+			receive_checked(peers[!rank], len, thread << 32 | i);
+	}
+	return NULL;
+}
+
+CASE(process_threads_share_an_endpoint)
+{
+	pthread_t threads[4];
+	JOIN();
+	EACH(i, COUNT(threads))
+		OK(pthread_create(&threads[i], NULL, converse, (void *)i));
+	EACH(i, COUNT(threads))
+		OK(pthread_join(threads[i], NULL));
+}
+
+CASE(process_forks_in_mid_transfer)
+{
+	enum { LEN = 2 * MIB };
+	char *data = malloc(LEN);
+	JOIN();
+	warm_up();
+	EACH(i, 4) {
+		struct op op = { 0 };
+		int status;
+		POST(rank ? fi_trecv(net.ep, data, LEN, NULL, ANY, i, 0, &op) : fi_tsend(net.ep, fill(data, LEN, i), LEN, NULL, peers[1], i, &op));
+		pid_t child = spawn();
+		if (!child)
+			memset(data, 0, LEN), exit(0);
+		shell("true");
+		FINISH(&op);
+		VERIFY(data, LEN, i);
+		CHECK(waitpid(child, &status, 0) == child && !status);
+	}
+}
+
+static volatile sig_atomic_t alarms;
+static void on_alarm(int number) { alarms++; }
+
+CASE(process_is_interrupted_by_signals)
+{
+	OK(sigaction(SIGALRM, &(struct sigaction){ .sa_handler = on_alarm }, NULL));
+	OK(setitimer(ITIMER_REAL, &(struct itimerval){ { 0, 2000 }, { 0, 100 } }, NULL));
+	JOIN();
+	checked_mix(60);
+	OK(setitimer(ITIMER_REAL, &(struct itimerval){ 0 }, NULL));
+	COMPARE(alarms, >, 0);
+}
+
+CASE(process_exits_without_closing)
+{
+	JOIN();
+	EACH(i, 500) {
+		char data[1000];
+		if (rank)
+			POST(fi_tinject(net.ep, fill(data, sizeof data, i), sizeof data, peers[0], i));
+		else
+			receive_checked(ANY, sizeof data, i);
+	}
+	if (rank)
+		excuse(rank), exit(0);
+}
+
+CASE(process_closes_with_work_in_flight)
+{
+	static struct op ops[3][8];
+	static char memory[MIB], in[MIB];
+	struct window windows[2];
+	JOIN();
+	expose(memory, MIB, windows);
+	warm_up();
+	EACH(i, 8) {
+		POST(fi_tsend(net.ep, memory, MIB, NULL, peers[!rank], 1, &ops[0][i]));
+		POST(fi_trecv(net.ep, in, MIB, NULL, ANY, 2, 0, &ops[1][i]));
+		POST(fi_read(net.ep, in, MIB, NULL, peers[!rank], 0, windows[!rank].key, &ops[2][i]));
+	}
+	close_port(&net);
+	fill(in, MIB, 1);
+	JOIN();
+	checked_mix(9);
+	VERIFY(in, MIB, 1);
+}
+
+static void limit_locked_memory(size_t bytes)
+{
+	struct __user_cap_header_struct header = { _LINUX_CAPABILITY_VERSION_3, 0 };
+	struct __user_cap_data_struct sets[2];
+	OK(setrlimit(RLIMIT_MEMLOCK, &(struct rlimit){ bytes, bytes }));
+	OK(syscall(SYS_capget, &header, sets));
+	sets[0].effective &= ~(1u << CAP_IPC_LOCK), sets[0].permitted &= ~(1u << CAP_IPC_LOCK);
+	OK(syscall(SYS_capset, &header, sets));
+}
+
+CASE(limit_of_8_mib_locked, .ranks = 8, .on = VERBS, .seconds = 120)
+{
+	limit_locked_memory(8 * MIB);
+	JOIN();
+	all_to_all(2);
+	if (rank < 2)
+		(rank ? receive_checked : send_checked)(peers[!rank], 20 * MIB, 1);
+}
+
+CASE(limit_of_64_kib_locked_is_named, .ranks = 1, .on = VERBS, .links = "")
+{
+	limit_locked_memory(64 * KIB);
+	capture_errors();
+	open_port(&net, (struct wants){ .disabled = true });
+	COMPARE(fi_enable(net.ep), <, 0);
+	COMPARE(errors_with("ulimit -l"), >=, 1);
+}
+
+CASE(limit_of_64_kib_locked_falls_back, .on = VERBS, .links = "shm", .env = "FI_WEFT_LINKS=shm,verbs")
+{
+	limit_locked_memory(64 * KIB);
+	capture_errors();
+	JOIN();
+	checked_mix(9);
+	EQUAL(errors_with("ulimit -l"), 1);
+}
+
+CASE(namespaces_share_a_folder_for_shm, .ranks = 3, .on = SHM)
+{
+	int status;
+	setenv("FI_WEFT_SHM_DIR", folder, 1);
+	OK(unshare(CLONE_NEWNET | CLONE_NEWPID | CLONE_NEWIPC | CLONE_NEWNS | CLONE_NEWUTS));
+	pid_t child = spawn();
+	if (child) {
+		EQUAL(waitpid(child, &status, 0), child);
+		_exit(status != 0);
+	}
+	EQUAL(getpid(), 1);
+	OK(mount(NULL, "/", NULL, MS_REC | MS_PRIVATE, NULL));
+	OK(mount("proc", "/proc", "proc", 0, NULL));
+	JOIN();
+	all_to_all(2);
+	checked_mix(20);
+}
+
+/* Rank 0 holds a bridge, with a cable to each other rank. */
+CASE(namespaces_joined_by_tcp, .ranks = 3, .on = TCP, .cap = 1)
+{
+	OK(unshare(CLONE_NEWNET));
+	barrier();
+	if (rank == 0)
+		shell("ip link add wire type bridge");
+	for (int other = 1; rank == 0 && other < ranks; other++)
+		shell("ip link add to%d up master wire type veth peer name wire netns %d", other, *pid_of(other));
+	barrier();
+	shell("ip address add 198.18.9.%d/24 dev wire && ip link set wire up && ip link set lo up && "
+	      "until ip link show wire | grep -q 'state UP'; do sleep 0.1; done", rank + 1);
+	setenv("FI_WEFT_IFACE", "198.18.9.0/24", 1);
+	JOIN();
+	all_to_all(4);
+	checked_mix(20);
+}

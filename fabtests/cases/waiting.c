@@ -1,0 +1,83 @@
+/* Blocking calls sleep, and every arrival wakes them. */
+#include "harness.h"
+#include <poll.h>
+#include <pthread.h>
+#include <time.h>
+
+enum way { SREAD, DESCRIPTOR, COUNTER };
+
+static void sleep_for_message(enum way way, uint64_t number)
+{
+	struct fi_cq_tagged_entry entry;
+	struct pollfd wanted = { .events = POLLIN };
+	struct fid *cq = &net.cq->fid;
+	uint64_t value = -1;
+	OK(fi_recv(net.ep, &value, 8, NULL, ANY, &value));
+	if (way == COUNTER)
+		OK(fi_cntr_wait(net.counters[RECEIVED], number + 1, -1));
+	if (way == DESCRIPTOR)
+		OK(fi_control(cq, FI_GETWAIT, &wanted.fd));
+	if (way == SREAD)
+		EQUAL(fi_cq_sread(net.cq, &entry, 1, NULL, -1), 1);
+	while (way != SREAD && fi_cq_read(net.cq, &entry, 1) != 1)
+		if (way == DESCRIPTOR && fi_trywait(net.fabric, &cq, 1) == FI_SUCCESS)
+			EQUAL(poll(&wanted, 1, -1), 1);
+	CHECK(entry.op_context == &value && value == number);
+}
+
+static double cpu_seconds(void)
+{
+	struct timespec time;
+	clock_gettime(CLOCK_PROCESS_CPUTIME_ID, &time);
+	return time.tv_sec + time.tv_nsec / 1e9;
+}
+
+static void wake_ups(enum way way)
+{
+	size_t rounds = SIZED(place == VERBS ? 300 : 2000, 100000);
+	JOIN(.wait = way == DESCRIPTOR ? FI_WAIT_FD : FI_WAIT_UNSPEC, .counters = way == COUNTER);
+	EACH(i, rounds) {
+		if (rank == 1)
+			sleep_for_message(way, i);
+		/* Delays on both sides of the moment at which the peer stops spinning. */
+		for (double end = now() + i % 16 * 1e-5; now() < end;)
+			;
+		OK(fi_inject(net.ep, &i, 8, peers[!rank]));
+		if (rank == 0)
+			sleep_for_message(way, i);
+	}
+	if (rank == 1) {
+		sleep(2);
+		OK(fi_inject(net.ep, &rounds, 8, peers[0]));
+		return;
+	}
+	double start = now(), used = cpu_seconds();
+	sleep_for_message(way, rounds);
+	/* An emulated guest's timer ticks alone take more than the 1% that holds on real cores. */
+	COMPARE((cpu_seconds() - used) / (now() - start) * 1000, <, place == VERBS ? 50 : 10);
+}
+
+CASE(wait_in_sread) { wake_ups(SREAD); }
+CASE(wait_on_descriptor) { wake_ups(DESCRIPTOR); }
+CASE(wait_on_counter) { wake_ups(COUNTER); }
+
+static void *signal_later(void *unused)
+{
+	usleep(100000);
+	OK(fi_cq_signal(net.cq));
+	return NULL;
+}
+
+CASE(wait_ends_by_timeout_or_signal, .ranks = 1, .links = "")
+{
+	struct fi_cq_tagged_entry entry;
+	pthread_t thread;
+	JOIN(.wait = FI_WAIT_UNSPEC);
+	double start = now();
+	EQUAL(fi_cq_sread(net.cq, &entry, 1, NULL, 100), -FI_EAGAIN);
+	CHECK(now() - start >= 0.1);
+	OK(pthread_create(&thread, NULL, signal_later, NULL));
+	ssize_t result = fi_cq_sread(net.cq, &entry, 1, NULL, -1);
+	CHECK(result == -FI_EAGAIN || result == -FI_ECANCELED);
+	OK(pthread_join(thread, NULL));
+}

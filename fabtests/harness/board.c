@@ -1,0 +1,80 @@
+/* Notes between ranks: in shared memory on one host, and in files between two guests. */
+#include "harness.h"
+#include <fcntl.h>
+#include <stdatomic.h>
+
+enum { NOTES = 2048 };
+static struct board {
+	pid_t pids[MAX_RANKS];
+	atomic_bool excused[MAX_RANKS];
+	struct note {
+		atomic_bool ready;
+		char data[NAME_ROOM];
+	} notes[NOTES][MAX_RANKS];
+} *board;
+
+void open_board(void)
+{
+	board = mmap(NULL, sizeof *board, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+	CHECK(board != MAP_FAILED);
+}
+
+pid_t *pid_of(int of)
+{
+	return &board->pids[of];
+}
+
+void excuse(int absent)
+{
+	board->excused[absent] = true;
+}
+
+static int open_note(int from, int topic, int flags)
+{
+	char path[512];
+	snprintf(path, sizeof path, "%s/%s.%d.%d", getenv("GUEST_SHARED"), current_case, from, topic);
+	return open(path, flags, 0600);
+}
+
+void tell(int topic, const void *data, size_t len)
+{
+	CHECK(topic < NOTES && len <= NAME_ROOM);
+	struct note *note = &board->notes[topic][rank];
+	if (len)
+		memcpy(note->data, data, len);
+	note->ready = true;
+	if (place == TWO_GUESTS) {
+		int file = open_note(rank, topic, O_WRONLY | O_CREAT);
+		EQUAL(write(file, note->data, NAME_ROOM), NAME_ROOM);
+		close(file);
+	}
+}
+
+void hear(int from, int topic, void *data, size_t len)
+{
+	struct note *note = &board->notes[topic][from];
+	for (int pause = 100; !note->ready && !(topic >= TOPICS && board->excused[from]); pause += pause < 10000 ? pause / 4 : 0) {
+		int file = place == TWO_GUESTS ? open_note(from, topic, O_RDONLY) : -1;
+		if (file >= 0 && read(file, note->data, NAME_ROOM) == NAME_ROOM)
+			note->ready = true;
+		if (file >= 0)
+			close(file);
+		usleep(pause);
+	}
+	if (len)
+		memcpy(data, note->data, len);
+}
+
+void gather(const void *mine, size_t len, void *all)
+{
+	static int topic = TOPICS;
+	tell(topic, mine, len);
+	EACH(i, ranks)
+		hear(i, topic, len ? (char *)all + i * len : NULL, len);
+	topic++;
+}
+
+void barrier(void)
+{
+	gather(NULL, 0, NULL);
+}

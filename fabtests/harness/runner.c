@@ -1,0 +1,241 @@
+/* Picks cases, forks their ranks, and judges what they leave behind. */
+#include "harness.h"
+#include <fnmatch.h>
+#include <ftw.h>
+#include <limits.h>
+#include <sched.h>
+#include <stdarg.h>
+#include <sys/mount.h>
+#include <sys/prctl.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
+#include <time.h>
+
+enum { RESERVE = 4 }; /* queue pairs that a process may hold beyond its cap */
+
+int rank = -1, ranks;
+enum place place;
+bool full_size;
+char folder[PATH_MAX];
+const char *current_case;
+static const struct test *tests[256];
+static size_t test_count;
+static const char *link_name;
+static double patience = 1;
+
+void add_test(const struct test *test)
+{
+	CHECK(test_count < COUNT(tests));
+	tests[test_count++] = test;
+}
+
+void fail(const char *file, int line, const char *format, ...)
+{
+	char text[1024];
+	va_list arguments;
+	va_start(arguments, format);
+	vsnprintf(text, sizeof text, format, arguments);
+	va_end(arguments);
+	dprintf(STDOUT_FILENO, "  rank %d: %s:%d: %s\n", rank, basename(file), line, text);
+	_exit(1);
+}
+
+double now(void)
+{
+	struct timespec time;
+	clock_gettime(CLOCK_MONOTONIC, &time);
+	return time.tv_sec + time.tv_nsec / 1e9;
+}
+
+pid_t spawn(void)
+{
+	pid_t pid = fork();
+	CHECK(pid >= 0);
+	if (!pid)
+		prctl(PR_SET_PDEATHSIG, SIGKILL);
+	return pid;
+}
+
+static void run_rank(const struct test *test)
+{
+	/* A runaway flood must not take the machine down. */
+	struct rlimit memory = { 12ul << 30, 12ul << 30 };
+	setrlimit(RLIMIT_DATA, &memory);
+	*pid_of(rank) = getpid();
+	test->run();
+	barrier();
+	close_port(&net);
+	if (test->cap && place == VERBS) {
+		barrier();
+		long left[MAX_RANKS];
+		if (rank == 0)
+			EQUAL(rdma_objects("qp", "", left) + rdma_objects("cm_id", "", left), 0);
+		barrier();
+	}
+	exit(0);
+}
+
+static void check_links(const struct test *test)
+{
+	const char *expected = test->links ? test->links : link_name, *datagrams = getenv("FI_WEFT_DATAGRAMS");
+	const char *labels[] = { "shm", "tcp", "verbs", "self" };
+	EACH(i, COUNT(labels)) {
+		long traffic = carried(labels[i]) + (strcmp(labels[i], "verbs") ? 0 : carried("datagram"));
+		bool wanted = strstr(expected, labels[i]);
+		if (wanted ? !traffic : traffic && strcmp(labels[i], "self"))
+			FAIL("%s carried %ld, but the case runs on \"%s\"", labels[i], traffic, expected);
+	}
+	if (datagrams && !strcmp(datagrams, "0"))
+		EQUAL(carried("datagram"), 0);
+}
+
+static void reap(const struct test *test, int running)
+{
+	double deadline = now() + (test->seconds ? test->seconds : 60) * SIZED(1, 20) * patience;
+	long most_seen = 0, held[MAX_RANKS];
+	bool watching = test->cap && place == VERBS;
+	while (running) {
+		int status, of = 0;
+		pid_t pid = waitpid(-1, &status, WNOHANG);
+		if (pid > 0) {
+			while (of < ranks && *pid_of(of) != pid)
+				of++;
+			if (status != (test->victims >> of & 1 ? SIGKILL : 0))
+				FAIL("rank %d ended with wait status %#x", of, status);
+			running--;
+			continue;
+		}
+		if (now() > deadline)
+			FAIL("%d ranks missed the deadline", running);
+		if (watching && rdma_objects("qp", "type RC", held))
+			EACH(i, ranks)
+				most_seen = held[i] > most_seen ? held[i] : most_seen;
+		COMPARE(most_seen, <=, test->cap + RESERVE);
+		usleep(watching ? 300000 : 5000);
+	}
+}
+
+static void supervise(const struct test *test)
+{
+	char text[PATH_MAX + 16];
+	for (char *word = strtok(strdup(test->env ? test->env : ""), " "); word; word = strtok(NULL, " "))
+		putenv(word);
+	snprintf(text, sizeof text, "%d", test->cap);
+	if (test->cap)
+		setenv("FI_WEFT_MAX_CONNS", text, 1);
+	snprintf(text, sizeof text, "%s/stats", folder);
+	OK(mkdir(text, 0700));
+	setenv("FI_WEFT_STATS", text, 1);
+	ranks = test->ranks ? test->ranks : 2;
+	open_board();
+
+	bool on_rdma = place & (VERBS | TWO_GUESTS);
+	long packets = on_rdma ? rdma_packets() : 0;
+	int started = 0;
+	EACH(i, ranks) {
+		if (place == TWO_GUESTS && (int)i % 2 != atoi(getenv("GUEST_ID")))
+			continue;
+		pid_t pid = spawn();
+		if (!pid) {
+			rank = i;
+			run_rank(test);
+		}
+		started++;
+	}
+	reap(test, started);
+	check_links(test);
+	if (on_rdma && strstr(test->links ? test->links : link_name, "verbs"))
+		COMPARE(rdma_packets(), >, packets);
+	if (test->after)
+		test->after();
+	_exit(0);
+}
+
+static int remove_entry(const char *path, const struct stat *status, int kind, struct FTW *walk)
+{
+	return remove(path);
+}
+
+static bool passes(const struct test *test)
+{
+	int status;
+	double start = now();
+	current_case = test->name;
+	strcpy(folder, "/tmp/weft-case-XXXXXX");
+	CHECK(mkdtemp(folder));
+	pid_t pid = spawn();
+	if (!pid) {
+		setpgid(0, 0);
+		supervise(test);
+	}
+	waitpid(pid, &status, 0);
+	kill(-pid, SIGKILL);
+	while (wait(NULL) > 0)
+		;
+	nftw(folder, remove_entry, 16, FTW_DEPTH | FTW_PHYS);
+	dprintf(STDOUT_FILENO, "%s %s (%.1f s)\n", status ? "FAIL" : "ok", test->name, now() - start);
+	return !status;
+}
+
+static bool is_picked(const struct test *test, char **patterns)
+{
+	bool named = false, any_named = false;
+	for (; *patterns; patterns++) {
+		bool excludes = **patterns == '-', matches = !fnmatch(*patterns + excludes, test->name, 0);
+		if (excludes && matches)
+			return false;
+		any_named |= !excludes;
+		named |= !excludes && matches;
+	}
+	return (named || !any_named) && (test->on ? test->on : SHM | TCP | VERBS) & place;
+}
+
+/*
+ * libfabric takes seconds to start its own providers in a guest, so ranks inherit that work.
+ * Devices are hidden meanwhile, because a child cannot use a verbs context that its parent opened.
+ */
+static void start_libfabric(void)
+{
+	struct fi_param *parameters;
+	int count;
+	bool hide = place & (VERBS | TWO_GUESTS);
+	if (hide) {
+		OK(unshare(CLONE_NEWNS));
+		OK(mount(NULL, "/", NULL, MS_REC | MS_PRIVATE, NULL));
+		OK(mount("none", "/dev/infiniband", "tmpfs", 0, NULL));
+	}
+	OK(fi_getparams(&parameters, &count));
+	fi_freeparams(parameters);
+	if (hide)
+		OK(umount("/dev/infiniband"));
+}
+
+int main(int count, char **arguments)
+{
+	const char *places[] = { "shm", "tcp", "verbs", "two-guests" };
+	full_size = getenv("WEFT_TEST_FULL");
+	if (getenv("WEFT_TEST_PATIENCE"))
+		patience = atof(getenv("WEFT_TEST_PATIENCE"));
+	EACH(i, COUNT(places))
+		if (count > 1 && !strcmp(arguments[1], places[i]))
+			place = 1 << i;
+	if (!place) {
+		fprintf(stderr, "usage: %s shm|tcp|verbs|two-guests [PATTERN | -PATTERN]...\ncases:\n", arguments[0]);
+		EACH(i, test_count)
+			fprintf(stderr, "  %s\n", tests[i]->name);
+		return 2;
+	}
+	link_name = place == TWO_GUESTS ? "verbs" : arguments[1];
+	setenv("FI_WEFT_LINKS", link_name, 1);
+	setenv("FI_PROVIDER", "weft", 1);
+	/* So that no rank of one case is left when the next begins. */
+	prctl(PR_SET_CHILD_SUBREAPER, 1);
+	start_libfabric();
+	int ran = 0, failed = 0;
+	EACH(i, test_count)
+		if (is_picked(tests[i], arguments + 2))
+			ran++, failed += !passes(tests[i]);
+	if (!ran)
+		FAIL("no case matches");
+	return failed > 0;
+}
