@@ -120,10 +120,18 @@ impl<L: Links> Engine<L> {
             .map(|id| PeerId(*id))
     }
 
+    fn add_peer(&mut self, name: Name) -> PeerId {
+        // Doubling would make a peer cost up to twice its record.
+        if self.peers.len() == self.peers.capacity() {
+            self.peers.reserve_exact(self.peers.len() / 4 + 4);
+        }
+        PeerId(self.peers.insert(Peer::new(name)) as u32)
+    }
+
     /// The record for an incarnation whose name may still be unknown.
     pub(super) fn peer_for(&mut self, incarnation: u64) -> PeerId {
         self.find(incarnation).unwrap_or_else(|| {
-            let id = self.peers.insert(Peer::new(Name::new(incarnation, Ipv4Addr::UNSPECIFIED.into(), 0))) as u32;
+            let id = self.add_peer(Name::new(incarnation, Ipv4Addr::UNSPECIFIED.into(), 0)).0;
             self.by_incarnation.insert_unique(hash(incarnation), id, |id| hash(self.peers[*id as usize].name.id()));
             PeerId(id)
         })
@@ -153,7 +161,7 @@ impl<L: Links> Engine<L> {
         if let Some(id) = self.by_place.get(&place) {
             return *id;
         }
-        let id = PeerId(self.peers.insert(Peer::new(*name)) as u32);
+        let id = self.add_peer(*name);
         self.by_place.insert(place, id);
         let own = self.config.name;
         let occupant = if own.places().any(|own| own == place) {

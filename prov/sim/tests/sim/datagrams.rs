@@ -1,0 +1,118 @@
+//! Streams over datagrams, and how peers earn connections.
+
+use weft_rdm::link::Kind;
+use weft_rdm::{MILLISECOND, SECOND};
+use weft_sim::Profile;
+
+use crate::job::*;
+use crate::seeds::*;
+
+const FAULTS: [Fault; 4] = [Fault::Lose, Fault::Repeat, Fault::Delay, Fault::Break];
+
+/// Gives endpoint 0's only slot to endpoint 2, which is too hot to lose it soon.
+fn with_a_full_cache(case: &Case, count: usize) -> Job {
+    let mut job = Job::new(case, count, 1);
+    job.message((0, 2), 1000, DELIVERED);
+    job.settle();
+    job.run_for(MILLISECOND);
+    job
+}
+
+fn mix(job: &mut Job, pair: Pair) {
+    job.message(pair, 10, INJECTED);
+    job.message(pair, 9000, SENT);
+    job.write(pair, 0..10_000, SENT);
+    job.add_one(pair, true, SENT);
+    job.read(pair, 5000..15_000, SENT);
+    job.message(pair, 70_000, DELIVERED);
+}
+
+#[test]
+fn a_first_message_needs_no_connection() {
+    undisturbed(5, &[Profile::ROCE], |case| {
+        let mut job = Job::new(case, 2, 8);
+        let first = job.message((0, 1), 8, DELIVERED);
+        job.wait(first, case.profile.control_latency);
+        job.run_for(SECOND / 2);
+        assert_eq!(job.world.peak_connections(), 0);
+        job
+    });
+}
+
+#[test]
+fn every_operation_survives_a_fault_at_any_step() {
+    with_faults(2, &[Profile::ROCE, Profile::LOSSY], &FAULTS, |case| {
+        let mut job = with_a_full_cache(case, 3);
+        mix(&mut job, (0, 1));
+        mix(&mut job, (1, 0));
+        job.settle();
+        let by_connection = job.world.engine(1).stats.links[Kind::Verbs as usize].bytes_sent;
+        assert!(by_connection == 0 || case.fault.is_some() || case.profile.loss > 0.0);
+        job
+    });
+}
+
+#[test]
+fn a_stream_changes_carrier_in_mid_flight() {
+    with_faults(2, &[Profile::ROCE, Profile::LOSSY], &FAULTS, |case| {
+        let mut job = Job::new(case, 2, 1);
+        for _ in 0..3 {
+            mix(&mut job, (0, 1));
+            job.message((1, 0), 5000, SENT);
+            let limit = job.world.now() + MILLISECOND;
+            while !job.is_connected((0, 1)) && job.step(limit) {}
+            job.message((0, 1), 5000, SENT);
+            job.world.break_connections(0);
+        }
+        job.settle();
+        let links = job.world.engine(0).stats.links;
+        let used = [Kind::Verbs, Kind::Datagram].map(|kind| links[kind as usize].bytes_sent > 0);
+        assert!(used == [true; 2] || case.fault.is_some() || case.profile.loss > 0.0, "{used:?}");
+        job
+    });
+}
+
+#[test]
+fn a_thousand_senders_do_not_collapse_one_receiver() {
+    undisturbed(1, &[Profile::ROCE, Profile::LOSSY], |case| {
+        let mut job = Job::new(case, 1001, 8);
+        for node in 1..=1000 {
+            (0..3).for_each(|_| _ = job.message((node, 0), 10_000, DELIVERED));
+        }
+        let start = job.world.now();
+        job.settle();
+        let (events, took) = (job.world.events(), job.world.now() - start);
+        assert!(took < 10 * SECOND && events.retransmissions < events.datagrams_sent / 2, "{took} ns, {events:?}");
+        assert!(events.connections_opened < 100, "{events:?}");
+        job
+    });
+}
+
+#[test]
+fn after_a_phase_change_the_new_hot_peers_hold_the_connections() {
+    undisturbed(3, &[Profile::ROCE], |case| {
+        let mut job = Job::new(case, 13, 4);
+        for phase in [1..5, 5..9, 9..13] {
+            for _ in 0..700 {
+                phase.clone().for_each(|node| _ = job.message((0, node), 200, SENT));
+                job.settle();
+            }
+            let connected: Vec<_> = (1..13).filter(|node| job.is_connected((0, *node))).collect();
+            assert_eq!(connected, phase.collect::<Vec<_>>());
+        }
+        assert_eq!(job.world.events().connections_opened, 12);
+        job
+    });
+}
+
+#[test]
+fn a_peer_that_datagrams_never_reach_gets_a_connection() {
+    undisturbed(5, &[Profile { loss: 1.0, ..Profile::ROCE }], |case| {
+        let mut job = Job::new(case, 2, 1);
+        mix(&mut job, (0, 1));
+        mix(&mut job, (1, 0));
+        job.settle();
+        assert!(job.is_connected((0, 1)));
+        job
+    });
+}

@@ -1,0 +1,457 @@
+//! An application over a world, and the reference model that every completion is checked against.
+//!
+//! Between two endpoints, the nth receive gets the nth message. Each initiator has its own lane in each target's
+//! region, where it fences conflicting accesses, so a plain array predicts every read. Atomics count in one word.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::ops::Range;
+
+use weft_rdm::atomic::{Op, Operation, Type};
+use weft_rdm::wire::{Target, Targets};
+use weft_rdm::*;
+use weft_sim::{Block, World};
+
+use crate::seeds::{Case, Fault};
+
+pub const LANE: usize = 48 << 10;
+pub const QUEUE: Queue = Queue::new(0, true);
+const DEADLINE: Time = 120 * SECOND;
+const COUNTER_KEY: u64 = u64::MAX;
+
+pub type Pair = (usize, usize);
+
+#[derive(Clone, Copy)]
+pub struct Style {
+    pub level: Level,
+    pub inject: bool,
+    pub more: bool,
+    pub fence: bool,
+    /// Carries remote completion data.
+    pub data: bool,
+    /// The buffer is given in two parts.
+    pub split: bool,
+}
+
+pub const SENT: Style =
+    Style { level: Level::Sent, inject: false, more: false, fence: false, data: false, split: false };
+pub const DELIVERED: Style = Style { level: Level::Delivered, ..SENT };
+pub const INJECTED: Style = Style { level: Level::Silent, inject: true, ..SENT };
+
+enum Check {
+    Send,
+    Receive { message: usize },
+    Write { at: usize },
+    Read,
+    Add { fetch: bool },
+}
+
+struct Record {
+    /// The endpoint that posted it, and its peer.
+    pair: Pair,
+    style: Style,
+    check: Check,
+    block: Block,
+    /// What it sends, or must get.
+    bytes: Vec<u8>,
+    outcome: Option<Option<Error>>,
+    noticed: bool,
+}
+
+struct Lane {
+    block: Block,
+    model: Vec<u8>,
+    /// The operations since the last fence.
+    accesses: Vec<(usize, Range<usize>)>,
+}
+
+struct Counter {
+    block: Block,
+    added: u64,
+    fetched: BTreeSet<u64>,
+}
+
+pub struct Job {
+    /// Dropped first, so that no engine outlives the blocks below.
+    pub world: World,
+    pub steps: u64,
+    /// Operations may fail.
+    pub lenient: bool,
+    fault: Option<(u64, Fault)>,
+    pub living: BTreeSet<usize>,
+    regions: BTreeMap<usize, Regions>,
+    peers: BTreeMap<Pair, PeerId>,
+    records: Vec<Record>,
+    /// Operations that owe a completion.
+    pending: BTreeSet<usize>,
+    unposted: BTreeMap<Pair, VecDeque<usize>>,
+    unflushed: BTreeSet<Pair>,
+    lanes: BTreeMap<Pair, Lane>,
+    counters: BTreeMap<usize, Counter>,
+}
+
+fn span(block: &Block) -> Span<'static> {
+    // SAFETY: a job keeps all its blocks until its world is gone.
+    unsafe { block.span() }
+}
+
+fn pattern(seed: usize, len: usize) -> Vec<u8> {
+    let mut bytes = vec![0; len];
+    fastrand::Rng::with_seed(seed as u64).fill(&mut bytes);
+    bytes
+}
+
+impl Job {
+    /// Processes with one endpoint each.
+    pub fn new(case: &Case, count: usize, cap: usize) -> Job {
+        let mut job = Job::empty(case);
+        for _ in 0..count {
+            let process = job.world.add_process(cap);
+            job.add(process, |_| {});
+        }
+        job
+    }
+
+    pub fn empty(case: &Case) -> Job {
+        Job {
+            world: World::new(case.seed, case.profile),
+            steps: 0,
+            lenient: false,
+            fault: case.fault,
+            living: BTreeSet::new(),
+            regions: BTreeMap::new(),
+            peers: BTreeMap::new(),
+            records: Vec::new(),
+            pending: BTreeSet::new(),
+            unposted: BTreeMap::new(),
+            unflushed: BTreeSet::new(),
+            lanes: BTreeMap::new(),
+            counters: BTreeMap::new(),
+        }
+    }
+
+    pub fn add(&mut self, process: usize, adjust: impl FnOnce(&mut Config)) -> usize {
+        let regions = Regions::default();
+        let node = self.world.add_endpoint(process, |config| {
+            config.regions = regions.clone();
+            adjust(config);
+        });
+        self.regions.insert(node, regions);
+        self.living.insert(node);
+        node
+    }
+
+    /// Ends an endpoint. From then on its peers' operations may fail.
+    pub fn kill(&mut self, node: usize) {
+        self.world.kill(node);
+        self.living.remove(&node);
+        self.lenient = true;
+        self.pending.retain(|id| self.records[*id].pair.0 != node);
+        self.unposted.retain(|pair, _| pair.1 != node);
+    }
+
+    pub fn restart(&mut self, node: usize) -> usize {
+        self.kill(node);
+        let successor = self.world.restart(node, |_| {});
+        self.living.insert(successor);
+        successor
+    }
+
+    pub fn peer(&mut self, (from, to): Pair) -> PeerId {
+        let name = self.world.name(to);
+        *self.peers.entry((from, to)).or_insert_with(|| self.world.call(from, |engine| engine.hold(&name, to as u32)))
+    }
+
+    /// Makes `from` know `to` only by its place.
+    pub fn use_bare_name(&mut self, (from, to): Pair) {
+        let name = Name::bare(self.world.name(to).place());
+        self.peers.insert((from, to), self.world.call(from, |engine| engine.hold(&name, to as u32)));
+    }
+
+    pub fn is_connected(&mut self, pair: Pair) -> bool {
+        let peer = self.peer(pair);
+        self.world.engine(pair.0).is_connected(peer)
+    }
+
+    /// `None` until the operation has completed, and then its error.
+    pub fn outcome(&self, id: usize) -> Option<Option<Error>> {
+        self.records[id].outcome
+    }
+
+    fn record(&mut self, pair: Pair, style: Style, check: Check, buffer: Vec<u8>, bytes: Vec<u8>) -> (usize, Buffers) {
+        let (id, block) = (self.records.len(), Block::from(buffer));
+        let whole = span(&block);
+        let cut = if style.split { whole.len() / 3 } else { 0 };
+        self.records.push(Record { pair, style, check, block, bytes, outcome: None, noticed: false });
+        if style.level == Level::Silent {
+            self.unflushed.insert(pair);
+        } else {
+            self.pending.insert(id);
+        }
+        (id, [whole.slice(0, cut), whole.skip(cut)].into_iter().collect())
+    }
+
+    fn submit(&mut self, id: usize, action: Action, buffers: Buffers) {
+        let Record { pair, style: Style { level, inject, more, fence, data, .. }, .. } = self.records[id];
+        let (peer, token) = (self.peer(pair), Token { context: id as u64, label: 0 });
+        let common = Common { token, level, queue: QUEUE, data: data.then_some(id as u64), inject, more, fence };
+        let posted = self.world.call(pair.0, |engine| match action {
+            Action::Send { tag } => engine.send(peer, common, tag, buffers),
+            action => engine.submit(peer, common, action, buffers),
+        });
+        assert_eq!(posted, Ok(()));
+        if inject {
+            self.scribble(id);
+        }
+        self.harvest(pair.0);
+    }
+
+    /// Reuses a buffer, as an application may once it is told so.
+    fn scribble(&self, id: usize) {
+        let memory = span(&self.records[id].block);
+        memory.fill(vec![0xee; memory.len()][..].into());
+    }
+
+    /// Sends a message whose receive is not posted yet.
+    pub fn send(&mut self, pair: Pair, len: usize, style: Style) -> usize {
+        let bytes = pattern(self.records.len(), len);
+        let (id, buffers) = self.record(pair, style, Check::Send, bytes.clone(), bytes);
+        if self.living.contains(&pair.1) {
+            self.unposted.entry(pair).or_default().push_back(id);
+        }
+        self.submit(id, Action::Send { tag: pair.0 as u64 }, buffers);
+        id
+    }
+
+    /// Posts the receives for what has been sent, and returns the last.
+    pub fn receive(&mut self, (from, to): Pair) -> Option<usize> {
+        let messages = self.unposted.remove(&(from, to))?;
+        messages.into_iter().map(|message| self.post_receive((from, to), message)).reduce(|_, last| last)
+    }
+
+    fn post_receive(&mut self, (from, to): Pair, message: usize) -> usize {
+        let (bytes, split) = (self.records[message].bytes.clone(), message % 5 == 4);
+        let buffer = vec![0; bytes.len()];
+        let (id, buffers) = self.record((to, from), Style { split, ..SENT }, Check::Receive { message }, buffer, bytes);
+        let filter = Filter { tag: from as u64, ignore: 0, source: self.peer((to, from)) };
+        self.world.call(to, |engine| engine.receive(QUEUE, filter, buffers, Token { context: id as u64, label: 0 }));
+        self.harvest(to);
+        id
+    }
+
+    /// Posts a receive for a message that `from` never sends.
+    pub fn receive_in_vain(&mut self, (from, to): Pair) -> usize {
+        let (id, buffers) = self.record((to, from), SENT, Check::Receive { message: usize::MAX }, vec![], vec![]);
+        let filter = Filter { tag: u64::MAX, ignore: 0, source: self.peer((to, from)) };
+        self.world.call(to, |engine| engine.receive(QUEUE, filter, buffers, Token { context: id as u64, label: 0 }));
+        id
+    }
+
+    /// Sends a message and posts its receive.
+    pub fn message(&mut self, pair: Pair, len: usize, style: Style) -> usize {
+        let id = self.send(pair, len, style);
+        self.receive(pair);
+        id
+    }
+
+    /// Notes an access to a lane, and fences it if an unfinished one overlaps.
+    fn access(&mut self, pair: Pair, range: &Range<usize>, style: &mut Style) -> (&mut Lane, Targets) {
+        let lane = self.lanes.entry(pair).or_insert_with(|| {
+            let block = Block::zeroed(LANE);
+            self.regions[&pair.1].insert(pair.0 as u64, Region::new(span(&block), 0, Access::BOTH));
+            Lane { block, model: vec![0; LANE], accesses: Vec::new() }
+        });
+        lane.accesses.retain(|(id, _)| self.records[*id].outcome.is_none());
+        style.fence |= lane.accesses.iter().any(|(_, other)| other.start < range.end && range.start < other.end);
+        if style.fence {
+            lane.accesses.clear();
+        }
+        lane.accesses.push((self.records.len(), range.clone()));
+        (lane, Targets::one(Target { addr: range.start as u64, len: range.len() as u64, key: pair.0 as u64 }))
+    }
+
+    pub fn write(&mut self, pair: Pair, range: Range<usize>, mut style: Style) -> usize {
+        let bytes = pattern(self.records.len(), range.len());
+        let (lane, targets) = self.access(pair, &range, &mut style);
+        lane.model[range.clone()].copy_from_slice(&bytes);
+        let (id, buffers) = self.record(pair, style, Check::Write { at: range.start }, bytes.clone(), bytes);
+        self.submit(id, Action::Write { targets }, buffers);
+        id
+    }
+
+    pub fn read(&mut self, pair: Pair, range: Range<usize>, mut style: Style) -> usize {
+        let (lane, targets) = self.access(pair, &range, &mut style);
+        let bytes = lane.model[range].to_vec();
+        let (id, buffers) = self.record(pair, style, Check::Read, vec![0xdd; bytes.len()], bytes);
+        self.submit(id, Action::Read { targets }, buffers);
+        id
+    }
+
+    /// Writes to memory that may not exist.
+    pub fn write_astray(&mut self, pair: Pair, target: Target) -> usize {
+        let (id, buffers) = self.record(pair, SENT, Check::Send, vec![1; target.len as usize], vec![]);
+        self.submit(id, Action::Write { targets: Targets::one(target) }, buffers);
+        id
+    }
+
+    /// Adds 1 to the target's counter.
+    pub fn add_one(&mut self, pair: Pair, fetch: bool, style: Style) -> usize {
+        let counter = self.counters.entry(pair.1).or_insert_with(|| {
+            let block = Block::zeroed(8);
+            self.regions[&pair.1].insert(COUNTER_KEY, Region::new(span(&block), 0, Access::BOTH));
+            Counter { block, added: 0, fetched: BTreeSet::new() }
+        });
+        counter.added += 1;
+        let style = Style { inject: false, data: false, split: false, ..style };
+        let (id, result) = self.record(pair, style, Check::Add { fetch }, vec![0xdd; 8], vec![]);
+        let targets = Targets::one(Target { addr: 0, len: 8, key: COUNTER_KEY });
+        let operation = Operation::new(Op::Sum, Type::U64).unwrap();
+        let action = Action::Atomic { targets, operation, result: fetch.then_some(result) };
+        self.submit(id, action, 1u64.to_ne_bytes().to_vec().into());
+        id
+    }
+
+    fn harvest(&mut self, node: usize) {
+        while !self.world.engine(node).completions.is_empty() {
+            let completion = self.world.call(node, |engine| engine.completions.pop_front()).unwrap();
+            if completion.cause == Cause::Written {
+                let id = completion.data.unwrap() as usize;
+                assert!(!std::mem::replace(&mut self.records[id].noticed, true), "write {id} is noticed twice");
+                self.check_written(id);
+            } else {
+                self.check(node, completion);
+            }
+        }
+    }
+
+    /// Checks that a write is in place, unless a later one may have replaced it.
+    fn check_written(&self, id: usize) {
+        let Record { pair, check: Check::Write { at }, bytes, .. } = &self.records[id] else { panic!("no write") };
+        let lane = &self.lanes[pair];
+        if lane.model[*at..][..bytes.len()] == *bytes {
+            assert!(span(&lane.block).slice(*at, bytes.len()).view().to_vec() == *bytes, "write {id} is not visible");
+        }
+    }
+
+    fn check(&mut self, node: usize, completion: Completion) {
+        let id = completion.token.context as usize;
+        assert!(self.lenient || completion.error.is_none(), "operation {id} failed: {:?}", completion.error);
+        assert!(self.pending.remove(&id) || completion.error.is_some(), "operation {id} is reported unduly");
+        assert!(self.records[id].outcome.replace(completion.error).is_none(), "operation {id} completes twice");
+        let record = &self.records[id];
+        assert_eq!(record.pair.0, node);
+        if completion.error.is_some() {
+            return self.scribble(id);
+        }
+        if record.style.fence {
+            let earlier = self.pending.range(..id).map(|id| &self.records[*id]);
+            let mut earlier = earlier.filter(|other| other.pair == record.pair);
+            assert!(earlier.all(|other| matches!(other.check, Check::Receive { .. })), "{id} has passed its fence");
+        }
+        match record.check {
+            Check::Send if record.style.level == Level::Matched => {
+                assert!(!self.unposted.get(&record.pair).is_some_and(|ids| ids.contains(&id)), "{id} is not matched");
+            }
+            Check::Receive { message } => {
+                assert_eq!(completion.len, record.bytes.len(), "receive {id} has the wrong length");
+                assert_eq!(completion.data, self.records[message].style.data.then_some(message as u64));
+                assert!(record.block.to_vec() == record.bytes, "receive {id} has the wrong bytes");
+            }
+            Check::Write { .. } if record.style.level >= Level::Delivered => self.check_written(id),
+            Check::Read => assert!(record.block.to_vec() == record.bytes, "read {id} has the wrong bytes"),
+            Check::Add { fetch: true } => {
+                let (old, counter) =
+                    (span(&record.block).view().word(0), self.counters.get_mut(&record.pair.1).unwrap());
+                assert!(old < counter.added && counter.fetched.insert(old), "atomic {id} fetched {old}");
+            }
+            _ => {}
+        }
+        self.scribble(id);
+    }
+
+    /// Runs one endpoint, with the case's fault if this is its step. Returns false if none was due by `limit`.
+    pub fn step(&mut self, limit: Time) -> bool {
+        let fault = self.fault.take_if(|(step, _)| *step == self.steps).map(|(_, fault)| fault);
+        let mut before = None;
+        match fault {
+            Some(Fault::Break) => self.living.iter().for_each(|node| self.world.break_connections(*node)),
+            Some(fault) => self.world.adjust(|profile| {
+                before = Some(*profile);
+                *match fault {
+                    Fault::Lose => &mut profile.loss,
+                    Fault::Repeat => &mut profile.duplication,
+                    _ => &mut profile.reordering,
+                } = 1.0;
+            }),
+            None => {}
+        }
+        let node = self.world.step(limit);
+        before.into_iter().for_each(|before| self.world.adjust(|profile| *profile = before));
+        self.steps += u64::from(node.is_some());
+        node.map(|node| self.harvest(node)).is_some()
+    }
+
+    pub fn run_for(&mut self, time: Time) {
+        let limit = self.world.now() + time;
+        while self.step(limit) {}
+    }
+
+    pub fn run_until(&mut self, time: Time, mut done: impl FnMut(&mut Job) -> bool) {
+        let limit = self.world.now() + time;
+        while !done(self) {
+            assert!(self.step(limit), "past the deadline, with {}", self.describe());
+        }
+    }
+
+    fn describe(&self) -> String {
+        let mut text = format!("operations {:?} pending", self.pending.iter().take(20).collect::<Vec<_>>());
+        for node in self.living.iter().take(8) {
+            for peer in self.world.engine(*node).report().peers.iter().filter(|peer| !peer.waiting.is_empty()).take(8) {
+                text += &format!("\n  {node} to {} [{}]: {}", peer.name, peer.link, peer.waiting);
+            }
+        }
+        text
+    }
+
+    /// Runs until the operation has completed, and returns its error.
+    pub fn wait(&mut self, id: usize, time: Time) -> Option<Error> {
+        self.run_until(time, |job| job.outcome(id).is_some());
+        self.outcome(id).flatten()
+    }
+
+    /// Posts the missing receives, and runs until every operation has completed.
+    pub fn settle(&mut self) {
+        while let Some(pair) = self.unposted.keys().next().copied() {
+            self.receive(pair);
+        }
+        self.run_until(DEADLINE, |job| job.pending.is_empty());
+    }
+
+    /// Settles, and compares what is left with the model.
+    pub fn finish(&mut self) {
+        for pair in std::mem::take(&mut self.unflushed) {
+            if !self.lenient {
+                self.send(pair, 0, Style { fence: true, ..DELIVERED });
+            }
+        }
+        self.settle();
+        // A duplicate may still be on its way.
+        self.run_for(30 * MILLISECOND);
+        if self.lenient {
+            return;
+        }
+        for node in &self.living {
+            assert!(!self.world.engine(*node).has_unexpected(), "endpoint {node} has a message too many");
+        }
+        for (pair, lane) in &self.lanes {
+            assert!(lane.block.to_vec() == lane.model, "the lane of {pair:?} differs from the model");
+        }
+        for (node, counter) in &self.counters {
+            assert_eq!(span(&counter.block).view().word(0), counter.added, "the counter of {node}");
+        }
+        for (id, record) in self.records.iter().enumerate() {
+            let due = record.style.data && matches!(record.check, Check::Write { .. });
+            assert_eq!(record.noticed, due, "the notice of write {id}");
+        }
+        assert!(self.world.pins() <= self.lanes.len(), "memory stays pinned after its operation");
+    }
+}

@@ -1,0 +1,14 @@
+//! The engine's behaviour under simulated faults.
+//!
+//! A failure prints its seed, and `WEFT_SIM_SEED` repeats it. `WEFT_SIM_RUNS` sets the number of random runs.
+
+mod connections;
+mod datagrams;
+mod failures;
+mod job;
+mod memory;
+mod random;
+mod replay;
+mod seeds;
+mod storms;
+mod streams;

@@ -1,0 +1,136 @@
+//! Random operations under random faults, against the reference model.
+
+use fastrand::Rng;
+use weft_rdm::{Level, MILLISECOND, Policy, SECOND};
+use weft_sim::Profile;
+
+use crate::job::*;
+use crate::seeds::*;
+
+fn profile(rng: &mut Rng) -> Profile {
+    let base = rng.choice([Profile::IWARP, Profile::SOCKET, Profile::ROCE, Profile::LOSSY]).unwrap();
+    Profile {
+        window: if base.window == 0 { 0 } else { rng.choice([2, 4, 8]).unwrap() },
+        jitter: rng.choice([0, 3000, 100_000]).unwrap(),
+        control_latency: rng.choice([1000, 20_000, MILLISECOND]).unwrap(),
+        chunk: base.chunk.map(|_| rng.choice([2048, 16 << 10]).unwrap()),
+        loss: base.loss * rng.f32() * 4.0,
+        datagram_queue: rng.choice([8, 256]).unwrap(),
+        refusal: rng.choice([0.0, 0.0, 0.2]).unwrap(),
+        pin_failure: rng.choice([0.0, 0.0, 0.3]).unwrap(),
+        ..base
+    }
+}
+
+fn size(rng: &mut Rng, most: usize) -> usize {
+    match rng.u8(..10) {
+        0..5 => rng.usize(..200),
+        5 => rng.choice([0, 8191, 8192, 8193, 32 << 10, (32 << 10) + 1]).unwrap(),
+        6..9 => rng.usize(..12_000),
+        _ => rng.usize(..most),
+    }
+}
+
+fn operate(job: &mut Job, rng: &mut Rng, pair: Pair) {
+    let kind = rng.u8(..10);
+    let len = size(rng, if kind < 5 { 100_000 } else { LANE });
+    let at = rng.usize(..=LANE.saturating_sub(len));
+    let style = Style {
+        level: rng.choice([Level::Sent, Level::Delivered]).unwrap(),
+        inject: false,
+        more: rng.u8(..6) == 0,
+        fence: rng.u8(..12) == 0,
+        data: rng.u8(..4) == 0,
+        split: rng.u8(..6) == 0,
+    };
+    let injected = Style { inject: true, level: rng.choice([Level::Silent, style.level]).unwrap(), ..style };
+    let outgoing = if len <= 4096 && rng.u8(..3) == 0 { injected } else { style };
+    match kind {
+        0..3 => job.message(pair, len, outgoing),
+        3 => job.send(pair, len, outgoing),
+        4 => job.send(pair, len, Style { level: Level::Matched, ..style }),
+        5 | 6 => job.write(pair, at..at + len.max(1).min(LANE - at), outgoing),
+        7 => job.read(pair, at.min(LANE - 1)..(at + len.max(1)).min(LANE), Style { data: false, ..style }),
+        8 => job.add_one(pair, true, style),
+        _ => job.add_one(pair, false, injected),
+    };
+}
+
+fn build(seed: u64, rng: &mut Rng) -> (Job, usize) {
+    let mut job = Job::empty(&Case { seed, profile: profile(rng), fault: None });
+    let (count, mut process) = (rng.usize(2..8), 0);
+    for node in 0..count {
+        if node == 0 || rng.u8(..4) > 0 {
+            process = job.world.add_process(rng.choice([1, 1, 2, 8]).unwrap());
+        }
+        job.add(process, |config| {
+            config.policy = rng.choice([Policy::Lru, Policy::LruM]).unwrap();
+            config.unexpected_budget = rng.choice([2000, 64 << 20]).unwrap();
+        });
+    }
+    (job, count)
+}
+
+fn disturb(job: &mut Job, rng: &mut Rng, node: usize) {
+    match rng.u8(..40) {
+        0..4 => job.world.break_connections(node),
+        4 => job.world.set_stopped(node, true),
+        5 => job.world.set_isolated(node, true),
+        6..14 => heal(job, node),
+        14 => job.run_for(rng.choice([MILLISECOND, 20 * MILLISECOND, 3 * SECOND]).unwrap()),
+        _ => {}
+    }
+    let limit = job.world.now() + MILLISECOND;
+    _ = (0..rng.u32(..12)).all(|_| job.step(limit));
+}
+
+fn heal(job: &mut Job, node: usize) {
+    job.world.set_stopped(node, false);
+    job.world.set_isolated(node, false);
+}
+
+fn runs() -> u64 {
+    setting("WEFT_SIM_RUNS").unwrap_or(2000).max(1)
+}
+
+#[test]
+fn random_operations_and_faults_agree_with_the_model() {
+    each_seed(runs(), |seed| {
+        let rng = &mut Rng::with_seed(!seed);
+        let (mut job, count) = build(seed, rng);
+        let mut pair = (0, 1);
+        for _ in 0..rng.u32(10..80) {
+            if rng.bool() {
+                pair = (rng.usize(..count), rng.usize(..count));
+            }
+            operate(&mut job, rng, pair);
+            job.receive((rng.usize(..count), rng.usize(..count)));
+            let node = rng.usize(..count);
+            disturb(&mut job, rng, node);
+        }
+        (0..count).for_each(|node| heal(&mut job, node));
+        job.finish();
+    });
+}
+
+#[test]
+fn a_death_at_a_random_time_ends_each_operation_once_and_spares_the_others() {
+    each_seed(runs().div_ceil(4), |seed| {
+        let rng = &mut Rng::with_seed(!seed);
+        let (mut job, count) = build(seed, rng);
+        let mut spared = Vec::new();
+        for _ in 0..rng.u32(5..40) {
+            let pair = (rng.usize(..count), rng.usize(..count));
+            if pair.0 == 0 || pair.1 == 0 {
+                operate(&mut job, rng, pair);
+            } else {
+                spared.push(job.message(pair, size(rng, 100_000), DELIVERED));
+            }
+            disturb(&mut job, rng, pair.0);
+        }
+        job.kill(0);
+        (0..count).for_each(|node| heal(&mut job, node));
+        job.finish();
+        assert!(spared.iter().all(|id| job.outcome(*id) == Some(None)));
+    });
+}

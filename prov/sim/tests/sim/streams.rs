@@ -1,0 +1,160 @@
+//! Streams: flow control, completion, and the ways that data moves. Each test has a break at every step.
+
+use weft_rdm::link::Kind;
+use weft_rdm::wire::Target;
+use weft_rdm::{Error, Level, MILLISECOND, SECOND};
+use weft_sim::Profile;
+
+use crate::job::*;
+use crate::seeds::*;
+
+#[test]
+fn two_full_rings_do_not_deadlock() {
+    with_breaks(&ALL, |case| {
+        let mut job = Job::new(case, 2, 1);
+        for _ in 0..16 {
+            job.message((0, 1), 8000, SENT);
+            job.message((1, 0), 8000, SENT);
+        }
+        job
+    });
+}
+
+#[test]
+fn a_stopped_receiver_never_runs_out_of_receives() {
+    with_breaks(&[Profile::IWARP, Profile { window: 8, ..Profile::IWARP }], |case| {
+        let mut job = Job::new(case, 2, 1);
+        job.message((0, 1), 8, DELIVERED);
+        job.settle();
+        // Each of 1's writes earns a bare note, and 0 then fills its own window.
+        for _ in 0..20 {
+            job.message((1, 0), 8, DELIVERED);
+        }
+        job.world.set_stopped(1, true);
+        job.run_for(MILLISECOND);
+        for _ in 0..20 {
+            job.message((0, 1), 8, DELIVERED);
+        }
+        job.run_for(MILLISECOND);
+        job.world.set_stopped(1, false);
+        job
+    });
+}
+
+#[test]
+fn unexpected_messages_do_not_hold_up_the_stream_and_past_the_budget_are_announced() {
+    with_breaks(&ALL, |case| {
+        let mut job = Job::empty(case);
+        for _ in 0..2 {
+            let process = job.world.add_process(1);
+            job.add(process, |config| config.unexpected_budget = 20_000);
+        }
+        for _ in 0..8 {
+            job.send((0, 1), 7000, SENT);
+        }
+        let behind = job.read((0, 1), 0..100, SENT);
+        assert_eq!(job.wait(behind, 30 * SECOND), None);
+        let announced = job.send((0, 1), 7000, SENT);
+        job.run_for(100 * MILLISECOND);
+        assert_eq!(job.outcome(announced), None, "the receiver is over its budget, and has not matched it");
+        job
+    });
+}
+
+#[test]
+fn writes_leave_at_once_and_what_is_behind_the_window_follows_unprompted() {
+    with_breaks(&[Profile::IWARP], |case| {
+        let mut job = Job::new(case, 2, 1);
+        job.message((0, 1), 8, DELIVERED);
+        job.settle();
+        for _ in 0..50 {
+            job.message((0, 1), 8, INJECTED);
+        }
+        if case.fault.is_none() {
+            job.world.set_stopped(0, true);
+            job.run_for(MILLISECOND);
+            let arrived = job.world.engine(1).stats.links[Kind::Verbs as usize].messages_received;
+            assert_eq!(arrived, 1 + u64::from(case.profile.window));
+            job.world.set_stopped(0, false);
+        }
+        job.settle();
+        job
+    });
+}
+
+#[test]
+fn delivery_waits_for_the_peer_and_a_refused_write_reports_the_refusal() {
+    with_breaks(&ALL, |case| {
+        let mut job = Job::new(case, 2, 1);
+        job.write((0, 1), 0..8, DELIVERED);
+        job.settle();
+        job.world.set_stopped(1, true);
+        job.lenient = true;
+        let message = job.message((0, 1), 100, DELIVERED);
+        let unknown = job.write_astray((0, 1), Target { addr: 0, len: 100, key: 77 });
+        let outside = job.write_astray((0, 1), Target { addr: LANE as u64 - 8, len: 20_000, key: 0 });
+        job.run_for(MILLISECOND);
+        assert_eq!([message, unknown, outside].map(|id| job.outcome(id)), [None; 3]);
+        job.world.set_stopped(1, false);
+        let errors = [message, unknown, outside].map(|id| job.wait(id, 30 * SECOND));
+        assert_eq!(errors, [None, Some(Error::BadKey), Some(Error::OutOfRange)]);
+        job.lenient = false;
+        job
+    });
+}
+
+#[test]
+fn frames_cross_the_end_of_the_ring_wherever_a_connection_resumes() {
+    let small = Profile { shared_rings: false, ..Profile::IWARP.compact() };
+    with_breaks(&[small, Profile { window: 0, ..small }], |case| {
+        let mut job = Job::new(case, 2, 1);
+        for len in 0..=96 {
+            job.message((0, 1), len, SENT);
+        }
+        job
+    });
+}
+
+#[test]
+fn messages_of_every_protocol_keep_their_order() {
+    with_breaks(&ALL, |case| {
+        let mut job = Job::new(case, 2, 1);
+        job.message((0, 1), 600, DELIVERED);
+        job.settle();
+        job.send((0, 1), 20_000, Style { more: true, ..SENT });
+        job.send((0, 1), 1, INJECTED);
+        job.send((0, 1), 100_000, SENT);
+        job.send((0, 1), 70_000, Style { split: true, data: true, ..SENT });
+        job.send((0, 1), 0, Style { level: Level::Matched, ..SENT });
+        job
+    });
+}
+
+#[test]
+fn one_sided_operations_happen_once_and_behind_their_fences() {
+    with_breaks(&ALL, |case| {
+        let mut job = Job::new(case, 3, 1);
+        for pair in [(0, 2), (1, 2)] {
+            job.write(pair, 0..40_000, SENT);
+            job.add_one(pair, false, INJECTED);
+            job.write(pair, 100..200, INJECTED);
+            job.read(pair, 0..LANE, SENT);
+            job.write(pair, 9000..30_000, Style { data: true, ..DELIVERED });
+            job.add_one(pair, true, Style { fence: true, ..SENT });
+        }
+        job
+    });
+}
+
+#[test]
+fn a_large_message_is_read_directly_unless_its_memory_cannot_be_pinned() {
+    for (pin_failure, direct) in [(0.0, 200_000), (1.0, 0)] {
+        undisturbed(3, &[Profile { pin_failure, ..Profile::IWARP }], |case| {
+            let mut job = Job::new(case, 2, 1);
+            job.message((0, 1), 200_000, SENT);
+            job.settle();
+            assert_eq!(job.world.engine(1).stats.links[Kind::Verbs as usize].direct_bytes, direct);
+            job
+        });
+    }
+}
