@@ -17,6 +17,7 @@ Settings = dict[str, str]
 
 PROGRAMS = Path(os.environ["WEFT_BENCH_PROGRAMS"])
 MPICH = os.environ.get("WEFT_BENCH_MPICH")
+OSU = Path(os.environ.get("WEFT_BENCH_OSU", ""))
 PORT = "47611"
 SIZES = [size for bit in range(27) for size in (1 << bit, 3 << bit >> 1) if size <= 64 << 20]
 RXM: Settings = {"FI_PROVIDER": "verbs;ofi_rxm", "FI_UNIVERSE_SIZE": "16"}
@@ -29,7 +30,7 @@ def weft(link: str) -> Settings:
 
 def command(settings: Settings, *words: str | Path) -> list[str]:
     """A command line that carries its settings, so that it also works through ssh."""
-    libraries = {"LD_LIBRARY_PATH": f"{PROGRAMS}:{MPICH}/lib"} if MPICH else {}
+    libraries = {"LD_LIBRARY_PATH": f"{OSU}:{MPICH}/lib"} if MPICH else {}
     everything = {"FI_PROVIDER_PATH": os.environ["FI_PROVIDER_PATH"], **libraries, **settings}
     return ["env", *(f"{name}={value}" for name, value in everything.items()), *map(str, words)]
 
@@ -105,7 +106,7 @@ def mpi() -> Iterator[Sample]:
     }
     for name, size, rounds in [("osu_latency", 8, 100_000), ("osu_mbw_mr", 8, 10_000), ("osu_bw", 1 << 20, 20)]:
         for who, settings in paths.items():
-            text = mpiexec(settings, PROGRAMS / name, "-m", f"{size}:{size}", "-i", str(rounds))
+            text = mpiexec(settings, OSU / name, "-m", f"{size}:{size}", "-i", str(rounds))
             value = float(text.split()[-1])
             yield f"{name}:{size}", who, {"osu_latency": value / 1e6, "osu_mbw_mr": 1 / value}.get(name, size / value / 1e6)
 

@@ -178,7 +178,11 @@ impl Outcome for *const c_char {
 
 #[inline(always)]
 pub fn guard<R: Outcome>(body: impl FnOnce() -> Result<R>) -> R {
-    catch_unwind(AssertUnwindSafe(body)).unwrap_or(Err(Errno(FI_EOTHER))).unwrap_or_else(|Errno(code)| R::failure(code))
+    let outcome = catch_unwind(AssertUnwindSafe(
+        #[inline(always)]
+        || body().unwrap_or_else(|Errno(code)| R::failure(code)),
+    ));
+    outcome.unwrap_or_else(|_| R::failure(FI_EOTHER))
 }
 
 /// Defines C entry points. Each body returns a `Result`, and no panic leaves it.

@@ -58,3 +58,14 @@ isolated() {
   ((EUID == 0)) || user=(--user --map-root-user)
   unshare "${user[@]}" --net sh -c 'ip link set lo up && exec "$@"' sh "$@"
 }
+
+# MPICH 5 with libfabric 2.6 in $cache/mpich, and the OSU programs in $cache/osu/run. They are MVAPICH's:
+# copied out, and with that folder in LD_LIBRARY_PATH, they run on MPICH.
+need_osu() {
+  need_conda mpich mpich=5 libfabric=2.6
+  need_conda mvapich mvapich=4.1
+  [[ -e $cache/osu/run/libmpi.so.0 ]] && return
+  mkdir -p "$cache/osu/run"
+  find "$cache/mvapich/libexec" -type f -name 'osu_*' -exec cp {} "$cache/osu/run" \;
+  ln -s "$cache/mpich/lib/libmpi.so.12" "$cache/osu/run/libmpi.so.0"
+}

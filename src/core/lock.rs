@@ -68,7 +68,7 @@ impl<T> Lock<T> {
         for spins in 0u32.. {
             match spins {
                 _ if !self.inside.load(Acquire) => break,
-                0..1000 => std::hint::spin_loop(),
+                0..50 => std::hint::spin_loop(),
                 _ if std::time::Instant::now() > deadline => return None,
                 _ => std::thread::sleep(std::time::Duration::from_micros(20)),
             }

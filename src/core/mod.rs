@@ -80,8 +80,6 @@ pub struct State {
     unfinished: bool,
     /// `follow_up` is running.
     following: bool,
-    /// When the application must have polled again for its nodes to stay its own.
-    tick_at: Time,
     /// The node whose engine ran last, which is the one to blame for a panic.
     current: usize,
     /// Polls in a row that found nothing.
@@ -112,7 +110,7 @@ impl Domain {
             fired: Default::default(),
             unfinished: false,
             following: false,
-            tick_at: 0,
+
             current: 0,
             idle_polls: 0,
             wake_at: 0,

@@ -1,6 +1,7 @@
 //! An engine with its links, and the map from the application's addresses to its peers.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use libfabric_sys::*;
 use weft_rdm::hello::JobKey;
@@ -32,8 +33,10 @@ pub struct Node {
     /// The shared receive context that takes its messages.
     pub shared_rx: Option<usize>,
     pub trace: Option<Trace>,
-    /// The application has polled it since the service thread last looked.
-    pub polled: bool,
+    /// The application has polled it since the service thread last looked, which it does without the lock.
+    pub polled: Arc<AtomicBool>,
+    /// The service thread drives it.
+    pub parked: bool,
     /// Its links will wake the service thread.
     pub armed: bool,
     /// It may have control events.
@@ -42,6 +45,11 @@ pub struct Node {
 }
 
 impl Node {
+    #[inline(always)]
+    pub fn note_poll(&self) {
+        self.polled.store(true, Relaxed);
+    }
+
     /// The peer of an address that has been used before.
     #[inline(always)]
     pub fn known_peer(&self, address: fi_addr_t) -> Option<PeerId> {
@@ -110,7 +118,8 @@ impl Domain {
             receivers,
             shared_rx: None,
             trace,
-            polled: false,
+            polled: Arc::default(),
+            parked: true,
             armed: false,
             signalled: true,
             process,

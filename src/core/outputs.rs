@@ -154,9 +154,10 @@ impl State {
     pub fn drive(&mut self, index: usize) -> bool {
         self.current = index;
         let node = &mut self.nodes[index];
-        node.polled = true;
+        node.note_poll();
         let arrived = node.engine.progress();
-        if std::mem::take(&mut node.armed) {
+        if std::mem::take(&mut node.parked) {
+            node.armed = false;
             self.kick();
         }
         self.unfinished |= arrived && self.nodes[index].shared_rx.is_some();
@@ -180,7 +181,7 @@ impl State {
     #[inline(always)]
     fn alert(&mut self, index: usize) {
         let node = &mut self.nodes[index];
-        let stirred = node.armed && node.engine.has_backlog();
+        let stirred = node.parked && node.engine.has_backlog();
         node.armed &= !stirred;
         if stirred || node.engine.next_deadline() < self.wake_at {
             self.kick();

@@ -81,8 +81,9 @@ impl State {
         let queue = self.cqs.get(cq).filter(|queue| queue.entries.is_empty())?;
         let (&[index], words) = (&queue.nodes[..], queue.words) else { return None };
         let node =
-            self.nodes.get_mut(index).filter(|node| !node.armed && node.shared_rx.is_none() && !self.unfinished)?;
-        (self.current, node.polled) = (index, true);
+            self.nodes.get_mut(index).filter(|node| !node.parked && node.shared_rx.is_none() && !self.unfinished)?;
+        self.current = index;
+        node.note_poll();
         let backlog = node.engine.has_backlog();
         if !node.engine.progress() && !backlog {
             self.idle_polls = self.idle_polls.wrapping_add(1);

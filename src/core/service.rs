@@ -5,7 +5,7 @@
 
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::time::Duration;
 
@@ -67,25 +67,62 @@ impl Domain {
         let signals = &self.signals;
         let monitor =
             Monitor::open().filter(|monitor| signals.poller.add(monitor, MONITOR, Interest::IN | Interest::ET).is_ok());
-        let (mut tick, mut timeout, mut keys) = (TICKS.0, 0, Vec::new());
+        let (mut plan, mut keys) = (Plan::default(), Vec::new());
         while !signals.stop.load(SeqCst) {
-            keys.extend(signals.poller.ready::<64>(timeout));
+            let mut now = weft_os::now();
+            keys.extend(signals.poller.ready::<64>(plan.next_look().saturating_sub(now)));
+            now = weft_os::now();
+            if keys.is_empty() && now < plan.visit_at && plan.skips_visit(now) {
+                continue;
+            }
             let Some(mut state) = self.state.intrude(Duration::from_secs(1)) else { continue };
-            let asked = keys.contains(&MONITOR);
             let everything = signals.budget_changed.swap(false, SeqCst);
             let visit = |state: &mut State| {
                 for (index, node) in &mut state.nodes {
                     node.signalled |= everything || keys.contains(&(index as u64));
                 }
-                (state.tend(&mut tick), asked.then(|| state.reports()))
+                state.tend(&mut plan);
+                keys.contains(&MONITOR).then(|| state.reports())
             };
-            let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| state.shielded(visit)));
+            let reports =
+                std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| state.shielded(visit))).unwrap_or_default();
             drop(state);
             keys.clear();
-            let reports;
-            (timeout, reports) = outcome.unwrap_or((0, None));
             monitor.iter().zip(reports).for_each(|(monitor, reports)| monitor.answer(&reports));
         }
+    }
+}
+
+/// What the thread does next if no descriptor wakes it.
+#[derive(Default)]
+struct Plan {
+    /// When an engine has something due.
+    visit_at: Time,
+    /// The `polled` flags of the nodes that the application drives.
+    driven: Vec<Arc<AtomicBool>>,
+    /// When each of them must have been polled again, and how long it had for that.
+    tick_at: Time,
+    tick: Time,
+}
+
+impl Plan {
+    fn next_look(&self) -> Time {
+        if self.driven.is_empty() { self.visit_at } else { self.visit_at.min(self.tick_at) }
+    }
+
+    /// Starts the next tick if the application has kept polling.
+    fn skips_visit(&mut self, now: Time) -> bool {
+        let polling = now >= self.tick_at && self.driven.iter().all(|polled| polled.load(Relaxed));
+        if polling {
+            self.start_tick(now);
+        }
+        polling || now < self.tick_at
+    }
+
+    fn start_tick(&mut self, now: Time) {
+        self.driven.iter().for_each(|polled| polled.store(false, Relaxed));
+        self.tick = if self.driven.is_empty() { TICKS.0 / 2 } else { (2 * self.tick).clamp(TICKS.0, TICKS.1) };
+        self.tick_at = now + self.tick;
     }
 }
 
@@ -98,57 +135,52 @@ impl State {
         }
     }
 
-    /// One visit of the thread. Returns how long it may sleep.
-    fn tend(&mut self, tick: &mut Time) -> Time {
-        let (now, mut ticking) = (weft_os::now(), false);
-        let due = self.tick_at <= now;
+    /// One visit of the thread.
+    fn tend(&mut self, plan: &mut Plan) {
+        let now = weft_os::now();
+        // An early visit must not count as a whole tick with no poll.
+        let (earlier, early) = (std::mem::take(&mut plan.driven), now < plan.tick_at);
+        let mut sleep = SECOND;
         self.wake_at = 0;
-        let (mut sleep, mut index) = (SECOND, 0);
-        while index < self.nodes.capacity() {
-            if let Some(node) = self.nodes.get_mut(index) {
-                self.current = index;
-                let stirred = std::mem::take(&mut node.signalled);
-                if stirred || node.engine.next_deadline() <= now {
-                    node.signalled = node.engine.service();
-                    node.trace.iter_mut().for_each(|trace| trace.flush_if_stale(now));
-                    node.armed = false;
-                }
-                if node.polled {
-                    // An early visit must not count as a whole tick with no poll.
-                    (node.polled, ticking) = (!due, true);
-                    self.unfinished |= node.shared_rx.is_some();
-                    self.hand_out(index);
-                } else if (!node.armed || node.engine.has_backlog()) && !self.park(index) {
-                    sleep = 0;
-                }
-                let node = &self.nodes[index];
-                sleep = if node.signalled { 0 } else { sleep.min(node.engine.next_deadline().saturating_sub(now)) };
-                // A link that was busy may become free with no event.
-                sleep = sleep.min(if node.engine.has_backlog() { TICKS.0 } else { SECOND });
+        for index in 0..self.nodes.capacity() {
+            let Some(node) = self.nodes.get_mut(index) else { continue };
+            self.current = index;
+            if std::mem::take(&mut node.signalled) || node.engine.next_deadline() <= now {
+                node.signalled = node.engine.service();
+                node.trace.iter_mut().for_each(|trace| trace.flush_if_stale(now));
+                node.armed = false;
             }
-            index += 1;
+            let was_driven = || !node.parked && earlier.iter().any(|polled| Arc::ptr_eq(polled, &node.polled));
+            if node.polled.load(Relaxed) || early && was_driven() {
+                plan.driven.push(node.polled.clone());
+                node.parked = false;
+                self.unfinished |= node.shared_rx.is_some();
+                self.hand_out(index);
+            } else if (!node.armed || node.engine.has_backlog()) && !self.park(index) {
+                sleep = 0;
+            }
         }
         if self.unfinished {
             self.follow_up();
-            let restless = |node: &super::Node| node.engine.has_backlog() || node.engine.next_deadline() < now + sleep;
-            if self.unfinished || self.nodes.iter().any(|(_, node)| restless(node)) {
-                sleep = sleep.min(TICKS.0);
-            }
         }
-        if due {
-            *tick = if ticking { (*tick * 2).min(TICKS.1) } else { TICKS.0 / 2 };
-            self.tick_at = now + *tick;
+        for (_, node) in &self.nodes {
+            // A link that was busy may become free with no event.
+            let restless = node.parked && (!node.armed || node.engine.has_backlog()) || self.unfinished;
+            let due = if node.signalled { 0 } else { node.engine.next_deadline().saturating_sub(now) };
+            sleep = sleep.min(due).min(if restless { TICKS.0 } else { SECOND });
         }
-        sleep = if ticking { sleep.min(self.tick_at - now) } else { sleep };
-        self.wake_at = now + sleep;
-        sleep
+        if !early || earlier.is_empty() {
+            plan.start_tick(now);
+        }
+        (self.wake_at, plan.visit_at) = (now + sleep, now + sleep);
     }
 
     /// Leaves a node to the service thread. Returns false if it is too busy for that yet.
     pub(super) fn park(&mut self, index: usize) -> bool {
         self.current = index;
         let node = &mut self.nodes[index];
-        (node.polled, node.armed) = (false, false);
+        node.polled.store(false, Relaxed);
+        (node.parked, node.armed) = (true, false);
         for _ in 0..BURST {
             let backlog = node.engine.has_backlog();
             if !node.engine.progress() {

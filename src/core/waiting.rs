@@ -119,7 +119,7 @@ impl Domain {
             if std::mem::take(&mut first) {
                 node.engine.begin_close();
             }
-            node.polled = true;
+            node.note_poll();
             node.signalled |= node.engine.service();
             _ = (0..64).all(|_| node.engine.progress());
             // What the application left in flight ends without a completion.

@@ -81,6 +81,12 @@ impl Order {
         *self.links.get_mut(after as usize).map_or(&mut self.last, |after| &mut after[0]) = before;
     }
 
+    #[inline(never)]
+    fn move_to_end(&mut self, conn: ConnId) {
+        self.remove(conn);
+        self.push(conn);
+    }
+
     fn walk(&self, forward: bool) -> impl Iterator<Item = ConnId> {
         let start = if forward { self.first } else { self.last };
         let step = move |conn: &ConnId| self.links.get(*conn as usize).map(|links| links[usize::from(forward)]);
@@ -113,20 +119,20 @@ impl Cache {
     }
 
     /// Counts one message to or from a peer.
-    #[inline]
+    #[inline(always)]
     pub fn count(&mut self, usage: &mut Usage, bytes: usize) {
         self.clock += 1;
-        *usage = Usage {
-            stamp: self.clock,
-            heat: usage.heat_at(self.clock).saturating_add(bytes as u64).saturating_add(MESSAGE_HEAT),
-        };
+        if self.clock ^ usage.stamp >= HALF_LIFE {
+            usage.heat = usage.heat_at(self.clock);
+        }
+        // Only a peer that lies about its sizes can make this wrap, and that costs it its slot.
+        *usage = Usage { stamp: self.clock, heat: usage.heat.wrapping_add(bytes as u64).wrapping_add(MESSAGE_HEAT) };
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn touch(&mut self, conn: ConnId) {
         if self.by_use.last != conn {
-            self.by_use.remove(conn);
-            self.by_use.push(conn);
+            self.by_use.move_to_end(conn);
         }
     }
 

@@ -20,7 +20,8 @@ pub struct Pipe {
     arrived: u64,
     pub consumed: u64,
     reported: u64,
-    unreported_writes: u8,
+    /// How many more writes the peer's window allows before our next note.
+    writes_left: u8,
     /// The peer waits for our next note.
     pub note_due: bool,
 }
@@ -40,7 +41,7 @@ impl Pipe {
             arrived: 0,
             consumed: 0,
             reported: 0,
-            unreported_writes: 0,
+            writes_left: rings.window,
             note_due: false,
         }
     }
@@ -148,7 +149,7 @@ impl Pipe {
 
     #[inline]
     fn noted(&mut self) {
-        (self.reported, self.unreported_writes, self.note_due) = (self.consumed, 0, false);
+        (self.reported, self.writes_left, self.note_due) = (self.consumed, self.rings.window, false);
     }
 
     /// Takes in the peer's note.
@@ -156,20 +157,25 @@ impl Pipe {
     pub fn hear(&mut self, note: Note) -> Result<(), Malformed> {
         let acked = self.acked + u64::from(note.consumed.wrapping_sub(self.acked as u32));
         let arrived = self.arrived + u64::from(note.written.wrapping_sub(self.arrived as u32));
-        if acked > self.sent || arrived - self.reported > self.size {
+        let unreported = arrived - self.reported;
+        if acked > self.sent || unreported > self.size {
             return Err(Malformed("a note is outside the ring"));
         }
-        while self.cleared < self.marked && self.marks[self.cleared % MAX_WINDOW] <= acked {
-            self.cleared += 1;
+        if acked != self.acked {
+            self.acked = acked;
+            while self.cleared < self.marked && self.marks[self.cleared % MAX_WINDOW] <= acked {
+                self.cleared += 1;
+            }
         }
         if arrived != self.arrived {
-            // Reporting at half a window or a quarter of a ring keeps the sender from ever stalling.
-            self.unreported_writes = self.unreported_writes.wrapping_add(1);
-            let window = self.rings.window;
-            self.note_due |=
-                arrived - self.reported >= self.size / 4 || window != 0 && self.unreported_writes >= window / 2;
+            self.arrived = arrived;
+            // A report is on its way before the sender's window or ring is full. With no window, `writes_left`
+            // wraps past 0 so rarely that the spare note does not matter.
+            self.writes_left = self.writes_left.wrapping_sub(1);
+            if self.writes_left == 1 || unreported >= self.size / 4 {
+                self.note_due = true;
+            }
         }
-        (self.acked, self.arrived) = (acked, arrived);
         Ok(())
     }
 

@@ -79,6 +79,8 @@ pub struct Conn {
     pub peer: Card,
     immediates: bool,
     heard: Note,
+    /// How many more receives complete before a batch is reposted.
+    repost_in: usize,
     pending: VecDeque<Pending>,
     /// How many transfers have been posted to `qp`, modulo 256.
     posted: u8,
@@ -106,6 +108,7 @@ impl Conn {
             peer: Card::default(),
             immediates: host.rails[rail].immediates,
             heard: Note::default(),
+            repost_in: REPOST,
             pending: VecDeque::new(),
             posted: 0,
             unflushed: false,
@@ -134,6 +137,7 @@ impl Conn {
         ibv_sge { addr: self.block.span().slice(at, len).addr(), length: len as u32, lkey: self.mr.lkey }
     }
 
+    #[inline(never)]
     fn post_receives(&mut self, first: usize) {
         let notes = (!self.immediates).then(|| self.own(NOTES_IN_AT, 4 * RECEIVES));
         // SAFETY: the words are in the registered block, which outlives the queue pair.
@@ -142,7 +146,7 @@ impl Conn {
 
     /// Posts work whose local memory is `len` bytes at `at` of the block, and whose remote one is the same
     /// offset of the peer's ring.
-    #[inline]
+    #[inline(never)]
     fn post_own(&mut self, opcode: ibv_wr_opcode, at: usize, len: usize, immediate: u32, signal: bool) {
         let ring_offset = if at < RING_LEN { at as u64 } else { 0 };
         let remote = (self.peer.ring.get().wrapping_add(ring_offset), self.peer.rkey.get());
@@ -150,14 +154,19 @@ impl Conn {
         unsafe { self.qp.post(Work { opcode, local: self.own(at, len), remote, immediate }, signal) }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn send(&mut self, at: usize, len: usize, note: Note) -> bool {
         // Leaves room for the read that may have to follow.
         if !self.qp.has_room(3) {
             return false;
         }
         if self.immediates {
-            self.post_own(IBV_WR_RDMA_WRITE_WITH_IMM, at, len, pack(note), false);
+            let (local, remote) =
+                (self.own(at, len), (self.peer.ring.get().wrapping_add(at as u64), self.peer.rkey.get()));
+            // SAFETY: the memory is in the registered block, which outlives the queue pair.
+            unsafe {
+                self.qp.post(Work { opcode: IBV_WR_RDMA_WRITE_WITH_IMM, local, remote, immediate: pack(note) }, false)
+            };
         } else {
             self.send_without_immediate(at, len, note);
         }
@@ -177,18 +186,26 @@ impl Conn {
     /// The note in a receive completion. Its receive is reposted, in a batch, before the engine sees it.
     #[inline]
     pub fn on_receive(&mut self, slot: usize, completion: &ibv_wc) -> Note {
-        let mut word = [0; 4];
-        if self.immediates {
-            // SAFETY: both variants of the union are plain 32-bit numbers.
-            word = unsafe { completion.__bindgen_anon_1.imm_data }.to_ne_bytes();
+        // SAFETY: both variants of the union are plain 32-bit numbers.
+        let word = if self.immediates {
+            u32::from_be(unsafe { completion.__bindgen_anon_1.imm_data })
         } else {
-            Span::from(&mut word[..]).fill(self.block.span().view().slice(NOTES_IN_AT + 4 * slot, 4));
+            self.sent_note(slot)
+        };
+        self.heard = unpack(word, self.heard);
+        self.repost_in -= 1;
+        if self.repost_in == 0 {
+            self.repost_in = REPOST;
+            self.post_receives((slot + 1).saturating_sub(REPOST));
         }
-        if (slot + 1).is_multiple_of(REPOST) {
-            self.post_receives(slot + 1 - REPOST);
-        }
-        self.heard = unpack(u32::from_be_bytes(word), self.heard);
         self.heard
+    }
+
+    #[inline(never)]
+    fn sent_note(&self, slot: usize) -> u32 {
+        let mut word = [0; 4];
+        Span::from(&mut word[..]).fill(self.block.span().view().slice(NOTES_IN_AT + 4 * slot, 4));
+        u32::from_be_bytes(word)
     }
 
     /// Posts an empty write, which the peer's NIC must acknowledge and its CPU never sees.
@@ -257,7 +274,7 @@ impl Conn {
     }
 
     /// Takes a send completion, and reports the transfers that are finished, in the order of their posting.
-    #[inline]
+    #[inline(never)]
     pub fn on_send(&mut self, conn: ConnId, ticket: Ticket, events: &mut Vec<Event>) {
         let finished = self.lanes.qp(ticket.kind).unwrap_or(&mut self.qp).reap(ticket);
         let flying = self.pending.iter_mut().filter(|pending| pending.lane == ticket.kind && !pending.landed);

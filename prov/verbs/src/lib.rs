@@ -86,6 +86,8 @@ pub struct Verbs {
     generation: u16,
     /// Connections that have a read to post or a failure to report at the next poll.
     attention: Vec<ConnId>,
+    /// The next poll has those to attend to, or datagram buffers to give back.
+    untidy: bool,
     /// Sends until the next injected fault, or 0.
     fault_in: u32,
 }
@@ -108,6 +110,7 @@ impl Verbs {
 
     #[cold]
     fn suspect(&mut self, id: ConnId) {
+        self.untidy = true;
         self.attention.push(id);
         if self.fault_in == 1 {
             self.slots[id as usize].iter().for_each(|slot| slot.id.inject_fault());
@@ -123,31 +126,36 @@ impl Verbs {
 
     #[inline(always)]
     pub fn poll(&mut self, events: &mut Vec<Event>) {
-        if !self.attention.is_empty() {
+        if self.untidy {
             self.attend(events);
         }
-        if let Some(datagrams) = &mut self.datagrams {
-            datagrams.recycle();
-        }
         let mut room = [const { MaybeUninit::uninit() }; port::BATCH];
-        let mut next = 0;
-        while let Some(port) = self.ports.get(next) {
-            let batch = port.poll(&mut room);
-            if !batch.is_empty() {
-                self.on_completions(batch, events);
-            }
-            // A poll with no events must mean that the queue is empty.
-            next += usize::from(batch.len() < port::BATCH || !events.is_empty());
+        let batch = self.ports[0].poll(&mut room);
+        match batch {
+            _ if self.ports.len() > 1 => self.poll_all(batch, events),
+            [] => {}
+            [only] => self.on_completion(only, events),
+            _ => self.poll_all(batch, events),
         }
     }
 
+    /// Goes on from the first port's batch. A poll with no events must mean that every queue is empty.
     #[inline(never)]
-    fn on_completions(&mut self, batch: &[ibv_wc], events: &mut Vec<Event>) {
-        batch.iter().for_each(|completion| self.on_completion(completion, events));
+    fn poll_all(&mut self, first: &[ibv_wc], events: &mut Vec<Event>) {
+        let mut room = [const { MaybeUninit::uninit() }; port::BATCH];
+        let (mut batch, mut port) = (first, 0);
+        loop {
+            batch.iter().for_each(|completion| self.on_completion(completion, events));
+            port += usize::from(batch.len() < port::BATCH || !events.is_empty());
+            let Some(next) = self.ports.get(port) else { return };
+            batch = next.poll(&mut room);
+        }
     }
 
     #[inline(never)]
     fn attend(&mut self, events: &mut Vec<Event>) {
+        self.untidy = false;
+        self.datagrams.iter_mut().for_each(|datagrams| datagrams.recycle());
         while let Some(id) = self.attention.pop() {
             if let Some(conn) = self.conn(id) {
                 conn.flush();
@@ -156,21 +164,34 @@ impl Verbs {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn on_completion(&mut self, completion: &ibv_wc, events: &mut Vec<Event>) {
         let ticket: Ticket = zerocopy::transmute!(completion.wr_id);
-        if ticket.kind >= Ticket::DATAGRAM_SEND {
-            return self.datagrams.iter_mut().for_each(|datagrams| datagrams.on_completion(ticket, completion, events));
+        match self.conn_for(ticket) {
+            Some(conn) if (ticket.kind, completion.status) == (Ticket::RECEIVE, IBV_WC_SUCCESS) => {
+                events.push(Event::Note(ticket.conn.into(), conn.on_receive(ticket.count.into(), completion)));
+            }
+            _ => self.on_other_completion(ticket, completion, events),
         }
+    }
+
+    #[inline(always)]
+    fn conn_for(&mut self, ticket: Ticket) -> Option<&mut Conn> {
+        self.conn(ticket.conn.into()).filter(|conn| conn.qp.ticket.generation == ticket.generation)
+    }
+
+    #[inline(never)]
+    fn on_other_completion(&mut self, ticket: Ticket, completion: &ibv_wc, events: &mut Vec<Event>) {
         let id = ticket.conn.into();
-        let Some(conn) = self.conn(id).filter(|conn| conn.qp.ticket.generation == ticket.generation) else { return };
-        if completion.status != IBV_WC_SUCCESS {
+        if ticket.kind >= Ticket::DATAGRAM_SEND {
+            self.untidy = true;
+            self.datagrams.iter_mut().for_each(|datagrams| datagrams.on_completion(ticket, completion, events));
+        } else if let Some(conn) = self.conn_for(ticket) {
+            if completion.status == IBV_WC_SUCCESS {
+                return conn.on_send(id, ticket, events);
+            }
             log::debug!("work on connection {id} ended with status {}", completion.status);
             events.push(Event::Broken(id));
-        } else if ticket.kind == Ticket::RECEIVE {
-            events.push(Event::Note(id, conn.on_receive(ticket.count.into(), completion)));
-        } else {
-            conn.on_send(id, ticket, events);
         }
     }
 

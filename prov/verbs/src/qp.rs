@@ -56,6 +56,8 @@ pub struct Qp {
     raw: Ptr<ibv_qp>,
     post_send: unsafe extern "C" fn(*mut ibv_qp, *mut ibv_send_wr, *mut *mut ibv_send_wr) -> i32,
     post_recv: unsafe extern "C" fn(*mut ibv_qp, *mut ibv_recv_wr, *mut *mut ibv_recv_wr) -> i32,
+    /// Reused, so that only the fields that change are written.
+    request: ibv_send_wr,
     pub inline: u32,
     /// The ticket of the latest send.
     pub ticket: Ticket,
@@ -63,6 +65,9 @@ pub struct Qp {
     /// The driver refused some work, which it only does for a queue pair that has failed.
     pub failed: bool,
 }
+
+// SAFETY: the pointers in `request` are only read during the call that sets them.
+unsafe impl Send for Qp {}
 
 impl Qp {
     /// The queue pair belongs to `id`, so the result must not be used once that is dropped.
@@ -89,6 +94,7 @@ impl Qp {
             raw: Ptr(id.qp()),
             post_send: port.post_send,
             post_recv: port.post_recv,
+            request: Default::default(),
             inline,
             ticket,
             reaped: ticket,
@@ -111,23 +117,22 @@ impl Qp {
     /// # Safety
     /// The local memory must be registered under its key, or short enough to go inline, and must stay valid
     /// until the work completes or the queue pair is destroyed.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn post(&mut self, mut work: Work, signal: bool) {
         self.ticket.count = self.ticket.count.wrapping_add(1);
         let signal = signal || self.ticket.count.is_multiple_of(SIGNAL_EVERY);
         let inline = work.local.length <= self.inline && work.opcode != IBV_WR_RDMA_READ;
-        let mut request = ibv_send_wr {
-            wr_id: zerocopy::transmute!(self.ticket),
-            sg_list: &mut work.local,
-            num_sge: (work.local.length != 0).into(),
-            opcode: work.opcode,
-            send_flags: if signal { IBV_SEND_SIGNALED } else { 0 } | if inline { IBV_SEND_INLINE } else { 0 },
-            ..Default::default()
-        };
+        let request = &mut self.request;
+        request.wr_id = zerocopy::transmute!(self.ticket);
+        (request.num_sge, request.opcode) = ((work.local.length != 0).into(), work.opcode);
+        request.sg_list = &mut work.local;
+        request.send_flags = if signal { IBV_SEND_SIGNALED } else { 0 } | if inline { IBV_SEND_INLINE } else { 0 };
         request.__bindgen_anon_1.imm_data = work.immediate.to_be();
         (request.wr.rdma.remote_addr, request.wr.rdma.rkey) = work.remote;
         // SAFETY: the caller's promise, and the request lasts for the call.
-        self.failed |= unsafe { (self.post_send)(self.raw.0, &mut request, &mut null_mut()) } != 0;
+        if unsafe { (self.post_send)(self.raw.0, request, &mut null_mut()) } != 0 {
+            self.failed = true;
+        }
     }
 
     /// Posts `REPOST` receives for the slots from `first` on. Each has no buffer, or four bytes from `notes`.

@@ -87,6 +87,7 @@ impl Verbs {
                 .or(host.options.service_level.map(|level| level << 5)),
             generation: 0,
             attention: Vec::new(),
+            untidy: false,
             fault_in: host.options.fault_interval,
         })
     }

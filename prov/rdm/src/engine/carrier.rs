@@ -115,15 +115,11 @@ impl<L: Links> Engine<L> {
         }
     }
 
-    #[inline(always)]
     pub(super) fn on_note(&mut self, number: ConnId, note: Note) {
         // An earlier event of the batch may have closed it.
         let Some(conn) = self.conns.get_mut(number as usize) else { return };
         let (id, kind) = (conn.peer, conn.route.kind);
-        if let Err(fault) = conn.pipe.hear(note).and_then(
-            #[inline(always)]
-            |()| if self.consume_quickly(number) { Ok(()) } else { self.consume_ring(number, id, kind) },
-        ) {
+        if let Err(fault) = conn.pipe.hear(note).and_then(|()| self.consume_ring(number, id, kind)) {
             return self.on_malformed(id, fault);
         }
         let conn = &self.conns[number as usize];

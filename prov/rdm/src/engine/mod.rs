@@ -210,9 +210,9 @@ impl<L: Links> Engine<L> {
     fn handle_events(&mut self) {
         let mut index = 0;
         while let Some(event) = self.events.get(index) {
-            match *event {
-                Event::Note(conn, note) => self.on_note(conn, note),
-                other => self.handle_rare_event(other),
+            let event = *event;
+            if !matches!(event, Event::Note(conn, note) if self.hear_quickly(conn, note)) {
+                self.handle_event(index);
             }
             index += 1;
         }
@@ -220,9 +220,9 @@ impl<L: Links> Engine<L> {
     }
 
     #[inline(never)]
-    fn handle_rare_event(&mut self, event: Event) {
-        match event {
-            Event::Note(..) => {}
+    fn handle_event(&mut self, index: usize) {
+        match self.events[index] {
+            Event::Note(conn, note) => self.on_note(conn, note),
             Event::Transferred(conn) => self.on_transferred(conn),
             Event::Broken(conn) => self.on_broken(conn),
             Event::Datagram(bytes) => self.on_datagram(bytes.view()),

@@ -2,9 +2,8 @@
 //! leaves everything else untouched for the general code.
 
 use super::Engine;
-use super::state::Conn;
 use super::submit::data_flag;
-use crate::link::{ConnId, Links};
+use crate::link::{ConnId, Links, Note};
 use crate::matching::Receive;
 use crate::mem::{Buffers, Span, View};
 use crate::op::{Completion, Filter, PeerId, Queue, Token};
@@ -90,25 +89,26 @@ impl<L: Links> Engine<L> {
         inbox.map(|inbox| inbox.posted.push(Receive::new(filter, Buffers::One(buffer), token))).is_some()
     }
 
-    /// Copies messages from the ring to the oldest receives for as long as they match. True if that empties it.
+    /// Takes in a note, and copies its messages to the oldest receives for as long as they match.
+    /// Returns false if anything is left to do; taking the note in again does no harm.
     #[inline(always)]
-    pub(super) fn consume_quickly(&mut self, number: ConnId) -> bool {
-        let Some(Conn { pipe, peer: source, rx_base: Some(base), route, cached, .. }) =
-            self.conns.get_mut(number as usize)
-        else {
+    pub(super) fn hear_quickly(&mut self, number: ConnId, note: Note) -> bool {
+        let Some(conn) = self.conns.get_mut(number as usize).filter(|conn| conn.clear && !note.closing) else {
             return false;
         };
-        let (source, peer) = (*source, &mut self.peers[source.0 as usize]);
-        if base.wrapping_add(pipe.consumed) != peer.consumed {
+        let (source, pipe) = (conn.peer, &mut conn.pipe);
+        let (Some(base), Some(peer)) = (conn.rx_base, self.peers.get_mut(source.0 as usize)) else { return false };
+        if base.wrapping_add(pipe.consumed) != peer.consumed || pipe.hear(note).is_err() {
             return false;
         }
         while let Some(bytes) = pipe.unread() {
             if bytes.len() < 24 {
                 return false;
             }
-            let (header, tag) = (Header::unpack(bytes.word(0)), bytes.word(1));
+            let (word, tag) = (bytes.word(0), bytes.word(1));
+            let header = Header { kind: MESSAGE, fields: 2, ..Header::unpack(word) };
             let len = usize::from(header.payload);
-            if (header.kind, header.fields) != (MESSAGE, 2) || len > MAX_PAYLOAD || header.size() > bytes.len() {
+            if (word ^ header.pack()) as u32 != 0 || len > MAX_PAYLOAD || header.size() > bytes.len() {
                 return false;
             }
             let inbox = self.inboxes.get_mut(usize::from(header.queue.0));
@@ -118,7 +118,16 @@ impl<L: Links> Engine<L> {
             ) else {
                 return false;
             };
-            buffer.slice(0, len).fill(header.payload(bytes));
+            pipe.consumed += header.size() as u64;
+            peer.consumed += header.size() as u64;
+            pipe.note_due |= header.flags & ACK != 0;
+            let traffic = self.stats.on(conn.route.kind);
+            traffic.messages_received += 1;
+            traffic.bytes_received += len as u64;
+            if conn.cached {
+                self.cache.count(&mut peer.usage, len);
+                self.cache.touch(number);
+            }
             let data = header.data(bytes.word(2));
             self.completions.push_back(Completion {
                 len,
@@ -128,17 +137,8 @@ impl<L: Links> Engine<L> {
                 source,
                 ..Completion::of(token, None)
             });
-            pipe.consumed += header.size() as u64;
-            peer.consumed += header.size() as u64;
-            pipe.note_due |= header.flags & ACK != 0;
-            let traffic = self.stats.on(route.kind);
-            traffic.messages_received += 1;
-            traffic.bytes_received += len as u64;
-            if *cached {
-                self.cache.count(&mut peer.usage, len);
-                self.cache.touch(number);
-            }
+            buffer.slice(0, len).fill(header.payload(bytes));
         }
-        true
+        !peer.busy && !pipe.note_due && pipe.all_sent()
     }
 }
