@@ -131,7 +131,7 @@ static void broke_often(void)
 CASE(broken_queue_pairs_lose_nothing, .on = VERBS, .env = "FI_WEFT_DATAGRAMS=0 FI_WEFT_IMITATE=faults:40", .after = broke_often, .seconds = 120)
 {
 	JOIN();
-	checked_mix(SIZED(100, 4000));
+	checked_mix(SIZED(200, 7000));
 }
 
 static int key_warnings;
