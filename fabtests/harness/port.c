@@ -180,7 +180,11 @@ void progress(void)
 		record((struct fi_cq_tagged_entry){ error.op_context, error.flags, error.len, error.buf, error.data, error.tag },
 		       FI_ADDR_NOTAVAIL, error.err, error.olen);
 	} else if (count == -FI_EAGAIN) {
-		sched_yield();
+		/* Ranks that spin would starve the guest's two cores. */
+		if (place == VERBS && ranks > 2)
+			usleep(300);
+		else
+			sched_yield();
 	} else {
 		COMPARE(count, >, 0);
 		EACH(i, count)

@@ -42,11 +42,12 @@ impl<L: Links> Engine<L> {
         }
     }
 
-    /// Logs the first strangers, and then ever fewer, so that a flood cannot fill the log.
+    /// Logs each reason at most once a minute: one stranger's retries are one line, and a flood cannot fill the log.
     pub(super) fn turn_away(&mut self, link: &str, stranger: Stranger) {
         self.stats.events.strangers += 1;
-        let count = self.stats.events.strangers;
-        if count <= 8 || count.is_power_of_two() {
+        let (now, quiet_until) = (self.links.now(), &mut self.quiet_until[stranger as usize]);
+        if now >= *quiet_until {
+            *quiet_until = now + 60 * crate::SECOND;
             log::warn!("turned away a peer on {link}: {stranger}");
         }
     }

@@ -121,6 +121,8 @@ pub struct Engine<L: Links> {
     /// One of the lists above, or the budget, has changed.
     unsettled: bool,
     slots_timer: Time,
+    /// For each kind of stranger, when the next may be logged.
+    quiet_until: [Time; 2],
 
     ops: Slab<Op<L::Pin>>,
     op_serial: u32,
@@ -162,6 +164,7 @@ impl<L: Links> Engine<L> {
             requests: VecDeque::new(),
             newcomers: VecDeque::new(),
             unsettled: false,
+            quiet_until: [0; 2],
             slots_timer: 0,
             ops: Slab::new(),
             op_serial: 0,
