@@ -31,6 +31,8 @@ impl std::fmt::Display for Policy {
 
 /// `LruM` spares a connection that carried one of this many latest messages: a reply may be due.
 const GUARD: u64 = 6;
+/// Once `LruM` has seen the working set move, it takes this many first-time peers for part of the move.
+const MOMENTUM: u8 = 16;
 /// How many connections a choice looks at from either end.
 const LOOK: usize = 8;
 /// Heat halves every this many messages.
@@ -99,13 +101,15 @@ pub struct Cache {
     policy: Policy,
     /// Messages in and out so far.
     clock: u64,
+    /// What is left of [`MOMENTUM`].
+    momentum: u8,
     by_use: Order,
     by_age: Order,
 }
 
 impl Cache {
     pub fn new(policy: Policy) -> Cache {
-        Cache { policy, clock: 0, by_use: Order::EMPTY, by_age: Order::EMPTY }
+        Cache { policy, clock: 0, momentum: 0, by_use: Order::EMPTY, by_age: Order::EMPTY }
     }
 
     pub fn insert(&mut self, conn: ConnId) {
@@ -150,9 +154,14 @@ impl Cache {
 
     /// Picks a victim for a newcomer that was last used at `newcomer`, before the use that brings it in.
     /// `stamp` gives a connection's last use, or `None` if it may not be evicted yet.
-    pub fn victim(&self, newcomer: Option<u64>, stamp: impl Fn(ConnId) -> Option<u64>) -> Option<ConnId> {
+    pub fn victim(&mut self, newcomer: Option<u64>, stamp: impl Fn(ConnId) -> Option<u64>) -> Option<ConnId> {
         let (tail, tail_stamp) = self.by_use.walk(true).find_map(|conn| Some((conn, stamp(conn)?)))?;
-        if self.policy == Policy::Lru || newcomer.is_none_or(|newcomer| tail_stamp < newcomer) {
+        let Some(newcomer) = newcomer.filter(|_| self.policy == Policy::LruM) else { return Some(tail) };
+        if tail_stamp < newcomer {
+            self.momentum = MOMENTUM;
+            return Some(tail);
+        } else if newcomer == 0 && self.momentum > 0 {
+            self.momentum -= 1;
             return Some(tail);
         }
         // The clock has already counted the newcomer's message.

@@ -109,7 +109,7 @@ impl<L: Links> Engine<L> {
         let now = self.links.now();
         let stamp = |number: ConnId| {
             let conn = &self.conns[number as usize];
-            let peer = self.peer(conn.peer);
+            let peer = &self.peers[conn.peer.0 as usize];
             (now - conn.since >= QUANTUM || conn.rx_base.is_some() && !peer.busy).then_some(peer.usage.stamp)
         };
         let Some(victim) = self.cache.victim(newcomer, stamp) else {

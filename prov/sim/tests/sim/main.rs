@@ -1,6 +1,7 @@
 //! The engine's behaviour under simulated faults.
 //!
-//! A failure prints its seed, and `WEFT_SIM_SEED` repeats it. `WEFT_SIM_RUNS` sets the number of random runs.
+//! A failure prints its seed, and `WEFT_SIM_SEED` repeats it. `WEFT_SIM_RUNS` sets the number of random runs, and
+//! `WEFT_SIM_FIRST_SEED` where the seeds start.
 
 mod connections;
 mod datagrams;

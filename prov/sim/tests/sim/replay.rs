@@ -26,6 +26,22 @@ fn a_sweep_over_one_peer_too_many_defeats_lru_and_not_lru_m() {
 }
 
 #[test]
+fn lru_m_keeps_a_clique_through_a_sweep_of_strangers() {
+    let strangers = (9..64).map(|to| Message { from: 0, to, bytes: 100 });
+    let trace: Vec<_> = cycle(8, 10, 100).into_iter().chain(strangers).chain(cycle(8, 10, 100)).collect();
+    let opened = [Policy::Lru, Policy::LruM].map(|policy| replay(&trace, 16, policy, false).connections_opened);
+    assert_eq!(opened, [63 + 8, 63]);
+}
+
+#[test]
+fn lru_m_follows_a_working_set_that_drifts() {
+    let window = |first: u32| (0..36).map(move |index| Message { from: 0, to: first + index % 12, bytes: 100 });
+    let trace: Vec<_> = (1..52).flat_map(|first| window(first).rev()).collect();
+    let [lru, lru_m] = [Policy::Lru, Policy::LruM].map(|policy| replay(&trace, 16, policy, false).connections_opened);
+    assert!(lru == 62 && lru_m <= 68, "{lru} and {lru_m}");
+}
+
+#[test]
 fn with_datagrams_equal_peers_do_not_take_each_others_slots() {
     let outcome = replay(&cycle(16, 400, 1000), 4, Policy::LruM, true);
     assert_eq!((outcome.connections_opened, outcome.evictions), (4, 0));

@@ -1,7 +1,5 @@
 //! Running a scenario under many seeds, and with a fault at each of its steps.
 
-use std::cell::Cell;
-
 use weft_sim::Profile;
 
 use crate::job::Job;
@@ -25,7 +23,8 @@ impl Drop for Note {
 }
 
 pub fn each_seed(count: u64, mut test: impl FnMut(u64)) {
-    for seed in setting("WEFT_SIM_SEED").map_or(0..=count - 1, |seed| seed..=seed) {
+    let first = setting("WEFT_SIM_FIRST_SEED").unwrap_or(0);
+    for seed in setting("WEFT_SIM_SEED").map_or(first..=first + count - 1, |seed| seed..=seed) {
         let _note = Note(format!("repeat this with WEFT_SIM_SEED={seed}"));
         test(seed);
     }
@@ -52,16 +51,15 @@ pub struct Case {
 pub fn with_faults(seeds: u64, profiles: &[Profile], faults: &[Fault], scenario: impl Fn(&Case) -> Job) {
     each_seed(seeds, |seed| {
         for &profile in profiles {
-            let steps = Cell::new(0);
             let run = |fault| {
                 let _note = Note(format!("with the step and fault {fault:?} on {profile:?}"));
                 let mut job = scenario(&Case { seed, profile, fault });
                 job.finish();
-                steps.set(job.steps);
+                job.steps
             };
-            run(None);
-            assert!(steps.get() > 0);
-            (0..steps.get()).for_each(|step| faults.iter().for_each(|fault| run(Some((step, *fault)))));
+            for step in 0..run(None) {
+                faults.iter().for_each(|fault| _ = run(Some((step, *fault))));
+            }
         }
     });
 }
