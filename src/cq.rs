@@ -60,6 +60,23 @@ fn take(cq: &mut Cq, out: Arg<c_void>, count: usize, sources: Arg<fi_addr_t>) ->
     }
 }
 
+/// Returns what `fi_cq_read` does.
+#[inline(never)]
+fn finish_read(state: &mut State, index: usize, node: usize, out: Arg<c_void>, count: usize) -> isize {
+    let words = state.cqs[index].words;
+    match state.finish_read(
+        index,
+        node,
+        count,
+        #[inline(always)]
+        |at, entry| put(out, at, words, entry),
+    ) {
+        0 => take(&mut state.cqs[index], out, count, out.inner(std::ptr::null()))
+            .unwrap_or_else(|Errno(code)| -code as isize),
+        taken => taken as isize,
+    }
+}
+
 #[inline(never)]
 fn poll(this: Arg<fid_cq>, out: Arg<c_void>, count: usize, sources: Arg<fi_addr_t>) -> Result<isize> {
     require!(count == 0 || !out.raw().is_null(), libc::EINVAL, "fi_cq_read needs a buffer");
@@ -179,21 +196,17 @@ entry! {
 
     fn read(this: *mut fid_cq, out: *mut c_void, count: usize) -> isize {
         let Handle { domain, index } = This::of(this);
-        let quick = domain.attempt(#[inline(always)] |state| {
+        let mut yields = false;
+        let taken = domain.attempt(#[inline(always)] |state| {
             out.get()?;
-            match state.read_quickly(*index, count, #[inline(always)] |at, words, entry| put(out, at, words, entry))? {
-                0 if state.idle_polls() == 0 && !state.cqs[*index].entries.is_empty() => None,
-                taken => Some((taken, state.should_yield())),
-            }
+            let Some(node) = state.start_read(*index)? else {
+                yields = state.should_yield();
+                return Some(-libc::EAGAIN as isize);
+            };
+            Some(finish_read(state, *index, node, out, count))
         });
-        match quick {
-            None => poll(this, out, count, this.inner(std::ptr::null())),
-            Some((0, yields)) => {
-                yields.then(std::thread::yield_now);
-                Err(Errno(libc::EAGAIN))
-            }
-            Some((taken, _)) => Ok(taken as isize),
-        }
+        yields.then(std::thread::yield_now);
+        taken.map_or_else(|| poll(this, out, count, this.inner(std::ptr::null())), Ok)
     }
 
     fn read_from(this: *mut fid_cq, out: *mut c_void, count: usize, sources: *mut fi_addr_t) -> isize {

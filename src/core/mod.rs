@@ -26,6 +26,7 @@ pub use self::node::{Node, NodeSpec};
 pub use self::ops::{Class, Context, Incoming, Outgoing, Role};
 pub use self::outputs::{Cntr, Cq, Failure, Label, Trigger, Triggered, Waker};
 pub use self::process::finish_all;
+pub use self::quick::Shortcut;
 pub use self::table::Table;
 use crate::address::Format;
 use crate::error::{Errno, Result};

@@ -10,7 +10,7 @@ use weft_rdm::{Config, Engine, Name, PeerId};
 use super::links::AllLinks;
 use super::process::Process;
 use super::reports::Trace;
-use super::{Domain, Failure, Role, State, Table};
+use super::{Domain, Failure, Role, Shortcut, State, Table};
 use crate::error::Result;
 
 /// What an endpoint asks of its node.
@@ -24,6 +24,7 @@ pub struct NodeSpec {
 
 pub struct Node {
     pub engine: Engine<AllLinks>,
+    pub shortcut: Shortcut,
     /// The address vector, once the endpoint is enabled.
     pub table: usize,
     /// The peer of each address that has been used, or `ANY`.
@@ -94,6 +95,12 @@ impl Node {
 impl Domain {
     /// Opens an endpoint's links. It answers peers from now on.
     pub fn add_node(self: &Arc<Self>, state: &mut State, spec: &NodeSpec) -> Result<usize> {
+        // Its endpoint still has the failed node's index, which a new node would get.
+        require!(
+            state.contexts.iter().all(|(_, context)| context.role != Role::Failed),
+            FI_EOPBADSTATE,
+            "close the failed endpoint first"
+        );
         let settings = &self.traits.settings;
         let (process, index) = (Process::get(settings), state.nodes.vacant_key());
         let (links, name) = AllLinks::open(&self.traits, process, spec)?;
@@ -113,6 +120,7 @@ impl Domain {
         let (peers, receivers) = Default::default();
         let node = Node {
             engine,
+            shortcut: Shortcut::default(),
             table: usize::MAX,
             peers,
             receivers,

@@ -49,7 +49,12 @@ impl Label {
     /// Whether anybody learns of its success.
     #[inline]
     pub fn is_heard(self) -> bool {
-        self.0 & Label::REPORT != 0 || self.cntr() != Label::NONE as usize
+        self.0 & Label::REPORT != 0 || self.is_counted()
+    }
+
+    #[inline]
+    pub fn is_counted(self) -> bool {
+        self.cntr() != Label::NONE as usize
     }
 }
 

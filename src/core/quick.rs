@@ -2,34 +2,56 @@
 //! decline is left untouched, for `ops` and `outputs` to handle or to refuse.
 
 use libfabric_sys::*;
-use weft_rdm::{Cause, Completion, Envelope, Filter, Level, PeerId, Queue, Quick, Span, Token};
+use weft_rdm::{Completion, Envelope, Filter, Level, PeerId, Queue, Quick, Span, Token};
 
 use super::ops::{adjust, level};
 use super::outputs::entry;
-use super::{Class, Label, State};
+use super::{Class, Context, Label, Outgoing, Role, State};
+
+/// What the quick paths need of an endpoint, kept with its node. It is all zero for one that cannot take them.
+#[derive(Clone, Copy, Default)]
+pub struct Shortcut {
+    /// The labels of untagged and tagged sends and of tagged receives, or 0 where they are not allowed.
+    sends: [u64; 2],
+    receive: u64,
+    directed: bool,
+}
+
+impl Shortcut {
+    pub fn new(context: &Context, traced: bool) -> Shortcut {
+        let plain = context.role == Role::Endpoint && !traced;
+        let label = |class| context.allows(class, 0).filter(|_| plain).map_or(0, |(_, label)| label.0);
+        let directed = context.caps & FI_DIRECTED_RECV != 0;
+        Shortcut { sends: [Class::Send, Class::TaggedSend].map(label), receive: label(Class::TaggedReceive), directed }
+    }
+}
+
+#[inline(always)]
+fn reporting(label: u64, flags: u64) -> Label {
+    Label(label | if flags & FI_COMPLETION != 0 { Label::REPORT } else { 0 })
+}
 
 impl State {
-    /// Sends one buffer, with the remote data in `data`.
+    /// Sends one buffer from the endpoint of node `index`.
     #[inline(always)]
     pub fn send_quickly(
         &mut self,
-        context: usize,
+        index: usize,
         to: fi_addr_t,
         (tag, data): (Option<u64>, Option<u64>),
         buffer: Span,
-        token: u64,
+        context: u64,
         flags: u64,
     ) -> Option<()> {
-        let class = if tag.is_some() { Class::TaggedSend } else { Class::Send };
-        let (index, label) = self
-            .contexts
-            .get(context)?
-            .allows(class, flags)
-            .filter(|_| flags & (FI_TRIGGER | FI_FENCE | FI_MATCH_COMPLETE) == 0)?;
-        let node = self.nodes.get_mut(index).filter(|node| node.trace.is_none())?;
-        let label = adjust(label, flags, None);
-        let (level, token) =
-            (level(class, flags & !FI_MATCH_COMPLETE, label), Token { context: token, label: label.0 });
+        let node = self.nodes.get_mut(index).filter(|_| flags & (FI_TRIGGER | FI_FENCE | FI_MATCH_COMPLETE) == 0)?;
+        let label = node.shortcut.sends[usize::from(tag.is_some())];
+        // Leaving counted injects to the general code lets the compiler see that the others complete silently.
+        if label == 0 || flags & Outgoing::QUIET != 0 && Label(label).is_counted() {
+            return None;
+        }
+        let label = adjust(reporting(label, flags), flags, None);
+        let level = if flags & Outgoing::QUIET != 0 { Level::Silent } else { level(Class::Send, flags, label) };
+        let token = Token { context, label: label.0 };
         let (queue, confirm) = (Queue::new(0, tag.is_some()), (level == Level::Delivered).then_some(token));
         self.current = index;
         let envelope = Envelope { queue, tag: tag.unwrap_or(0), data, confirm, more: flags & FI_MORE != 0 };
@@ -50,59 +72,60 @@ impl State {
     #[inline(always)]
     pub fn receive_quickly(
         &mut self,
-        context: usize,
+        index: usize,
         from: fi_addr_t,
         pattern: (u64, u64),
         buffer: Span<'static>,
-        token: u64,
+        context: u64,
         flags: u64,
     ) -> Option<()> {
-        let context = self.contexts.get(context).filter(|_| flags & !FI_COMPLETION == 0)?;
-        let (index, label) = context.allows(Class::TaggedReceive, flags)?;
-        let node = self.nodes.get_mut(index)?;
-        let source = if from != FI_ADDR_NOTAVAIL && context.caps & FI_DIRECTED_RECV != 0 {
-            node.known_peer(from)?
-        } else {
-            PeerId::ANY
-        };
-        let (filter, token) =
-            (Filter { tag: pattern.0, ignore: pattern.1, source }, Token { context: token, label: label.0 });
-        node.engine.receive_quickly(Queue::new(context.number, true), filter, buffer, token).then_some(())
+        let node =
+            self.nodes.get_mut(index).filter(|node| node.shortcut.receive != 0 && flags & !FI_COMPLETION == 0)?;
+        let token = Token { context, label: reporting(node.shortcut.receive, flags).0 };
+        let source =
+            if from != FI_ADDR_NOTAVAIL && node.shortcut.directed { node.known_peer(from)? } else { PeerId::ANY };
+        node.engine
+            .receive_quickly(Queue::new(0, true), Filter { tag: pattern.0, ignore: pattern.1, source }, buffer, token)
+            .then_some(())
     }
 
-    /// Polls the only node of an empty queue, and gives up to `count` plain successes straight to `take`.
+    /// Polls the only node of an empty queue. `Some(None)` is nothing new; a node needs `finish_read`.
     #[inline(always)]
-    pub fn read_quickly(
-        &mut self,
-        cq: usize,
-        count: usize,
-        mut take: impl FnMut(usize, usize, [u64; 6]),
-    ) -> Option<usize> {
-        let queue = self.cqs.get(cq).filter(|queue| queue.entries.is_empty())?;
-        let (&[index], words) = (&queue.nodes[..], queue.words) else { return None };
-        let node =
-            self.nodes.get_mut(index).filter(|node| !node.parked && node.shared_rx.is_none() && !self.unfinished)?;
+    pub fn start_read(&mut self, cq: usize) -> Option<Option<usize>> {
+        let &[index] = &self.cqs.get(cq).filter(|queue| queue.entries.is_empty())?.nodes[..] else { return None };
+        let node = self.nodes.get_mut(index).filter(|node| !node.parked && !self.unfinished)?;
         self.current = index;
         node.note_poll();
-        let backlog = node.engine.has_backlog();
-        if !node.engine.progress() && !backlog {
-            self.idle_polls = self.idle_polls.wrapping_add(1);
-            return Some(0);
+        if node.engine.start_poll() {
+            return Some(Some(index));
         }
+        self.idle_polls = self.idle_polls.wrapping_add(1);
+        Some(None)
+    }
+
+    /// Gives up to `count` plain successes straight to `put`, and queues the rest. Returns how many it gave.
+    #[inline(always)]
+    pub fn finish_read(
+        &mut self,
+        cq: usize,
+        index: usize,
+        count: usize,
+        mut put: impl FnMut(usize, [u64; 6]),
+    ) -> usize {
+        let (plain, mut taken) = (Label::new(Label::REPORT, Some(cq), None).0, 0);
+        let take = |completion: &Completion| {
+            let direct = taken < count && completion.token.label & !0xffff == plain;
+            if direct {
+                put(taken, entry(Label(completion.token.label), completion).words);
+                taken += 1;
+            }
+            direct
+        };
         self.idle_polls = 0;
-        let (plain, completions) = (Label::new(Label::REPORT, Some(cq), None).0, &mut node.engine.completions);
-        let mut taken = 0;
-        while let Some(first) = completions.front().filter(|_| taken < count)
-            && first.token.label & !0xffff == plain
-            && (first.cause, first.error) == (Cause::Own, None)
-        {
-            take(taken, words, entry(Label(first.token.label), first).words);
-            completions.pop_front();
-            taken += 1;
-        }
-        if !completions.is_empty() || node.engine.next_deadline() < self.wake_at {
+        if self.nodes[index].engine.finish_poll(take) {
+            self.unfinished |= self.nodes[index].shared_rx.is_some();
             self.collect(index);
         }
-        Some(taken)
+        taken
     }
 }

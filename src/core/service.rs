@@ -19,7 +19,7 @@ use crate::error::Result;
 const KICK: u64 = u64::MAX;
 const MONITOR: u64 = u64::MAX - 1;
 /// The tick doubles from the first to the second while the application keeps polling.
-const TICKS: (Time, Time) = (MILLISECOND, 8 * MILLISECOND);
+const TICKS: (Time, Time) = (MILLISECOND, 16 * MILLISECOND);
 /// How many polls the thread makes on one node before it lets the application in.
 const BURST: usize = 64;
 

@@ -39,11 +39,6 @@ impl State {
         self.poll_nodes(|(state, at)| state.cntrs[cntr].nodes.get(at).copied(), self.cntrs[cntr].nodes.len());
     }
 
-    #[inline(always)]
-    pub fn idle_polls(&self) -> u32 {
-        self.idle_polls
-    }
-
     /// Whether the caller, once it has left the lock, should yield. With more ranks than cores, the rank that
     /// we wait for may need this core.
     #[inline(always)]

@@ -5,7 +5,7 @@ use std::ffi::c_int;
 use libfabric_sys::*;
 
 use super::{This, contexts};
-use crate::core::{Class, Context, Label, Role, State};
+use crate::core::{Class, Context, Label, Role, Shortcut, State};
 use crate::error::{Errno, Result};
 use crate::ffi::{Arg, Handle, allow_flags, entry};
 use crate::{av, cntr, cq, eq};
@@ -56,11 +56,12 @@ fn label(context: &Context, shared: Option<&Context>, flags: u64) -> Label {
     Label::new(shown | report | when(side == 1, source), cq.map(|(cq, _)| cq), cntr)
 }
 
-pub fn enable(handle: &Handle) -> Result {
+/// Returns the context's node, or an index that no node has.
+pub fn enable(handle: &Handle) -> Result<usize> {
     handle.with(|state, index| {
         let context = &state.contexts[index];
         if context.enabled_caps != 0 || context.role == Role::SharedReceive {
-            return Ok(());
+            return Ok(context.node.unwrap_or(usize::MAX));
         }
         let shared = context.shared_rx.map(|shared| &state.contexts[shared]);
         let table = state.contexts[owner(state, index)].table;
@@ -103,8 +104,9 @@ pub fn enable(handle: &Handle) -> Result {
             ];
             drivers.into_iter().flatten().filter(|nodes| !nodes.contains(&node)).for_each(|nodes| nodes.push(node));
         }
+        state.nodes[node].shortcut = Shortcut::new(&state.contexts[index], state.nodes[node].trace.is_some());
         state.needs_follow_up();
-        Ok(())
+        Ok(node)
     })
 }
 

@@ -1,6 +1,7 @@
 //! The calls of fi_msg(3) and fi_tagged(3). An untagged message is a tagged one in a queue of its own.
 
 use std::ffi::c_void;
+use std::sync::atomic::Ordering::Relaxed;
 
 use libfabric_sys::*;
 use weft_rdm::{Action, Buffers, Span};
@@ -8,7 +9,7 @@ use weft_rdm::{Action, Buffers, Span};
 use super::{TX_FLAGS, This, gather, inject_flags, post, receive, rx_defaults, tx_defaults};
 use crate::core::{Class, Incoming, Outgoing};
 use crate::error::Result;
-use crate::ffi::{Arg, Handle, allow_flags, entry};
+use crate::ffi::{Arg, allow_flags, entry};
 use crate::info::RX_DEFAULTS;
 
 pub static UNTAGGED_OPS: fi_ops_msg = fi_ops_msg {
@@ -98,11 +99,11 @@ fn send_one(
     context: u64,
     flags: u64,
 ) -> Result<isize> {
-    let Handle { domain, index } = &This::of(this).handle;
+    let (domain, node) = (&This::of(this).handle.domain, &This::of(this).node);
     if domain
         .attempt(
             #[inline(always)]
-            |state| state.send_quickly(*index, to, marks, buffer, context, flags),
+            |state| state.send_quickly(node.load(Relaxed), to, marks, buffer, context, flags),
         )
         .is_some()
     {
@@ -152,8 +153,8 @@ entry! {
 
     fn trecv(this: *mut fid_ep, buffer: *mut c_void, len: usize, _desc: *mut c_void, from: fi_addr_t, tag: u64, ignore: u64, context: *mut c_void) -> isize {
         let (buffer, context, flags) = (buffer.buffer(len)?, context.raw() as u64, rx_defaults(this) & !FI_MULTI_RECV);
-        let Handle { domain, index } = &This::of(this).handle;
-        match domain.attempt(#[inline(always)] |state| state.receive_quickly(*index, from, (tag, ignore), buffer, context, flags)) {
+        let (domain, node) = (&This::of(this).handle.domain, &This::of(this).node);
+        match domain.attempt(#[inline(always)] |state| state.receive_quickly(node.load(Relaxed), from, (tag, ignore), buffer, context, flags)) {
             Some(()) => Ok(0),
             None => receive(this, wanted(Buffers::One(buffer), from, Some((tag, ignore)), context, flags)),
         }

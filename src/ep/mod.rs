@@ -7,7 +7,7 @@ pub mod messages;
 pub mod rma;
 
 use std::ffi::{c_int, c_void};
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 use libfabric_sys::*;
 use weft_rdm::Buffers;
@@ -23,6 +23,8 @@ pub struct Endpoint {
     /// The flags of calls that take none, for transmit and for receive. An alias differs only in these.
     defaults: [AtomicU64; 2],
     is_alias: bool,
+    /// Its node, once `fi_enable` has been called on this object.
+    node: AtomicUsize,
 }
 
 type This = Object<fid_ep, Endpoint>;
@@ -131,7 +133,11 @@ fn publish(
         atomic: table(&atomic::OPS),
         collective: table(&collective::OPS),
     };
-    This::publish(out, fid, Endpoint { handle, defaults: defaults.map(AtomicU64::new), is_alias })
+    This::publish(
+        out,
+        fid,
+        Endpoint { handle, defaults: defaults.map(AtomicU64::new), is_alias, node: usize::MAX.into() },
+    )
 }
 
 fn new_context(role: Role, caps: u64, spec: NodeSpec) -> Context {
@@ -225,7 +231,7 @@ entry! {
     fn control(this: *mut fid, command: c_int, argument: *mut c_void) -> c_int {
         let Endpoint { handle, defaults, .. } = This::of(this);
         match command as u32 {
-            FI_ENABLE => binding::enable(handle)?,
+            FI_ENABLE => This::of(this).node.store(binding::enable(handle)?, Relaxed),
             FI_GETOPSFLAG => {
                 let flags = argument.cast::<u64>().need_mut()?;
                 *flags = defaults[direction(*flags & (FI_SEND | FI_RECV))?.0].load(Relaxed);

@@ -184,7 +184,6 @@ impl<L: Links> Engine<L> {
     }
 
     /// Takes in what has arrived and sends what can go. Returns whether anything arrived.
-    #[inline(always)]
     pub fn progress(&mut self) -> bool {
         let arrived = self.poll_links();
         if self.has_backlog() {
@@ -193,33 +192,51 @@ impl<L: Links> Engine<L> {
         arrived
     }
 
+    /// The first half of `progress`, for a caller that counts instructions. Returns whether `finish_poll` must follow.
+    #[inline(always)]
+    pub fn start_poll(&mut self) -> bool {
+        self.links.poll(&mut self.events);
+        !self.events.is_empty() || self.has_backlog()
+    }
+
+    /// The second half. `take` is offered the completions of small messages, in order, and those that it declines
+    /// are queued. Returns false if those were all that happened.
+    #[inline(always)]
+    pub fn finish_poll(&mut self, take: impl FnMut(&Completion) -> bool) -> bool {
+        let more = self.handle_events(take);
+        if self.has_backlog() {
+            self.catch_up();
+            return true;
+        }
+        more || !self.completions.is_empty()
+    }
+
     /// Whether `progress` has something to try even if nothing arrives.
     #[inline]
     pub fn has_backlog(&self) -> bool {
         !self.dirty.is_empty() || self.unsettled
     }
 
-    #[inline(always)]
     fn poll_links(&mut self) -> bool {
         self.links.poll(&mut self.events);
         let arrived = !self.events.is_empty();
-        if arrived {
-            self.handle_events();
-        }
+        self.handle_events(|_| false);
         arrived
     }
 
-    #[inline(never)]
-    fn handle_events(&mut self) {
-        let mut index = 0;
-        while let Some(event) = self.events.get(index) {
-            let event = *event;
-            if !matches!(event, Event::Note(conn, note) if self.hear_quickly(conn, note)) {
+    /// Returns whether any needed the general code.
+    #[inline(always)]
+    fn handle_events(&mut self, mut take: impl FnMut(&Completion) -> bool) -> bool {
+        let (mut index, mut general) = (0, false);
+        while let Some(&event) = self.events.get(index) {
+            if !matches!(event, Event::Note(conn, note) if self.hear_quickly(conn, note, &mut take)) {
                 self.handle_event(index);
+                general = true;
             }
             index += 1;
         }
         self.events.clear();
+        general
     }
 
     #[inline(never)]

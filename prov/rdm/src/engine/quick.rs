@@ -92,7 +92,12 @@ impl<L: Links> Engine<L> {
     /// Takes in a note, and copies its messages to the oldest receives for as long as they match.
     /// Returns false if anything is left to do; taking the note in again does no harm.
     #[inline(always)]
-    pub(super) fn hear_quickly(&mut self, number: ConnId, note: Note) -> bool {
+    pub(super) fn hear_quickly(
+        &mut self,
+        number: ConnId,
+        note: Note,
+        take: &mut impl FnMut(&Completion) -> bool,
+    ) -> bool {
         let Some(conn) = self.conns.get_mut(number as usize).filter(|conn| conn.clear && !note.closing) else {
             return false;
         };
@@ -129,14 +134,10 @@ impl<L: Links> Engine<L> {
                 self.cache.touch(number);
             }
             let data = header.data(bytes.word(2));
-            self.completions.push_back(Completion {
-                len,
-                addr: buffer.addr(),
-                tag,
-                data,
-                source,
-                ..Completion::of(token, None)
-            });
+            let completion = Completion { len, addr: buffer.addr(), tag, data, source, ..Completion::of(token, None) };
+            if !self.completions.is_empty() || !take(&completion) {
+                self.completions.push_back(completion);
+            }
             buffer.slice(0, len).fill(header.payload(bytes));
         }
         !peer.busy && !pipe.note_due && pipe.all_sent()
