@@ -25,7 +25,10 @@ pub const HELP: [(&str, &str); 15] = [
     ("shm_dir", "A folder for shm's sockets, so that containers which share it can use shm (default: none)"),
     ("mr_cache", "Whether memory registrations are cached while userfaultfd vouches for them (default: yes)"),
     ("tclass", "RoCE traffic class, 0 to 255 (default: the system's)"),
-    ("service_level", "InfiniBand service level for datagrams, 0 to 15 (default: 0)"),
+    (
+        "service_level",
+        "InfiniBand service level, 0 to 15; connections ask for it as their type of service (default: 0)",
+    ),
     ("stats", "Report counters when an endpoint closes: yes for standard error, or a folder (default: no)"),
     ("trace", "A folder in which to record every send, for weft replay (default: none)"),
     (
@@ -207,7 +210,11 @@ impl Settings {
     pub fn ports(&self) -> Result<Vec<weft_verbs::sysfs::PortStatus>, String> {
         let all = if self.allows(Kind::Verbs) { weft_verbs::sysfs::ports() } else { return Ok(Vec::new()) };
         let allowed: Vec<_> = all.iter().filter(|port| self.verbs.allows(&port.device, port.port)).cloned().collect();
-        if allowed.is_empty() && !self.verbs.devices.is_empty() {
+        let exists = |name: &String| {
+            let only = weft_verbs::Options { devices: vec![name.clone()], ..Default::default() };
+            all.iter().any(|port| only.allows(&port.device, port.port))
+        };
+        if !self.verbs.devices.iter().all(exists) {
             let have: Vec<_> = all.iter().map(|port| format!("{}:{}", port.device, port.port)).collect();
             let have = if have.is_empty() { "it has none".into() } else { have.join(", ") };
             return Err(format!(

@@ -4,7 +4,7 @@ use std::cmp::Ordering;
 
 use super::Engine;
 use super::state::*;
-use crate::hello::{Greeting, Hello, Stranger, Verb};
+use crate::hello::{Greeting, Hello, JobKey, Stranger, Verb};
 use crate::link::{Failure, Links, Request};
 use crate::op::{Error, PeerId};
 use crate::pipe::Pipe;
@@ -21,8 +21,9 @@ impl<L: Links> Engine<L> {
             Ok(hello) => hello,
             Err(stranger) => {
                 self.turn_away(request.route.kind.label(), stranger);
+                // A signature with the real key would let a stranger guess it at leisure.
                 let denial = Hello::new(Verb::Denied, u64::MAX, 0, 0, 0);
-                return self.links.reject(request, &denial.answer(&self.config.key, &self.config.name));
+                return self.links.reject(request, &denial.answer(&JobKey::new(b""), &self.config.name));
             }
         };
         if hello.to != self.name().id() && !(hello.to == 0 && hello.is(Verb::Probe)) {
