@@ -92,8 +92,8 @@ static void check_links(const struct test *test)
 static void reap(const struct test *test, int running)
 {
 	double deadline = now() + (test->seconds ? test->seconds : 60) * SIZED(1, 20) * patience;
-	long most_seen = 0, held[MAX_RANKS];
-	bool watching = test->cap && place == VERBS;
+	double next_sample = 0;
+	long held[MAX_RANKS];
 	while (running) {
 		int status, of = 0;
 		pid_t pid = waitpid(-1, &status, WNOHANG);
@@ -107,11 +107,13 @@ static void reap(const struct test *test, int running)
 		}
 		if (now() > deadline)
 			FAIL("%d ranks missed the deadline", running);
-		if (watching && rdma_objects("qp", "type RC", held))
+		if (test->cap && place == VERBS && now() > next_sample) {
+			rdma_objects("qp", "type RC", held);
 			EACH(i, ranks)
-				most_seen = held[i] > most_seen ? held[i] : most_seen;
-		COMPARE(most_seen, <=, test->cap + RESERVE);
-		usleep(watching ? 300000 : 5000);
+				COMPARE(held[i], <=, test->cap + RESERVE);
+			next_sample = now() + 0.3;
+		}
+		usleep(5000);
 	}
 }
 
@@ -143,6 +145,9 @@ static void supervise(const struct test *test)
 		started++;
 	}
 	reap(test, started);
+	const char *shown[] = { "connections_opened", "connections_evicted", "connections_broken", "datagrams_sent", "retransmissions" };
+	EACH(i, getenv("WEFT_TEST_VERBOSE") ? COUNT(shown) : 0)
+		dprintf(STDOUT_FILENO, "  %s %ld%s", shown[i], counter(NULL, shown[i]), i + 1 < COUNT(shown) ? "" : "\n");
 	check_links(test);
 	if (on_rdma && strstr(test->links ? test->links : link_name, "verbs"))
 		COMPARE(rdma_packets(), >, packets);

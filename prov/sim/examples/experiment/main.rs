@@ -1,9 +1,10 @@
 //! Measures the pure connection cache on a large synthetic job. `docs/cache.md` has the method.
 //!
-//!     cargo run --release -p weft-sim --example experiment -- [ENDPOINTS [FOLDER [RUNS]]]
+//!     cargo run --release -p weft-sim --example experiment -- [ENDPOINTS [FOLDER [WORD...]]]
 //!
 //! It adds a row to `FOLDER/cache-ENDPOINTS.tsv` after each run and skips the rows that are there, so it can be
-//! interrupted. `RUNS` stops it after that many. It then prints the table and draws `FOLDER/cache-ENDPOINTS.svg`.
+//! interrupted. Words such as `tasks 32 lru-m on` pick the runs that have them all. It then prints the table and
+//! draws `FOLDER/cache-ENDPOINTS.svg`.
 
 mod heap;
 mod plot;
@@ -49,13 +50,18 @@ fn main() -> Result<(), Box<dyn Error>> {
     let endpoints = endpoints.filter(|count| count.is_power_of_two() && *count >= 128);
     let endpoints = endpoints.ok_or("ENDPOINTS must be a power of two, from 128")?;
     let folder = PathBuf::from(args.next().unwrap_or("target/experiment".into()));
-    let runs = args.next().map_or(Ok(usize::MAX), |text| text.parse()).map_err(|_| "RUNS must be a number")?;
+    let words: Vec<_> = args.collect();
     std::fs::create_dir_all(&folder)?;
     let path = folder.join(format!("cache-{endpoints}.tsv"));
     let mut table = std::fs::read_to_string(&path).unwrap_or(COLUMNS.join("\t") + "\theap MiB\n");
 
-    let missing: Vec<_> = setups().into_iter().filter(|setup| !table.contains(&key(*setup))).collect();
-    for (index, setup) in missing.iter().enumerate().take(runs) {
+    let mut missing = setups();
+    missing.retain(|setup| words.iter().all(|word| key(*setup).split('\t').any(|cell| cell == word)));
+    if missing.is_empty() {
+        return Err(format!("no run has all of {words:?}").into());
+    }
+    missing.retain(|setup| !table.contains(&key(*setup)));
+    for (index, setup) in missing.iter().enumerate() {
         eprintln!("run {} of {}: {}", index + 1, missing.len(), key(*setup).replace('\t', " "));
         let (result, heap) = heap::peak_during(|| workload::run(endpoints, *setup));
         let (events, time, peak) = result?;

@@ -233,7 +233,11 @@ impl Job {
         let buffer = vec![0; bytes.len()];
         let (id, buffers) = self.record((to, from), Style { split, ..SENT }, Check::Receive { message }, buffer, bytes);
         let filter = Filter { tag: from as u64, ignore: 0, source: self.peer((to, from)) };
-        self.world.call(to, |engine| engine.receive(QUEUE, filter, buffers, Token { context: id as u64, label: 0 }));
+        let token = Token { context: id as u64, label: 0 };
+        self.world.call(to, |engine| match buffers.contiguous() {
+            Some(buffer) if id % 2 == 0 && engine.receive_quickly(QUEUE, filter, buffer, token) => {}
+            _ => engine.receive(QUEUE, filter, buffers, token),
+        });
         self.harvest(to);
         id
     }
@@ -291,6 +295,12 @@ impl Job {
         let (id, buffers) = self.record(pair, SENT, Check::Send, vec![1; target.len as usize], vec![]);
         self.submit(id, Action::Write { targets: Targets::one(target) }, buffers);
         id
+    }
+
+    /// Closes the region that holds a lane. What is in it must stay as it is.
+    pub fn close_lane(&mut self, (from, to): Pair) {
+        self.regions[&to].remove(from as u64);
+        self.world.call(to, |engine| engine.revoke(from as u64));
     }
 
     /// Adds 1 to the target's counter.

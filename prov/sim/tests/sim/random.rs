@@ -68,6 +68,10 @@ fn build(seed: u64, rng: &mut Rng) -> (Job, usize) {
             config.unexpected_budget = rng.choice([2000, 64 << 20]).unwrap();
         });
     }
+    if rng.u8(..4) == 0 {
+        // A bare name waits for its server to come back, and endpoint 0 may die for good.
+        job.use_bare_name((rng.usize(..count), rng.usize(1..count)));
+    }
     (job, count)
 }
 
@@ -132,5 +136,30 @@ fn a_death_at_a_random_time_ends_each_operation_once_and_spares_the_others() {
         (0..count).for_each(|node| heal(&mut job, node));
         job.finish();
         assert!(spared.iter().all(|id| job.outcome(*id) == Some(None)));
+    });
+}
+
+#[test]
+fn closing_at_a_random_time_delivers_all_that_was_reported_sent() {
+    each_seed(runs().div_ceil(4), |seed| {
+        let rng = &mut Rng::with_seed(!seed);
+        let (mut job, count) = build(seed, rng);
+        let mut sent = Vec::new();
+        for _ in 0..rng.u32(1..30) {
+            let (to, style) = (rng.usize(1..count), rng.choice([SENT, INJECTED]).unwrap());
+            let send = job.send((0, to), size(rng, 100_000).min(if style.inject { 4096 } else { usize::MAX }), style);
+            sent.push((style.inject, send, job.receive((0, to)).unwrap()));
+            let node = rng.usize(..count);
+            disturb(&mut job, rng, node);
+        }
+        (0..count).for_each(|node| heal(&mut job, node));
+        job.run_until(60 * SECOND, |job| {
+            sent.iter().all(|(injected, send, _)| *injected || job.outcome(*send).is_some())
+        });
+        job.world.call(0, |engine| engine.begin_close());
+        job.run_until(60 * SECOND, |job| job.world.call(0, |engine| engine.is_closed()));
+        job.kill(0);
+        job.finish();
+        assert!(sent.iter().all(|(.., receive)| job.outcome(*receive) == Some(None)));
     });
 }

@@ -158,3 +158,20 @@ fn a_large_message_is_read_directly_unless_its_memory_cannot_be_pinned() {
         });
     }
 }
+
+#[test]
+fn a_closed_region_takes_no_more_writes_from_a_peer_that_holds_its_lease() {
+    with_breaks(&ALL, |case| {
+        let mut job = Job::new(case, 2, 1);
+        for _ in 0..2 {
+            job.write((0, 1), 0..20_000, DELIVERED);
+            job.settle();
+        }
+        job.close_lane((0, 1));
+        job.lenient = true;
+        let late = job.write_astray((0, 1), Target { addr: 0, len: 20_000, key: 0 });
+        assert_eq!(job.wait(late, 30 * SECOND), Some(Error::BadKey));
+        job.lenient = false;
+        job
+    });
+}
