@@ -26,6 +26,7 @@ pub use link::Links;
 pub use mem::{Buffers, Span, View};
 pub use name::Name;
 pub use op::*;
+pub use pipe::Pipe;
 pub use region::{Access, Region, Regions};
 
 /// Nanoseconds on a monotonic clock.

@@ -1,19 +1,14 @@
 //! The shm link: rings in a memfd, set up over a Unix socket that also reports the peer's death.
 //!
 //! The methods of [`Shm`] are those of [`weft_rdm::Links`]. This file has the data path, and `setup` the rest.
-//!
-//! A poll looks at a few *watched* connections and one doorbell word, however many peers there are. A sender
-//! publishes its note and then checks whether it is watched; a receiver stops watching and then checks the
-//! note. Each needs a full barrier between its two steps. Senders are frequent, so where the kernel allows it
-//! the receiver pays for both with `membarrier`.
 
 mod layout;
 mod setup;
+mod signal;
 mod socket;
 
 use std::collections::VecDeque;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{compiler_fence, fence};
+use std::sync::atomic::{self, Ordering::Relaxed};
 
 use rustix::net::SendFlags;
 use rustix::thread::{MembarrierCommand, membarrier};
@@ -22,7 +17,8 @@ use weft_os::{Fd, Poller};
 use weft_rdm::Span;
 use weft_rdm::link::{ConnId, Event, Note, Reach, Transfer, Window};
 
-use crate::layout::{Doorbell, Pair, Shared};
+use crate::layout::{Pair, Shared};
+use crate::signal::{Doorbell, End};
 pub use crate::socket::host_id;
 
 const WATCHED: usize = 4;
@@ -68,8 +64,9 @@ impl Conn {
         }
     }
 
-    fn set_watching(&self, on: bool) {
-        self.pair.ends[self.side].watching.0.store(on.into(), SeqCst);
+    #[inline]
+    fn end(&self) -> &End {
+        &self.pair.ends[self.side & 1]
     }
 }
 
@@ -106,13 +103,7 @@ impl Shm {
     #[inline(always)]
     pub fn send(&mut self, id: ConnId, _at: usize, _len: usize, note: Note) -> bool {
         let Some((conn, peer)) = self.conn(id) else { return false };
-        conn.pair.ends[conn.side & 1].publish(note);
-        if peer.light {
-            compiler_fence(SeqCst)
-        } else {
-            fence(SeqCst)
-        }
-        if conn.pair.ends[conn.side & 1 ^ 1].watching.0.load(Relaxed) == 0 {
+        if conn.end().publish(note, &conn.pair.ends[conn.side & 1 ^ 1], peer.light) {
             Shm::ring(conn, peer);
         }
         true
@@ -148,7 +139,7 @@ impl Shm {
             if let Some(conn) = self.conns.get_mut(slot).filter(|conn| conn.peer.is_some()) {
                 conn.poll(events);
                 if self.answers >= WARM_UP && self.watched.len() < WATCHED && !self.watched.contains(&(slot as u32)) {
-                    conn.set_watching(true);
+                    conn.end().watch();
                     self.watched.push(slot as u32);
                 }
             }
@@ -158,11 +149,11 @@ impl Shm {
     /// Stops watching the connections that `pick` picks. The next poll catches what they sent meanwhile.
     fn unwatch(&mut self, pick: impl Fn(&mut Conn) -> bool) {
         let dropped: Vec<u32> = self.watched.extract_if(.., |slot| pick(&mut self.conns[*slot as usize])).collect();
-        dropped.iter().for_each(|slot| self.conns[*slot as usize].set_watching(false));
-        if self.has_membarrier && !dropped.is_empty() {
-            _ = membarrier(MembarrierCommand::GlobalExpedited);
-        }
-        fence(SeqCst);
+        End::unwatch(dropped.iter().map(|slot| self.conns[*slot as usize].end()), || {
+            if self.has_membarrier && !dropped.is_empty() {
+                _ = membarrier(MembarrierCommand::GlobalExpedited);
+            }
+        });
         dropped.iter().for_each(|slot| self.conns[*slot as usize].poll(&mut self.due));
     }
 
@@ -170,8 +161,7 @@ impl Shm {
     pub fn arm(&mut self) {
         self.answers = 0;
         self.unwatch(|_| true);
-        self.doorbell.asleep.0.store(1, SeqCst);
-        fence(SeqCst);
+        self.doorbell.sleep();
     }
 
     pub fn window(memory: Span) -> Window {

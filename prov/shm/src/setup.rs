@@ -15,7 +15,8 @@ use weft_rdm::link::{ConnId, Control, Event, Failure, Kind, Request, Rings, Rout
 use weft_rdm::{Name, SECOND, Span, Time};
 use zerocopy::{FromBytes, IntoBytes};
 
-use crate::layout::{Doorbell, MAX_SLOTS, Pair, RING, Shared};
+use crate::layout::{Pair, RING, Shared};
+use crate::signal::{Doorbell, MAX_SLOTS};
 use crate::socket::{self, Listener};
 use crate::{Conn, Peer, Shm, read_peer};
 
