@@ -14,7 +14,7 @@ from pathlib import Path
 import measure
 import report
 
-PARTS = ("counts", "shm", "tcp", "mpi", "verbs")
+PARTS = ("counts", "shm", "tcp", "mpi", "verbs", "cache", "paths")
 ROOT = Path(__file__).resolve().parent.parent
 # What --check allows. Instructions depend a little on the compiler and the C library.
 MOST_ON_SHM = 900
@@ -39,9 +39,12 @@ def samples(part: str, args: argparse.Namespace) -> Iterator[measure.Sample]:
 
 
 def surroundings(part: str) -> list[str]:
-    if part != "verbs":
-        return ["bash", "-c", 'source "$0" && isolated "$@"', str(ROOT / "scripts/lib/common.sh")]
-    return [] if any(Path("/sys/class/infiniband").glob("*")) else [str(ROOT / "scripts/guest"), "--timeout", "3600"]
+    guest = [str(ROOT / "scripts/guest"), "--timeout", "3600"]
+    if part == "paths":
+        return [*guest, "--pair", "--rails", "2"]
+    if part in ("verbs", "cache"):
+        return [] if any(Path("/sys/class/infiniband").glob("*")) else guest
+    return ["bash", "-c", 'source "$0" && isolated "$@"', str(ROOT / "scripts/lib/common.sh")]
 
 
 def collect(part: str, results: report.Results) -> None:

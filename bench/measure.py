@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 import shlex
@@ -40,6 +41,13 @@ def run(words: list[str]) -> str:
 
 
 def between(peer: str | None, server: list[str], client: list[str]) -> str:
+    """Runs the server on `peer` or here, and returns the client's output. Two guests both call this, and take one each."""
+    if os.environ.get("GUEST_COUNT") == "2":
+        if os.environ["GUEST_ID"] == "1":
+            run(server)
+            return ""
+        time.sleep(3)
+        return run(client)
     with subprocess.Popen(["ssh", peer, shlex.join(server)] if peer else server, stdout=subprocess.DEVNULL) as other:
         time.sleep(1.5)
         try:
@@ -71,7 +79,12 @@ def counted(settings: Settings, work: str, scale: int, rounds: int) -> tuple[flo
 
 
 def counts(peers: int) -> Iterator[Sample]:
-    for work, small, large in [("message", 2, peers), ("poll", 2, peers), ("posted", 10, 100_000), ("unexpected", 10, 100_000)]:
+    for work, small, large in [
+        ("message", 2, peers),
+        ("poll", 2, peers),
+        ("posted", 10, 100_000),
+        ("unexpected", 10, 100_000),
+    ]:
         for who, scale in [("large", large), ("small", small)]:
             rounds = 100_000 // (scale if small == 10 else 1)
             instructions, allocations = counted(weft("shm"), work, scale, rounds)
@@ -93,7 +106,17 @@ def tcp() -> Iterator[Sample]:
 
 
 def mpiexec(settings: Settings, *words: str | Path) -> str:
-    launcher = [f"{MPICH}/bin/mpiexec", "-launcher", "fork", "-hosts", "127.0.0.1", "-iface", "lo", "-bind-to", "hwthread"]
+    launcher = [
+        f"{MPICH}/bin/mpiexec",
+        "-launcher",
+        "fork",
+        "-hosts",
+        "127.0.0.1",
+        "-iface",
+        "lo",
+        "-bind-to",
+        "hwthread",
+    ]
     return run([*launcher, "-n", "2", *command(settings, *words)])
 
 
@@ -108,7 +131,11 @@ def mpi() -> Iterator[Sample]:
         for who, settings in paths.items():
             text = mpiexec(settings, OSU / name, "-m", f"{size}:{size}", "-i", str(rounds))
             value = float(text.split()[-1])
-            yield f"{name}:{size}", who, {"osu_latency": value / 1e6, "osu_mbw_mr": 1 / value}.get(name, size / value / 1e6)
+            yield (
+                f"{name}:{size}",
+                who,
+                {"osu_latency": value / 1e6, "osu_mbw_mr": 1 / value}.get(name, size / value / 1e6),
+            )
 
 
 def packets() -> int:
@@ -120,7 +147,7 @@ def packets() -> int:
 def perftest(peer: str | None, name: str, size: int, rounds: int) -> list[float]:
     words = [name, "-R", "-F", "-p", PORT, "-s", str(size), "-n", str(rounds)]
     text = between(peer, words, [*words, peer or socket.gethostbyname(socket.gethostname())])
-    return [float(word) for word in re.findall(rf"^ *{size} .*", text, re.MULTILINE)[0].split()]
+    return [float(word) for word in "".join(re.findall(rf"^ *{size} .*", text, re.MULTILINE)).split()]
 
 
 def verbs_counts() -> Iterator[Sample]:
@@ -145,3 +172,45 @@ def verbs(peer: str | None) -> Iterator[Sample]:
             yield "packets:partitioned", who, packets() - before
     yield "latency:8", "ib_send_lat", perftest(peer, "ib_send_lat", 8, 1000)[5] / 1e6
     yield "few:1048576", "ib_read_bw", 1 / perftest(peer, "ib_read_bw", 1 << 20, 16)[3]
+
+
+def cache() -> Iterator[Sample]:
+    """Twelve ranks, all to all."""
+    capped = weft("verbs") | {"FI_WEFT_MAX_CONNS": "2"}
+    for who, settings in [
+        ("cap 2", capped),
+        ("uncapped", weft("verbs")),
+        ("cap 2, no datagrams", capped | {"FI_WEFT_DATAGRAMS": "0"}),
+        ("rxd", RXM | {"FI_PROVIDER": "verbs;ofi_rxd"}),
+    ]:
+        with tempfile.TemporaryDirectory() as folder:
+            text = run(command(settings | {"FI_WEFT_STATS": folder}, PROGRAMS / "exchange", "12", "3"))
+            reports = [json.loads(file.read_text()) for file in Path(folder).glob("*.json")]
+        yield "all to all", who, float(text)
+        if reports:
+            datagram_pairs = 0 if "FI_WEFT_DATAGRAMS" in settings else len(reports)
+            yield "queue pairs", who, datagram_pairs + 2 * sum(report["connections_opened"] for report in reports)
+
+
+def shape(*disciplines: str) -> None:
+    for rail, discipline in enumerate(disciplines):
+        run(["tc", "qdisc", "replace", "dev", f"rail{rail}", "root", *discipline.split()])
+
+
+def paths() -> Iterator[Sample]:
+    """One large message between two guests, over slow rails and over a long one."""
+    peer, size = os.environ["GUEST_PEER"], 8 << 20
+    fast, slow = (f"tbf rate {rate}mbit burst 64k limit 8m" for rate in (40, 10))
+    one_rail = weft("verbs") | {"FI_WEFT_DEVICES": "rxe0"}
+
+    def transfer(case: str, who: str, settings: Settings) -> Iterator[Sample]:
+        return ((f"{work}, {case}", who, value) for work, _, value in timed(who, settings, [f"single:{size}"], peer))
+
+    for case, second in [("equal rails", fast), ("one rail at a quarter", slow)]:
+        shape(fast, second)
+        yield from transfer(case, "both", weft("verbs"))
+        yield from transfer(case, "the first", one_rail)
+    shape("netem delay 10ms limit 10000")
+    yield from transfer("20 ms round trip", "weft", one_rail)
+    for mebibytes in perftest(peer, "ib_read_bw", size, 5)[3:4]:
+        yield f"single:{size}, 20 ms round trip", "ib_read_bw", size / (mebibytes * 2**20)

@@ -13,14 +13,14 @@ COLOURS = ("#0b6e99", "#d9730d")
 
 
 def show(row: str, value: float) -> str:
-    work, _, size = row.partition(":")
-    if work in ("instructions", "allocations", "packets"):
+    work, _, size = row.split(",")[0].partition(":")
+    if work in ("instructions", "allocations", "packets", "queue pairs"):
         return f"{value:.0f}" if value >= 100 else f"{value:.2f}"
-    if work in ("stream", "few", "osu_bw") and int(size) > 1024:
-        return f"{int(size) / value / 1e6:.0f} MB/s"
+    if work in ("stream", "few", "single", "osu_bw") and int(size) > 1024:
+        return f"{int(size) / value / 1e6:.5g} MB/s"
     if work in ("stream", "puts", "gets", "adds", "osu_mbw_mr"):
         return f"{1 / value / 1e6:.3g} M/s"
-    return f"{value * 1e6:.4g} µs"
+    return f"{value * 1e6:.4g} µs" if value < 0.01 else f"{value * 1e3:.4g} ms"
 
 
 def cell(row: str, values: list[float]) -> str:
@@ -38,7 +38,10 @@ def table(results: Results) -> str:
                 continue
             (own, ours), *peers = samples.items()
             start = f"| {part} | {row} | {own} {cell(row, ours)} |"
-            lines += [f"{start} {who} {cell(row, theirs)} | {median(ours) / (median(theirs) or math.nan):.2f} |" for who, theirs in peers]
+            lines += [
+                f"{start} {who} {cell(row, theirs)} | {median(ours) / (median(theirs) or math.nan):.2f} |"
+                for who, theirs in peers
+            ]
             lines += [] if peers else [f"{start} | |"]
     return "\n".join(lines)
 
@@ -60,7 +63,9 @@ def curve(rows: dict[str, dict[str, list[float]]], work: str, title: str) -> str
     parts = ['<rect width="480" height="280" fill="white"/>', f'<text x="64" y="22" font-size="14">{title}</text>']
     for height in range(low, high + 1):
         x, y = place(0, height)
-        parts.append(f'<path d="M{x} {y:.0f}h390" stroke="#ddd"/><text x="{x - 6}" y="{y + 4:.0f}" text-anchor="end">{10.0**height:g}</text>')
+        parts.append(
+            f'<path d="M{x} {y:.0f}h390" stroke="#ddd"/><text x="{x - 6}" y="{y + 4:.0f}" text-anchor="end">{10.0**height:g}</text>'
+        )
     for bits, label in [(0, "1 B"), (5, "32 B"), (10, "1 KiB"), (15, "32 KiB"), (20, "1 MiB"), (26, "64 MiB")]:
         parts.append(f'<text x="{place(bits, low)[0]}" y="268" text-anchor="middle">{label}</text>')
     for index, (who, line) in enumerate(points.items()):

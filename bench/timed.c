@@ -95,6 +95,11 @@ static long few(size_t size)
 	return burst(size, 4, 0);
 }
 
+static long single(size_t size)
+{
+	return burst(size, 1, 0);
+}
+
 static long match(size_t size)
 {
 	return burst(size, DEPTH, 1);
@@ -177,7 +182,8 @@ static const struct work {
 	{ "match", match, 0, 1 }, { "put", put, FI_RMA, 1 }, { "puts", puts_, FI_RMA, 1 }, { "get", get, FI_RMA, 0 },
 	{ "gets", gets_, FI_RMA, 0 }, { "add", add, FI_ATOMIC, 0 }, { "adds", adds, FI_ATOMIC, 0 },
 	{ "put-with-data", put_with_data, FI_RMA, 1 }, { "put-then-send", put_then_send, FI_RMA, 1 },
-	{ "collective", collective, FI_COLLECTIVE, 0 }, { "late", late, FI_COLLECTIVE, 0 }, { 0 },
+	{ "collective", collective, FI_COLLECTIVE, 0 }, { "late", late, FI_COLLECTIVE, 0 },
+	{ "single", single, 0, 1 }, { 0 },
 };
 
 static const struct work *find(const char *text)

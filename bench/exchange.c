@@ -1,0 +1,81 @@
+/*
+ * exchange RANKS ROUNDS
+ *
+ * Every rank sends every other one message of each size in each round, and checks what it receives.
+ * It prints the seconds from the first message to the last, connection set-up included.
+ */
+#include "fabric.h"
+
+#include <signal.h>
+#include <stdatomic.h>
+#include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#define MOST_RANKS 64
+#define LONGEST 300000
+
+static const size_t sizes[] = { 0, 8, 300, 5000, 20000, LONGEST };
+static struct side me;
+static struct { atomic_int arrived; char names[MOST_RANKS][NAME_LEN]; } *board;
+static int rank, ranks;
+
+static void meet(void)
+{
+	static int meetings;
+
+	board->arrived++;
+	for (meetings++; board->arrived < meetings * ranks; usleep(1000))
+		poll_once(&me);
+}
+
+static void exchange(char *out, char *in, void *desc, size_t size, int turn)
+{
+	static struct fi_context2 contexts[2][MOST_RANKS];
+
+	memset(out, turn + rank, size);
+	for (int step = 1; step < ranks; step++) {
+		int to = (rank + step) % ranks, from = (rank + ranks - step) % ranks;
+
+		POST(&me, fi_trecv(me.ep, in + from * LONGEST, size, desc, FI_ADDR_UNSPEC, from, 0, &contexts[0][from]));
+		POST(&me, fi_tsend(me.ep, out, size, desc, to, rank, &contexts[1][to]));
+	}
+	await(&me, &me.done, ranks - 1);
+	await(&me, &me.received, ranks - 1);
+	for (int from = 0; from < ranks && size; from++, in += LONGEST)
+		EXPECT(from == rank || (*in == (char)(turn + from) && !memcmp(in, in + 1, size - 1)));
+}
+
+int main(int argc, char **argv)
+{
+	EXPECT(argc == 3 && atoi(argv[1]) <= MOST_RANKS);
+	int turns = atoi(argv[2]) * (sizeof(sizes) / sizeof(*sizes)), status = 0;
+
+	ranks = atoi(argv[1]);
+	board = mmap(NULL, sizeof(*board), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+	for (rank = ranks - 1; rank && fork(); rank--)
+		continue;
+	prctl(PR_SET_PDEATHSIG, SIGKILL);
+	alarm(300);
+	open_side(&me, FI_TAGGED);
+	char *memory = calloc(ranks + 1, LONGEST);
+	void *desc = fi_mr_desc(region(&me, memory, (ranks + 1) * LONGEST));
+
+	memcpy(board->names[rank], me.name, NAME_LEN);
+	meet();
+	for (int other = 0; other < ranks; other++)
+		insert(&me, board->names[other]);
+	meet();
+	double start = now();
+
+	for (int turn = 0; turn < turns; turn++)
+		exchange(memory, memory + LONGEST, desc, sizes[turn % (sizeof(sizes) / sizeof(*sizes))], turn);
+	meet();
+	if (!rank)
+		printf("%g\n", now() - start);
+	fi_close(&me.ep->fid);
+	while (!rank && !status && wait(&status) > 0)
+		continue;
+	return status != 0;
+}
