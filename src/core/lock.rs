@@ -8,15 +8,19 @@
 use std::cell::UnsafeCell;
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, compiler_fence};
+use std::sync::atomic::{AtomicBool, AtomicU32, compiler_fence};
 
 use parking_lot::{Mutex, MutexGuard};
 use rustix::thread::{MembarrierCommand, membarrier};
 
+/// No process has this generation.
+const CLOSED: u32 = u32::MAX;
+
 pub struct Lock<T> {
     mutex: Mutex<()>,
-    /// The application may enter without the mutex. Cleared, under the mutex, by whoever intrudes.
-    open: AtomicBool,
+    /// The generation of the process whose application may enter without the mutex, so never a forked child's.
+    /// Closed, under the mutex, by whoever intrudes.
+    open: AtomicU32,
     /// The application has done so.
     inside: AtomicBool,
     biased: bool,
@@ -35,23 +39,29 @@ impl<T> Lock<T> {
     /// `serialised` promises that no two threads are ever in `enter` or hold its guard at once.
     pub fn new(value: T, serialised: bool) -> Lock<T> {
         let biased = serialised && membarrier(MembarrierCommand::RegisterPrivateExpedited).is_ok();
-        Lock { mutex: Mutex::new(()), open: false.into(), inside: false.into(), biased, value: value.into() }
+        Lock { mutex: Mutex::new(()), open: CLOSED.into(), inside: false.into(), biased, value: value.into() }
+    }
+
+    /// For the application's calls, while nobody has intruded.
+    #[inline(always)]
+    pub fn slip_in(&self) -> Option<Guard<'_, T>> {
+        self.inside.store(true, Relaxed);
+        compiler_fence(SeqCst);
+        let guard = Guard { lock: self, mutex: None };
+        (self.open.load(Acquire) == weft_os::generation()).then_some(guard)
     }
 
     /// For the application's calls.
     #[inline(always)]
     pub fn enter(&self) -> Guard<'_, T> {
-        if self.biased {
-            self.inside.store(true, Relaxed);
-            compiler_fence(SeqCst);
-            if self.open.load(Acquire) {
-                return Guard { lock: self, mutex: None };
-            }
-            self.inside.store(false, Release);
+        if self.biased
+            && let Some(guard) = self.slip_in()
+        {
+            return guard;
         }
         let mutex = self.mutex.lock();
         // Holding the mutex, we know that no intruder is in, and the next one will close this again.
-        self.open.store(self.biased, Relaxed);
+        self.open.store(if self.biased { weft_os::generation() } else { CLOSED }, Relaxed);
         Guard { lock: self, mutex: Some(mutex) }
     }
 
@@ -59,7 +69,7 @@ impl<T> Lock<T> {
     pub fn intrude(&self, patience: std::time::Duration) -> Option<Guard<'_, T>> {
         let deadline = std::time::Instant::now() + patience;
         let mutex = self.mutex.try_lock_until(deadline)?;
-        if self.open.swap(false, SeqCst) {
+        if self.open.swap(CLOSED, SeqCst) != CLOSED {
             // After this the application has either shown that it is inside, or will see the door closed.
             while membarrier(MembarrierCommand::PrivateExpedited).is_err() {
                 std::thread::yield_now();
@@ -67,7 +77,7 @@ impl<T> Lock<T> {
         }
         for spins in 0u32.. {
             match spins {
-                _ if !self.inside.load(Acquire) => break,
+                _ if !self.biased || !self.inside.load(Acquire) => break,
                 0..50 => std::hint::spin_loop(),
                 _ if std::time::Instant::now() > deadline => return None,
                 _ => std::thread::sleep(std::time::Duration::from_micros(20)),

@@ -144,6 +144,9 @@ impl Domain {
     /// As `with`, for the usual cases in `quick`.
     #[inline(always)]
     pub fn attempt<R>(&self, act: impl FnOnce(&mut State) -> Option<R>) -> Option<R> {
+        if let Some(mut state) = self.state.slip_in() {
+            return state.shielded(act);
+        }
         if self.is_inherited() { None } else { self.state.enter().shielded(act) }
     }
 

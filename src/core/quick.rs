@@ -93,7 +93,7 @@ impl State {
     #[inline(always)]
     pub fn start_read(&mut self, cq: usize) -> Option<Option<usize>> {
         let &[index] = &self.cqs.get(cq).filter(|queue| queue.entries.is_empty())?.nodes[..] else { return None };
-        let node = self.nodes.get_mut(index).filter(|node| !node.parked && !self.unfinished)?;
+        let node = &mut **self.nodes.get_mut(index).filter(|node| !node.parked && !self.unfinished)?;
         self.current = index;
         node.note_poll();
         if node.engine.start_poll() {

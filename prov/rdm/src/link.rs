@@ -12,7 +12,7 @@ pub type ConnId = u32;
 /// Room past a ring's end for the frame that crosses it, so that frames are never split or padded.
 pub const RING_SLACK: usize = MAX_FRAME;
 /// The most unacknowledged writes that a link may ask the engine to allow.
-pub const MAX_WINDOW: usize = 8;
+pub const MAX_WINDOW: usize = 32;
 /// The most reads and writes that the engine has in flight on one connection.
 pub const MAX_TRANSFERS: usize = 16;
 
@@ -57,6 +57,9 @@ pub struct Rings {
     pub size: u32,
     /// How many writes may be unacknowledged, or 0 for any number.
     pub window: u8,
+    /// After this many messages with no poll between them, the next ones wait for a poll and leave in one write.
+    /// 0 for no limit.
+    pub burst: u8,
     /// Longer messages are announced.
     pub eager: u32,
 }

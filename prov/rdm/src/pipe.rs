@@ -24,6 +24,8 @@ pub struct Pipe {
     writes_left: u8,
     /// The peer waits for our next note.
     pub note_due: bool,
+    /// The engine's count of polls at the latest message, and how many messages have had that count.
+    burst: (u32, u8),
 }
 
 impl Pipe {
@@ -43,12 +45,13 @@ impl Pipe {
             reported: 0,
             writes_left: rings.window,
             note_due: false,
+            burst: (0, 0),
         }
     }
 
     /// The pipe of a connection that is not up yet: it has no room.
     pub fn unopened() -> Pipe {
-        Pipe::new(Rings { tx: Span::EMPTY, rx: Span::EMPTY, size: 0, window: 0, eager: 0 })
+        Pipe::new(Rings { tx: Span::EMPTY, rx: Span::EMPTY, size: 0, window: 0, burst: 0, eager: 0 })
     }
 
     pub fn eager(&self) -> usize {
@@ -92,6 +95,17 @@ impl Pipe {
     /// Whether each end has consumed all that the other wrote, and said so.
     pub fn is_settled(&self) -> bool {
         self.acked == self.written && self.all_reported()
+    }
+
+    /// Counts a message, and says whether the link would rather have it after the next poll.
+    #[inline(always)]
+    pub fn is_bursting(&mut self, polls: u32) -> bool {
+        if self.burst.0 != polls {
+            self.burst = (polls, 1);
+            return false;
+        }
+        self.burst.1 = self.burst.1.saturating_add(1);
+        self.rings.burst != 0 && self.burst.1 > self.rings.burst
     }
 
     /// As `flush`, in the usual case that the only unsent frame is the last `len` bytes. False if it is not sent.
@@ -182,9 +196,11 @@ impl Pipe {
     /// Bytes that start with the next unconsumed frame and hold all of it, if the peer is honest.
     #[inline(always)]
     pub fn unread(&self) -> Option<View<'static>> {
-        let left = (self.arrived - self.consumed) as usize;
+        if self.arrived == self.consumed {
+            return None;
+        }
         let rest = self.rings.rx.view().skip(self.offset(self.consumed));
-        (left != 0).then(|| rest.slice(0, left.min(rest.len())))
+        Some(rest.slice(0, rest.len().min((self.arrived - self.consumed) as usize)))
     }
 
     /// The frames from position `from` on, as at most two runs.

@@ -141,6 +141,7 @@ impl Shm {
             rx: conn.pair.ring(conn.side ^ 1),
             size: RING as u32,
             window: 0,
+            burst: 0,
             eager: EAGER,
         })
     }

@@ -70,7 +70,10 @@ const FRAMES: u64 = 2 * SLOTS as u64 + 1;
 /// Only the offsets of this pipe's memory are used: loom's cells stand for the bytes.
 fn pipe() -> (Pipe, u64) {
     let memory = Span::from(vec![0u8; (SLOTS + 1) * FRAME].leak());
-    (Pipe::new(Rings { tx: memory, rx: memory, size: (SLOTS * FRAME) as u32, window: 0, eager: 0 }), memory.addr())
+    (
+        Pipe::new(Rings { tx: memory, rx: memory, size: (SLOTS * FRAME) as u32, window: 0, burst: 0, eager: 0 }),
+        memory.addr(),
+    )
 }
 
 #[test]

@@ -76,7 +76,7 @@ impl Wire {
         let len = profile.ring as usize + profile.slack;
         let [tx, rx] = [side, if profile.shared_rings { side ^ 1 } else { side + 2 }];
         let [tx, rx] = [tx, rx].map(|index| memory.slice(index * len, len));
-        Rings { tx, rx, size: profile.ring, window: profile.window, eager: profile.eager }
+        Rings { tx, rx, size: profile.ring, window: profile.window, burst: profile.window / 2, eager: profile.eager }
     }
 }
 

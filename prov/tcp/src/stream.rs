@@ -91,7 +91,7 @@ impl Stream {
         let (outgoing, reads, header) = (VecDeque::new(), VecDeque::new(), Header::new_zeroed());
         let stream =
             Stream { socket, memory, outgoing, reads, header, header_len: 0, body: Span::EMPTY, wants_room: false };
-        Ok((stream, Rings { tx, rx, size: RING as u32, window: WINDOW, eager: EAGER }))
+        Ok((stream, Rings { tx, rx, size: RING as u32, window: WINDOW, burst: 0, eager: EAGER }))
     }
 
     fn push(

@@ -5,14 +5,14 @@ use std::collections::VecDeque;
 use verbs_sys::*;
 use weft_os::Mapping;
 use weft_rdm::Span;
-use weft_rdm::link::{ConnId, Event, MAX_WINDOW, Note, RING_SLACK, Rings, Transfer};
+use weft_rdm::link::{ConnId, Event, Note, RING_SLACK, Rings, Transfer};
 use zerocopy::little_endian::{U32, U64};
 
 use crate::Pin;
 use crate::host::Host;
 use crate::lanes::Lanes;
 use crate::memory::{Mr, rkey};
-use crate::qp::{Qp, RECEIVES, REPOST, SENDS, Ticket, Work};
+use crate::qp::{Qp, RECEIVES, REPOST, SENDS, Ticket, WINDOW, Work};
 
 // A connection's one registered block holds the two rings, the bounce buffer, and words for notes.
 const RING: usize = 64 << 10;
@@ -28,6 +28,7 @@ const SCRATCH_AT: usize = NOTES_OUT_AT + 4 * NOTES_OUT;
 /// The longest transfer that goes through the bounce buffer.
 pub const UNPINNED: usize = 8 << 10;
 const EAGER: u32 = 32 << 10;
+const BURST: u8 = 8;
 
 /// What one connection pins.
 pub fn block_size() -> usize {
@@ -129,7 +130,7 @@ impl Conn {
         (self.peer, self.immediates) = (peer, self.immediates && peer.immediates != 0);
         (0..RECEIVES).step_by(REPOST).for_each(|first| self.post_receives(first));
         let [tx, rx] = [0, RING_LEN].map(|at| self.block.span().slice(at, RING_LEN));
-        Rings { tx, rx, size: RING as u32, window: MAX_WINDOW as u8, eager: EAGER }
+        Rings { tx, rx, size: RING as u32, window: WINDOW as u8, burst: BURST, eager: EAGER }
     }
 
     #[inline]
@@ -184,21 +185,22 @@ impl Conn {
     }
 
     /// The note in a receive completion. Its receive is reposted, in a batch, before the engine sees it.
-    #[inline]
+    #[inline(always)]
     pub fn on_receive(&mut self, slot: usize, completion: &ibv_wc) -> Note {
-        // SAFETY: both variants of the union are plain 32-bit numbers.
         let word = if self.immediates {
+            // SAFETY: both variants of the union are plain 32-bit numbers.
             u32::from_be(unsafe { completion.__bindgen_anon_1.imm_data })
         } else {
             self.sent_note(slot)
         };
-        self.heard = unpack(word, self.heard);
+        let note = unpack(word, self.heard);
+        self.heard = note;
         self.repost_in -= 1;
         if self.repost_in == 0 {
             self.repost_in = REPOST;
             self.post_receives((slot + 1).saturating_sub(REPOST));
         }
-        self.heard
+        note
     }
 
     #[inline(never)]

@@ -93,6 +93,8 @@ pub struct Engine<L: Links> {
     events: Vec<Event>,
     timers: BinaryHeap<Reverse<(Time, Timer)>>,
     closing: bool,
+    /// Wraps.
+    polls: u32,
 
     peers: Slab<Peer>,
     by_incarnation: HashTable<u32>,
@@ -147,6 +149,7 @@ impl<L: Links> Engine<L> {
             events: Vec::new(),
             timers: [Reverse((links.now() + timers::SWEEP, Timer::Sweep))].into(),
             closing: false,
+            polls: 0,
             peers: Slab::new(),
             by_incarnation: HashTable::new(),
             by_place: HashMap::new(),
@@ -195,6 +198,7 @@ impl<L: Links> Engine<L> {
     /// The first half of `progress`, for a caller that counts instructions. Returns whether `finish_poll` must follow.
     #[inline(always)]
     pub fn start_poll(&mut self) -> bool {
+        self.polls = self.polls.wrapping_add(1);
         self.links.poll(&mut self.events);
         !self.events.is_empty() || self.has_backlog()
     }
@@ -218,7 +222,7 @@ impl<L: Links> Engine<L> {
     }
 
     fn poll_links(&mut self) -> bool {
-        self.links.poll(&mut self.events);
+        self.start_poll();
         let arrived = !self.events.is_empty();
         self.handle_events(|_| false);
         arrived

@@ -46,7 +46,7 @@ impl<L: Links> Engine<L> {
         let Some(room) = conn.pipe.reserve(header.size()) else { return Quick::Declined };
         header.write(&frame, room).fill(bytes);
 
-        let kind = conn.route.kind;
+        let (kind, more) = (conn.route.kind, more || conn.pipe.is_bursting(self.polls));
         let flushed = !more
             && conn.pipe.flush_last(
                 header.size(),
