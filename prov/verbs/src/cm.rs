@@ -196,11 +196,11 @@ impl Id {
         unsafe { (self.api.rdma_reject)(self.raw.0, private.as_ptr().cast(), private.len() as u8) };
     }
 
-    /// Puts the queue pair into the error state, as a failing network would.
-    pub fn inject_fault(&self) {
-        let mut attr = ibv_qp_attr { qp_state: IBV_QPS_ERR, ..Default::default() };
-        // SAFETY: only called on an id that has a queue pair.
-        unsafe { (self.api.ibv_modify_qp)(self.qp(), &mut attr, IBV_QP_STATE as _) };
+    /// Returns false if there is no queue pair, or the device refuses.
+    pub fn move_to(&self, qp_state: ibv_qp_state) -> bool {
+        let mut attr = ibv_qp_attr { qp_state, ..Default::default() };
+        // SAFETY: the queue pair is open, and the attributes last for the call.
+        !self.qp().is_null() && unsafe { (self.api.ibv_modify_qp)(self.qp(), &mut attr, IBV_QP_STATE as _) } == 0
     }
 }
 

@@ -157,6 +157,11 @@ impl Host {
         let (context, port) = id.device();
         self.rails.iter().position(|rail| rail.is(context, port))
     }
+
+    /// Whether the id's port is known to have no link.
+    pub(crate) fn is_down(&self, id: &Id) -> bool {
+        self.rail_of(id).is_some_and(|rail| sysfs::is_down(&self.rails[rail].interface.name))
+    }
 }
 
 impl Rail {

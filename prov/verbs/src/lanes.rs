@@ -113,8 +113,7 @@ impl Lanes {
         }
     }
 
-    /// Destroys the queue pairs.
-    pub fn close(&mut self) {
-        self.lanes.clear();
+    pub fn take_ids(&mut self) -> impl Iterator<Item = Id> {
+        self.lanes.drain(..).flatten().map(|lane| lane.id)
     }
 }

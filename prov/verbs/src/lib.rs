@@ -66,16 +66,12 @@ struct Slot {
     greeting: Option<weft_rdm::hello::Greeting>,
 }
 
-impl Drop for Slot {
-    fn drop(&mut self) {
-        self.conn.iter_mut().for_each(|conn| conn.lanes.close());
-    }
-}
-
 /// One endpoint's verbs link. The fields are in the order in which they must be dropped.
 pub struct Verbs {
     slots: Vec<Option<Slot>>,
     requests: Slab<setup::Waiting>,
+    /// Stopped queue pairs that wait for their port to come up: see `dispose`.
+    stranded: Vec<cm::Id>,
     listeners: Vec<cm::Id>,
     datagrams: Option<datagram::Datagrams>,
     ports: Vec<port::Port>,
@@ -113,7 +109,7 @@ impl Verbs {
         self.untidy = true;
         self.attention.push(id);
         if self.fault_in == 1 {
-            self.slots[id as usize].iter().for_each(|slot| slot.id.inject_fault());
+            self.slots[id as usize].iter().for_each(|slot| _ = slot.id.move_to(IBV_QPS_ERR));
             let interval = self.host.options.fault_interval;
             self.fault_in = 2 + interval / 2 + weft_os::now() as u32 / 1024 % interval;
         }

@@ -28,7 +28,8 @@ const TRY_AGAIN: [u8; 2] = [0, 1];
 const LANE: u8 = 0xff;
 /// An id's label is a number, then a byte: a lane, `Ticket::SEND` for a connection's own id, or this.
 const WAITING: u8 = 0xfe;
-const LISTENER: usize = usize::MAX;
+/// The label of an id whose own events mean nothing.
+const UNHEARD: usize = usize::MAX;
 
 /// A request that the engine has not answered.
 pub struct Waiting {
@@ -62,7 +63,7 @@ impl Verbs {
         let mut listeners = Vec::new();
         for rail in &host.rails {
             let mut id = Id::bound(&channel, (rail.interface.ip, name.port.get()).into())?;
-            id.label(LISTENER);
+            id.label(UNHEARD);
             name.port = id.listen()?.into();
             listeners.push(id);
             if !name.add_rail(rail.interface.ip) {
@@ -75,6 +76,7 @@ impl Verbs {
         Ok(Verbs {
             slots: Vec::new(),
             requests: Default::default(),
+            stranded: Vec::new(),
             listeners,
             datagrams,
             ports,
@@ -208,16 +210,31 @@ impl Verbs {
     }
 
     pub fn close(&mut self, conn: ConnId) {
-        self.slots.get_mut(conn as usize).map(Option::take);
+        if let Some(Slot { id, mut conn, .. }) = self.slots.get_mut(conn as usize).and_then(Option::take) {
+            conn.iter_mut().flat_map(|conn| conn.lanes.take_ids()).chain([id]).for_each(|id| self.dispose(id));
+        }
+    }
+
+    /// Destroys a queue pair, or only stops it if its port is down. On soft-RoCE, destroying it would wait for
+    /// packets that cannot leave, and the disconnect message that cannot be sent would break the port's rdma_cm.
+    fn dispose(&mut self, mut id: Id) {
+        if self.host.is_down(&id) && id.move_to(IBV_QPS_ERR) && id.move_to(IBV_QPS_RESET) {
+            id.label(UNHEARD);
+            self.stranded.push(id);
+        }
     }
 
     pub fn control(&mut self) -> Option<Control> {
         loop {
-            let mut event = self.channel.next()?;
+            let Some(mut event) = self.channel.next() else {
+                self.stranded.retain(|id| self.host.is_down(id));
+                return None;
+            };
             let (number, role) = (event.label >> 8, event.label as u8);
+            log::debug!("rdma_cm event {} with status {} for {:#x}", event.kind, event.status, event.label);
             let control = match event.request.take() {
                 Some(id) => self.on_request(id, &event),
-                None if event.label == LISTENER => None,
+                None if event.label == UNHEARD => None,
                 None if role == WAITING => self.requests.get_mut(number).and_then(|waiting| {
                     waiting.withdrawn = true;
                     None
@@ -301,8 +318,8 @@ impl Verbs {
             _ if lane.rails.is_some() => return Some(Control::Closed(number)),
             _ => false,
         };
-        if !going {
-            *conn.lanes.slot(index) = None;
+        if let Some(lane) = conn.lanes.slot(index).take_if(|_| !going) {
+            self.dispose(lane.id);
         }
         None
     }

@@ -40,6 +40,11 @@ pub fn ports() -> Vec<PortStatus> {
     devices.iter().flat_map(of_device).collect()
 }
 
+/// Asks the network interface, which unlike the port needs no command to the device's firmware.
+pub(crate) fn is_down(interface: &str) -> bool {
+    fs::read_to_string(format!("/sys/class/net/{interface}/operstate")).is_ok_and(|state| state.contains("down"))
+}
+
 /// Whether the device is attached to the NUMA node that this thread runs on.
 pub(crate) fn is_nearby(device: &str) -> bool {
     let cpu = rustix::thread::sched_getcpu();

@@ -155,6 +155,8 @@ impl<L: Links> Engine<L> {
         let peer = self.peer(id);
         let routes: Vec<Route> = self.links.routes(&peer.name).collect();
         let silent_since = *self.work(id).dial.silent_since.get_or_insert(since);
+        // A transfer that has waited for the connection now goes by datagram.
+        self.mark(id);
         // The peer may only be slow, and hanging up would lose our place in its line.
         if routes.len() == 1 && !self.share.is_awaited() && now - silent_since < self.config.timeout {
             return self.set_deadline(number, (now + PATIENCE).min(silent_since + self.config.timeout));
@@ -162,7 +164,7 @@ impl<L: Links> Engine<L> {
         let last_of_link = routes.get(usize::from(self.peer(id).route) + 1).is_none_or(|next| next.kind != route.kind);
         if last_of_link && self.work(id).dial.attempts < ATTEMPTS_PER_LINK && now - silent_since < self.config.timeout {
             let (_, verb) = self.hang_up(number);
-            self.peer_mut(id).route = routes.iter().position(|other| other.kind == route.kind).unwrap_or(0) as u8;
+            self.try_next_rail(id, route.kind);
             self.work(id).dial.tried = 0;
             return self.pause(id, verb);
         }
@@ -185,8 +187,9 @@ impl<L: Links> Engine<L> {
         if failure == Failure::Exhausted && route.kind.is_capped() && self.make_room() {
             return self.pause(id, verb);
         }
-        // Datagrams go on working, so a failed upgrade changes nothing.
+        // Datagrams go on working, so a failed upgrade only moves on to the next rail.
         if verb == Verb::Upgrade {
+            self.try_next_rail(id, route.kind);
             return self.pause(id, verb);
         }
         let peer = &mut self.peers[id.0 as usize];
@@ -215,6 +218,15 @@ impl<L: Links> Engine<L> {
         if now - silent_since >= limit { self.fail(id, error) } else { self.pause(id, verb) }
     }
 
+    /// Moves to the link's next route, or back to its first.
+    fn try_next_rail(&mut self, id: PeerId, kind: Kind) {
+        let peer = &mut self.peers[id.0 as usize];
+        let rails =
+            || (0..).zip(self.links.routes(&peer.name)).filter(|(_, route)| route.kind == kind).map(|(at, _)| at);
+        let next = rails().find(|at| *at > peer.route).or_else(|| rails().next()).unwrap_or(0);
+        (peer.route, peer.route_proven) = (next, peer.route_proven && next == peer.route);
+    }
+
     /// Tries again after a random, growing time.
     fn pause(&mut self, id: PeerId, verb: Verb) {
         let (now, jitter) = (self.links.now(), self.rng.u64(128..256));
@@ -238,6 +250,20 @@ impl<L: Links> Engine<L> {
         }
         // The pump dials again if a connection is still needed.
         self.mark(id);
+    }
+
+    /// Asks for a connection to a peer that datagrams reach. Returns whether one is likely to be open soon.
+    pub(super) fn hurry_connection(&mut self, id: PeerId) -> bool {
+        if self.peer(id).conn == NO_CONN && self.admits(id) {
+            self.want(id, Verb::Upgrade);
+        }
+        let dial = &self.work(id).dial;
+        let first_try = dial.attempts == 0 && dial.silent_since.is_none();
+        match (dial.step, self.conn_of(id)) {
+            (_, Some((_, conn))) if conn.state == State::Accepted => true,
+            (Step::Queued(Verb::Upgrade) | Step::Dialling(Verb::Upgrade), _) => first_try,
+            _ => false,
+        }
     }
 
     /// Whether datagrams are the way to the peer while it has no connection, and how long they may be.

@@ -18,6 +18,9 @@ const MAX_LEASES: usize = 256;
 /// Copying this little is cheaper than finding a registration.
 const COPY_BELOW: usize = 1024;
 
+/// A transfer this long is worth a connection's set-up even if datagrams could start at once.
+pub(super) const WORTH_CONNECTING: usize = 1 << 20;
+
 /// What the first operation in `Work::direct` can do now.
 enum Way {
     Go(ConnId, Window),
@@ -67,9 +70,10 @@ impl<L: Links> Engine<L> {
             Goal::Write { target, .. } => (target, Access::WRITE),
             Goal::Read { target, .. } => (target, Access::READ),
         };
+        let long = patient && op.len >= WORTH_CONNECTING;
         let hold = if patient { Way::Wait } else { Way::Stream };
         let Some((number, _)) = self.conn_of(id).filter(|(_, conn)| conn.state == State::Open) else {
-            return if self.outlet(id).is_none() { hold } else { Way::Stream };
+            return if self.outlet(id).is_none() || long && self.hurry_connection(id) { hold } else { Way::Stream };
         };
         if let Goal::Pull { window, .. } = goal {
             return Way::Go(number, window);

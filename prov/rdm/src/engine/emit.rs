@@ -1,6 +1,7 @@
 //! Turning a peer's queues into frames of its stream.
 
 use super::Engine;
+use super::direct::WORTH_CONNECTING;
 use super::state::*;
 use crate::datagram;
 use crate::link::{ConnId, Kind, Links, Purpose};
@@ -202,7 +203,8 @@ impl<L: Links> Engine<L> {
         let Payload::Buffers(buffers) = std::mem::replace(&mut job.payload, Payload::Buffers(Buffers::EMPTY)) else {
             return;
         };
-        let kind = self.conn_of(id).map(|(_, conn)| conn.route.kind);
+        let expected = (outlet == Outlet::Tape(Kind::Datagram) && total >= WORTH_CONNECTING).then_some(Kind::Verbs);
+        let kind = self.conn_of(id).map(|(_, conn)| conn.route.kind).or(expected);
         let memory = buffers.contiguous().filter(|_| total > MAX_PAYLOAD);
         let (pin, window) =
             kind.zip(memory).and_then(|(kind, memory)| self.links.pin(kind, memory, Purpose::Offer)).unzip();

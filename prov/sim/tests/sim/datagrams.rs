@@ -73,6 +73,32 @@ fn a_stream_changes_carrier_in_mid_flight() {
 }
 
 #[test]
+fn a_long_first_message_is_read_directly_if_a_connection_can_be_had() {
+    const LONG: usize = 1 << 20;
+    let direct_bytes = |job: &Job| job.world.engine(1).stats.links[Kind::Verbs as usize].direct_bytes;
+    undisturbed(4, &[Profile::ROCE], |case| {
+        let mut job = Job::new(case, 2, 1);
+        job.message((0, 1), LONG, SENT);
+        job.settle();
+        assert_eq!(direct_bytes(&job), LONG as u64);
+        job
+    });
+    undisturbed(4, &[Profile::ROCE], |case| {
+        let mut job = with_a_full_cache(case, 3);
+        job.message((0, 1), LONG, SENT);
+        job.settle();
+        assert_eq!(direct_bytes(&job), 0);
+        job
+    });
+    undisturbed(4, &[Profile { control_latency: 20 * SECOND, ..Profile::ROCE }], |case| {
+        let mut job = Job::new(case, 2, 1);
+        let long = job.message((0, 1), LONG, SENT);
+        assert_eq!(job.wait(long, 3 * SECOND), None);
+        job
+    });
+}
+
+#[test]
 fn a_thousand_senders_do_not_collapse_one_receiver() {
     undisturbed(1, &[Profile::ROCE, Profile::LOSSY], |case| {
         let mut job = Job::new(case, 1001, 8);
