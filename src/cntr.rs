@@ -141,8 +141,8 @@ entry! {
 
     fn wait(this: *mut fid_cntr, threshold: u64, timeout: c_int) -> c_int {
         let Handle { domain, index } = This::of(this);
-        let (can_wait, errors) = domain.with(|state| Ok((state.cntrs[*index].can_wait, state.cntrs[*index].errors_shown)))?;
-        require!(can_wait, libc::EINVAL, "the counter was opened with FI_WAIT_NONE");
+        // fi_cntr(3) rules this out under FI_WAIT_NONE, but programs do it, and weft needs no wait object for it.
+        let errors = domain.with(|state| Ok(state.cntrs[*index].errors_shown))?;
         let outcome = domain.wait(timeout, |state| &state.cntrs[*index].nodes, |state| match &mut state.cntrs[*index] {
             cntr if cntr.value >= threshold => Some(Ok(0)),
             cntr => (show_errors(cntr) != errors).then_some(Err(Errno(FI_EAVAIL))),

@@ -116,6 +116,22 @@ BOTH_KEYS(rma_counters)
 	CHECK(fi_cntr_read(counters[0]) == 21 && fi_cntr_read(counters[1]) == 5 && !fi_cntr_readerr(counters[0]));
 }
 
+/* What upstream's fi_multi_mr and fi_rdm_rma_trigger count on. */
+CASE(rma_counted_region_keeps_its_key_and_needs_no_wait_object)
+{
+	struct fid_cntr *cntr;
+	struct fid_mr *mr;
+	JOIN(.provider_keys = true, .caps = FI_RMA_EVENT);
+	OK(fi_cntr_open(net.domain, &(struct fi_cntr_attr){ .wait_obj = FI_WAIT_NONE }, &cntr, NULL));
+	OK(fi_mr_reg(net.domain, memory, 64, FI_REMOTE_WRITE, 0, 7, 0, &mr, NULL));
+	OK(fi_mr_bind(mr, &cntr->fid, FI_REMOTE_WRITE));
+	own(&cntr->fid), own(&mr->fid);
+	barrier();
+	RUN(fi_write(net.ep, pattern(64, rank), 64, NULL, peers[!rank], 0, 7, &op));
+	OK(fi_cntr_wait(cntr, 1, -1));
+	VERIFY(memory, 64, !rank);
+}
+
 static int attempt(bool write, struct window to, size_t offset, size_t len)
 {
 	struct op op = { 0 };

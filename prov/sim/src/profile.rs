@@ -19,6 +19,7 @@ pub struct Profile {
     /// The two ends use one ring per direction, which halves the memory and saves the copy.
     pub shared_rings: bool,
     /// Unacknowledged writes. If not 0, a note that finds none of `2 * window + 2` receives is fatal.
+    /// A burst is half as long.
     pub window: u8,
     pub eager: u32,
     /// The longest direct transfer, if the device has them.

@@ -62,7 +62,7 @@ fn unexpected_messages_do_not_hold_up_the_stream_and_past_the_budget_are_announc
 }
 
 #[test]
-fn writes_leave_at_once_and_what_is_behind_the_window_follows_unprompted() {
+fn writes_leave_at_once_and_what_is_behind_a_burst_follows_unprompted() {
     with_breaks(&[Profile::IWARP], |case| {
         let mut job = Job::new(case, 2, 1);
         job.message((0, 1), 8, DELIVERED);
@@ -74,7 +74,7 @@ fn writes_leave_at_once_and_what_is_behind_the_window_follows_unprompted() {
             job.world.set_stopped(0, true);
             job.run_for(MILLISECOND);
             let arrived = job.world.engine(1).stats.links[Kind::Verbs as usize].messages_received;
-            assert_eq!(arrived, 1 + u64::from(case.profile.window));
+            assert_eq!(arrived, 1 + u64::from(case.profile.window / 2), "one burst, and the message before it");
             job.world.set_stopped(0, false);
         }
         job.settle();
