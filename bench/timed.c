@@ -280,9 +280,9 @@ int main(int argc, char **argv)
 	struct fid_mr *mr;
 
 	EXPECT(argc > 1);
-	alarm(600);
 	argv++;
 	find_partner(&argv);
+	alarm(600);
 	for (char **item = argv; *item; item++) {
 		caps |= find(*item)->caps;
 		len = atol(strchr(*item, ':') + 1);

@@ -56,7 +56,7 @@ impl State {
         self.current = index;
         let envelope = Envelope { queue, tag: tag.unwrap_or(0), data, confirm, more: flags & FI_MORE != 0 };
         let outcome = node.engine.send_quickly(node.known_peer(to)?, envelope, buffer.view());
-        if outcome == Quick::Declined {
+        if let Quick::Declined | Quick::Full = outcome {
             return None;
         } else if level == Level::Sent {
             self.succeed(label, entry(label, &Completion::of(token, None)));

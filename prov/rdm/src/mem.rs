@@ -80,6 +80,17 @@ impl View<'_> {
         u64::from_le_bytes(unsafe { self.ptr.cast::<[u8; 8]>().add(index).read() })
     }
 
+    /// Starts to bring the byte at `at` into the processor's cache.
+    #[inline(always)]
+    pub fn prefetch(self, at: usize) {
+        let _byte = self.ptr.wrapping_add(at);
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: a prefetch is a hint, and never faults.
+        unsafe {
+            std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(_byte.cast())
+        }
+    }
+
     pub fn append_to(self, vec: &mut Vec<u8>) {
         vec.reserve(self.len);
         // SAFETY: the view is readable, the room was just reserved, and the copy fills all of it.

@@ -17,7 +17,7 @@ use weft_os::{Fd, Poller};
 use weft_rdm::Span;
 use weft_rdm::link::{ConnId, Event, Note, Reach, Transfer, Window};
 
-use crate::layout::{Pair, Shared};
+use crate::layout::{Pair, RING, Shared};
 use crate::signal::{Doorbell, End};
 pub use crate::socket::host_id;
 
@@ -58,6 +58,8 @@ impl Conn {
     #[inline]
     fn poll(&mut self, events: &mut Vec<Event>) {
         let theirs = self.side & 1 ^ 1;
+        // The next frame's line then comes from the sender's core beside the note's, and not after it.
+        self.pair.ring(theirs).view().prefetch(Note::unpack(self.last_note).written as usize % RING);
         if let Some(note) = self.pair.ends[theirs].news(&mut self.last_note) {
             self.active = true;
             events.push(Event::Note(self.id, note));

@@ -21,7 +21,7 @@ use crate::socket::{self, Listener};
 use crate::{Conn, Peer, Shm, read_peer};
 
 const ROUTE: Route = Route { kind: Kind::Shm, rail: 0 };
-const EAGER: u32 = 64 << 10;
+const EAGER: u32 = 32 << 10;
 /// How many sockets may be open with no greeting yet, and for how long.
 const MAX_WAITING: usize = 256;
 const GREETING_TIME: Time = 10 * SECOND;

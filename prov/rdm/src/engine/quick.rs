@@ -14,6 +14,8 @@ use crate::wire::{ACK, Frame, Header, MAX_PAYLOAD, MESSAGE};
 pub enum Quick {
     /// Nothing has happened: use [`Engine::submit`].
     Declined,
+    /// As `Declined`, and only because the ring has no room.
+    Full,
     /// It has reached `Level::Sent`.
     Sent,
     /// As `Sent`, and the engine has done other work, which may have left completions or a backlog.
@@ -43,7 +45,7 @@ impl<L: Links> Engine<L> {
         let Some(conn) = self.conns.get_mut(number as usize).filter(|conn| conn.clear) else { return Quick::Declined };
         let frame = Frame::Message { tag, data: data.unwrap_or(0) };
         let header = frame.header(data_flag(data) | if confirm.is_some() { ACK } else { 0 }, queue, len);
-        let Some(room) = conn.pipe.reserve(header.size()) else { return Quick::Declined };
+        let Some(room) = conn.pipe.reserve(header.size()) else { return Quick::Full };
         header.write(&frame, room).fill(bytes);
 
         let (kind, more) = (conn.route.kind, more || conn.pipe.is_bursting(self.polls));
@@ -85,7 +87,10 @@ impl<L: Links> Engine<L> {
     pub fn receive_quickly(&mut self, queue: Queue, filter: Filter, buffer: Span<'static>, token: Token) -> bool {
         let source = self.peers.get(filter.source.0 as usize);
         let plain = source.is_none_or(|peer| peer.dead.is_none() && !peer.name.is_bare());
-        let inbox = self.inboxes.get_mut(usize::from(queue.0)).filter(|inbox| plain && inbox.unexpected.is_empty());
+        let inbox = self
+            .inboxes
+            .get_mut(usize::from(queue.0))
+            .filter(|inbox| plain && inbox.unexpected.is_empty() && inbox.posted.has_room());
         inbox.map(|inbox| inbox.posted.push(Receive::new(filter, Buffers::One(buffer), token))).is_some()
     }
 

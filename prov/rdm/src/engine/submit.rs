@@ -12,6 +12,8 @@ use crate::wire::{ACK, Frame, HAS_DATA, MAX_PAYLOAD, NO_ID, Targets};
 pub const QUEUE_LIMIT: usize = 1024;
 /// How many bytes of injected operations may be queued to one peer before [`Error::Again`].
 const INJECT_LIMIT: usize = 256 << 10;
+/// A longer injected message that finds the ring full is refused: waiting for room is quicker than an extra copy.
+const KEEP_LIMIT: usize = 1024;
 
 #[inline]
 pub(super) fn data_flag(data: Option<u64>) -> u8 {
@@ -30,8 +32,10 @@ impl<L: Links> Engine<L> {
         let Common { token, level, queue, data, more, .. } = common;
         let envelope = Envelope { queue, tag, data, confirm: (level == Level::Delivered).then_some(token), more };
         let memory = buffers.contiguous().filter(|_| level != Level::Matched && !common.fence);
-        if memory.is_none_or(|memory| self.send_quickly(id, envelope, memory.view()) == Quick::Declined) {
-            return self.submit(id, common, Action::Send { tag }, buffers);
+        match memory.map_or(Quick::Declined, |memory| self.send_quickly(id, envelope, memory.view())) {
+            Quick::Full if common.inject && buffers.len() > KEEP_LIMIT => return Err(Error::Again),
+            Quick::Full | Quick::Declined => return self.submit(id, common, Action::Send { tag }, buffers),
+            Quick::Sent | Quick::SentAndMore => {}
         }
         if level == Level::Sent {
             self.completions.push_back(Completion::of(token, None));

@@ -50,6 +50,12 @@ impl Posted {
         self.recent.push_back(receive);
     }
 
+    /// Whether `push` needs no allocation, which lets the compiler build the receive in place.
+    #[inline(always)]
+    pub fn has_room(&self) -> bool {
+        self.recent.len() != self.recent.capacity()
+    }
+
     /// The usual case of `take`: the oldest receive of all accepts the message, and has one buffer that holds it.
     #[inline(always)]
     pub fn take_plain(&mut self, tag: u64, source: PeerId, len: usize) -> Option<(Span<'static>, Token)> {
