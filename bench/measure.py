@@ -21,7 +21,8 @@ MPICH = os.environ.get("WEFT_BENCH_MPICH")
 OSU = Path(os.environ.get("WEFT_BENCH_OSU", ""))
 PORT = "47611"
 SIZES = [size for bit in range(27) for size in (1 << bit, 3 << bit >> 1) if size <= 64 << 20]
-RXM: Settings = {"FI_PROVIDER": "verbs;ofi_rxm", "FI_UNIVERSE_SIZE": "16"}
+# rxm gets its collectives from the off_coll provider.
+RXM: Settings = {"FI_PROVIDER": "verbs;ofi_rxm,off_coll", "FI_UNIVERSE_SIZE": "16"}
 OFI: Settings = {"MPIR_CVAR_CH4_NETMOD": "ofi", "MPIR_CVAR_NOLOCAL": "1"}
 
 
