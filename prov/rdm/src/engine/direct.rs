@@ -78,6 +78,9 @@ impl<L: Links> Engine<L> {
         if let Goal::Pull { window, .. } = goal {
             return Way::Go(number, window);
         }
+        // A region is often read only once, and then the target's answer comes a round trip sooner than a direct read.
+        let eager = self.conns[number as usize].pipe.eager();
+        let hold = if access == Access::READ && self.ops[slot as usize].len <= eager { Way::Stream } else { hold };
         let leases = &mut self.conns[number as usize].leases;
         match leases.get(&target.key) {
             Some(Some(lease)) => match offset_in(lease.base, lease.len, target.addr, target.len) {
