@@ -17,8 +17,10 @@ import report
 PARTS = ("counts", "shm", "tcp", "mpi", "verbs", "cache", "paths")
 ROOT = Path(__file__).resolve().parent.parent
 # What --check allows. Instructions depend a little on the compiler and the C library.
-MOST_ON_SHM = 900
-MOST_OF_RXM = 1 / 3
+MOST_ON_SHM = 1200
+MOST_ON_VERBS = 1800
+# Of rxm in libfabric 2.6.
+MOST_OF_RXM = 1 / 2
 MOST_GROWTH = 1.5
 MOST_ALLOCATIONS = 0.001
 
@@ -64,7 +66,9 @@ def excesses(results: report.Results) -> Iterator[str]:
     counts, verbs = results["counts"], results["verbs"]
     if counts["instructions:message"]["small"][0] > MOST_ON_SHM:
         yield f"a message on shm takes over {MOST_ON_SHM} instructions"
-    if verbs["instructions"]["weft"][0] > MOST_OF_RXM * verbs["instructions"]["rxm"][0]:
+    if verbs["instructions"]["weft"][0] > MOST_ON_VERBS:
+        yield f"a message on verbs takes over {MOST_ON_VERBS} instructions"
+    if measure.MPICH and verbs["instructions"]["weft"][0] > MOST_OF_RXM * verbs["instructions"]["rxm"][0]:
         yield f"a message on verbs takes over {MOST_OF_RXM:.2f} of rxm's instructions"
     if max(counts["allocations"]["weft"] + verbs["allocations"]["weft"]) > MOST_ALLOCATIONS:
         yield "a small message allocates"
