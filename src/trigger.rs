@@ -107,13 +107,15 @@ fn queue_work(domain: &Handle, arg: Arg<fi_deferred_work>) -> Result {
         }
         _ => return Err(fault!(libc::ENOSYS, "unknown kind of deferred work")),
     };
-    // Deferred work counts only on its own counter, and has an entry only if it asks for one.
+    // Deferred work has an entry only if it asks. Then it counts on the endpoint's counter, unless it has its own.
     let completion =
         (!work.completion_cntr.is_null()).then(|| counter(domain, arg.inner(work.completion_cntr))).transpose()?;
     if let Triggered::Outgoing(_, Outgoing { flags, cntr, .. })
     | Triggered::Incoming(_, crate::core::Incoming { flags, cntr, .. }) = &mut action
     {
-        (*cntr, *flags) = (Some(completion), *flags | if *flags & FI_COMPLETION == 0 { Outgoing::QUIET } else { 0 });
+        let quiet = *flags & FI_COMPLETION == 0;
+        *cntr = (quiet || completion.is_some()).then_some(completion);
+        *flags |= if quiet { Outgoing::QUIET } else { 0 };
     }
     queue(
         domain,

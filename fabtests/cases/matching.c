@@ -92,6 +92,7 @@ CASE(match_cancel)
 	OK(fi_cancel(&net.ep->fid, &untagged));
 	EQUAL(outcome(&tagged), FI_ECANCELED);
 	EQUAL(outcome(&untagged), FI_ECANCELED);
+	OK(fi_cancel(&net.ep->fid, &tagged));
 	barrier();
 	send_checked(peers[!rank], 8, 5);
 	receive_checked(ANY, 8, 5);

@@ -396,7 +396,8 @@ impl State {
         {
             Some(Triggered::Outgoing(_, op)) => cancelled(self, context, op.class),
             Some(Triggered::Incoming(_, op)) => cancelled(self, context, op.class()),
-            _ => Err(Errno(libc::ENOENT)),
+            // fi_endpoint(3): what is finished or under way keeps its own completion.
+            _ => Ok(()),
         }
     }
 }

@@ -50,14 +50,10 @@ pub fn outgoing<P>(
     let size = operation.size();
     let bytes =
         |parts: &[fi_ioc]| parts.iter().fold(0usize, |sum, part| sum.saturating_add(part.count.saturating_mul(size)));
-    let operands = call.inner(given.msg_iov).array(if operation.op() == Op::Read && given.msg_iov.is_null() {
-        0
-    } else {
-        given.iov_count
-    })?;
+    let operands = call.inner(given.msg_iov).array(if operation.op() == Op::Read { 0 } else { given.iov_count })?;
     let len = bytes(if operands.is_empty() { result.unwrap_or_default() } else { operands });
     require!(len <= MAX_BYTES, libc::EMSGSIZE, "an atomic operation covers at most {MAX_BYTES} bytes, not {len}");
-    let lists = [Some(operands).filter(|_| operation.op() != Op::Read), compare, result];
+    let lists = [Some(operands), compare, result];
     require!(
         lists.iter().flatten().all(|list| list.len() <= IOV_LIMIT),
         libc::EINVAL,

@@ -4,13 +4,15 @@ use std::ffi::{c_int, c_void};
 use std::sync::Arc;
 
 use libfabric_sys::*;
+use weft_rdm::QUEUE_LIMIT;
+use weft_rdm::wire::MAX_TARGETS;
 
 use super::{This, create, new_context, publish, rx_defaults, tx_defaults};
 use crate::core::{Context, NodeSpec, Role};
 use crate::domain;
 use crate::error::Result;
 use crate::ffi::{Arg, Handle, Object, allow_flags, entry, fid_ops, header, missing, table};
-use crate::info::{RX_DEFAULTS, TX_DEFAULTS};
+use crate::info::{INJECT_SIZE, IOV_LIMIT, RX_DEFAULTS, TX_DEFAULTS};
 
 /// Transmitting needs no resource per context, so a shared one only counts the endpoints that hold a clone.
 type SharedTx = Object<fid_stx, (Handle, Arc<()>)>;
@@ -69,12 +71,19 @@ entry! {
     pub fn open_transmit(this: *mut fid_ep, number: c_int, attr: *mut fi_tx_attr, out: *mut *mut fid_ep, context: *mut c_void) -> c_int {
         let flags = attr.get().map_or(tx_defaults(this), |attr| attr.op_flags);
         allow_flags(flags, TX_DEFAULTS, "fi_tx_context")?;
+        if let Some(&asked) = attr.get() {
+            let size = asked.size.max(QUEUE_LIMIT);
+            attr.put(0, fi_tx_attr { size, inject_size: INJECT_SIZE, iov_limit: IOV_LIMIT, rma_iov_limit: MAX_TARGETS, ..asked });
+        }
         publish(out, FI_CLASS_TX_CTX, context, add(this, 0, number)?, [flags, 0], false)
     }
 
     pub fn open_receive(this: *mut fid_ep, number: c_int, attr: *mut fi_rx_attr, out: *mut *mut fid_ep, context: *mut c_void) -> c_int {
         let flags = attr.get().map_or(rx_defaults(this), |attr| attr.op_flags);
         allow_flags(flags, RX_DEFAULTS, "fi_rx_context")?;
+        if let Some(&asked) = attr.get() {
+            attr.put(0, fi_rx_attr { size: asked.size.max(QUEUE_LIMIT), iov_limit: IOV_LIMIT, ..asked });
+        }
         publish(out, FI_CLASS_RX_CTX, context, add(this, 1, number)?, [0, flags], false)
     }
 

@@ -75,7 +75,7 @@ pub fn outgoing<P>(call: Arg<P>, given: &fi_msg_tagged, tagged: bool, flags: u64
 #[inline(always)]
 pub fn incoming<P>(call: Arg<P>, given: &fi_msg_tagged, tagged: bool, flags: u64) -> Result<Incoming> {
     // Every receive reports remote data and has the data visible, so asking for that changes nothing.
-    let idle = FI_MORE | FI_MSG | FI_TAGGED | FI_RECV | FI_REMOTE_CQ_DATA | FI_DELIVERY_COMPLETE;
+    let idle = FI_MORE | FI_MSG | FI_TAGGED | FI_RECV | FI_REMOTE_CQ_DATA | FI_TRANSMIT_COMPLETE | FI_DELIVERY_COMPLETE;
     allow_flags(
         flags,
         RX_DEFAULTS | FI_TRIGGER | idle | if tagged { FI_PEEK | FI_CLAIM | FI_DISCARD } else { 0 },

@@ -209,7 +209,7 @@ fn direction(flags: u64) -> Result<(usize, u64)> {
 /// The limit that a size option stands for.
 fn size_limit(option: u32) -> Option<usize> {
     let atomic = weft_rdm::atomic::MAX_BYTES;
-    let limits = [MAX_MSG_SIZE, MAX_MSG_SIZE, MAX_MSG_SIZE, atomic, INJECT_SIZE, INJECT_SIZE, INJECT_SIZE, INJECT_SIZE];
+    let limits = [MAX_MSG_SIZE, MAX_MSG_SIZE, MAX_MSG_SIZE, atomic, INJECT_SIZE, INJECT_SIZE, INJECT_SIZE, atomic];
     limits.get(option.checked_sub(later::OPT_MAX_SIZES)? as usize).copied()
 }
 

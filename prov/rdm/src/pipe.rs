@@ -88,6 +88,11 @@ impl Pipe {
         self.sent == self.written
     }
 
+    /// Whether so much is unacknowledged that a live peer would say so.
+    pub fn is_crowded(&self) -> bool {
+        self.written - self.acked > self.size / 2
+    }
+
     pub fn all_reported(&self) -> bool {
         self.reported == self.consumed
     }

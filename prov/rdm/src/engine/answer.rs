@@ -101,6 +101,8 @@ impl<L: Links> Engine<L> {
                 self.disconnect(number);
                 None
             }
+            // A long first write or read asks before this end has seen any of its traffic.
+            None if !self.closing && self.share.free() > self.dials.len() => None,
             None => (hello.is(Verb::Upgrade) && !self.admits(id)).then_some(Verb::Busy),
         }
     }

@@ -100,7 +100,7 @@ impl<L: Links> Engine<L> {
             return Err(Malformed("an atomic operation's sizes do not agree"));
         }
         let (access, cause) = match (operation.op(), fetch) {
-            (Op::Read, _) => (Access::READ, Cause::Fetched),
+            (Op::Read, _) => (Access::READ, Cause::Read),
             (_, true) => (Access::BOTH, Cause::Fetched),
             (_, false) => (Access::WRITE, Cause::Updated),
         };

@@ -65,6 +65,8 @@ impl<L: Links> Engine<L> {
         let receives = self.inboxes.iter().flat_map(|inbox| inbox.posted.iter()).map(|receive| receive.filter.source);
         let mut awaited: Vec<PeerId> = receives.filter(|id| *id != PeerId::ANY).collect();
         awaited.extend(self.peers.iter().filter(|(_, peer)| peer.busy).map(|(id, _)| PeerId(id as u32)));
+        // A sender that is refused for lack of room leaves no other trace.
+        awaited.extend(self.conns.iter().filter(|(_, conn)| conn.pipe.is_crowded()).map(|(_, conn)| conn.peer));
         awaited.sort_unstable();
         awaited.dedup();
         self.forget_unwanted(&awaited);

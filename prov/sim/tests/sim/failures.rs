@@ -1,7 +1,7 @@
 //! Peers that die, stop, restart, vanish or do not belong.
 
 use weft_rdm::hello::JobKey;
-use weft_rdm::{Error, MILLISECOND, SECOND};
+use weft_rdm::{Buffers, Common, Error, Level, MILLISECOND, Queue, SECOND, Token};
 use weft_sim::Profile;
 
 use crate::job::*;
@@ -94,6 +94,29 @@ fn an_unreachable_host_times_out_and_may_come_back() {
         assert_eq!(job.wait(later, 5 * SECOND), None);
         let receive = job.receive((0, 1)).unwrap();
         assert_eq!(job.outcome(receive), Some(None));
+    });
+}
+
+#[test]
+fn a_sender_that_is_refused_for_lack_of_room_learns_that_the_host_has_gone() {
+    undisturbed(2, &[Profile::IWARP], |case| {
+        let mut job = Job::new(case, 2, 1);
+        job.message((0, 1), 10, DELIVERED);
+        job.settle();
+        let (peer, common) = (job.peer((0, 1)), Common::new(Token::default(), Level::Silent, Queue(0)));
+        let inject = |job: &mut Job| {
+            let (common, bytes) = (Common { inject: true, ..common }, Buffers::from(vec![0; 8192]));
+            job.world.call(0, |engine| engine.send(peer, common, 0, bytes))
+        };
+        job.world.set_stopped(1, true);
+        while inject(&mut job).is_ok() {
+            job.run_for(MILLISECOND);
+        }
+        job.world.set_isolated(1, true);
+        job.run_for(30 * SECOND);
+        assert_eq!(job.world.events().connections_broken, 1);
+        job.kill(1);
+        job
     });
 }
 

@@ -195,7 +195,8 @@ impl Job {
         let (peer, token) = (self.peer(pair), Token { context: id as u64, label: 0 });
         let common = Common { token, level, queue: QUEUE, data: data.then_some(id as u64), inject, more, fence };
         let posted = self.world.call(pair.0, |engine| match action {
-            Action::Send { tag } => engine.send(peer, common, tag, buffers),
+            // `send` would refuse a long one while the ring is full, and the model does not retry.
+            Action::Send { tag } if !inject || buffers.len() <= 1024 => engine.send(peer, common, tag, buffers),
             action => engine.submit(peer, common, action, buffers),
         });
         assert_eq!(posted, Ok(()));
