@@ -16,7 +16,7 @@ CASE(input_bad_calls)
 	EQUAL(fi_send(net.ep, data, 8, NULL, unknown, NULL), -FI_EINVAL);
 	EQUAL(fi_send(net.ep, NULL, 8, NULL, peer, NULL), -FI_EINVAL);
 	EQUAL(fi_inject(net.ep, data, net.info->tx_attr->inject_size + 1, peer), -FI_EMSGSIZE);
-	EQUAL(fi_sendv(net.ep, parts, NULL, net.info->tx_attr->iov_limit + 1, peer, NULL), -FI_EINVAL);
+	EQUAL(fi_sendv(net.ep, parts, NULL, 17, peer, NULL), -FI_EINVAL);
 	EQUAL(fi_sendmsg(net.ep, &(struct fi_msg){ parts, NULL, 1, peer, NULL, 0 }, FI_PEEK), -FI_EBADFLAGS);
 	EQUAL(fi_trecvmsg(net.ep, &(struct fi_msg_tagged){ parts, NULL, 1, ANY, 0, 0, data, 0 }, FI_CLAIM), -FI_EINVAL);
 	EQUAL(fi_sendmsg(net.ep, NULL, 0), -FI_EINVAL);

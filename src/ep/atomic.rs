@@ -53,7 +53,7 @@ pub fn outgoing<P>(
     let operands = call.inner(given.msg_iov).array(if operation.op() == Op::Read { 0 } else { given.iov_count })?;
     let len = bytes(if operands.is_empty() { result.unwrap_or_default() } else { operands });
     require!(len <= MAX_BYTES, libc::EMSGSIZE, "an atomic operation covers at most {MAX_BYTES} bytes, not {len}");
-    let lists = [Some(operands), compare, result];
+    let lists = [Some(operands).filter(|_| operation.op() != Op::Read), compare, result];
     require!(
         lists.iter().flatten().all(|list| list.len() <= IOV_LIMIT),
         libc::EINVAL,

@@ -38,7 +38,9 @@ impl<L: Links> Engine<L> {
     /// Queues a dial, unless the peer has a connection or one is on its way.
     pub(super) fn want(&mut self, id: PeerId, verb: Verb) {
         let peer = self.peer_mut(id);
-        if peer.conn != NO_CONN || peer.dead.is_some() {
+        // One whose only connection broke before it had introduced itself cannot be dialled. It will call again.
+        let nameless = !peer.name.is_bare() && peer.name.port == 0;
+        if peer.conn != NO_CONN || peer.dead.is_some() || nameless {
             return;
         }
         let now = self.links.now();

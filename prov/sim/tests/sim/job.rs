@@ -194,9 +194,12 @@ impl Job {
         let Record { pair, style: Style { level, inject, more, fence, data, .. }, .. } = self.records[id];
         let (peer, token) = (self.peer(pair), Token { context: id as u64, label: 0 });
         let common = Common { token, level, queue: QUEUE, data: data.then_some(id as u64), inject, more, fence };
+        let whole = span(&self.records[id].block);
         let posted = self.world.call(pair.0, |engine| match action {
-            // `send` would refuse a long one while the ring is full, and the model does not retry.
-            Action::Send { tag } if !inject || buffers.len() <= 1024 => engine.send(peer, common, tag, buffers),
+            // A long inject is refused while the ring is full. In two parts it is queued.
+            Action::Send { tag } => engine
+                .send(peer, common, tag, buffers)
+                .or_else(|_| engine.send(peer, common, tag, [whole.slice(0, 1), whole.skip(1)].into_iter().collect())),
             action => engine.submit(peer, common, action, buffers),
         });
         assert_eq!(posted, Ok(()));

@@ -117,26 +117,30 @@ fn random_operations_and_faults_agree_with_the_model() {
     });
 }
 
+fn kill_one(seed: u64) {
+    let rng = &mut Rng::with_seed(!seed);
+    let (mut job, count) = build(seed, rng);
+    let mut spared = Vec::new();
+    for _ in 0..rng.u32(5..40) {
+        let pair = (rng.usize(..count), rng.usize(..count));
+        if pair.0 == 0 || pair.1 == 0 {
+            operate(&mut job, rng, pair);
+        } else {
+            spared.push(job.message(pair, size(rng, 100_000), DELIVERED));
+        }
+        disturb(&mut job, rng, pair.0);
+    }
+    job.kill(0);
+    (0..count).for_each(|node| heal(&mut job, node));
+    job.finish();
+    assert!(spared.iter().all(|id| job.outcome(*id) == Some(None)));
+}
+
 #[test]
 fn a_death_at_a_random_time_ends_each_operation_once_and_spares_the_others() {
-    each_seed(runs().div_ceil(4), |seed| {
-        let rng = &mut Rng::with_seed(!seed);
-        let (mut job, count) = build(seed, rng);
-        let mut spared = Vec::new();
-        for _ in 0..rng.u32(5..40) {
-            let pair = (rng.usize(..count), rng.usize(..count));
-            if pair.0 == 0 || pair.1 == 0 {
-                operate(&mut job, rng, pair);
-            } else {
-                spared.push(job.message(pair, size(rng, 100_000), DELIVERED));
-            }
-            disturb(&mut job, rng, pair.0);
-        }
-        job.kill(0);
-        (0..count).for_each(|node| heal(&mut job, node));
-        job.finish();
-        assert!(spared.iter().all(|id| job.outcome(*id) == Some(None)));
-    });
+    // With this seed, a sweep asks after a peer whose name has not arrived.
+    kill_one(20063);
+    each_seed(runs().div_ceil(4), kill_one);
 }
 
 #[test]
