@@ -1,4 +1,4 @@
-//! How an endpoint learns of a peer's note. `tests/loom.rs` checks this file under every interleaving.
+//! How an endpoint learns of a peer's note. `tests/loom.rs` checks this file.
 //!
 //! A poll looks at a few *watched* connections and one doorbell word, however many peers there are. A sender
 //! publishes its note and then checks whether it is watched; a receiver stops watching and then checks the

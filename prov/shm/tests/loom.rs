@@ -1,5 +1,5 @@
-//! Runs the link's `signal` module and the engine's ring accounts under loom, which tries every interleaving and
-//! every value that a weak memory may return. loom has no `membarrier`, so both sides use fences.
+//! Runs the link's `signal` module and the engine's ring accounts under loom, which tries the interleavings of up
+//! to three preemptions, with weak memory. loom has no `membarrier`, so both sides use fences.
 
 #[allow(dead_code)]
 #[path = "../src/signal.rs"]
