@@ -22,13 +22,12 @@ type Offers = HashMap<u64, Weak<Span<'static>>>;
 /// Marks a window as ours.
 const WINDOW_TAG: u64 = (b't' as u64) << 56;
 const CHUNK: usize = 16 << 20;
-/// With at most this many sockets, reading them is quicker than asking which can be read.
-const FEW: usize = 1;
 
 /// One endpoint's tcp link.
 pub struct Tcp {
     streams: Vec<Option<Stream>>,
-    open: Vec<ConnId>,
+    /// How many of `streams` are there.
+    open: usize,
     /// Has the established sockets.
     data: Poller,
     broken: Vec<ConnId>,
@@ -73,20 +72,16 @@ impl Tcp {
 
     #[inline]
     pub fn poll(&mut self, events: &mut Vec<Event>) {
-        if !self.open.is_empty() {
+        if self.is_in_use() {
             self.poll_sockets(events);
         }
     }
 
+    /// Even one socket is read only when it is ready: a read that finds nothing still takes the socket's lock.
     #[inline(never)]
     fn poll_sockets(&mut self, events: &mut Vec<Event>) {
-        if self.open.len() <= FEW {
-            let id = self.open[0];
+        for id in self.data.ready::<32>(0).map(|key| key as ConnId) {
             self.with_stream(id, |stream, offers| stream.receive(id, offers, events));
-        } else {
-            for id in self.data.ready::<32>(0).map(|key| key as ConnId) {
-                self.with_stream(id, |stream, offers| stream.receive(id, offers, events));
-            }
         }
         events.extend(self.broken.drain(..).map(Event::Broken));
     }

@@ -83,7 +83,7 @@ impl Tcp {
         name.add_link(Kind::Tcp);
         Ok(Tcp {
             streams: Vec::new(),
-            open: Vec::new(),
+            open: 0,
             data: Poller::new()?,
             broken: Vec::new(),
             offers: Default::default(),
@@ -101,8 +101,9 @@ impl Tcp {
         [self.control.as_fd(), self.data.as_fd()]
     }
 
+    #[inline]
     pub fn is_in_use(&self) -> bool {
-        !self.open.is_empty()
+        self.open > 0
     }
 
     pub fn route(&self, to: &Name) -> Option<Route> {
@@ -130,7 +131,7 @@ impl Tcp {
         let (stream, rings) = Stream::new(socket)?;
         self.streams.resize_with(self.streams.len().max(id as usize + 1), || None);
         self.streams[id as usize] = Some(stream);
-        self.open.push(id);
+        self.open += 1;
         Ok(rings)
     }
 
@@ -153,7 +154,7 @@ impl Tcp {
         self.handshakes.retain(|_, handshake| handshake.conn != Some(id));
         if let Some(stream) = self.streams.get_mut(id as usize).and_then(Option::take) {
             self.data.remove(&stream.socket);
-            self.open.retain(|other| *other != id);
+            self.open -= 1;
             self.broken.retain(|other| *other != id);
         }
     }

@@ -17,6 +17,8 @@ const RING: usize = 256 << 10;
 const RING_LEN: usize = RING + RING_SLACK;
 /// Small records are read many at a time into this much, and then copied.
 const STAGE: usize = 8 << 10;
+/// Up to this length, joining a header and its body costs less than having the kernel gather them.
+const JOINED: usize = 256;
 /// A small window makes a burst of messages leave in few system calls.
 const WINDOW: u8 = 4;
 const EAGER: u32 = 64 << 10;
@@ -120,10 +122,19 @@ impl Stream {
                 return Err(damaged());
             }
             let header = View::from(&first.header.as_bytes()[first.sent.min(HEADER)..]);
-            let mut parts = [iovec(header), iovec(first.body.view().skip(first.sent.saturating_sub(HEADER)))];
+            let (body, socket) =
+                (first.body.view().skip(first.sent.saturating_sub(HEADER)), self.socket.as_fd().as_raw_fd());
             // SAFETY: the header is ours, and the body is in our ring or in an offer that still stands.
-            let count =
-                unsafe { libc::sendmsg(self.socket.as_fd().as_raw_fd(), &message(&mut parts), libc::MSG_NOSIGNAL) };
+            let count = unsafe {
+                if header.len() + body.len() <= JOINED {
+                    let mut record = [0; JOINED];
+                    let to = Span::from(&mut record[..]);
+                    let len = to.fill(header) + to.skip(header.len()).fill(body);
+                    libc::send(socket, to.ptr().cast(), len, libc::MSG_NOSIGNAL)
+                } else {
+                    libc::sendmsg(socket, &message(&mut [iovec(header), iovec(body)]), libc::MSG_NOSIGNAL)
+                }
+            };
             first.sent += outcome(count)?.unwrap_or(0);
             if first.sent < HEADER + first.body.len() {
                 return Ok(false);
