@@ -24,7 +24,7 @@ pub fn add<P>(this: Arg<P>, insert: impl FnOnce(&mut crate::core::State) -> Resu
     Ok(Handle { index: domain.with(insert)?, domain })
 }
 
-static FID_OPS: fi_ops = fi_ops { bind: Some(bind), control: Some(trigger::control), ..fid_ops(close) };
+static FID_OPS: fi_ops = fi_ops { bind: Some(bind), control: Some(control), ..fid_ops(close) };
 static OPS: fi_ops_domain = fi_ops_domain {
     size: size_of::<fi_ops_domain>(),
     av_open: Some(av::open),
@@ -80,6 +80,15 @@ entry! {
         allow_flags(flags, 0, "fi_domain_bind")?;
         let queue = eq::of(other).ok_or_else(|| fault!(libc::EINVAL, "only an event queue can be bound to a domain"))?;
         of(this).with(|state, _| Ok(state.eq = Some(queue))).map(|()| 0)
+    }
+
+    fn control(this: *mut fid, command: c_int, argument: *mut c_void) -> c_int {
+        match command as u32 {
+            FI_MAP_RAW_MR => mr::map_raw(argument.cast()),
+            // A mapped key holds nothing.
+            FI_UNMAP_KEY => Ok(0),
+            command => trigger::control(of(this), command, argument).map(|()| 0),
+        }
     }
 
     fn close(this: *mut fid) -> c_int {

@@ -57,6 +57,30 @@ fn create(domain: Arg<fid>, attr: fi_mr_attr, parts: &[iovec], flags: u64, out: 
     This::publish(out, fid, handle)
 }
 
+/// A raw key is the key's eight bytes, least significant first.
+fn describe_raw(region: &Handle, arg: Arg<fi_mr_raw_attr>) -> Result<c_int> {
+    let (attr, key) = (arg.need()?, region.index as u64);
+    allow_flags(attr.flags, 0, "fi_mr_raw_attr")?;
+    let room = *arg.inner(attr.key_size).need()?;
+    arg.inner(attr.key_size).put(0, size_of_val(&key));
+    if room < size_of_val(&key) {
+        return Err(Errno(FI_ETOOSMALL));
+    }
+    let base = region.with(|state, _| Ok(state.regions.get(key).map_or(0, |region| region.base)))?;
+    arg.inner(attr.base_addr).put(0, base);
+    arg.inner(attr.raw_key).cast().put(0, key.to_le_bytes());
+    Ok(0)
+}
+
+pub fn map_raw(arg: Arg<fi_mr_map_raw>) -> Result<c_int> {
+    let map = arg.need()?;
+    allow_flags(map.flags, 0, "fi_mr_map_raw")?;
+    let bytes = arg.inner(map.raw_key).array(map.key_size)?.try_into();
+    let bytes = bytes.map_err(|_| fault!(libc::EINVAL, "a raw key has 8 bytes, not {}", map.key_size))?;
+    arg.inner(map.key).put(0, u64::from_le_bytes(bytes));
+    Ok(0)
+}
+
 entry! {
     fn register(
         domain: *mut fid, buffer: *const c_void, len: usize, access: u64, offset: u64, requested_key: u64, flags: u64,
@@ -111,9 +135,10 @@ entry! {
         })
     }
 
-    fn control(this: *mut fid, command: c_int, _argument: *mut c_void) -> c_int {
+    fn control(this: *mut fid, command: c_int, argument: *mut c_void) -> c_int {
         match command as u32 {
             FI_ENABLE => Ok(0),
+            FI_GET_RAW_MR => describe_raw(This::of(this), argument.cast()),
             // The next peer that asks pins the pages that are there now.
             FI_REFRESH => This::of(this).with(|state, key| Ok(state.revoke(key as u64))).map(|()| 0),
             _ => Err(Errno(libc::ENOSYS)),

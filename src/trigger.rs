@@ -1,13 +1,13 @@
 //! Operations that wait for a counter, as fi_trigger(3) describes.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::c_void;
 
 use libfabric_sys::*;
 
 use crate::core::{Outgoing, Trigger, Triggered};
 use crate::error::{Errno, Result};
-use crate::ffi::{Arg, Handle, entry};
-use crate::{cntr, domain, ep};
+use crate::ffi::{Arg, Handle};
+use crate::{cntr, ep};
 
 fn counter(sibling: &Handle, cntr: Arg<fid_cntr>) -> Result<usize> {
     sibling.sibling(
@@ -125,25 +125,22 @@ fn queue_work(domain: &Handle, arg: Arg<fi_deferred_work>) -> Result {
     )
 }
 
-entry! {
-    /// The domain's commands.
-    pub fn control(this: *mut fid, command: c_int, argument: *mut c_void) -> c_int {
-        let domain = domain::of(this);
-        match command as u32 {
-            FI_QUEUE_WORK => queue_work(domain, argument.cast())?,
-            FI_CANCEL_WORK => {
-                let taken = domain.with(|state, _| Ok(state.take_triggers(|trigger| trigger.id == argument.raw() as u64)))?;
-                taken.first().ok_or(Errno(libc::ENOENT))?;
-            }
-            FI_FLUSH_WORK => {
-                let only = argument.get().map(|_| counter(domain, argument.cast())).transpose()?;
-                domain.with(|state, _| {
-                    state.cntrs.iter_mut().filter(|(index, _)| only.is_none_or(|only| only == *index)).for_each(|(_, cntr)| cntr.triggers.clear());
-                    Ok(())
-                })?;
-            }
-            _ => return Err(Errno(libc::ENOSYS)),
+/// The domain's commands for deferred work.
+pub fn control(domain: &Handle, command: u32, argument: Arg<c_void>) -> Result {
+    match command {
+        FI_QUEUE_WORK => queue_work(domain, argument.cast()),
+        FI_CANCEL_WORK => domain.with(|state, _| {
+            let taken = state.take_triggers(|trigger| trigger.id == argument.raw() as u64);
+            if taken.is_empty() { Err(Errno(libc::ENOENT)) } else { Ok(()) }
+        }),
+        FI_FLUSH_WORK => {
+            let only = argument.get().map(|_| counter(domain, argument.cast())).transpose()?;
+            domain.with(|state, _| {
+                let picked = state.cntrs.iter_mut().filter(|(index, _)| only.is_none_or(|only| only == *index));
+                picked.for_each(|(_, cntr)| cntr.triggers.clear());
+                Ok(())
+            })
         }
-        Ok(0)
+        _ => Err(Errno(libc::ENOSYS)),
     }
 }
