@@ -13,7 +13,7 @@ use crate::error::{Result, unusable};
 const NEWEST_TESTED: u32 = version(2, 6);
 
 struct Provider {
-    library: Library,
+    libfabric: Library,
     /// libfabric writes into it.
     raw: *mut fi_provider,
 }
@@ -26,17 +26,17 @@ unsafe impl Sync for Provider {}
 static PROVIDER: OnceLock<Provider> = OnceLock::new();
 
 pub fn library() -> &'static Library {
-    &PROVIDER.get().expect("libfabric calls fi_prov_ini first").library
+    &PROVIDER.get().expect("libfabric calls fi_prov_ini first").libfabric
 }
 
 pub fn describe() -> *mut fi_provider {
-    let Some(library) = Library::find() else { return std::ptr::null_mut() };
+    let Some(libfabric) = Library::find() else { return std::ptr::null_mut() };
     let number = |text: &str| text.parse().unwrap_or(0);
     let provider = PROVIDER.get_or_init(|| {
         let raw = Box::into_raw(Box::new(fi_provider {
             version: version(number(env!("CARGO_PKG_VERSION_MAJOR")), number(env!("CARGO_PKG_VERSION_MINOR"))),
             // libfabric hides a provider from applications that ask for a newer version than it declares.
-            fi_version: library.version.min(version(2, 0xffff)),
+            fi_version: libfabric.version.min(version(2, 0xffff)),
             context: Default::default(),
             name: c"weft".as_ptr(),
             getinfo: Some(crate::info::getinfo),
@@ -46,13 +46,13 @@ pub fn describe() -> *mut fi_provider {
         for (name, help) in HELP.map(|(name, help)| (c_string(name), c_string(help))) {
             // SAFETY: the format takes one C string, and libfabric copies both. Numbers are declared as
             // strings, because libfabric would read nonsense as 0.
-            unsafe { (library.param_define)(raw, name.as_ptr(), FI_PARAM_STRING, c"%s".as_ptr(), help.as_ptr()) };
+            unsafe { (libfabric.param_define)(raw, name.as_ptr(), FI_PARAM_STRING, c"%s".as_ptr(), help.as_ptr()) };
         }
-        Provider { library, raw }
+        Provider { libfabric, raw }
     });
     if log::set_logger(provider).is_ok() {
         log::set_max_level(log::LevelFilter::Debug);
-        if provider.library.version > NEWEST_TESTED {
+        if provider.libfabric.version > NEWEST_TESTED {
             log::info!("this libfabric is newer than 2.6, the latest that weft was tested with");
         }
     }
@@ -75,7 +75,7 @@ pub fn settings() -> Result<Settings> {
         // SAFETY: a string parameter is returned as a borrowed C string.
         unsafe {
             let found =
-                (provider.library.param_get)(provider.raw, c_string(name).as_ptr(), (&raw mut value).cast()) == 0;
+                (provider.libfabric.param_get)(provider.raw, c_string(name).as_ptr(), (&raw mut value).cast()) == 0;
             (found && !value.is_null()).then(|| CStr::from_ptr(value).to_string_lossy().into_owned())
         }
     };
@@ -102,7 +102,7 @@ fn level_of(level: log::Level) -> u32 {
 impl log::Log for Provider {
     fn enabled(&self, metadata: &log::Metadata) -> bool {
         // SAFETY: the description is valid for ever.
-        unsafe { (self.library.log_enabled)(self.raw, level_of(metadata.level()), FI_LOG_CORE) != 0 }
+        unsafe { (self.libfabric.log_enabled)(self.raw, level_of(metadata.level()), FI_LOG_CORE) != 0 }
     }
 
     fn log(&self, record: &log::Record) {
@@ -112,7 +112,15 @@ impl log::Log for Provider {
             let (level, line) = (level_of(record.level()), record.line().unwrap_or(0) as _);
             // SAFETY: the format takes one C string.
             unsafe {
-                (self.library.log)(self.raw, level, FI_LOG_CORE, place.as_ptr(), line, c"%s\n".as_ptr(), text.as_ptr())
+                (self.libfabric.log)(
+                    self.raw,
+                    level,
+                    FI_LOG_CORE,
+                    place.as_ptr(),
+                    line,
+                    c"%s\n".as_ptr(),
+                    text.as_ptr(),
+                )
             };
         } else if record.level() == log::Level::Error {
             let (text, mut shown) = (format!("weft: {}\n", record.args()), SHOWN.get(Mutex::default).lock());

@@ -40,7 +40,7 @@ pub fn survive(datagrams: impl IntoIterator<Item = Vec<u8>>) {
         let peer = engine.hold(&names[1], 1);
         let targets = Targets::one(Target { addr: 0, len: ROOM as u64, key: 0 });
         engine.receive(QUEUE, Filter { source: peer, ..Filter::ALL }, Buffers::One(inbox), Token::default());
-        engine.submit(peer, common(Level::Sent), Action::Read { targets }, Buffers::One(sink)).unwrap();
+        engine.access(peer, common(Level::Sent), Action::Read { targets }, Buffers::One(sink)).unwrap();
         engine.send(peer, common(Level::Matched), 0, Buffers::One(region)).unwrap();
     });
     for mut datagram in datagrams {

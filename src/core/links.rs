@@ -227,10 +227,12 @@ impl Links for AllLinks {
         }
     }
 
+    #[inline(always)]
     fn reach(&self, conn: ConnId, kind: Kind, window: &Window) -> Option<Reach> {
         on!(self, kind, link => link.reach(conn, window), else None)
     }
 
+    #[inline(always)]
     fn transfer(&mut self, conn: ConnId, kind: Kind, transfer: Transfer<Pin>) -> bool {
         let Transfer { peer, local, remaining, pin, remote, write, visible } = transfer;
         let pin = if let Some(Pin::Verbs(pin)) = pin { Some(pin) } else { None };

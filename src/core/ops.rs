@@ -179,6 +179,7 @@ pub(super) fn level(class: Class, flags: u64, label: Label) -> Level {
 }
 
 impl State {
+    #[inline(always)]
     pub fn post(&mut self, context: usize, op: Outgoing) -> Result {
         let Outgoing { class, address, action, buffers, data, flags, .. } = op;
         let (index, label) = self.contexts[context].admit(class, flags)?;
@@ -203,7 +204,7 @@ impl State {
         };
         let outcome = match action {
             Action::Send { tag } => node.engine.send(peer, common, tag, buffers),
-            action => node.engine.submit(peer, common, action, buffers),
+            action => node.engine.access(peer, common, action, buffers),
         };
         if outcome.is_err() || node.trace.is_some() {
             return self.finish_post(index, peer, len, outcome);

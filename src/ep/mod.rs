@@ -64,6 +64,12 @@ fn gather<P>(call: Arg<P>, parts: *const iovec, count: usize) -> Result<Buffers>
 
 #[inline(never)]
 fn post(this: Arg<fid_ep>, op: Outgoing) -> Result<isize> {
+    post_inline(this, op)
+}
+
+/// For callers that know the operation's shape, so that the compiler drops what does not apply.
+#[inline(always)]
+fn post_inline(this: Arg<fid_ep>, op: Outgoing) -> Result<isize> {
     let handle = &This::of(this).handle;
     if op.flags & FI_TRIGGER != 0 {
         return trigger::defer(handle, this.inner(op.context as _), Triggered::Outgoing(handle.index, op)).map(|()| 0);

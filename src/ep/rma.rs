@@ -4,9 +4,9 @@ use std::ffi::c_void;
 
 use libfabric_sys::*;
 use weft_rdm::wire::{MAX_TARGETS, Target, Targets};
-use weft_rdm::{Action, Buffers};
+use weft_rdm::{Action, Buffers, Span};
 
-use super::{TX_FLAGS, gather, inject_flags, post, tx_defaults};
+use super::{TX_FLAGS, gather, inject_flags, post, post_inline, tx_defaults};
 use crate::core::{Class, Outgoing};
 use crate::error::Result;
 use crate::ffi::{Arg, allow_flags, entry};
@@ -38,6 +38,7 @@ pub fn targets(ranges: impl Iterator<Item = Target>, len: usize) -> Result<Targe
     Ok(targets)
 }
 
+#[inline(always)]
 fn operation(
     buffers: Buffers,
     address: fi_addr_t,
@@ -52,6 +53,7 @@ fn operation(
 }
 
 /// An operation on one remote range, given as an address and a key.
+#[inline(always)]
 fn simple(
     buffers: Buffers,
     peer: fi_addr_t,
@@ -62,6 +64,18 @@ fn simple(
 ) -> Outgoing {
     let targets = Targets::one(Target { addr, len: buffers.len() as u64, key });
     operation(buffers, peer, targets, write, context, flags)
+}
+
+#[inline(never)]
+fn write_one(
+    this: Arg<fid_ep>,
+    buffer: Span<'static>,
+    (peer, addr, key): (fi_addr_t, u64, u64),
+    data: u64,
+    context: u64,
+    flags: u64,
+) -> Result<isize> {
+    post_inline(this, Outgoing { data, ..simple(Buffers::One(buffer), peer, (addr, key), true, context, flags) })
 }
 
 pub fn outgoing<P>(call: Arg<P>, given: &fi_msg_rma, write: bool, flags: u64) -> Result<Outgoing> {
@@ -76,7 +90,7 @@ pub fn outgoing<P>(call: Arg<P>, given: &fi_msg_rma, write: bool, flags: u64) ->
 
 entry! {
     fn read(this: *mut fid_ep, buffer: *mut c_void, len: usize, _desc: *mut c_void, peer: fi_addr_t, addr: u64, key: u64, context: *mut c_void) -> isize {
-        post(this, simple(Buffers::One(buffer.buffer(len)?), peer, (addr, key), false, context.raw() as u64, tx_defaults(this)))
+        post_inline(this, simple(Buffers::One(buffer.buffer(len)?), peer, (addr, key), false, context.raw() as u64, tx_defaults(this)))
     }
 
     fn readv(this: *mut fid_ep, parts: *const iovec, _desc: *mut *mut c_void, count: usize, peer: fi_addr_t, addr: u64, key: u64, context: *mut c_void) -> isize {
@@ -88,7 +102,7 @@ entry! {
     }
 
     fn write(this: *mut fid_ep, buffer: *const c_void, len: usize, _desc: *mut c_void, peer: fi_addr_t, addr: u64, key: u64, context: *mut c_void) -> isize {
-        post(this, simple(Buffers::One(buffer.buffer(len)?), peer, (addr, key), true, context.raw() as u64, tx_defaults(this)))
+        write_one(this, buffer.buffer(len)?, (peer, addr, key), 0, context.raw() as u64, tx_defaults(this))
     }
 
     fn writev(this: *mut fid_ep, parts: *const iovec, _desc: *mut *mut c_void, count: usize, peer: fi_addr_t, addr: u64, key: u64, context: *mut c_void) -> isize {
@@ -100,16 +114,16 @@ entry! {
     }
 
     fn inject(this: *mut fid_ep, buffer: *const c_void, len: usize, peer: fi_addr_t, addr: u64, key: u64) -> isize {
-        post(this, simple(Buffers::One(buffer.buffer(len)?), peer, (addr, key), true, 0, inject_flags(this)))
+        write_one(this, buffer.buffer(len)?, (peer, addr, key), 0, 0, inject_flags(this))
     }
 
     fn writedata(this: *mut fid_ep, buffer: *const c_void, len: usize, _desc: *mut c_void, data: u64, peer: fi_addr_t, addr: u64, key: u64, context: *mut c_void) -> isize {
         let flags = tx_defaults(this) | FI_REMOTE_CQ_DATA;
-        post(this, Outgoing { data, ..simple(Buffers::One(buffer.buffer(len)?), peer, (addr, key), true, context.raw() as u64, flags) })
+        write_one(this, buffer.buffer(len)?, (peer, addr, key), data, context.raw() as u64, flags)
     }
 
     fn injectdata(this: *mut fid_ep, buffer: *const c_void, len: usize, data: u64, peer: fi_addr_t, addr: u64, key: u64) -> isize {
         let flags = inject_flags(this) | FI_REMOTE_CQ_DATA;
-        post(this, Outgoing { data, ..simple(Buffers::One(buffer.buffer(len)?), peer, (addr, key), true, 0, flags) })
+        write_one(this, buffer.buffer(len)?, (peer, addr, key), data, 0, flags)
     }
 }

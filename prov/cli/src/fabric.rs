@@ -19,7 +19,7 @@ type OpenFabric = unsafe extern "C" fn(*mut fi_fabric_attr, *mut *mut fid_fabric
 
 pub struct Libfabric {
     pub path: PathBuf,
-    library: Library,
+    core: Library,
     getinfo: GetInfo,
     fabric: OpenFabric,
 }
@@ -38,7 +38,7 @@ impl Libfabric {
             let mut found: libc::Dl_info = std::mem::zeroed();
             let complete = !getinfo.is_null() && !fabric.is_null() && libc::dladdr(getinfo, &mut found) != 0;
             Ok(Libfabric {
-                library: Library::find().filter(|_| complete).context("libfabric is too old")?,
+                core: Library::find().filter(|_| complete).context("libfabric is too old")?,
                 path: Path::new(OsStr::from_bytes(CStr::from_ptr(found.dli_fname).to_bytes())).canonicalize()?,
                 getinfo: std::mem::transmute::<*mut c_void, GetInfo>(getinfo),
                 fabric: std::mem::transmute::<*mut c_void, OpenFabric>(fabric),
@@ -47,7 +47,7 @@ impl Libfabric {
     }
 
     pub fn version(&self) -> (u32, u32) {
-        (self.library.version >> 16, self.library.version & 0xffff)
+        (self.core.version >> 16, self.core.version & 0xffff)
     }
 
     /// Where this library looks when `FI_PROVIDER_PATH` is unset.
@@ -110,15 +110,15 @@ impl Endpoint {
         // SAFETY: libfabric allocates the hints with all their attributes and frees the name with them. A list
         // that fi_getinfo has returned is valid until it is freed here.
         unsafe {
-            let hints = (libfabric.library.dupinfo)(null()).as_mut().context("out of memory")?;
+            let hints = (libfabric.core.dupinfo)(null()).as_mut().context("out of memory")?;
             (hints.caps, (*hints.ep_attr).type_) = (FI_MSG, FI_EP_RDM);
             (*hints.fabric_attr).prov_name = libc::strdup(c"weft".as_ptr());
             let mut info = null_mut();
             let code = (libfabric.getinfo)(version(1, 9), null(), null(), 0, hints, &mut info);
-            (libfabric.library.freeinfo)(hints);
+            (libfabric.core.freeinfo)(hints);
             check("fi_getinfo", code as isize).context("libfabric does not offer weft")?;
             let opened = this.open_objects(libfabric, info);
-            (libfabric.library.freeinfo)(info);
+            (libfabric.core.freeinfo)(info);
             opened?;
         }
         (1..=WINDOW).try_for_each(|slot| this.post(slot))?;

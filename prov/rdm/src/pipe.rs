@@ -63,11 +63,16 @@ impl Pipe {
         (position & self.size.wrapping_sub(1)) as usize
     }
 
+    #[inline(always)]
+    pub fn has_room(&self, len: usize) -> bool {
+        self.written + len as u64 - self.acked <= self.size
+    }
+
     /// Room for one frame, if the peer has consumed enough.
     #[inline(always)]
     pub fn reserve(&mut self, len: usize) -> Option<Span<'static>> {
         let (at, end) = (self.offset(self.written), self.written + len as u64);
-        if end - self.acked > self.size {
+        if !self.has_room(len) {
             return None;
         }
         if (at + len) as u64 >= self.size {
@@ -89,7 +94,7 @@ impl Pipe {
     }
 
     /// Whether so much is unacknowledged that a live peer would say so.
-    pub fn is_crowded(&self) -> bool {
+    pub fn is_half_full(&self) -> bool {
         self.written - self.acked > self.size / 2
     }
 

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 
 use crate::mem::{Buffers, Span};
 use crate::op::Error;
-use crate::wire::{MAX_TARGETS, Targets};
+use crate::wire::{Target, Targets};
 
 /// What peers may do with a region.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -71,36 +71,40 @@ impl Regions {
         }
     }
 
-    /// Checks all of a peer's targets before any is touched.
-    pub(crate) fn grant(&self, targets: &Targets, access: Access) -> Result<Grant, Error> {
-        let table = self.0.lock();
-        let (mut regions, mut spans) = ([const { None }; MAX_TARGETS], [Span::EMPTY; MAX_TARGETS]);
-        for (index, target) in targets.list().iter().enumerate() {
+    /// Checks all of a peer's targets before any is touched. Only a `lasting` grant may outlive the engine's call.
+    #[inline(always)]
+    pub(crate) fn grant(&self, targets: &Targets, access: Access, lasting: bool) -> Result<Grant, Error> {
+        let (table, mut regions, mut counted) = (self.0.lock(), Vec::new(), false);
+        let mut span = |target: &Target| {
             let region = table.get(&target.key).ok_or(Error::BadKey)?;
             if !region.access.allows(access) {
                 return Err(Error::Forbidden);
             }
             let at = offset_in(region.base, region.memory.len() as u64, target.addr, target.len)?;
-            spans[index] = region.memory.slice(at as usize, target.len as usize);
-            regions[index] = Some(region.clone());
-        }
-        Ok(Grant { buffers: spans.into_iter().collect(), regions })
+            counted |= region.is_counted();
+            regions.extend(lasting.then(|| region.clone()));
+            Ok(region.memory.slice(at as usize, target.len as usize))
+        };
+        let buffers = match targets.list() {
+            [target] => Buffers::One(span(target)?),
+            list => list.iter().map(span).collect::<Result<_, _>>()?,
+        };
+        Ok(Grant { buffers, counted, regions })
     }
 }
 
 /// Memory that a peer's operation may touch for as long as its regions stay open.
 pub(crate) struct Grant {
     buffers: Buffers,
-    regions: [Option<Arc<Region>>; MAX_TARGETS],
+    /// One of its regions counts every access.
+    pub counted: bool,
+    regions: Vec<Arc<Region>>,
 }
 
 impl Grant {
+    #[inline]
     pub fn buffers(&self) -> Result<&Buffers, Error> {
-        let open = self.regions.iter().flatten().all(|region| region.open.load(Ordering::Relaxed));
+        let open = self.regions.iter().all(|region| region.open.load(Ordering::Relaxed));
         if open { Ok(&self.buffers) } else { Err(Error::BadKey) }
-    }
-
-    pub fn is_counted(&self) -> bool {
-        self.regions.iter().flatten().any(|region| region.is_counted())
     }
 }

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use crate::link::Kind;
+use crate::wire::Frame;
 
 /// The format of [`Report`]. Fields may be added without changing it.
 pub const FORMAT: u32 = 1;
@@ -53,6 +54,20 @@ counters! {
         direct_bytes,
         /// Peers' one-sided operations that this end's CPU carried out.
         served,
+    }
+}
+
+impl Traffic {
+    #[inline(always)]
+    pub(crate) fn count_sent(&mut self, frame: &Frame, payload: usize) {
+        self.bytes_sent += payload as u64;
+        match frame {
+            Frame::Message { .. } | Frame::Begin { .. } | Frame::Announce { .. } => self.messages_sent += 1,
+            Frame::Write { .. } => self.writes += 1,
+            Frame::Read { .. } => self.reads += 1,
+            Frame::Atomic { .. } => self.atomics += 1,
+            _ => {}
+        }
     }
 }
 

@@ -42,6 +42,7 @@ pub struct Targets {
 
 impl Targets {
     /// `None` if there are too many.
+    #[inline(always)]
     pub fn new(targets: impl IntoIterator<Item = Target>) -> Option<Targets> {
         let mut all = Targets::default();
         for target in targets {
@@ -51,14 +52,17 @@ impl Targets {
         Some(all)
     }
 
+    #[inline]
     pub fn one(target: Target) -> Targets {
         Targets { count: 1, list: [target; MAX_TARGETS] }
     }
 
+    #[inline]
     pub fn list(&self) -> &[Target] {
         &self.list[..self.count.into()]
     }
 
+    #[inline]
     pub fn total(&self) -> u64 {
         self.list().iter().fold(0, |sum, target| sum.saturating_add(target.len))
     }
@@ -171,10 +175,14 @@ impl Field for Window {
 
 /// Takes all the remaining words, so it comes last.
 impl Field for Targets {
+    #[inline(always)]
     fn put(&self, out: &mut impl FnMut(u64)) {
-        self.list().iter().flat_map(|target| [target.addr, target.len, target.key]).for_each(out);
+        for target in self.list() {
+            [target.addr, target.len, target.key].into_iter().for_each(&mut *out);
+        }
     }
 
+    #[inline(always)]
     fn take(words: &mut impl Iterator<Item = u64>) -> Option<Self> {
         Targets::new(std::iter::from_fn(|| {
             Some(Target { addr: words.next()?, len: words.next()?, key: words.next()? })
@@ -205,6 +213,7 @@ macro_rules! frames {
             }
 
             /// Copies the fields out of `bytes`, which starts with `header` and holds the whole frame.
+            #[inline(always)]
             pub fn read(header: Header, bytes: View) -> Result<Frame, Malformed> {
                 let words = &mut (1..=usize::from(header.fields)).map(|index| bytes.word(index));
                 let short = Malformed("a frame has the wrong number of fields");

@@ -235,6 +235,7 @@ impl Conn {
         })
     }
 
+    #[inline(always)]
     pub fn transfer(&mut self, transfer: &Transfer<Pin>) -> bool {
         let (memory, len) = (transfer.local, transfer.local.len());
         let Some(lane) = self.lanes.choose(transfer) else { return false };

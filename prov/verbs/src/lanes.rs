@@ -74,16 +74,20 @@ impl Lanes {
     }
 
     /// The queue pair that would finish the transfer first, or `None` if that one has enough to do.
-    #[inline]
+    #[inline(always)]
     pub fn choose(&mut self, transfer: &Transfer<Pin>) -> Option<u8> {
         // Only a read on the connection's own queue pair can show that a write is visible.
         if self.lanes.is_empty() || transfer.pin.is_none() || transfer.visible || transfer.local.len() < STRIPE {
             return Some(Ticket::SEND);
         }
+        self.choose_for_stripe(transfer.remaining)
+    }
+
+    fn choose_for_stripe(&self, remaining: usize) -> Option<u8> {
         let usable = (0..MAX_RAILS as u8).filter(|lane| self.rails(*lane).is_some()).chain([Ticket::SEND]);
         let meters = usable.map(|lane| (lane, self.meters[usize::from(lane).min(MAX_RAILS)]));
         // A slow rail must not get a stripe that it would still be carrying when a fast one has done all the rest.
-        let alone = |meter: &Meter| meter.time_for(meter.queued + STRIPE + transfer.remaining);
+        let alone = |meter: &Meter| meter.time_for(meter.queued + STRIPE + remaining);
         let limit = meters.clone().filter(|(_, meter)| meter.cost > 0).map(|(_, meter)| alone(&meter)).min();
         let open = meters.filter(|(_, meter)| {
             let hungry = meter.queued < 2 * STRIPE || meter.cost > 0 && meter.time_for(meter.queued) < LOOKAHEAD;

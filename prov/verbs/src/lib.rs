@@ -217,6 +217,7 @@ impl Verbs {
         Some((pin, window))
     }
 
+    #[inline]
     pub fn reach(&self, id: ConnId, window: &Window) -> Option<Reach> {
         let conn = self.slots.get(id as usize)?.as_ref()?.conn.as_ref()?;
         let chunk = if self.ports.len() > 1 { lanes::STRIPE } else { CHUNK };
@@ -224,6 +225,7 @@ impl Verbs {
         memory::rkey(window, conn.peer.rail).map(|_| Reach { chunk, unpinned: conn::UNPINNED })
     }
 
+    #[inline(always)]
     pub fn transfer(&mut self, id: ConnId, transfer: Transfer<Pin>) -> bool {
         if transfer.remaining >= lanes::STRIPE && self.ports.len() > 1 {
             self.dial_lanes(id, transfer.peer);

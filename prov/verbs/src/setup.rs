@@ -218,7 +218,7 @@ impl Verbs {
     /// Destroys a queue pair, or only stops it if its port is down. On soft-RoCE, destroying it would wait for
     /// packets that cannot leave, and the disconnect message that cannot be sent would break the port's rdma_cm.
     fn dispose(&mut self, mut id: Id) {
-        if self.host.is_down(&id) && id.move_to(IBV_QPS_ERR) && id.move_to(IBV_QPS_RESET) {
+        if !id.qp().is_null() && self.host.is_down(&id) && id.move_to(IBV_QPS_ERR) && id.move_to(IBV_QPS_RESET) {
             id.label(UNHEARD);
             self.stranded.push(id);
         }

@@ -102,7 +102,7 @@ impl<L: Links> Engine<L> {
                 None
             }
             // A long first write or read asks before this end has seen any of its traffic.
-            None if !self.closing && self.share.free() > self.dials.len() => None,
+            None if !self.closing && self.has_spare_slot() => None,
             None => (hello.is(Verb::Upgrade) && !self.admits(id)).then_some(Verb::Busy),
         }
     }

@@ -35,6 +35,8 @@ impl<L: Links> Engine<L> {
             sent_closing: false,
             heard_closing: false,
             transfers: Default::default(),
+            shorts: Default::default(),
+            shorts_started: 0,
             leases: Default::default(),
             has_lent: false,
         }) as ConnId;
@@ -261,6 +263,6 @@ impl<L: Links> Engine<L> {
         if let Step::Dialling(_) = dial.step {
             dial.step = Step::Idle;
         }
-        self.interrupt_transfers(id, conn.transfers);
+        self.interrupt_transfers(conn);
     }
 }

@@ -104,18 +104,18 @@ impl<L: Links> Engine<L> {
         let (id, state, kind) = (conn.peer, conn.state, conn.route.kind);
         let name = self.peer(id).name;
         let hello = match Hello::open(answer, &self.config.key) {
-            Ok(hello) if hello.is(Verb::Denied) => return self.fail(id, Error::Denied),
+            Ok(hello) if hello.is(Verb::Denied) => return self.on_denied(number),
             Ok(hello) if hello.is(Verb::Gone) || !name.is_bare() && hello.from != name.id() => {
                 return self.on_dial_failed(number, Failure::Refused);
             }
             Ok(hello) => hello,
-            Err(Stranger::Key | Stranger::Version) => return self.fail(id, Error::Denied),
+            Err(Stranger::Key | Stranger::Version) => return self.on_denied(number),
         };
         let now = self.links.now();
         let peer = self.peer_mut(id);
         (peer.route_proven, peer.quiet_sweeps) = (true, 0);
         let dial = &mut peer.work().dial;
-        (dial.silent_since, dial.tried, dial.refused, dial.unanswered) = (None, 0, false, None);
+        (dial.silent_since, dial.tried, dial.refused, dial.denied, dial.unanswered) = (None, 0, false, false, None);
         let waited = now - dial.started;
 
         if let Some(rings) = rings.filter(|_| hello.is(Verb::Accept) && state == State::Dialling) {
@@ -148,6 +148,12 @@ impl<L: Links> Engine<L> {
             peer.number = peer.number.max(hello.number.get());
             self.pause(id, verb);
         }
+    }
+
+    /// Another job may own the address on this route, while the peer is at the end of the next.
+    fn on_denied(&mut self, number: ConnId) {
+        self.work(self.conns[number as usize].peer).dial.denied = true;
+        self.on_dial_failed(number, Failure::Refused);
     }
 
     /// A dial has run past its deadline.
@@ -210,6 +216,7 @@ impl<L: Links> Engine<L> {
         }
         dial.tried = 0;
         let (error, limit) = match (dial.unanswered.take(), std::mem::take(&mut dial.refused)) {
+            _ if dial.denied => (Error::Denied, 0),
             (Some(Error::Exhausted), _) => (Error::Exhausted, EXHAUSTION_TIME.min(self.config.timeout)),
             (Some(error), _) => (error, self.config.timeout),
             // A server may not have started yet.

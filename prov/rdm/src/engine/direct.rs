@@ -2,9 +2,8 @@
 //!
 //! Whatever cannot go that way, or was cut off by a break, goes through the stream instead.
 
-use std::collections::VecDeque;
-
 use super::Engine;
+use super::short::SHORT;
 use super::state::*;
 use super::submit::data_flag;
 use crate::link::{ConnId, Kind, Links, MAX_TRANSFERS, Purpose, Transfer, Window};
@@ -16,7 +15,7 @@ use crate::wire::{Frame, MAX_PAYLOAD, PLACED, Target, Targets};
 /// The most remote regions that one connection remembers.
 const MAX_LEASES: usize = 256;
 /// Copying this little is cheaper than finding a registration.
-const COPY_BELOW: usize = 1024;
+pub(super) const COPY_BELOW: usize = 1024;
 
 /// A transfer this long is worth a connection's set-up even if datagrams could start at once.
 pub(super) const WORTH_CONNECTING: usize = 1 << 20;
@@ -26,6 +25,15 @@ enum Way {
     Go(ConnId, Window),
     Wait,
     Stream,
+}
+
+impl Lease {
+    /// The way to `target`, if the lease covers it.
+    #[inline]
+    pub fn window(&self, target: Target, access: Access) -> Option<Window> {
+        let at = offset_in(self.base, self.len, target.addr, target.len).ok().filter(|_| self.access.allows(access))?;
+        Some(Window { addr: self.window.addr.wrapping_add(at), ..self.window })
+    }
 }
 
 impl<L: Links> Engine<L> {
@@ -83,13 +91,8 @@ impl<L: Links> Engine<L> {
         let hold = if access == Access::READ && self.ops[slot as usize].len <= eager { Way::Stream } else { hold };
         let leases = &mut self.conns[number as usize].leases;
         match leases.get(&target.key) {
-            Some(Some(lease)) => match offset_in(lease.base, lease.len, target.addr, target.len) {
-                Ok(at) if lease.access.allows(access) => {
-                    Way::Go(number, Window { addr: lease.window.addr.wrapping_add(at), ..lease.window })
-                }
-                // The target gives the verdict.
-                _ => Way::Stream,
-            },
+            // Outside the lease, the target gives the verdict.
+            Some(Some(lease)) => lease.window(target, access).map_or(Way::Stream, |window| Way::Go(number, window)),
             Some(None) => hold,
             None => {
                 if leases.len() >= MAX_LEASES {
@@ -179,12 +182,15 @@ impl<L: Links> Engine<L> {
             },
             _ => {}
         }
+        self.start_shorts(number);
         self.mark(id);
     }
 
-    /// A connection has closed with these transfers in flight.
-    pub(super) fn interrupt_transfers(&mut self, id: PeerId, transfers: VecDeque<(u32, usize)>) {
-        for (slot, _) in transfers.into_iter().rev() {
+    /// Takes back the transfers of a connection that has closed.
+    pub(super) fn interrupt_transfers(&mut self, conn: Conn) {
+        let id = conn.peer;
+        self.queue_shorts(id, conn.shorts);
+        for (slot, _) in conn.transfers.into_iter().rev().filter(|transfer| *transfer != SHORT) {
             let op = &mut self.ops[slot as usize];
             if let Stage::Direct(direct) = &mut op.stage {
                 // Only an operation with all its chunks started has left the queue.

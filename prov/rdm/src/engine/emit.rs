@@ -40,9 +40,12 @@ impl<L: Links> Engine<L> {
     pub(super) fn pump(&mut self, id: PeerId) {
         let outlet = self.outlet(id);
         if self.peer(id).busy {
-            self.release_deferred(id);
-            self.start_transfers(id);
-            if let Some(outlet) = outlet {
+            let work = self.work(id);
+            if !work.deferred.is_empty() || !work.direct.is_empty() {
+                self.release_deferred(id);
+                self.start_transfers(id);
+            }
+            if let Some(outlet) = outlet.filter(|_| self.work(id).has_output()) {
                 let queued = self.work(id).queue.len() + self.work(id).bulk.len();
                 self.emit(id, outlet);
                 // The last job before a fence has gone, and nothing else would bring us back here.
@@ -88,8 +91,14 @@ impl<L: Links> Engine<L> {
 
     pub(super) fn reply_with(&mut self, id: PeerId, frame: Frame, flags: u8, payload: &[u8]) {
         let header = frame.header(flags, Queue(0), payload.len());
-        let replies = &mut self.work(id).replies;
-        header.write(&frame, replies.span(replies.len(), header.size())).fill(payload.into());
+        let peer = &mut self.peers[id.0 as usize];
+        let first = peer.work.as_ref().is_none_or(|work| work.replies.is_empty());
+        let conn = self.conns.get_mut(peer.conn as usize).filter(|conn| conn.clear && first);
+        let room = conn.and_then(|conn| conn.pipe.reserve(header.size())).unwrap_or_else(|| {
+            let replies = &mut peer.work().replies;
+            replies.span(replies.len(), header.size())
+        });
+        header.write(&frame, room).fill(payload.into());
         self.mark(id);
     }
 
@@ -156,15 +165,7 @@ impl<L: Links> Engine<L> {
         buffers.gather(job.left.start, header.write(&job.frame, self.room(id, outlet, header.size())?));
         job.left.start += piece;
 
-        let traffic = self.stats.on(outlet.kind());
-        traffic.bytes_sent += piece as u64;
-        match job.frame {
-            Frame::Message { .. } | Frame::Begin { .. } | Frame::Announce { .. } => traffic.messages_sent += 1,
-            Frame::Write { .. } => traffic.writes += 1,
-            Frame::Read { .. } => traffic.reads += 1,
-            Frame::Atomic { .. } => traffic.atomics += 1,
-            _ => {}
-        }
+        self.stats.on(outlet.kind()).count_sent(&job.frame, piece);
         job.frame = match job.frame {
             Frame::Data { id, .. } => Frame::Data { id, at: job.left.start as u64 },
             _ => Frame::More {},

@@ -87,8 +87,9 @@ impl<L: Links> Engine<L> {
             .iter()
             .filter(|(_, peer)| peer.work.as_deref().is_some_and(in_work))
             .map(|(id, _)| PeerId(id as u32));
-        let peers: Vec<_> =
-            busy.chain(self.ops.iter().filter(|(_, op)| wanted(op.report.token)).map(|(_, op)| op.peer)).collect();
+        let ops = self.ops.iter().filter(|(_, op)| wanted(op.report.token)).map(|(_, op)| op.peer);
+        let shorts = self.conns.iter().filter(|(_, conn)| conn.shorts.iter().any(|short| wanted(short.token)));
+        let peers: Vec<_> = busy.chain(ops).chain(shorts.map(|(_, conn)| conn.peer)).collect();
         peers.iter().filter(|_| abort).for_each(|id| self.fail(*id, Error::Reset));
         !peers.is_empty() && !abort
     }

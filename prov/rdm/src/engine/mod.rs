@@ -1,7 +1,7 @@
 //! One endpoint's protocol state.
 //!
-//! A small message on an open connection takes the paths in `quick`. Otherwise,
-//! sending runs `submit` → `emit` → the link, and receiving runs `carrier` → `frames` → `deliver` or `target`.
+//! On an open connection, a small message takes the paths in `quick`, and a small one-sided operation those in `short`.
+//! Otherwise sending runs `submit` → `emit` → the link, and receiving `carrier` → `frames` → `deliver` or `target`.
 //! Frame handlers only queue work; connections open and close between batches of events, in `dial`,
 //! `answer` and `slots`.
 
@@ -16,6 +16,7 @@ mod fail;
 mod frames;
 mod peers;
 mod quick;
+mod short;
 mod slots;
 mod state;
 mod submit;
@@ -222,8 +223,7 @@ impl<L: Links> Engine<L> {
     }
 
     fn poll_links(&mut self) -> bool {
-        self.start_poll();
-        let arrived = !self.events.is_empty();
+        let arrived = self.start_poll() && !self.events.is_empty();
         self.handle_events(|_| false);
         arrived
     }
@@ -233,7 +233,12 @@ impl<L: Links> Engine<L> {
     fn handle_events(&mut self, mut take: impl FnMut(&Completion) -> bool) -> bool {
         let (mut index, mut general) = (0, false);
         while let Some(&event) = self.events.get(index) {
-            if !matches!(event, Event::Note(conn, note) if self.hear_quickly(conn, note, &mut take)) {
+            let handled = match event {
+                Event::Note(conn, note) => self.hear_quickly(conn, note, &mut take),
+                Event::Transferred(conn) => self.land_short(conn, &mut take),
+                _ => false,
+            };
+            if !handled {
                 self.handle_event(index);
                 general = true;
             }

@@ -259,7 +259,10 @@ impl<L: Links> Engine<L> {
             let waiting = [
                 (receives.get(&PeerId(id as u32)).copied().unwrap_or(0), "receives posted"),
                 (count(|work| work.queue.len() + work.deferred.len()), "operations queued"),
-                (count(|work| work.ops), "transfers to be matched or answered"),
+                (
+                    count(|work| work.ops) + conn.map_or(0, |conn| conn.shorts.len()),
+                    "transfers to be matched or answered",
+                ),
                 (count(|work| work.held.len()), "bytes unacknowledged"),
                 (count(|work| usize::from(work.dial.step != Step::Idle)), "dial unanswered"),
             ];

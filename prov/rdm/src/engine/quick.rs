@@ -12,7 +12,7 @@ use crate::wire::{ACK, Frame, Header, MAX_PAYLOAD, MESSAGE};
 /// What became of a message that was offered to [`Engine::send_quickly`].
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Quick {
-    /// Nothing has happened: use [`Engine::submit`].
+    /// Nothing has happened: use [`Engine::send`].
     Declined,
     /// As `Declined`, and only because the ring has no room.
     Full,
@@ -75,7 +75,7 @@ impl<L: Links> Engine<L> {
     }
 
     #[inline(never)]
-    fn finish_send(&mut self, id: PeerId, more: bool) {
+    pub(super) fn finish_send(&mut self, id: PeerId, more: bool) {
         self.mark(id);
         if !more {
             self.catch_up();

@@ -142,6 +142,11 @@ impl<L: Links> Engine<L> {
         open + self.share.used(Use::Draining) + self.share.used(Use::Accepting) > 0
     }
 
+    /// Whether a slot is free that no queued dial will take.
+    pub(super) fn has_spare_slot(&self) -> bool {
+        self.share.free() > self.dials.len()
+    }
+
     /// Whether a peer that datagrams reach has earned a connection at this end.
     pub(super) fn admits(&self, id: PeerId) -> bool {
         let heat = self.cache.heat(&self.peer(id).usage);
@@ -149,9 +154,9 @@ impl<L: Links> Engine<L> {
             return false;
         }
         let Some(victim) = self.cache.least_recent().map(|number| &self.conns[number as usize]) else {
-            return self.share.free() > self.dials.len();
+            return self.has_spare_slot();
         };
-        self.share.free() > self.dials.len()
+        self.has_spare_slot()
             || self.dials.is_empty()
                 && self.newcomers.is_empty()
                 && self.cache.clock() - victim.opened >= TENURE

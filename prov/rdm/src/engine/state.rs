@@ -137,6 +137,7 @@ pub struct Dial {
     /// This pass over the routes: how many were tried, and what they said.
     pub tried: u8,
     pub refused: bool,
+    pub denied: bool,
     pub unanswered: Option<Error>,
 }
 
@@ -224,6 +225,9 @@ pub struct Conn {
     pub heard_closing: bool,
     /// The operation slot and length of each direct transfer in flight.
     pub transfers: VecDeque<(u32, usize)>,
+    /// The first `shorts_started` are among `transfers`, and the others wait for a place there.
+    pub shorts: VecDeque<Short>,
+    pub shorts_started: usize,
     /// The peer's regions, by key. `None` is asked for and not yet answered.
     pub leases: HashMap<u64, Option<Lease>>,
     /// The peer may hold leases on our regions.
@@ -253,6 +257,16 @@ pub struct Lease {
     pub len: u64,
     pub access: Access,
     pub window: Window,
+}
+
+/// A read or write that is so short that the link copies it. It has no `Op` unless it must go another way.
+pub struct Short {
+    pub token: Token,
+    pub level: Level,
+    pub queue: Queue,
+    pub target: Target,
+    pub write: bool,
+    pub buffers: Buffers,
 }
 
 /// An operation that needs more than a place in the stream.

@@ -45,7 +45,7 @@ impl<L: Links> Engine<L> {
 
     /// Starts any outgoing operation. Only an injected, silent one fails here for a reason other than `Again`.
     #[inline(never)]
-    pub fn submit(&mut self, id: PeerId, common: Common, action: Action, buffers: Buffers) -> Result<(), Error> {
+    pub(super) fn submit(&mut self, id: PeerId, common: Common, action: Action, buffers: Buffers) -> Result<(), Error> {
         let resolved = self.resolve(id);
         if resolved != id
             && let Action::Send { tag } = action
@@ -197,8 +197,9 @@ impl<L: Links> Engine<L> {
     /// Whether everything before the fence has completed. Silent operations show only in the acknowledged offset.
     fn pass_fence(&mut self, id: PeerId) -> bool {
         let (acked, produced) = (self.acked(id), self.produced(id));
+        let shorts = self.conn_of(id).map_or(0, |(_, conn)| conn.shorts.len());
         let work = self.work(id);
-        if work.own_ops > 0 || !work.queue.is_empty() || !work.bulk.is_empty() {
+        if work.own_ops + shorts > 0 || !work.queue.is_empty() || !work.bulk.is_empty() {
             return false;
         }
         if work.fence.unwrap_or(produced) <= acked {

@@ -11,6 +11,7 @@ use crate::wire::{Frame, Header, Malformed, NO_ID, PLACED, Targets};
 
 impl<L: Links> Engine<L> {
     /// Counts a peer's operation, and prepares the completion that it may yield here.
+    #[inline(always)]
     fn serve(&mut self, source: PeerId, kind: Kind, queue: Queue, targets: &Targets, cause: Cause) -> Completion {
         let len = targets.total() as usize;
         self.stats.on(kind).served += 1;
@@ -20,9 +21,10 @@ impl<L: Links> Engine<L> {
     }
 
     fn is_reported(&self, report: &Completion, grant: &Grant) -> bool {
-        report.data.is_some() || self.config.count_remote || grant.is_counted()
+        report.data.is_some() || self.config.count_remote || grant.counted
     }
 
+    #[inline(always)]
     fn answer(&mut self, id: PeerId, op: u64, error: Option<Error>) {
         if let Some(error) = error {
             log::warn!("refused a one-sided operation from {}: {error}", self.peer(id).name);
@@ -45,8 +47,9 @@ impl<L: Links> Engine<L> {
     ) -> Result<(), Malformed> {
         let report =
             Completion { data: header.data(data), ..self.serve(id, kind, header.queue, targets, Cause::Written) };
-        let grant = self.config.regions.grant(targets, Access::WRITE);
-        if header.flags & PLACED != 0 || payload.len() == report.len {
+        let whole = header.flags & PLACED != 0 || payload.len() == report.len;
+        let grant = self.config.regions.grant(targets, Access::WRITE, !whole);
+        if whole {
             if let Ok(Ok(buffers)) = grant.as_ref().map(Grant::buffers) {
                 buffers.scatter(0, payload);
             }
@@ -59,6 +62,7 @@ impl<L: Links> Engine<L> {
         self.on_more(id, payload)
     }
 
+    #[inline(always)]
     pub(super) fn finish_write(&mut self, id: PeerId, op: u64, report: Completion, grant: Result<Grant, Error>) {
         let outcome = grant.and_then(|grant| {
             let addr = grant.buffers()?.addr();
@@ -72,7 +76,7 @@ impl<L: Links> Engine<L> {
 
     pub(super) fn on_read(&mut self, id: PeerId, kind: Kind, queue: Queue, op: u64, targets: &Targets) {
         let report = self.serve(id, kind, queue, targets, Cause::Read);
-        match self.config.regions.grant(targets, Access::READ) {
+        match self.config.regions.grant(targets, Access::READ, true) {
             Err(error) => self.answer(id, op, Some(error)),
             Ok(grant) => {
                 let then = if self.is_reported(&report, &grant) { Then::Report(report.into()) } else { Then::Nothing };
@@ -106,7 +110,7 @@ impl<L: Links> Engine<L> {
         };
         let report = Completion { data: header.data(data), ..self.serve(id, kind, header.queue, targets, cause) };
         let mut old = Vec::with_capacity(report.len);
-        let outcome = self.config.regions.grant(targets, access).and_then(|grant| {
+        let outcome = self.config.regions.grant(targets, access, false).and_then(|grant| {
             operation.execute(grant.buffers()?.spans(), payload, &mut old);
             if self.is_reported(&report, &grant) {
                 self.completions.push_back(report);

@@ -66,7 +66,7 @@ impl<L: Links> Engine<L> {
         let mut awaited: Vec<PeerId> = receives.filter(|id| *id != PeerId::ANY).collect();
         awaited.extend(self.peers.iter().filter(|(_, peer)| peer.busy).map(|(id, _)| PeerId(id as u32)));
         // A sender that is refused for lack of room leaves no other trace.
-        awaited.extend(self.conns.iter().filter(|(_, conn)| conn.pipe.is_crowded()).map(|(_, conn)| conn.peer));
+        awaited.extend(self.conns.iter().filter(|(_, conn)| conn.pipe.is_half_full()).map(|(_, conn)| conn.peer));
         awaited.sort_unstable();
         awaited.dedup();
         self.forget_unwanted(&awaited);

@@ -200,7 +200,7 @@ impl Job {
             Action::Send { tag } => engine
                 .send(peer, common, tag, buffers)
                 .or_else(|_| engine.send(peer, common, tag, [whole.slice(0, 1), whole.skip(1)].into_iter().collect())),
-            action => engine.submit(peer, common, action, buffers),
+            action => engine.access(peer, common, action, buffers),
         });
         assert_eq!(posted, Ok(()));
         if inject {
