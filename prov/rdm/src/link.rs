@@ -145,6 +145,8 @@ pub enum Failure {
     Absent,
     /// The host answered, and nobody listens there.
     Refused,
+    /// Whoever listens there has another job key or wire protocol.
+    Denied,
     /// No answer, or an answer that means nothing.
     Silent,
     /// This process is out of descriptors, queue pairs or locked memory.

@@ -104,18 +104,18 @@ impl<L: Links> Engine<L> {
         let (id, state, kind) = (conn.peer, conn.state, conn.route.kind);
         let name = self.peer(id).name;
         let hello = match Hello::open(answer, &self.config.key) {
-            Ok(hello) if hello.is(Verb::Denied) => return self.on_denied(number),
+            Ok(hello) if hello.is(Verb::Denied) => return self.on_dial_failed(number, Failure::Denied),
             Ok(hello) if hello.is(Verb::Gone) || !name.is_bare() && hello.from != name.id() => {
                 return self.on_dial_failed(number, Failure::Refused);
             }
             Ok(hello) => hello,
-            Err(Stranger::Key | Stranger::Version) => return self.on_denied(number),
+            Err(Stranger::Key | Stranger::Version) => return self.on_dial_failed(number, Failure::Denied),
         };
         let now = self.links.now();
         let peer = self.peer_mut(id);
         (peer.route_proven, peer.quiet_sweeps) = (true, 0);
         let dial = &mut peer.work().dial;
-        (dial.silent_since, dial.tried, dial.refused, dial.denied, dial.unanswered) = (None, 0, false, false, None);
+        (dial.silent_since, dial.tried, dial.refused, dial.unanswered) = (None, 0, None, None);
         let waited = now - dial.started;
 
         if let Some(rings) = rings.filter(|_| hello.is(Verb::Accept) && state == State::Dialling) {
@@ -148,12 +148,6 @@ impl<L: Links> Engine<L> {
             peer.number = peer.number.max(hello.number.get());
             self.pause(id, verb);
         }
-    }
-
-    /// Another job may own the address on this route, while the peer is at the end of the next.
-    fn on_denied(&mut self, number: ConnId) {
-        self.work(self.conns[number as usize].peer).dial.denied = true;
-        self.on_dial_failed(number, Failure::Refused);
     }
 
     /// A dial has run past its deadline.
@@ -189,7 +183,7 @@ impl<L: Links> Engine<L> {
         let peer = &mut self.peers[id.0 as usize];
         log::debug!("dialling {} over {} failed: {failure:?}", peer.name, route.kind.label());
         let (bare, routes) = (peer.name.is_bare(), self.links.routes(&peer.name).count() as u8);
-        if failure == Failure::Refused && peer.route_proven && !bare {
+        if matches!(failure, Failure::Refused | Failure::Denied) && peer.route_proven && !bare {
             return self.fail(id, Error::PeerGone);
         }
         if failure == Failure::Exhausted && route.kind.is_capped() && self.make_room() {
@@ -206,7 +200,9 @@ impl<L: Links> Engine<L> {
         dial.tried += 1;
         match failure {
             Failure::Absent => {}
-            Failure::Refused => dial.refused = true,
+            Failure::Refused => _ = dial.refused.get_or_insert(Error::PeerGone),
+            // Another job may own the address on this route, while the peer is at the end of the next.
+            Failure::Denied => dial.refused = Some(Error::Denied),
             Failure::Silent => dial.unanswered = Some(Error::TimedOut),
             Failure::Exhausted => dial.unanswered = Some(Error::Exhausted),
         }
@@ -215,14 +211,12 @@ impl<L: Links> Engine<L> {
             return self.queue_dial(id, verb);
         }
         dial.tried = 0;
-        let (error, limit) = match (dial.unanswered.take(), std::mem::take(&mut dial.refused)) {
-            _ if dial.denied => (Error::Denied, 0),
+        let (error, limit) = match (dial.unanswered.take(), dial.refused.take()) {
             (Some(Error::Exhausted), _) => (Error::Exhausted, EXHAUSTION_TIME.min(self.config.timeout)),
             (Some(error), _) => (error, self.config.timeout),
             // A server may not have started yet.
-            (None, true) if bare => (Error::TimedOut, self.config.timeout),
-            (None, true) => (Error::PeerGone, 0),
-            (None, false) => (Error::NoRoute, 0),
+            (None, Some(Error::PeerGone)) if bare => (Error::TimedOut, self.config.timeout),
+            (None, refusal) => (refusal.unwrap_or(Error::NoRoute), 0),
         };
         if now - silent_since >= limit { self.fail(id, error) } else { self.pause(id, verb) }
     }

@@ -1,5 +1,7 @@
 //! Ending things: a peer that is dead or given up on, and the endpoint itself.
 
+use hashbrown::HashSet;
+
 use super::Engine;
 use super::state::*;
 use crate::link::{ConnId, Links};
@@ -112,8 +114,11 @@ impl<L: Links> Engine<L> {
 
     /// After `begin_close`: closes the connections that have delivered everything, and says whether all have.
     pub fn is_closed(&mut self) -> bool {
-        let silent_ops: Vec<_> =
-            self.ops.iter().filter(|(_, op)| op.buffers.kept_len() > 0).map(|(_, op)| op.peer).collect();
+        let ops = self.ops.iter().map(|(_, op)| (op.peer, &op.buffers));
+        let shorts =
+            self.conns.iter().flat_map(|(_, conn)| conn.shorts.iter().map(|short| (conn.peer, &short.buffers)));
+        let silent_ops: HashSet<_> =
+            ops.chain(shorts).filter(|(_, buffers)| buffers.kept_len() > 0).map(|(peer, _)| peer).collect();
         let owes = |id: usize, peer: &Peer| {
             let injected =
                 |job: &Job| matches!(job.then, Then::Nothing | Then::Complete(_, Level::Silent)) || job.kept_len() > 0;

@@ -223,7 +223,9 @@ impl<L: Links> Engine<L> {
     }
 
     fn poll_links(&mut self) -> bool {
-        let arrived = self.start_poll() && !self.events.is_empty();
+        self.polls = self.polls.wrapping_add(1);
+        self.links.poll(&mut self.events);
+        let arrived = !self.events.is_empty();
         self.handle_events(|_| false);
         arrived
     }

@@ -39,7 +39,7 @@ impl<L: Links> Engine<L> {
             if !common.more && self.has_backlog() {
                 self.catch_up();
             }
-        } else if conn.pipe.has_room(MAX_FRAME - MAX_PAYLOAD + len) {
+        } else if conn.pipe.has_room(MAX_FRAME - MAX_PAYLOAD + len.next_multiple_of(8)) {
             self.write_access(id, number, common, action, buffers);
         } else {
             return self.submit(id, common, action, buffers);

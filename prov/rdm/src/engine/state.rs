@@ -136,8 +136,7 @@ pub struct Dial {
     pub attempts: u32,
     /// This pass over the routes: how many were tried, and what they said.
     pub tried: u8,
-    pub refused: bool,
-    pub denied: bool,
+    pub refused: Option<Error>,
     pub unanswered: Option<Error>,
 }
 
