@@ -4,7 +4,7 @@ CFLAGS = -std=gnu11 -O1 -g -Wall -Werror -pthread -Iharness
 OBJECTS = $(patsubst %.c,$(OUT)/%.o,$(sort $(wildcard harness/*.c cases/*.c)))
 
 $(OUT)/blackbox: $(OBJECTS)
-	$(CC) $(CFLAGS) -o $@ $^ -lfabric
+	$(CC) $(CFLAGS) -o $@ $^ -lfabric -lrdmacm -libverbs
 
 $(OUT)/%.o: %.c harness/harness.h
 	@mkdir -p $(@D)

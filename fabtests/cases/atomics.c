@@ -128,6 +128,35 @@ CASE(atomic_vectors_order_and_errors)
 	EQUAL(fi_atomic(net.ep, values, 1, NULL, peers[1], at, key, FI_FLOAT, FI_BOR, NULL), -FI_EOPNOTSUPP);
 }
 
+CASE(atomic_read_has_no_operands_and_counts_as_a_read)
+{
+	static uint64_t memory[2] = { 11, 22 };
+	uint64_t got[2] = { 0 };
+	struct fi_ioc ignored = { NULL, 77 }, result = { got, 2 };
+	JOIN(.caps = FI_RMA_EVENT, .counters = true);
+	expose(memory, sizeof memory, windows);
+	RUN(fi_fetch_atomicv(net.ep, &ignored, NULL, 1, &result, NULL, 1, peers[!rank], 0, windows[!rank].key, FI_UINT64, FI_ATOMIC_READ, &op));
+	CHECK(got[0] == 11 && got[1] == 22);
+	OK(fi_cntr_wait(net.counters[REMOTELY_READ], 1, -1));
+	CHECK(fi_cntr_read(net.counters[READ]) == 1 && !fi_cntr_read(net.counters[REMOTELY_WRITTEN]));
+}
+
+CASE(atomic_inject_size_is_true)
+{
+	enum { INJECT_ATOMIC_SIZE = 19 }; /* FI_OPT_INJECT_ATOMIC_SIZE, which 1.17's headers lack */
+	static uint8_t memory[16 * KIB], data[16 * KIB];
+	size_t most, len = sizeof most;
+	JOIN();
+	expose(memory, sizeof memory, windows);
+	OK(fi_getopt(&net.ep->fid, FI_OPT_ENDPOINT, INJECT_ATOMIC_SIZE, &most, &len));
+	COMPARE(most, <, sizeof data);
+	fill(data, most, rank);
+	EQUAL(fi_inject_atomic(net.ep, data, most + 1, peers[!rank], 0, windows[!rank].key, FI_UINT8, FI_SUM), -FI_EMSGSIZE);
+	POST(fi_inject_atomic(net.ep, data, most, peers[!rank], 0, windows[!rank].key, FI_UINT8, FI_SUM));
+	RUN(fi_fetch_atomic(net.ep, NULL, most, NULL, data + most, NULL, peers[!rank], 0, windows[!rank].key, FI_UINT8, FI_ATOMIC_READ, &op));
+	VERIFY(data + most, most, rank);
+}
+
 /* Every rank draws tickets from rank 0, which then checks that no two are equal. */
 static void draw_tickets(void)
 {

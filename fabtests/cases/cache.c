@@ -28,8 +28,9 @@ VARIANT(cache_default_settings, exchange, .ranks = 8)
 
 static void spared_connections(void)
 {
-	COMPARE(carried("datagram"), >, 0);
-	COMPARE(2 * counter(NULL, "connections_opened"), <=, 120);
+	used_datagrams();
+	if (!is_iwarp())
+		COMPARE(2 * counter(NULL, "connections_opened"), <=, 120);
 }
 VARIANT(cache_misses_go_by_datagram, exchange, .ranks = 12, .cap = 2, .on = VERBS, .after = spared_connections, .seconds = 120)
 

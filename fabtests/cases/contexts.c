@@ -57,6 +57,24 @@ CASE(trigger_deferred_work_needs_no_polling)
 	OK(fi_cntr_wait(work.completion_cntr, 1, -1));
 }
 
+CASE(trigger_deferred_work_counts_on_the_endpoint_if_it_reports)
+{
+	static char data[100];
+	struct iovec part = { fill(data, sizeof data, 5), sizeof data };
+	struct op reported = { 0 };
+	JOIN(.caps = FI_TRIGGER, .counters = true);
+	struct fi_op_tagged sends[] = { { net.ep, { &part, NULL, 1, peers[!rank], 5, 0, NULL, 0 }, 0 },
+					{ net.ep, { &part, NULL, 1, peers[!rank], 5, 0, &reported, 0 }, FI_COMPLETION } };
+	struct fi_deferred_work works[2];
+	EACH(i, 2) {
+		works[i] = (struct fi_deferred_work){ .triggering_cntr = net.counters[READ], .op_type = FI_OP_TSEND, .op.tagged = &sends[i] };
+		OK(fi_control(&net.domain->fid, FI_QUEUE_WORK, &works[i]));
+		receive_checked(ANY, sizeof data, 5);
+	}
+	FINISH(&reported);
+	CHECK(fi_cntr_read(net.counters[SENT]) == 1 && !notice_count);
+}
+
 CASE(context_scalable_endpoint)
 {
 	enum { CONTEXTS = 3 };
@@ -65,8 +83,13 @@ CASE(context_scalable_endpoint)
 	OK(fi_scalable_ep(net.domain, net.info, &net.ep, NULL));
 	OK(fi_scalable_ep_bind(net.ep, &net.av->fid, 0));
 	EACH(i, CONTEXTS) {
-		OK(fi_tx_context(net.ep, i, NULL, &tx[i], NULL));
-		OK(fi_rx_context(net.ep, i, NULL, &rx[i], NULL));
+		struct fi_tx_attr sending = { 0 };
+		struct fi_rx_attr receiving = { 0 };
+		OK(fi_tx_context(net.ep, i, i ? NULL : &sending, &tx[i], NULL));
+		OK(fi_rx_context(net.ep, i, i ? NULL : &receiving, &rx[i], NULL));
+		/* Attributes that are passed in come back with what the context has. */
+		CHECK(i || (sending.size >= net.info->tx_attr->size && sending.inject_size == net.info->tx_attr->inject_size));
+		CHECK(i || (receiving.size >= net.info->rx_attr->size && receiving.iov_limit >= net.info->rx_attr->iov_limit));
 		OK(fi_ep_bind(tx[i], &net.cq->fid, FI_TRANSMIT) || fi_ep_bind(rx[i], &net.cq->fid, FI_RECV));
 		OK(fi_enable(tx[i]) || fi_enable(rx[i]));
 		own(&tx[i]->fid), own(&rx[i]->fid);

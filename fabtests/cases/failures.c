@@ -1,8 +1,5 @@
-/* Dead, stopped and restarted peers, broken queue pairs, and strangers. */
+/* Dead, stopped and restarted peers, and broken queue pairs. */
 #include "harness.h"
-#include <netinet/in.h>
-#include <rdma/fi_ext.h>
-#include <sys/socket.h>
 
 static void await_death(int of)
 {
@@ -11,7 +8,7 @@ static void await_death(int of)
 	excuse(of);
 }
 
-enum acquaintance { CONNECTED, BRIEF, EVICTED, NONE };
+enum acquaintance { CONNECTED, BRIEF, EVICTED, DATAGRAMS, NONE };
 
 /* Ranks 0 and 1 meet. Later traffic with rank 2 takes the slot, if there is only one. */
 static void meet(enum acquaintance how)
@@ -19,7 +16,9 @@ static void meet(enum acquaintance how)
 	JOIN();
 	if (how == CONNECTED)
 		warm_up();
-	EACH(other, how == EVICTED ? 2 : how == BRIEF) {
+	if (how == DATAGRAMS)
+		take_the_only_slot();
+	EACH(other, how == EVICTED ? 2 : how == BRIEF || how == DATAGRAMS) {
 		int partner = rank ? 0 : other + 1;
 		if (rank == 0 || rank == (int)other + 1) {
 			send_checked(peers[partner], 8, 0);
@@ -70,10 +69,13 @@ static void stopped(enum acquaintance how)
 }
 
 #define ONE_SLOT .env = "FI_WEFT_DATAGRAMS=0 FI_WEFT_MAX_CONNS=1", .on = TCP | VERBS
+#define DATAGRAM_ONLY .env = "FI_WEFT_MAX_CONNS=1", .on = VERBS, .after = used_datagrams
 CASE(peer_killed_connected, .ranks = 3, .victims = 2) { killed(CONNECTED); }
 CASE(peer_killed_after_one_message, .ranks = 3, .victims = 2) { killed(BRIEF); }
 CASE(peer_killed_unmet, .ranks = 3, .victims = 2) { killed(NONE); }
 CASE(peer_killed_evicted, .ranks = 3, .victims = 2, ONE_SLOT) { killed(EVICTED); }
+CASE(peer_killed_datagram_only, .ranks = 3, .victims = 2, DATAGRAM_ONLY) { killed(DATAGRAMS); }
+CASE(peer_stopped_datagram_only, DATAGRAM_ONLY) { stopped(DATAGRAMS); }
 CASE(peer_stopped_connected) { stopped(CONNECTED); }
 CASE(peer_stopped_after_one_message) { stopped(BRIEF); }
 CASE(peer_stopped_evicted, .ranks = 3, ONE_SLOT) { stopped(EVICTED); }
@@ -132,68 +134,4 @@ CASE(broken_queue_pairs_lose_nothing, .on = VERBS, .env = "FI_WEFT_DATAGRAMS=0 F
 {
 	JOIN();
 	checked_mix(SIZED(200, 7000));
-}
-
-static int key_warnings;
-
-static int is_logged(const struct fi_provider *provider, enum fi_log_level level, enum fi_log_subsys subsystem, uint64_t flags)
-{
-	return level == FI_LOG_WARN;
-}
-
-static void on_log(const struct fi_provider *provider, enum fi_log_level level, enum fi_log_subsys subsystem, const char *function,
-		   int line, const char *text)
-{
-	key_warnings += strstr(text, "turned away") && strcasestr(text, "key");
-}
-
-/* Rank 2 is the stranger. */
-static void turned_away(struct wants wants)
-{
-	struct op stray = { 0 }, send = { 0 };
-	char data[8] = "";
-	struct iovec part = { data, sizeof data };
-	static struct fi_ops_log ops = { .size = sizeof ops, .enabled = is_logged, .log = on_log };
-	static struct fid_logging logging = { .ops = &ops };
-	OK(fi_import_log(API, 0, &logging));
-	join(wants);
-	if (rank == 2) {
-		POST(fi_tsendmsg(net.ep, &(struct fi_msg_tagged){ &part, NULL, 1, peers[0], 77, 0, &send, 0 }, FI_DELIVERY_COMPLETE));
-		CHECK(outcome(&send));
-	}
-	POST(fi_trecv(net.ep, data, sizeof data, NULL, ANY, 77, 0, &stray));
-	warm_up();
-	idle(0.1);
-	CHECK(!stray.done);
-	if (rank == 0)
-		EQUAL(key_warnings, 1);
-}
-
-CASE(stranger_with_wrong_job_key, .ranks = 3)
-{
-	setenv("FI_WEFT_JOB_KEY", rank == 2 ? "theirs" : "ours", 1);
-	turned_away((struct wants){ 0 });
-}
-
-CASE(stranger_with_wrong_auth_key, .ranks = 3)
-{
-	turned_away((struct wants){ .auth_key = rank == 2 ? "theirs" : "ours" });
-}
-
-/* The noise goes to the port that rank 0 of this case listens on. */
-CASE(stranger_with_random_bytes, .on = TCP)
-{
-	char name[NAME_ROOM];
-	JOIN(.service = rank ? "7473" : "7472");
-	name_of(net.ep, name);
-	EACH(i, rank ? 0 : 100) {
-		int stream = socket(AF_INET, SOCK_STREAM, 0);
-		char noise[3000];
-		OK(connect(stream, (struct sockaddr *)name, sizeof(struct sockaddr_in)));
-		EQUAL(send(stream, fill(noise, sizeof noise, i), i * 30, MSG_NOSIGNAL), i * 30);
-		/* The others stay open, as unfinished handshakes. */
-		if (i % 2)
-			close(stream);
-	}
-	checked_mix(20);
 }

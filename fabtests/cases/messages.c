@@ -232,3 +232,16 @@ CASE(msg_queue_formats)
 		close_port(&net);
 	}
 }
+
+CASE(msg_receive_takes_flags_that_change_nothing)
+{
+	const uint64_t flags[] = { FI_MORE, FI_REMOTE_CQ_DATA, FI_TRANSMIT_COMPLETE, FI_DELIVERY_COMPLETE };
+	char data[100];
+	struct iovec part = { data, sizeof data };
+	JOIN();
+	EACH(i, COUNT(flags)) {
+		send_checked(peers[!rank], sizeof data, i);
+		RUN(fi_trecvmsg(net.ep, &(struct fi_msg_tagged){ &part, NULL, 1, ANY, i, 0, &op, 0 }, flags[i]));
+		VERIFY(data, sizeof data, i);
+	}
+}

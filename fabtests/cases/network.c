@@ -7,21 +7,34 @@ CASE(network_mixes_shm_and_verbs, .ranks = 4, .on = TWO_GUESTS, .links = "shm ve
 	all_to_all(2);
 }
 
-static void lossy(void)
+static void mix_over_a_bad_cable(void)
 {
-	JOIN();
 	shell("tc qdisc replace dev rail0 root netem delay 1ms loss 5%% duplicate 5%% reorder 5%%");
 	barrier();
 	checked_mix(SIZED(30, 1000));
 	shell("tc qdisc del dev rail0 root");
 }
 
-static void used_datagrams(void)
+CASE(network_loses_packets, .on = TWO_GUESTS, .env = "FI_WEFT_DEVICES=rxe0", .after = used_datagrams, .seconds = 120)
 {
-	COMPARE(carried("datagram"), >, 0);
+	JOIN();
+	mix_over_a_bad_cable();
 }
 
-VARIANT(network_loses_packets, lossy, .on = TWO_GUESTS, .env = "FI_WEFT_DEVICES=rxe0", .after = used_datagrams, .seconds = 120)
+CASE(network_loses_datagrams, .on = TWO_GUESTS, .env = "FI_WEFT_DEVICES=rxe0 FI_WEFT_MAX_CONNS=1", .seconds = 120)
+{
+	const char *kinds[] = { "messages_sent", "writes", "reads", "atomics" };
+	JOIN();
+	take_the_only_slot();
+	mix_over_a_bad_cable();
+	/* The first report is this endpoint's alone. */
+	OK(fi_close(&net.ep->fid));
+	net.ep = NULL;
+	EQUAL(carried("verbs"), 0);
+	EACH(i, COUNT(kinds))
+		EQUAL(own_counter("datagram", kinds[i]), SIZED(30, 1000));
+	COMPARE(own_counter(NULL, "retransmissions"), >, 0);
+}
 
 static void rail_fails(int rail)
 {

@@ -89,5 +89,6 @@ CASE(memory_is_registered_once, .on = VERBS, .env = "FI_WEFT_DATAGRAMS=0")
 {
 	long first = registrations_after(1), second = registrations_after(1), third = registrations_after(30);
 	COMPARE(second - first, >=, 1);
-	EQUAL(third - second, second - first);
+	/* On iWARP the target of a read must be open to remote writes, so it is registered for that read alone. */
+	EQUAL(third - second, second - first + (rank == 1 && is_iwarp() ? 29 : 0));
 }

@@ -219,6 +219,70 @@ BOTH_KEYS(rma_goes_straight_to_the_device, .on = VERBS, .env = "FI_WEFT_DATAGRAM
 	VERIFY(memory, 65536, 7);
 }
 
+/* More at once than a connection has in flight, with a fence behind them. */
+static void many_small(void)
+{
+	enum { PIECES = 100, LEN = 24 };
+	static struct op ops[PIECES];
+	JOIN(.caps = FI_FENCE);
+	expose(memory, ROOM, windows);
+	EACH(round, 10) {
+		char piece[LEN];
+		if (rank == 1) {
+			RUN(fi_recv(net.ep, NULL, 0, NULL, ANY, &op));
+			EACH(i, PIECES)
+				VERIFY(memory + i * LEN, LEN, round << 8 | i);
+		} else {
+			EACH(i, PIECES)
+				POST(fi_inject_write(net.ep, fill(piece, LEN, round << 8 | i), LEN, peers[1], i * LEN, windows[1].key));
+			RUN(fi_sendmsg(net.ep, &(struct fi_msg){ NULL, NULL, 0, peers[1], &op, 0 }, FI_FENCE));
+			EACH(i, PIECES)
+				POST(fi_read(net.ep, memory + i * LEN, LEN, NULL, peers[1], i * LEN, windows[1].key, &ops[i]));
+			EACH(i, PIECES) {
+				FINISH(&ops[i]);
+				VERIFY(memory + i * LEN, LEN, round << 8 | i);
+			}
+		}
+		barrier();
+	}
+}
+
+/* The first round is posted before the lease has come. */
+static void served_the_first_only(void)
+{
+	COMPARE(counter("verbs", "served"), <=, 200);
+}
+
+static void broke(void)
+{
+	COMPARE(counter(NULL, "connections_broken"), >, 0);
+}
+
+VARIANT(rma_many_small, many_small)
+VARIANT(rma_many_small_go_straight, many_small, .on = VERBS, .env = "FI_WEFT_DATAGRAMS=0", .after = served_the_first_only)
+VARIANT(rma_many_small_survive_breaks, many_small, .on = VERBS, .env = "FI_WEFT_DATAGRAMS=0 FI_WEFT_IMITATE=faults:30", .after = broke)
+
+BOTH_KEYS(rma_raw_keys)
+{
+	struct { uint64_t base; uint8_t key[8]; } raw[2], mine;
+	struct fid_mr *mr;
+	size_t len = 4;
+	uint64_t key;
+	JOIN(.provider_keys = provider_keys);
+	region(memory, 64, FI_REMOTE_WRITE, &mr);
+	own(&mr->fid);
+	EQUAL(fi_mr_raw_attr(mr, &mine.base, mine.key, &len, 0), -FI_ETOOSMALL);
+	EQUAL(len, net.info->domain_attr->mr_key_size);
+	OK(fi_mr_raw_attr(mr, &mine.base, mine.key, &len, 0));
+	gather(&mine, sizeof mine, raw);
+	EQUAL(fi_mr_map_raw(net.domain, raw[!rank].base, raw[!rank].key, 4, &key, 0), -FI_EINVAL);
+	OK(fi_mr_map_raw(net.domain, raw[!rank].base, raw[!rank].key, len, &key, 0));
+	RUN(fi_write(net.ep, fill(memory + 64, 64, rank), 64, NULL, peers[!rank], raw[!rank].base, key, &op));
+	OK(fi_mr_unmap_key(net.domain, key));
+	barrier();
+	VERIFY(memory, 64, !rank);
+}
+
 CASE(rma_passive_targets_survive_eviction, .ranks = 5, .cap = 1, .env = "FI_WEFT_DATAGRAMS=0")
 {
 	JOIN();

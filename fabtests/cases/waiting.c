@@ -47,14 +47,16 @@ static void wake_ups(enum way way)
 			sleep_for_message(way, i);
 	}
 	if (rank == 1) {
-		sleep(2);
+		sleep(place == VERBS ? 4 : 2);
 		OK(fi_inject(net.ep, &rounds, 8, peers[0]));
 		return;
 	}
 	double start = now(), used = cpu_seconds();
 	sleep_for_message(way, rounds);
-	/* An emulated guest's timer ticks alone take more than the 1% that holds on real cores. */
-	COMPARE((cpu_seconds() - used) / (now() - start) * 1000, <, place == VERBS ? 50 : 10);
+	double share = (cpu_seconds() - used) / (now() - start);
+	if (getenv("WEFT_TEST_VERBOSE"))
+		printf("  asleep on %.3f%% of a core\n", 100 * share);
+	COMPARE(share * 1000, <, 10);
 }
 
 CASE(wait_in_sread) { wake_ups(SREAD); }

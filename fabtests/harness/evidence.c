@@ -67,6 +67,18 @@ long carried(const char *link)
 	return sum;
 }
 
+bool is_iwarp(void)
+{
+	const char *device = getenv("FI_WEFT_IMITATE");
+	return device && !strstr(device, "faults");
+}
+
+void used_datagrams(void)
+{
+	const char *setting = getenv("FI_WEFT_DATAGRAMS");
+	EQUAL(carried("datagram") > 0, !is_iwarp() && !(setting && !strcmp(setting, "0")));
+}
+
 /* The figures of `rdma statistic`, summed over devices. */
 long rdma_packets(void)
 {

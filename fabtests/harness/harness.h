@@ -87,6 +87,8 @@ pid_t *pid_of(int of);
 long counter(const char *link, const char *field); /* summed over closed endpoints; link may be NULL */
 long own_counter(const char *link, const char *field);
 long carried(const char *link);
+bool is_iwarp(void); /* FI_WEFT_IMITATE names such a device */
+void used_datagrams(void); /* if the device and the settings have them, and otherwise none */
 long rdma_packets(void);
 long rdma_objects(const char *kind, const char *having, long per_rank[MAX_RANKS]);
 long status_kib(const char *field);
@@ -180,3 +182,5 @@ void warm_up(void); /* enough traffic between ranks 0 and 1 to earn a connection
 /* traffic.c: workloads that several topics share. */
 void all_to_all(size_t rounds);
 void checked_mix(size_t rounds);
+/* At a cap of 1: connects ranks 0 and 1, then gives net another endpoint, for which no slot is left. */
+void take_the_only_slot(void);

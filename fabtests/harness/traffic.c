@@ -69,3 +69,11 @@ void checked_mix(size_t rounds)
 	barrier();
 	EQUAL(memory.count, rounds);
 }
+
+void take_the_only_slot(void)
+{
+	warm_up();
+	own(&net.ep->fid);
+	net.ep = open_endpoint(&net);
+	introduce(net.ep, peers);
+}
