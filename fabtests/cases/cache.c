@@ -26,13 +26,29 @@ EVICTING(12_ranks_cap_4_lru, 12, 4, "lru")
 EVICTING(12_ranks_cap_4_lru_m, 12, 4, "lru-m")
 VARIANT(cache_default_settings, exchange, .ranks = 8)
 
-static void spared_connections(void)
+/* soft-RoCE numbers queue pairs in turn, so a new endpoint's number shows how many were created before it. */
+CASE(cache_misses_go_by_datagram, .ranks = 12, .cap = 2, .on = VERBS, .after = used_datagrams, .seconds = 120)
 {
-	used_datagrams();
-	if (!is_iwarp())
-		COMPARE(2 * counter(NULL, "connections_opened"), <=, 120);
+	struct name first, last;
+	if (rank == 0) {
+		open_port(&net, (struct wants){ 0 });
+		name_of(net.ep, (char *)&first);
+		close_port(&net);
+	}
+	barrier();
+	exchange();
+	barrier();
+	if (rank || is_iwarp())
+		return;
+	struct fid_ep *another = open_endpoint(&net);
+	own(&another->fid);
+	name_of(another, (char *)&last);
+	long created = last.datagram_qp - first.datagram_qp - 1;
+	if (getenv("WEFT_TEST_VERBOSE"))
+		printf("  %ld queue pairs created\n", created);
+	COMPARE(created, >=, ranks);
+	COMPARE(created, <=, 120);
 }
-VARIANT(cache_misses_go_by_datagram, exchange, .ranks = 12, .cap = 2, .on = VERBS, .after = spared_connections, .seconds = 120)
 
 CASE(cache_mix_at_cap_1, .ranks = 4, .cap = 1, .on = TCP | VERBS, .env = "FI_WEFT_DATAGRAMS=0", .after = evicted)
 {

@@ -5,15 +5,6 @@
 #include <rdma/rdma_cma.h>
 #include <sys/socket.h>
 
-/* The start of an endpoint's name, as docs/wire-protocol.md gives it. */
-struct name {
-	uint32_t head;
-	uint16_t port, tcp_port;
-	uint64_t incarnation;
-	uint32_t host, datagram_qp, lid_and_mtu, ip;
-	char rest[NAME_ROOM - 32];
-};
-
 static const char *reason;
 static int warnings;
 

@@ -126,6 +126,14 @@ struct port {
 	struct fid *owned[64];
 	size_t owned_count;
 };
+/* The start of an endpoint's name, as docs/wire-protocol.md gives it. */
+struct name {
+	uint32_t head;
+	uint16_t port, tcp_port;
+	uint64_t incarnation;
+	uint32_t host, datagram_qp, lid_and_mtu, ip;
+	char rest[NAME_ROOM - 32];
+};
 struct window {
 	uint64_t address, key;
 };
