@@ -117,8 +117,7 @@ impl Findings {
                 );
             }
         }
-        let settings = Settings::from_environment()
-            .and_then(|settings| settings.interface().and(settings.ports()).map(|_| settings));
+        let settings = Settings::from_environment().and_then(|settings| settings.check().map(|()| settings));
         settings.map_err(|cause| self.fail("settings", cause, "correct or unset it")).ok()
     }
 
@@ -231,6 +230,9 @@ impl Findings {
                 "no link carries messages".into(),
                 "mend the problems above, or allow more in FI_WEFT_LINKS",
             );
+        } else if let Err(error) = probe::spawn(Role::Both, folder, &[], Stdio::null()) {
+            let fix = format!("mend the problems above, or export FI_WEFT_LINKS={}", self.links.join(","));
+            self.fail("message", format!("a job would open all its links, and that fails: {error:#}"), &fix);
         }
     }
 
@@ -283,8 +285,7 @@ pub fn run(args: &Args) -> Result<bool> {
             findings.messages(folder, Kind::CONNECTED.into_iter().filter(|kind| usable[*kind as usize]));
         }
     }
-    let default = libfabric.map(|libfabric| libfabric.default_folder());
-    findings.mpi(folder.filter(|folder| Some(folder) != default.as_ref()).as_deref());
+    findings.mpi(folder.as_deref());
     findings.ok = findings.checks.iter().all(|check| check.status != Status::Failed);
     if args.json {
         print_json(&findings)?

@@ -17,7 +17,8 @@ enum Command {
     Ping(ping::Args),
     /// Print the script that completes weft's arguments in a shell
     Completions {
-        /// The shell
+        /// The shell: bash, zsh, fish, elvish or powershell
+        #[arg(ignore_case = true, hide_possible_values = true)]
         shell: clap_complete::Shell,
     },
     /// Print a manual page, for scripts/install

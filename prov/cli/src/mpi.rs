@@ -92,14 +92,15 @@ pub fn quote(word: &str) -> String {
     if is_plain { word.into() } else { format!("'{}'", word.replace('\'', "'\\''")) }
 }
 
-/// `folder` is where the plugin is, unless libfabric finds it unaided.
+/// `folder` is where the plugin is. It is always named, since the MPI may bring a libfabric of its own.
 pub fn command_line(family: Family, launcher: &str, folder: Option<&Path>) -> String {
     let path = folder.map(|folder| format!("FI_PROVIDER_PATH={}", quote(&folder.to_string_lossy())));
     let (launcher, variables) = (quote(launcher), ["FI_PROVIDER=weft".into()].into_iter().chain(path));
     let start = match family {
         Family::OpenMpi => {
             let variables: String = variables.map(|variable| format!(" -x {variable}")).collect();
-            format!("{launcher}{variables} --mca pml cm --mca mtl ofi --mca btl self,ofi --mca osc rdma")
+            let root = if rustix::process::geteuid().is_root() { " --allow-run-as-root" } else { "" };
+            format!("{launcher}{root}{variables} --mca pml cm --mca mtl ofi --mca btl self,ofi --mca osc rdma")
         }
         Family::Mpich => {
             format!("{} MPIR_CVAR_CH4_NETMOD=ofi MPIR_CVAR_NOLOCAL=1 {launcher}", Vec::from_iter(variables).join(" "))

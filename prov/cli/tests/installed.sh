@@ -37,10 +37,14 @@ expect 0 FI_WEFT_MAX_CONNS cat "$prefix/share/man/man7/fi_weft.7"
 say "doctor"
 export FI_WEFT_LINKS=shm,tcp FI_PROVIDER_PATH=$prefix/lib/libfabric
 expect 0 'weft can run here, over shm, tcp' "$weft" doctor
-also "FI_PROVIDER=weft"
+also "FI_PROVIDER=weft.*FI_PROVIDER_PATH="
 expect 0 '^\{"ok":true,' env -u FI_PROVIDER_PATH "$weft" doctor --json
 expect 1 'plugin not found' env FI_PROVIDER_PATH="$work" "$weft" doctor
 expect 1 'FI_WEFT_MAX_CONNS is "many"' env FI_WEFT_MAX_CONNS=many "$weft" doctor
+expect 1 'FI_WEFT_SHM_DIR is .* a folder that exists' env FI_WEFT_SHM_DIR="$work/missing" "$weft" doctor
+# No socket can be made there, so shm fails although tcp works.
+expect 1 'export FI_WEFT_LINKS=tcp' env FI_WEFT_SHM_DIR=/proc "$weft" doctor
+expect 0 Register-ArgumentCompleter "$weft" completions PowerShell
 echo damaged >"$work/libweft_fi.so"
 expect 1 'libfabric does not offer weft' env FI_PROVIDER_PATH="$work" "$weft" doctor
 if command -v ompi_info >/dev/null; then

@@ -13,7 +13,10 @@ use weft_verbs::Profile;
 pub const HELP: [(&str, &str); 15] = [
     ("links", "Links that may be used, from shm, verbs and tcp, separated by commas (default: all)"),
     ("devices", "RDMA devices that may be used, as NAME or NAME:PORT, separated by commas (default: all)"),
-    ("iface", "Interfaces for tcp, by name or subnet such as 10.1.0.0/16, best first (default: the first that is up)"),
+    (
+        "iface",
+        "Interfaces for tcp, by name, address or subnet such as 10.1.0.0/16, best first (default: the first that is up, container bridges last)",
+    ),
     (
         "max_conns",
         "Most verbs and tcp connections that a process keeps open (default: 128 with datagrams, else 1024; less if locked memory is short)",
@@ -29,7 +32,10 @@ pub const HELP: [(&str, &str); 15] = [
         "service_level",
         "InfiniBand service level, 0 to 15; connections ask for it as their type of service (default: 0)",
     ),
-    ("stats", "Report counters when an endpoint closes: yes for standard error, or a folder (default: no)"),
+    (
+        "stats",
+        "Report counters when an endpoint closes: yes for standard error, or a folder with a slash in it, such as ./stats (default: no)",
+    ),
     ("trace", "A folder in which to record every send, for weft replay (default: none)"),
     (
         "imitate",
@@ -179,6 +185,14 @@ impl Settings {
 
     pub fn allows(&self, kind: Kind) -> bool {
         self.links.as_ref().is_none_or(|links| links.contains(&kind))
+    }
+
+    /// Whether the folder, interface and devices that are named exist on this host.
+    pub fn check(&self) -> Result<(), String> {
+        match self.shm_dir.as_ref().filter(|folder| self.allows(Kind::Shm) && !folder.is_dir()) {
+            Some(folder) => Err(format!("FI_WEFT_SHM_DIR is {folder:?}, but it takes a folder that exists")),
+            None => self.interface().and_then(|_| self.ports()).map(drop),
+        }
     }
 
     /// The address for tcp, or `None` if no interface is up.
