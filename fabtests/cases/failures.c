@@ -125,6 +125,31 @@ CASE(peer_restarted, .ranks = 3, .victims = 2)
 	send_checked(server, 1000, 2);
 }
 
+/* The request that rank 2 leaves behind cannot be given a queue pair, which is no sign of a shortage. */
+CASE(peer_gives_up_before_it_is_answered, .ranks = 3, .cap = 4, .on = TCP | VERBS, .env = "FI_WEFT_DATAGRAMS=0")
+{
+	if (rank == 2)
+		setenv("FI_WEFT_TIMEOUT", "1", 1);
+	meet(CONNECTED);
+	if (rank == 2) {
+		OK(kill(*pid_of(0), SIGSTOP));
+		usleep(200000);
+		ENDS(FI_ETIMEDOUT, fi_tsend(net.ep, NULL, 0, NULL, peers[0], 1, &op));
+		usleep(200000);
+		OK(kill(*pid_of(0), SIGCONT));
+	}
+	barrier();
+	idle(0.3);
+	/* The timeout has reset the stream, which would fail a receive that named rank 2. */
+	if (rank == 0)
+		receive_checked(ANY, 1000, 2);
+	if (rank == 2)
+		send_checked(peers[0], 1000, 2);
+	barrier();
+	close_port(&net);
+	EQUAL(own_counter(NULL, "max_conns"), 4);
+}
+
 static void broke_often(void)
 {
 	COMPARE(counter(NULL, "connections_broken"), >=, SIZED(20, 1000));

@@ -65,6 +65,9 @@ functions! {
         fn ibv_create_comp_channel(*mut ibv_context) -> *mut ibv_comp_channel;
         fn ibv_destroy_comp_channel(*mut ibv_comp_channel) -> c_int;
     }
+    c"librdmacm.so.1" c"RDMACM_1.2" {
+        fn rdma_init_qp_attr(*mut rdma_cm_id, *mut ibv_qp_attr, *mut c_int) -> c_int;
+    }
     c"librdmacm.so.1" c"RDMACM_1.0" {
         fn rdma_create_event_channel() -> *mut rdma_event_channel;
         fn rdma_destroy_event_channel(*mut rdma_event_channel);

@@ -177,6 +177,13 @@ impl Id {
         unsafe { (self.api.rdma_create_qp)(self.raw.0, pd, attr) == 0 }
     }
 
+    /// Whether the dialler has given up. That can happen at any moment, and the id then takes no queue pair.
+    pub fn is_withdrawn(&self) -> bool {
+        let mut attr = ibv_qp_attr { qp_state: IBV_QPS_INIT, ..Default::default() };
+        // SAFETY: the id is open, and the outputs last for the call.
+        unsafe { (self.api.rdma_init_qp_attr)(self.raw.0, &mut attr, &mut 0) != 0 }
+    }
+
     /// Connects, or accepts. Flow control is exact, so a missing receive is an error and never retried.
     pub fn join(&self, accept: bool, private: &[u8], depths: (u8, u8)) -> io::Result<()> {
         let mut param = rdma_conn_param {

@@ -26,8 +26,6 @@ const NO_LISTENER: [i32; 2] = [8, -libc::ECONNREFUSED];
 const TRY_AGAIN: [u8; 2] = [0, 1];
 /// Starts the private data of a lane, where a handshake has its version.
 const LANE: u8 = 0xff;
-/// An id's label is a number, then a byte: a lane, `Ticket::SEND` for a connection's own id, or this.
-const WAITING: u8 = 0xfe;
 /// The label of an id whose own events mean nothing.
 const UNHEARD: usize = usize::MAX;
 
@@ -36,10 +34,9 @@ pub struct Waiting {
     id: Id,
     card: Card,
     depths: (u8, u8),
-    /// The dialler has given up.
-    withdrawn: bool,
 }
 
+/// `role` is a lane, or `Ticket::SEND` for a connection's own id.
 fn label(number: usize, role: u8) -> usize {
     number << 8 | usize::from(role)
 }
@@ -168,7 +165,8 @@ impl Verbs {
         let ticket =
             Ticket { conn: number as u16, generation: slot.generation, count: 0, finished: 0, kind: Ticket::SEND };
         let qp = Qp::new(&slot.id, &self.host.rails[rail], &self.ports[rail], ticket);
-        slot.conn = Some(qp.and_then(|qp| Conn::new(self.host, rail, qp)).ok_or(Failure::Exhausted)?);
+        let qp = qp.ok_or_else(|| if slot.id.is_withdrawn() { Failure::Silent } else { Failure::Exhausted })?;
+        slot.conn = Some(Conn::new(self.host, rail, qp).ok_or(Failure::Exhausted)?);
         Ok(slot)
     }
 
@@ -185,8 +183,8 @@ impl Verbs {
     }
 
     pub fn accept(&mut self, number: ConnId, request: Request, answer: &Answer) -> Result<Rings, Failure> {
-        let Waiting { mut id, card, depths, withdrawn } = self.requests.remove(request.id as usize);
-        if withdrawn || u16::try_from(number).is_err() {
+        let Waiting { mut id, card, depths } = self.requests.remove(request.id as usize);
+        if id.is_withdrawn() || u16::try_from(number).is_err() {
             return Err(Failure::Silent);
         }
         let depths = self.depths(request.route.rail.into(), depths);
@@ -235,10 +233,6 @@ impl Verbs {
             let control = match event.request.take() {
                 Some(id) => self.on_request(id, &event),
                 None if event.label == UNHEARD => None,
-                None if role == WAITING => self.requests.get_mut(number).and_then(|waiting| {
-                    waiting.withdrawn = true;
-                    None
-                }),
                 None if role == Ticket::SEND => self.on_event(number as ConnId, &event),
                 None => self.on_lane_event(number as ConnId, role, &event),
             };
@@ -253,8 +247,8 @@ impl Verbs {
         if event.private[0] == LANE {
             return self.accept_lane(id, rail, event).and(None);
         }
-        id.label(label(self.requests.vacant_key(), WAITING));
-        let waiting = Waiting { id, card: card_at(&event.private, HELLO_LEN), depths: event.depths, withdrawn: false };
+        id.label(UNHEARD);
+        let waiting = Waiting { id, card: card_at(&event.private, HELLO_LEN), depths: event.depths };
         let request =
             Request { route: Route { kind: Kind::Verbs, rail: rail as u8 }, id: self.requests.insert(waiting) as u32 };
         Some(Control::Request(request, *event.private.first_chunk()?))
