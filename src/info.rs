@@ -177,7 +177,7 @@ impl Hints {
 
 /// Names the links that an endpoint would have, such as `mlx5_0+shm+tcp`. It opens no device.
 fn domain_name(settings: &Settings) -> Result<String> {
-    let ports = settings.check().and_then(|()| settings.ports()).map_err(|cause| unusable(libc::EINVAL, &cause))?;
+    let ports = settings.check().map_err(|cause| unusable(libc::EINVAL, &cause))?;
     let mut links: Vec<String> = ports.into_iter().filter(|port| port.active).map(|port| port.device).collect();
     links.dedup();
     links.extend(

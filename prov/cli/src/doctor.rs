@@ -105,7 +105,7 @@ impl Findings {
         Some(folder)
     }
 
-    fn settings(&mut self) -> Option<Settings> {
+    fn settings(&mut self) -> Option<(Settings, Vec<PortStatus>)> {
         for (name, _) in std::env::vars_os() {
             let name = name.to_string_lossy();
             let is_unknown = |rest: &str| !HELP.iter().any(|(known, _)| known.to_uppercase() == rest);
@@ -117,7 +117,8 @@ impl Findings {
                 );
             }
         }
-        let settings = Settings::from_environment().and_then(|settings| settings.check().map(|()| settings));
+        let settings =
+            Settings::from_environment().and_then(|settings| settings.check().map(|ports| (settings, ports)));
         settings.map_err(|cause| self.fail("settings", cause, "correct or unset it")).ok()
     }
 
@@ -148,8 +149,7 @@ impl Findings {
     }
 
     /// Returns whether verbs can be used.
-    fn rdma(&mut self, settings: &Settings) -> bool {
-        let ports = settings.ports().unwrap_or_default();
+    fn rdma(&mut self, settings: &Settings, ports: &[PortStatus]) -> bool {
         let limit = getrlimit(Resource::Memlock).current.map_or("unlimited".into(), size);
         if ports.is_empty() {
             let cause = if settings.allows(Kind::Verbs) {
@@ -279,8 +279,8 @@ pub fn run(args: &Args) -> Result<bool> {
     let mut findings = Findings::default();
     let libfabric = findings.libfabric();
     let folder = libfabric.as_ref().and_then(|libfabric| findings.plugin(libfabric));
-    if let Some(settings) = findings.settings() {
-        let usable = [settings.allows(Kind::Shm), findings.rdma(&settings), findings.address(&settings)];
+    if let Some((settings, ports)) = findings.settings() {
+        let usable = [settings.allows(Kind::Shm), findings.rdma(&settings, &ports), findings.address(&settings)];
         if let Some(folder) = &folder {
             findings.messages(folder, Kind::CONNECTED.into_iter().filter(|kind| usable[*kind as usize]));
         }

@@ -8,6 +8,7 @@ use weft_os::Interface;
 use weft_rdm::link::Kind;
 use weft_rdm::{MILLISECOND, Policy, SECOND, Time};
 use weft_verbs::Profile;
+use weft_verbs::sysfs::PortStatus;
 
 /// Each setting's name after `FI_WEFT_`, and its help text.
 pub const HELP: [(&str, &str); 15] = [
@@ -187,11 +188,12 @@ impl Settings {
         self.links.as_ref().is_none_or(|links| links.contains(&kind))
     }
 
-    /// Whether the folder, interface and devices that are named exist on this host.
-    pub fn check(&self) -> Result<(), String> {
+    /// Checks that the folder, interface and devices that are named exist on this host.
+    /// Returns the RDMA ports that may be used.
+    pub fn check(&self) -> Result<Vec<PortStatus>, String> {
         match self.shm_dir.as_ref().filter(|folder| self.allows(Kind::Shm) && !folder.is_dir()) {
             Some(folder) => Err(format!("FI_WEFT_SHM_DIR is {folder:?}, but it takes a folder that exists")),
-            None => self.interface().and_then(|_| self.ports()).map(drop),
+            None => self.interface().and_then(|_| self.ports()),
         }
     }
 
@@ -220,8 +222,8 @@ impl Settings {
         })
     }
 
-    /// The RDMA ports that may be used. It is an error if `FI_WEFT_DEVICES` names a device that is not there.
-    pub fn ports(&self) -> Result<Vec<weft_verbs::sysfs::PortStatus>, String> {
+    /// It is an error if `FI_WEFT_DEVICES` names a device that is not there.
+    fn ports(&self) -> Result<Vec<PortStatus>, String> {
         let all = if self.allows(Kind::Verbs) { weft_verbs::sysfs::ports() } else { return Ok(Vec::new()) };
         let allowed: Vec<_> = all.iter().filter(|port| self.verbs.allows(&port.device, port.port)).cloned().collect();
         let exists = |name: &String| {

@@ -199,9 +199,7 @@ impl<L: Links> Engine<L> {
     /// The first half of `progress`, for a caller that counts instructions. Returns whether `finish_poll` must follow.
     #[inline(always)]
     pub fn start_poll(&mut self) -> bool {
-        self.polls = self.polls.wrapping_add(1);
-        self.links.poll(&mut self.events);
-        !self.events.is_empty() || self.has_backlog()
+        self.collect_events() || self.has_backlog()
     }
 
     /// The second half. `take` is offered the completions of small messages, in order, and those that it declines
@@ -222,10 +220,16 @@ impl<L: Links> Engine<L> {
         !self.dirty.is_empty() || self.unsettled
     }
 
-    fn poll_links(&mut self) -> bool {
+    /// Returns whether there are any.
+    #[inline(always)]
+    fn collect_events(&mut self) -> bool {
         self.polls = self.polls.wrapping_add(1);
         self.links.poll(&mut self.events);
-        let arrived = !self.events.is_empty();
+        !self.events.is_empty()
+    }
+
+    fn poll_links(&mut self) -> bool {
+        let arrived = self.collect_events();
         self.handle_events(|_| false);
         arrived
     }
