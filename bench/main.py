@@ -15,6 +15,7 @@ import measure
 import report
 
 PARTS = ("counts", "shm", "tcp", "mpi", "verbs", "cache", "paths")
+HAS_RDMA = any(Path("/sys/class/infiniband").glob("*"))
 ROOT = Path(__file__).resolve().parent.parent
 # What --check allows. Instructions depend a little on the compiler and the C library.
 MOST_ON_SHM = 1200
@@ -45,7 +46,7 @@ def surroundings(part: str) -> list[str]:
     if part == "paths":
         return [*guest, "--pair", "--rails", "2"]
     if part in ("verbs", "cache"):
-        return [] if any(Path("/sys/class/infiniband").glob("*")) else guest
+        return [] if HAS_RDMA else guest
     return ["bash", "-c", 'source "$0" && isolated "$@"', str(ROOT / "scripts/lib/common.sh")]
 
 
@@ -90,6 +91,8 @@ def main() -> None:
     args = parser.parse_intermixed_args()
     if not set(args.parts) <= set(PARTS):
         parser.error(f"the parts are {', '.join(PARTS)}")
+    if args.peer and not HAS_RDMA:
+        parser.error("--peer needs an RDMA device on this host; leave it out to measure soft-RoCE in a guest")
     if args.inside:
         for sample in samples(args.inside, args):
             print(json.dumps(sample), flush=True)

@@ -49,9 +49,15 @@ def between(peer: str | None, server: list[str], client: list[str]) -> str:
             return ""
         time.sleep(3)
         return run(client)
-    with subprocess.Popen(["ssh", peer, shlex.join(server)] if peer else server, stdout=subprocess.DEVNULL) as other:
-        time.sleep(1.5)
+    shell = ["ssh", "-n", "--", peer] if peer else ["sh", "-c"]
+    with subprocess.Popen([*shell, f"echo && exec {shlex.join(server)} >/dev/null"], stdout=subprocess.PIPE) as other:
+        # A login can take seconds, and perftest's client does not retry.
+        if not (other.stdout and other.stdout.readline()):
+            raise SystemExit(f"bench: cannot log in to {peer}; make `ssh {peer}` work first")
+        time.sleep(3 if peer else 1.5)
         try:
+            if other.poll():
+                raise subprocess.CalledProcessError(other.returncode, server)
             return run(client)
         except subprocess.SubprocessError:
             other.kill()
