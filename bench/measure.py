@@ -169,7 +169,8 @@ def verbs_counts() -> Iterator[Sample]:
 
 def verbs(peer: str | None) -> Iterator[Sample]:
     one_sided = ["put:8", "puts:8", "get:8", "gets:8", "add:8", "adds:8", "put-with-data:8", "put-then-send:8"]
-    works = ["first:8", "stream:8", "latency:8", "few:1048576", *one_sided]
+    # The long messages wait for the connection, so that the short ones after them do not time its set-up.
+    works = ["first:8", "few:1048576", "stream:8", "latency:8", *one_sided]
     for who, settings in [("weft", weft("verbs")), ("rxm", RXM)]:
         yield from timed(who, settings, works, peer)
         yield from timed(who, settings, ["collective:0", "collective:64", "late:0", "late:64"], peer)
