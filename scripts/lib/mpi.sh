@@ -4,7 +4,7 @@
 # Debian's Open MPI, on one host.
 # shellcheck disable=SC2034  # read by the scripts that source this file
 open_mpi=(mpirun.openmpi --allow-run-as-root --oversubscribe --bind-to none --mca oob_tcp_if_include lo --mca mpi_yield_when_idle 1
-  --mca pml cm --mca mtl ofi --mca mtl_ofi_provider_include weft --mca btl self,ofi --mca osc rdma)
+  --mca pml cm --mca mtl ofi --mca mtl_ofi_provider_include weft --mca btl 'self,ofi' --mca osc rdma)
 
 # Where MPICH starts the ranks, and what it adds to their environment.
 mpich_hosts=(-launcher fork -hosts 127.0.0.1 -iface lo) mpich_env=()
