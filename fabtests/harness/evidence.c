@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <glob.h>
 #include <stdarg.h>
+#include <sys/prctl.h>
 
 static char *slurp(const char *path)
 {
@@ -115,6 +116,8 @@ long rdma_objects(const char *kind, const char *having, long per_rank[MAX_RANKS]
 
 long status_kib(const char *field)
 {
+	/* Otherwise the kernel may swap one touched page for a huge one at any time, which reads as 2 MiB of growth. */
+	OK(prctl(PR_SET_THP_DISABLE, 1L, 0L, 0L, 0L));
 	char *text = slurp("/proc/self/status"), *at = strstr(text, field);
 	CHECK(at);
 	long value = atol(at + strlen(field) + 1);
