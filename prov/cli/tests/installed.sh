@@ -4,7 +4,7 @@ set -euo pipefail
 # shellcheck source=scripts/lib/common.sh
 source "$(dirname "$0")/../../../scripts/lib/common.sh"
 if [[ ${1:-} != --inside ]]; then
-  need_packages iproute2 binutils
+  need_packages iproute2 binutils openmpi-bin
   isolated timeout 90 "$0" --inside
   exit
 fi
@@ -47,9 +47,7 @@ expect 1 'export FI_WEFT_LINKS=tcp' env FI_WEFT_SHM_DIR=/proc "$weft" doctor
 expect 0 Register-ArgumentCompleter "$weft" completions PowerShell
 echo damaged >"$work/libweft_fi.so"
 expect 1 'libfabric does not offer weft' env FI_PROVIDER_PATH="$work" "$weft" doctor
-if command -v ompi_info >/dev/null; then
-  expect 0 'bypass libfabric, since OMPI_MCA_mtl sets' env OMPI_MCA_mtl=^ofi "$weft" doctor
-fi
+expect 0 'bypass libfabric, since OMPI_MCA_mtl sets' env OMPI_MCA_mtl=^ofi "$weft" doctor
 
 say "ping, watched by top and stats"
 expect 2 'start weft ping --listen' "$weft" ping 127.0.0.1
