@@ -1,13 +1,6 @@
 /* Dead, stopped and restarted peers, and broken queue pairs. */
 #include "harness.h"
 
-static void await_death(int of)
-{
-	while (!kill(*pid_of(of), 0))
-		usleep(1000);
-	excuse(of);
-}
-
 enum acquaintance { CONNECTED, BRIEF, EVICTED, DATAGRAMS, NONE };
 
 /* Ranks 0 and 1 meet. Later traffic with rank 2 takes the slot, if there is only one. */
@@ -42,7 +35,9 @@ static void killed(enum acquaintance how)
 	POST(fi_trecv(net.ep, in, sizeof in, NULL, peers[1], 1, 0, &receive));
 	POST(fi_tsend(net.ep, out, sizeof out, NULL, peers[1], 1, &send));
 	POST(fi_read(net.ep, in, sizeof in, NULL, peers[1], 0, 1, &read));
-	CHECK(outcome(&send) && outcome(&read) && outcome(&receive));
+	EQUAL(outcome(&send), FI_ECONNRESET);
+	EQUAL(outcome(&read), FI_ECONNRESET);
+	EQUAL(outcome(&receive), FI_ECONNRESET);
 	COMPARE((now() - start) * 1000, <, 5000);
 	send_checked(peers[2], 100000, 3);
 }
@@ -90,7 +85,7 @@ CASE(peer_killed_while_awaited, .victims = 2)
 	if (rank == 1)
 		raise(SIGKILL);
 	await_death(1);
-	CHECK(outcome(&receive));
+	EQUAL(outcome(&receive), FI_ECONNRESET);
 }
 
 /* Rank 2 takes over the port of rank 1, so both have the same socket address. */
@@ -121,7 +116,7 @@ CASE(peer_restarted, .ranks = 3, .victims = 2)
 	await_death(1);
 	tell(0, NULL, 0);
 	hear(2, 0, name, sizeof name);
-	CHECK(outcome(&old));
+	EQUAL(outcome(&old), FI_ECONNRESET);
 	send_checked(server, 1000, 2);
 }
 

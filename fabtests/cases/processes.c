@@ -24,7 +24,7 @@ static void *converse(void *argument)
 CASE(process_threads_share_an_endpoint)
 {
 	pthread_t threads[4];
-	JOIN();
+	JOIN(.threads = true);
 	EACH(i, COUNT(threads))
 		OK(pthread_create(&threads[i], NULL, converse, (void *)i));
 	EACH(i, COUNT(threads))

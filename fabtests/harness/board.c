@@ -29,6 +29,13 @@ void excuse(int absent)
 	board->excused[absent] = true;
 }
 
+void await_death(int of)
+{
+	while (!kill(*pid_of(of), 0))
+		usleep(1000);
+	excuse(of);
+}
+
 static int open_note(int from, int topic, int flags)
 {
 	char path[512];

@@ -55,6 +55,8 @@ void add_test(const struct test *test);
 extern int rank, ranks;
 extern enum place place;
 extern bool full_size;
+extern bool as_mpi; /* each case runs twice; this time with FI_THREAD_DOMAIN and fi_cq_read, as MPI does */
+extern double patience; /* stretches every deadline */
 extern char folder[]; /* removed after the case */
 extern const char *current_case;
 #define SIZED(quick, full) (full_size ? (full) : (quick))
@@ -81,6 +83,7 @@ void hear(int from, int topic, void *data, size_t len);
 void gather(const void *mine, size_t len, void *all);
 void barrier(void);
 void excuse(int absent); /* later barriers do not wait for that rank */
+void await_death(int of); /* and excuses it */
 pid_t *pid_of(int of);
 
 /* evidence.c: what weft's reports and the kernel say. */
@@ -108,11 +111,13 @@ struct op {
 struct wants {
 	uint64_t caps, bind_flags;
 	bool provider_keys, counters, disabled;
+	bool threads; /* several call at once, so the domain is always FI_THREAD_SAFE */
 	enum fi_cq_format format;
 	enum fi_wait_obj wait;
 	enum fi_av_type av_type;
 	size_t contexts;
-	const char *service, *auth_key;
+	const char *node, *service; /* where to listen; a service means socket addresses */
+	const char *auth_key;
 };
 enum { SENT, RECEIVED, WRITTEN, READ, REMOTELY_WRITTEN, REMOTELY_READ, COUNTERS };
 struct port {
@@ -151,6 +156,7 @@ struct fid_cntr *open_counter(void);
 void own(struct fid *fid); /* closed with net, last first */
 void name_of(struct fid_ep *ep, char name[NAME_ROOM]);
 fi_addr_t insert(struct port *port, const char *name);
+fi_addr_t insert_service(const char *node, const char *service);
 void introduce(struct fid_ep *ep, fi_addr_t *addresses);
 void join(struct wants wants);
 #define JOIN(...) join((struct wants){ __VA_ARGS__ })
@@ -176,6 +182,7 @@ int outcome(struct op *op); /* waits, and gives 0 or the positive error */
 		EQUAL(outcome(&op), error); \
 	} while (0)
 #define RUN(call) ENDS(0, call)
+int outcome_within(double seconds, struct op *op); /* fails the case if it takes longer */
 void idle(double seconds); /* keeps polling */
 
 /* Data that differs for every seed and offset. */

@@ -15,7 +15,7 @@ struct fi_info *hints_for(struct wants wants)
 	hints->ep_attr->tx_ctx_cnt = hints->ep_attr->rx_ctx_cnt = wants.contexts;
 	if (wants.contexts == FI_SHARED_CONTEXT)
 		hints->caps &= ~FI_DIRECTED_RECV;
-	hints->domain_attr->threading = FI_THREAD_SAFE;
+	hints->domain_attr->threading = as_mpi && !wants.threads ? FI_THREAD_DOMAIN : FI_THREAD_SAFE;
 	hints->domain_attr->mr_mode = wants.provider_keys ? FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY : 0;
 	hints->fabric_attr->prov_name = strdup("weft");
 	if (wants.auth_key) {
@@ -35,7 +35,7 @@ void open_domain(struct port *port, struct wants wants)
 	if (wants.caps & FI_NAMED_RX_CTX)
 		av.rx_ctx_bits = 4;
 	*port = (struct port){ 0 };
-	OK(fi_getinfo(API, NULL, wants.service, wants.service ? FI_SOURCE : 0, hints, &port->info));
+	OK(fi_getinfo(API, wants.node, wants.service, wants.service ? FI_SOURCE : 0, hints, &port->info));
 	fi_freeinfo(hints);
 	OK(fi_fabric(port->info->fabric_attr, &port->fabric, NULL));
 	OK(fi_domain(port->fabric, port->info, &port->domain, NULL));
@@ -120,6 +120,13 @@ fi_addr_t insert(struct port *port, const char *name)
 	return address;
 }
 
+fi_addr_t insert_service(const char *node, const char *service)
+{
+	fi_addr_t address;
+	EQUAL(fi_av_insertsvc(net.av, node, service, &address, 0, NULL), 1);
+	return address;
+}
+
 void introduce(struct fid_ep *ep, fi_addr_t *addresses)
 {
 	char mine[NAME_ROOM], all[MAX_RANKS][NAME_ROOM];
@@ -171,7 +178,8 @@ void progress(void)
 {
 	struct fi_cq_tagged_entry entries[16];
 	fi_addr_t sources[16];
-	ssize_t count = fi_cq_readfrom(net.cq, entries, COUNT(entries), sources);
+	bool sourced = !as_mpi || net.info->caps & FI_SOURCE;
+	ssize_t count = sourced ? fi_cq_readfrom(net.cq, entries, COUNT(entries), sources) : fi_cq_read(net.cq, entries, COUNT(entries));
 	if (count == -FI_EAVAIL) {
 		struct fi_cq_err_entry error = { 0 };
 		char text[256] = "";
@@ -188,7 +196,7 @@ void progress(void)
 	} else {
 		COMPARE(count, >, 0);
 		EACH(i, count)
-			record(entries[i], sources[i], 0, 0);
+			record(entries[i], sourced ? sources[i] : FI_ADDR_NOTAVAIL, 0, 0);
 	}
 }
 
@@ -198,6 +206,14 @@ int outcome(struct op *op)
 		progress();
 	op->done = 0;
 	return op->error;
+}
+
+int outcome_within(double seconds, struct op *op)
+{
+	for (double end = now() + seconds * patience; !__atomic_load_n(&op->done, __ATOMIC_ACQUIRE); progress())
+		if (now() > end)
+			FAIL("an operation did not end within %.1f s", seconds * patience);
+	return outcome(op);
 }
 
 void idle(double seconds)

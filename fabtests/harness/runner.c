@@ -15,13 +15,13 @@ enum { RESERVE = 4 }; /* queue pairs that a process may hold beyond its cap */
 
 int rank = -1, ranks;
 enum place place;
-bool full_size;
+bool full_size, as_mpi;
+double patience = 1;
 char folder[PATH_MAX];
 const char *current_case;
 static const struct test *tests[256];
 static size_t test_count;
 static const char *link_name;
-static double patience = 1;
 
 void add_test(const struct test *test)
 {
@@ -165,7 +165,6 @@ static bool passes(const struct test *test)
 {
 	int status;
 	double start = now();
-	current_case = test->name;
 	strcpy(folder, "/tmp/weft-case-XXXXXX");
 	CHECK(mkdtemp(folder));
 	pid_t pid = spawn();
@@ -178,7 +177,7 @@ static bool passes(const struct test *test)
 	while (wait(NULL) > 0)
 		;
 	nftw(folder, remove_entry, 16, FTW_DEPTH | FTW_PHYS);
-	dprintf(STDOUT_FILENO, "%s %s (%.1f s)\n", status ? "FAIL" : "ok", test->name, now() - start);
+	dprintf(STDOUT_FILENO, "%s %s (%.1f s)\n", status ? "FAIL" : "ok", current_case, now() - start);
 	return !status;
 }
 
@@ -186,7 +185,8 @@ static bool is_picked(const struct test *test, char **patterns)
 {
 	bool named = false, any_named = false;
 	for (; *patterns; patterns++) {
-		bool excludes = **patterns == '-', matches = !fnmatch(*patterns + excludes, test->name, 0);
+		bool excludes = **patterns == '-';
+		bool matches = !fnmatch(*patterns + excludes, test->name, 0) || !fnmatch(*patterns + excludes, current_case, 0);
 		if (excludes && matches)
 			return false;
 		any_named |= !excludes;
@@ -237,9 +237,14 @@ int main(int count, char **arguments)
 	prctl(PR_SET_CHILD_SUBREAPER, 1);
 	start_libfabric();
 	int ran = 0, failed = 0;
-	EACH(i, test_count)
+	EACH(i, test_count) EACH(way, 2) {
+		char label[128];
+		as_mpi = way;
+		snprintf(label, sizeof label, "%s:%s", tests[i]->name, as_mpi ? "mpi" : "safe");
+		current_case = label;
 		if (is_picked(tests[i], arguments + 2))
 			ran++, failed += !passes(tests[i]);
+	}
 	if (!ran)
 		FAIL("no case matches");
 	return failed > 0;
