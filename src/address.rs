@@ -69,20 +69,25 @@ impl Format {
     }
 }
 
-/// An address in an `fi_info` or given to `fi_setname`, whose length tells its format.
+/// An address in an `fi_info` or given to `fi_setname`. Its first bytes tell its format, and zeros there mean that
+/// there is none. The length may be that of a larger buffer.
 pub fn read_any(address: Arg<c_void>, len: usize) -> Result<Option<Name>> {
-    if address.raw().is_null() {
-        return Ok(None);
-    }
-    let format = [Format::V4, Format::V6].into_iter().find(|format| format.len() == len).unwrap_or(Format::Native);
-    format.decode(address.cast().array(len)?).map(Some)
+    let bytes = if address.raw().is_null() { &[] } else { address.cast::<u8>().array(len)? };
+    let format = match bytes.first_chunk().map_or(libc::AF_UNSPEC, |family| u16::from_ne_bytes(*family).into()) {
+        libc::AF_UNSPEC => return Ok(None),
+        libc::AF_INET => Format::V4,
+        libc::AF_INET6 => Format::V6,
+        _ => Format::Native,
+    };
+    format.decode(&bytes[..len.min(format.len())]).map(Some)
 }
 
 /// The places that a node and a service stand for. No node means any address of this host.
 pub fn resolve(node: Option<&str>, service: Option<&str>, numeric: bool) -> Result<Vec<SocketAddr>> {
-    let port = service.map_or(Ok(0), |service| service.trim().parse::<u16>());
+    let [node, service] = [node, service].map(|text| text.map(str::trim).filter(|text| !text.is_empty()));
+    let port = service.map_or(Ok(0), str::parse::<u16>);
     let port = port.map_err(|_| fault!(libc::ENODATA, "the service {service:?} is not a port number"))?;
-    let Some(node) = node.map(str::trim) else {
+    let Some(node) = node else {
         return Ok(vec![SocketAddr::new([0; 4].into(), port), SocketAddr::new([0; 16].into(), port)]);
     };
     // The text form of an address, as fi_av_straddr gives it.

@@ -149,7 +149,11 @@ entry! {
             let mut outcome = Ok(0);
             for address in addresses.array(count)? {
                 match state.tables[table].remove(*address) {
-                    Some(name) => state.nodes.iter_mut().filter(|(_, node)| node.table == table).for_each(|(_, node)| node.release(*address, &name)),
+                    Some(_) => {
+                        for index in state.nodes_where(|node| node.table == table) {
+                            state.enter_node(index).release(*address);
+                        }
+                    }
                     None => outcome = Err(fault!(libc::EINVAL, "the address {address:#x} is not in the address vector")),
                 }
             }

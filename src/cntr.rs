@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_void};
 
 use libfabric_sys::*;
 
-use crate::core::{Cntr, State};
+use crate::core::{Cntr, State, Waited};
 use crate::error::{Errno, Result};
 use crate::ffi::{Arg, Handle, Object, allow_flags, entry, fid_ops, header, table};
 use crate::info::MAX_OBJECTS;
@@ -80,6 +80,21 @@ fn change(this: Arg<fid_cntr>, change: impl FnOnce(&mut Cntr)) -> Result<c_int> 
     })
 }
 
+fn remove(state: &mut State, index: usize) -> Result {
+    let unbound = state.cntrs[index].binds == 0;
+    require!(unbound, libc::EBUSY, "the counter is still bound to an endpoint or a region, or in a poll set");
+    state.take_triggers(|trigger| trigger.counter() == Some(index));
+    if state.cntrs[index].counts_deferred_work {
+        state.stop_counting(index);
+    }
+    let cntr = &mut state.cntrs[index];
+    (cntr.closed, cntr.waker, cntr.triggers) = (true, Default::default(), Default::default());
+    if cntr.nodes.is_empty() {
+        state.cntrs.remove(index);
+    }
+    Ok(())
+}
+
 entry! {
     pub fn open(domain: *mut fid_domain, attr: *mut fi_cntr_attr, out: *mut *mut fid_cntr, context: *mut c_void) -> c_int {
         let (set, attr) = (attr.inner(attr.need()?.wait_set), attr.need()?);
@@ -96,19 +111,11 @@ entry! {
 
     fn close(this: *mut fid) -> c_int {
         let handle = This::of(this).clone();
-        let mut waker = Default::default();
-        Handle::close::<fid_cntr>(this, |state, index| {
-            require!(state.cntrs[index].binds == 0, libc::EBUSY, "the counter is still bound to an endpoint or a region, or in a poll set");
-            state.take_triggers(|trigger| trigger.updates(index));
-            let cntr = &mut state.cntrs[index];
-            (cntr.closed, waker, cntr.triggers) = (true, std::mem::take(&mut cntr.waker), Default::default());
-            if cntr.nodes.is_empty() {
-                state.cntrs.remove(index);
-            }
-            Ok(())
-        })?;
-        sets::leave(waker, &sets::Member::Cntr(handle));
-        Ok(0)
+        if handle.domain.is_inherited() {
+            return Ok(0);
+        }
+        let signal = handle.with(|state, index| Ok(state.cntrs[index].waker.signal.clone()))?;
+        sets::leave(signal, &sets::Member::Cntr(handle), || Handle::close::<fid_cntr>(this, remove))
     }
 
     fn control(this: *mut fid, command: c_int, argument: *mut c_void) -> c_int {
@@ -147,6 +154,10 @@ entry! {
             cntr if cntr.value >= threshold => Some(Ok(0)),
             cntr => (show_errors(cntr) != errors).then_some(Err(Errno(FI_EAVAIL))),
         })?;
-        outcome.unwrap_or(Err(Errno(libc::ETIMEDOUT)))
+        match outcome {
+            Waited::Ready(outcome) => outcome,
+            Waited::TimedOut => Err(Errno(libc::ETIMEDOUT)),
+            Waited::Interrupted => Err(Errno(libc::EINTR)),
+        }
     }
 }

@@ -6,7 +6,7 @@ use std::sync::OnceLock;
 use libfabric_sys::*;
 use weft_rdm::Error;
 
-use crate::core::{Cq, State};
+use crate::core::{Cq, State, Waited};
 use crate::error::{Errno, Result};
 use crate::ffi::{Arg, Handle, Object, allow_flags, entry, fid_ops, header, table};
 use crate::info::MAX_OBJECTS;
@@ -124,7 +124,12 @@ fn block(
             ready.then(|| take(cq, out, count, sources))
         },
     )?;
-    taken.unwrap_or_else(|| domain.with(|state| take(&mut state.cqs[*index], out, count, sources)))
+    match taken {
+        Waited::Ready(taken) => taken,
+        Waited::TimedOut | Waited::Interrupted => {
+            domain.with(|state| take(&mut state.cqs[*index], out, count, sources))
+        }
+    }
 }
 
 pub fn has_news(state: &mut State, index: usize) -> bool {
@@ -145,6 +150,16 @@ pub fn arm(state: &mut State, index: usize) -> bool {
     let cq = &mut state.cqs[index];
     cq.waker.arm();
     cq.entries.is_empty() && !std::mem::take(&mut cq.signalled)
+}
+
+fn remove(state: &mut State, index: usize) -> Result {
+    let cq = &mut state.cqs[index];
+    require!(cq.binds == 0, libc::EBUSY, "the completion queue is still bound to an endpoint or in a poll set");
+    (cq.closed, cq.waker) = (true, Default::default());
+    if cq.nodes.is_empty() {
+        state.cqs.remove(index);
+    }
+    Ok(())
 }
 
 /// The text for a `prov_errno`, which is an engine's error or 0.
@@ -176,18 +191,11 @@ entry! {
 
     fn close(this: *mut fid) -> c_int {
         let handle = This::of(this).clone();
-        let mut waker = Default::default();
-        Handle::close::<fid_cq>(this, |state, index| {
-            let cq = &mut state.cqs[index];
-            require!(cq.binds == 0, libc::EBUSY, "the completion queue is still bound to an endpoint or in a poll set");
-            (cq.closed, waker) = (true, std::mem::take(&mut cq.waker));
-            if cq.nodes.is_empty() {
-                state.cqs.remove(index);
-            }
-            Ok(())
-        })?;
-        sets::leave(waker, &sets::Member::Cq(handle));
-        Ok(0)
+        if handle.domain.is_inherited() {
+            return Ok(0);
+        }
+        let signal = handle.with(|state, index| Ok(state.cqs[index].waker.signal.clone()))?;
+        sets::leave(signal, &sets::Member::Cq(handle), || Handle::close::<fid_cq>(this, remove))
     }
 
     fn control(this: *mut fid, command: c_int, argument: *mut c_void) -> c_int {

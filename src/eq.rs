@@ -3,14 +3,15 @@
 use std::collections::VecDeque;
 use std::ffi::{c_char, c_int, c_void};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 
 use libfabric_sys::*;
-use parking_lot::{Condvar, Mutex};
+use parking_lot::{Mutex, MutexGuard};
+use weft_os::{Wake, futex};
 
-use crate::core::Waker;
+use crate::core::{Waker, deadline_in};
 use crate::error::{Errno, Result};
-use crate::fabric::{self, Fabric};
+use crate::fabric::{self, Origin};
 use crate::ffi::{Arg, Object, allow_flags, entry, fid_ops, header, table};
 use crate::{cq, sets};
 
@@ -27,18 +28,24 @@ struct Contents {
 /// Whatever is bound to it holds a clone.
 pub struct Queue {
     contents: Mutex<Contents>,
-    changed: Condvar,
+    /// A futex that changes with the contents.
+    news: AtomicU32,
     can_wait: bool,
     writable: bool,
-    _fabric: Arc<Fabric>,
+    origin: Origin,
 }
 
 impl Queue {
+    /// For the application's calls.
+    fn lock(&self) -> Result<MutexGuard<'_, Contents>> {
+        self.origin.check_owner().map(|()| self.contents.lock())
+    }
+
     fn update(&self, change: impl FnOnce(&mut Contents)) {
         let mut contents = self.contents.lock();
         change(&mut contents);
         contents.waker.wake();
-        self.changed.notify_all();
+        futex::wake_all(&self.news);
     }
 
     /// Reports that the group at address `fid` has been joined, or why not.
@@ -83,7 +90,8 @@ pub fn of<P>(other: Arg<P>) -> Option<Arc<Queue>> {
 }
 
 pub fn may_block(fid: Arg<fid>) -> Option<Result<bool>> {
-    Some(Ok(of(fid)?.arm()))
+    let queue = of(fid)?;
+    Some(queue.origin.check_owner().map(|()| queue.arm()))
 }
 
 static FID_OPS: fi_ops = fi_ops { control: Some(control), ..fid_ops(close) };
@@ -102,41 +110,51 @@ entry! {
         allow_flags(attr.flags, FI_WRITE | FI_AFFINITY, "fi_eq_open")?;
         let contents = Mutex::new(Contents { waker: sets::waker(attr.wait_obj, set)?, ..Contents::default() });
         let (can_wait, writable) = (attr.wait_obj != FI_WAIT_NONE, attr.flags & FI_WRITE != 0);
-        let queue = Arc::new(Queue { contents, changed: Condvar::new(), can_wait, writable, _fabric: fabric::of(fabric) });
+        let queue = Arc::new(Queue { contents, news: 0.into(), can_wait, writable, origin: Origin::new(fabric::of(fabric)) });
         sets::join(attr.wait_obj, set, sets::Member::Eq(Arc::downgrade(&queue)));
         This::publish(out, fid_eq { fid: header(FI_CLASS_EQ, context, &FID_OPS), ops: table(&OPS) }, queue)
     }
 
     fn close(this: *mut fid) -> c_int {
         let queue = This::of(this);
-        require!(Arc::strong_count(queue) == 1 || weft_os::generation() != 0, libc::EBUSY, "the event queue is still bound");
-        let waker = std::mem::take(&mut queue.contents.lock().waker);
-        sets::leave(waker, &sets::Member::Eq(Arc::downgrade(queue)));
+        if queue.origin.is_inherited() {
+            return Ok(0);
+        }
+        let signal = queue.contents.lock().waker.signal.clone();
+        // A thread in fi_wait holds a clone only while it has the set's lock.
+        sets::leave(signal, &sets::Member::Eq(Arc::downgrade(queue)), || {
+            require!(Arc::strong_count(queue) == 1, libc::EBUSY, "the event queue is still bound");
+            Ok(0)
+        })?;
         This::free(this)
     }
 
     fn control(this: *mut fid, command: c_int, argument: *mut c_void) -> c_int {
-        sets::control(This::of(this).contents.lock().waker.bell(), command, argument)
+        sets::control(This::of(this).lock()?.waker.bell(), command, argument)
     }
 
     fn read(this: *mut fid_eq, event: *mut u32, out: *mut c_void, room: usize, flags: u64) -> isize {
-        This::of(this).contents.lock().take(event, out, room, flags)
+        This::of(this).lock()?.take(event, out, room, flags)
     }
 
     fn wait(this: *mut fid_eq, event: *mut u32, out: *mut c_void, room: usize, timeout: c_int, flags: u64) -> isize {
         let queue = This::of(this);
         require!(queue.can_wait, libc::ENOSYS, "the event queue was opened with FI_WAIT_NONE");
-        let mut contents = queue.contents.lock();
-        match u64::try_from(timeout) {
-            Ok(span) => _ = queue.changed.wait_while_until(&mut contents, |contents| contents.is_empty(), Instant::now() + Duration::from_millis(span)),
-            Err(_) => queue.changed.wait_while(&mut contents, |contents| contents.is_empty()),
+        let (deadline, mut wake) = (deadline_in(timeout), Wake::Other);
+        loop {
+            let (mut contents, now) = (queue.lock()?, weft_os::now());
+            if !contents.is_empty() || now >= deadline || wake == Wake::Signal {
+                return contents.take(event, out, room, flags);
+            }
+            let seen = queue.news.load(SeqCst);
+            drop(contents);
+            wake = futex::wait(&queue.news, seen, deadline - now);
         }
-        contents.take(event, out, room, flags)
     }
 
     fn read_error(this: *mut fid_eq, out: *mut fi_eq_err_entry, _flags: u64) -> isize {
         let out = out.need_mut()?;
-        let (fid, context, error) = This::of(this).contents.lock().failures.pop_front().ok_or(Errno(libc::EAGAIN))?;
+        let (fid, context, error) = This::of(this).lock()?.failures.pop_front().ok_or(Errno(libc::EAGAIN))?;
         let (fid, context, err, prov_errno) = (fid as _, context as _, Errno::from(error).0, error as c_int);
         *out = fi_eq_err_entry { fid, context, data: 0, err, prov_errno, err_data: out.err_data, err_data_size: 0 };
         Ok(size_of::<fi_eq_err_entry>() as isize)
@@ -144,6 +162,7 @@ entry! {
 
     fn write(this: *mut fid_eq, event: u32, bytes: *const c_void, len: usize, _flags: u64) -> isize {
         require!(This::of(this).writable, libc::EINVAL, "the event queue was opened without FI_WRITE");
+        This::of(this).origin.check_owner()?;
         let bytes = bytes.buffer(len)?.view().to_vec();
         This::of(this).update(|contents| contents.events.push_back((event, bytes)));
         Ok(len as isize)

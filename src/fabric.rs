@@ -15,6 +15,28 @@ pub struct Fabric {
     pub api_version: u32,
 }
 
+/// An event queue's or a wait set's hold on its fabric. A forked child may open new ones from an inherited fabric.
+pub struct Origin {
+    _fabric: Arc<Fabric>,
+    generation: u32,
+}
+
+impl Origin {
+    pub fn new(fabric: Arc<Fabric>) -> Origin {
+        Origin { _fabric: fabric, generation: weft_os::generation() }
+    }
+
+    /// Whether this is a forked child's copy, whose locks the parent's threads may have held.
+    pub fn is_inherited(&self) -> bool {
+        self.generation != weft_os::generation()
+    }
+
+    pub fn check_owner(&self) -> Result {
+        require!(!self.is_inherited(), FI_EOPBADSTATE, "this object belongs to the parent process");
+        Ok(())
+    }
+}
+
 type This = Object<fid_fabric, Arc<Fabric>>;
 
 pub fn of(this: Arg<fid_fabric>) -> Arc<Fabric> {

@@ -22,6 +22,7 @@ pub const MAX_MSG_SIZE: usize = isize::MAX as usize;
 pub const MAX_CONTEXTS: usize = 64;
 /// The most completion queues, and the most counters, of a domain.
 pub const MAX_OBJECTS: usize = u16::MAX as usize;
+const MAX_AUTH_KEY: usize = 4096;
 pub const FABRIC_NAME: &str = "weft";
 
 const ONE_SIDED: u64 = FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE;
@@ -57,16 +58,31 @@ pub struct Hints {
     fabric_name: Option<String>,
 }
 
+fn copy<T: Copy + Default>(arg: Arg<T>) -> T {
+    arg.get().copied().unwrap_or_default()
+}
+
+/// A field of `fi_domain_attr` that came with release `since`, or 0 for a caller that is written for an older one.
+fn later_field<T: Copy + Default>(attr: Arg<fi_domain_attr>, api: u32, since: u32, at: usize) -> T {
+    let present = api >= since && !attr.raw().is_null();
+    if present { copy(attr.inner(attr.raw().wrapping_byte_add(at).cast())) } else { T::default() }
+}
+
 impl Hints {
     pub fn read(arg: Arg<fi_info>) -> Result<Hints> {
-        fn copy<T: Copy + Default>(arg: Arg<T>) -> T {
-            arg.get().copied().unwrap_or_default()
-        }
-        let info = copy(arg);
+        Hints::read_from(arg, copy(arg))
+    }
+
+    /// `info` is a copy of `arg`, perhaps with some fields cleared.
+    fn read_from(arg: Arg<fi_info>, info: fi_info) -> Result<Hints> {
         let (ep, domain) = (copy(arg.inner(info.ep_attr)), copy(arg.inner(info.domain_attr)));
         let keys = [(ep.auth_key, ep.auth_key_size), (domain.auth_key, domain.auth_key_size)];
         let key = keys.into_iter().find(|(key, len)| !key.is_null() && *len > 0);
-        require!(key.is_none_or(|(_, len)| len <= 4096), libc::EINVAL, "an auth_key has at most 4096 bytes");
+        require!(
+            key.is_none_or(|(_, len)| len <= MAX_AUTH_KEY),
+            libc::EINVAL,
+            "an auth_key has at most {MAX_AUTH_KEY} bytes"
+        );
         Ok(Hints {
             tx: copy(arg.inner(info.tx_attr)),
             rx: copy(arg.inner(info.rx_attr)),
@@ -91,9 +107,9 @@ impl Hints {
                 (info.caps | tx.caps | rx.caps | domain.caps) & !ALL_CAPS != 0,
                 "a capability that weft lacks, such as FI_HMEM",
             ),
-            (info.caps & (FI_SOURCE | FI_SOURCE_ERR) == FI_SOURCE_ERR, "FI_SOURCE_ERR without FI_SOURCE"),
+            ((info.caps | rx.caps) & (FI_SOURCE | FI_SOURCE_ERR) == FI_SOURCE_ERR, "FI_SOURCE_ERR without FI_SOURCE"),
             (
-                ep.rx_ctx_cnt == FI_SHARED_CONTEXT && info.caps & (FI_DIRECTED_RECV | FI_MULTI_RECV) != 0,
+                ep.rx_ctx_cnt == FI_SHARED_CONTEXT && (info.caps | rx.caps) & (FI_DIRECTED_RECV | FI_MULTI_RECV) != 0,
                 "directed or multi-receive on a shared context",
             ),
             (tx.op_flags & !TX_DEFAULTS != 0 || rx.op_flags & !RX_DEFAULTS != 0, "unsupported default flags"),
@@ -120,7 +136,10 @@ impl Hints {
                 "too many contexts",
             ),
             (
-                domain.cq_cnt.max(domain.cntr_cnt) > MAX_OBJECTS || domain.cq_data_size.max(domain.mr_key_size) > 8,
+                [domain.cq_cnt, domain.cntr_cnt, domain.max_ep_stx_ctx, domain.max_ep_srx_ctx]
+                    .iter()
+                    .any(|count| *count > MAX_OBJECTS)
+                    || domain.cq_data_size.max(domain.mr_key_size) > 8,
                 "too many queues, or too long keys or data",
             ),
             (
@@ -137,9 +156,15 @@ impl Hints {
                 Format::from_code(info.addr_format, false).is_none(),
                 "an address format other than weft's own or a socket address",
             ),
+            (ep.auth_key_size.max(domain.auth_key_size) > MAX_AUTH_KEY, "too long an auth_key, or FI_AV_AUTH_KEY"),
             (!info.handle.is_null(), "a passive endpoint"),
         ];
         refusals.into_iter().find(|(refused, _)| *refused).map(|(_, what)| what)
+    }
+
+    /// What `fi_getinfo` answers with: all that any of the attributes asks for.
+    fn offered_caps(&self) -> u64 {
+        with_directions(self.caps() | self.tx.caps | self.rx.caps)
     }
 
     /// Primary capabilities only if asked for, and all directions if none is named.
@@ -152,13 +177,7 @@ impl Hints {
             caps |=
                 TRANSFERS | if self.ep.rx_ctx_cnt == FI_SHARED_CONTEXT { 0 } else { FI_DIRECTED_RECV | FI_MULTI_RECV };
         }
-        if caps & (FI_MSG | FI_TAGGED | FI_COLLECTIVE) != 0 && caps & (FI_SEND | FI_RECV) == 0 {
-            caps |= FI_SEND | FI_RECV;
-        }
-        if caps & (FI_RMA | FI_ATOMIC) != 0 && caps & ONE_SIDED == 0 {
-            caps |= ONE_SIDED;
-        }
-        caps | REACH
+        with_directions(caps) | REACH
     }
 
     /// weft needs no mode, and takes those of keys and addresses that the application is prepared for.
@@ -173,6 +192,16 @@ impl Hints {
             _ => 0,
         }
     }
+}
+
+fn with_directions(mut caps: u64) -> u64 {
+    if caps & (FI_MSG | FI_TAGGED | FI_COLLECTIVE) != 0 && caps & (FI_SEND | FI_RECV) == 0 {
+        caps |= FI_SEND | FI_RECV;
+    }
+    if caps & (FI_RMA | FI_ATOMIC) != 0 && caps & ONE_SIDED == 0 {
+        caps |= ONE_SIDED;
+    }
+    caps
 }
 
 /// Names the links that an endpoint would have, such as `mlx5_0+shm+tcp`. It opens no device.
@@ -205,9 +234,10 @@ fn allocated(bytes: &[u8]) -> *mut c_void {
 }
 
 fn answer(hints: &Hints, format: Format, settings: &Settings, domain_name: &str) -> Result<*mut fi_info> {
-    let (caps, or) = (hints.caps(), |hint: u32, default: u32| if hint == 0 { default } else { hint });
-    let order =
-        FI_ORDER_SAS | if caps & FI_ATOMIC != 0 { ATOMIC_ORDER } else { hints.tx.msg_order | hints.rx.msg_order };
+    let (caps, or) = (hints.offered_caps(), |hint: u32, default: u32| if hint == 0 { default } else { hint });
+    let asked_order = hints.tx.msg_order | hints.rx.msg_order;
+    let asked_sizes = hints.ep.max_order_raw_size | hints.ep.max_order_war_size | hints.ep.max_order_waw_size;
+    let order = FI_ORDER_SAS | if caps & FI_ATOMIC != 0 || asked_sizes != 0 { ATOMIC_ORDER } else { asked_order };
     let asked_contexts =
         [hints.ep.tx_ctx_cnt, hints.ep.rx_ctx_cnt, hints.domain.max_ep_tx_ctx, hints.domain.max_ep_rx_ctx];
     let scalable = caps & FI_NAMED_RX_CTX != 0 || asked_contexts.iter().any(|count| (2..=MAX_CONTEXTS).contains(count));
@@ -217,7 +247,7 @@ fn answer(hints: &Hints, format: Format, settings: &Settings, domain_name: &str)
     let local = !settings.allows(Kind::Verbs)
         && !settings.allows(Kind::Tcp)
         && hints.info.caps != 0
-        && (hints.info.caps | hints.domain.caps) & FI_REMOTE_COMM == 0;
+        && (hints.info.caps | hints.domain.caps | hints.tx.caps | hints.rx.caps) & FI_REMOTE_COMM == 0;
     let caps = if local { caps & !FI_REMOTE_COMM } else { caps };
     let text = |text: &str| allocated(c_string(text).as_bytes_with_nul()).cast();
     let key = |given: *mut u8, len: usize| {
@@ -225,7 +255,7 @@ fn answer(hints: &Hints, format: Format, settings: &Settings, domain_name: &str)
             .key
             .as_ref()
             .filter(|key| !given.is_null() && key.len() == len)
-            .map_or((std::ptr::null_mut(), 0), |key| (allocated(key).cast(), len))
+            .map_or((std::ptr::null_mut(), len), |key| (allocated(key).cast(), len))
     };
     let address = |name: Option<Name>| {
         name.map_or((std::ptr::null_mut(), 0), |name| (allocated(&format.encode(&name)), format.len()))
@@ -238,11 +268,13 @@ fn answer(hints: &Hints, format: Format, settings: &Settings, domain_name: &str)
         (info.src_addr, info.src_addrlen) = address(hints.source);
         (info.dest_addr, info.dest_addrlen) = address(hints.destination);
         let tx = &mut *info.tx_attr;
-        (tx.caps, tx.op_flags, tx.msg_order, tx.tclass) = (caps & TX_CAPS, hints.tx.op_flags, order, hints.tx.tclass);
+        (tx.caps, tx.op_flags, tx.msg_order, tx.tclass) =
+            (caps & TX_CAPS | hints.tx.caps, hints.tx.op_flags, order, hints.tx.tclass);
         (tx.inject_size, tx.size, tx.iov_limit, tx.rma_iov_limit) =
             (INJECT_SIZE, hints.tx.size.max(QUEUE_LIMIT), hints.tx.iov_limit.max(USUAL_IOV_LIMIT), MAX_TARGETS);
         let rx = &mut *info.rx_attr;
-        (rx.caps, rx.op_flags, rx.msg_order) = (caps & RX_CAPS, hints.rx.op_flags, order);
+        (rx.caps, rx.op_flags, rx.msg_order) = (caps & RX_CAPS | hints.rx.caps, hints.rx.op_flags, order);
+        rx.total_buffered_recv = hints.rx.total_buffered_recv;
         (rx.size, rx.iov_limit) = (hints.rx.size.max(QUEUE_LIMIT), hints.rx.iov_limit.max(USUAL_IOV_LIMIT));
         let ep = &mut *info.ep_attr;
         (ep.type_, ep.protocol, ep.protocol_version, ep.max_msg_size) =
@@ -278,14 +310,17 @@ fn answer(hints: &Hints, format: Format, settings: &Settings, domain_name: &str)
             max_ep_srx_ctx: shared(hints.ep.rx_ctx_cnt, hints.domain.max_ep_srx_ctx),
             cntr_cnt: hints.domain.cntr_cnt.max(1024),
             mr_iov_limit: 1,
-            caps: caps & (REACH | FI_SHARED_AV),
+            caps: caps & (REACH | FI_SHARED_AV) | hints.domain.caps,
             mode: 0,
             auth_key,
             auth_key_size,
-            max_err_data: weft_rdm::name::NAME_LEN,
+            max_err_data: hints.domain.max_err_data.max(weft_rdm::name::NAME_LEN),
             mr_cnt: hints.domain.mr_cnt.max(1 << 16),
             tclass: hints.domain.tclass,
         };
+        if library().version >= version(1, 20) {
+            info.domain_attr.byte_add(later::MAX_EP_AUTH_KEY_AT).cast::<usize>().write(1);
+        }
         if library().version >= version(2, 5) {
             info.domain_attr.byte_add(later::COUNTER_LIMITS_AT).cast::<[u64; 2]>().write([u64::MAX; 2]);
         }
@@ -304,7 +339,19 @@ entry! {
         if flags & LAYERING != 0 || (1..version(1, 5)).contains(&api) {
             return Err(no("a core provider to layer on, or an API before 1.5"));
         }
-        let mut hints = Hints::read(hints).map_err(|_| no("an address that is not weft's"))?;
+        let (node, service, mut given) = (node.text(), service.text(), copy(hints));
+        let (named, is_source) = (node.is_some() || service.is_some(), flags & FI_SOURCE != 0);
+        // The node and the service take the place of one of the addresses, which is then not looked at.
+        if named {
+            *(if is_source { &mut given.src_addr } else { &mut given.dest_addr }) = std::ptr::null_mut();
+        }
+        let domain = hints.inner(given.domain_attr);
+        if later_field::<usize>(domain, api, version(1, 20), later::MAX_EP_AUTH_KEY_AT) > 1
+            || later_field::<u32>(domain, api, version(2, 0), later::MAX_GROUP_ID_AT) > 0
+        {
+            return Err(no("several authorization keys for one endpoint, or peer groups"));
+        }
+        let mut hints = Hints::read_from(hints, given).map_err(|_| no("an address that is not weft's"))?;
         hints.objection().map_or(Ok(()), |what| Err(no(what)))?;
         let settings = settings()?;
         let domain_name = domain_name(&settings)?;
@@ -312,9 +359,8 @@ entry! {
             return Err(no("another fabric or domain"));
         }
 
-        let (node, service, code) = (node.text(), service.text(), hints.info.addr_format);
-        if node.is_some() || service.is_some() {
-            let is_source = flags & FI_SOURCE != 0;
+        let code = hints.info.addr_format;
+        if named {
             let node = node.as_deref().or((!is_source).then_some("localhost"));
             let places = address::resolve(node, service.as_deref(), flags & FI_NUMERICHOST != 0)?;
             let place = places.into_iter().find(|place| Format::from_code(code, place.is_ipv6()).is_some_and(|format| format.holds(place.ip())));
@@ -322,9 +368,7 @@ entry! {
         }
         let wide = hints.source.or(hints.destination).is_some_and(|name| name.place().is_ipv6());
         let format = Format::from_code(code, wide).unwrap_or(Format::Native);
-        let own = weft_os::interfaces();
-        let source = hints.source.map(|name| name.place().ip()).filter(|ip| !ip.is_unspecified() && !ip.is_loopback());
-        if source.is_some_and(|ip| !own.iter().any(|own| own.ip == ip)) {
+        if hints.source.is_some_and(|name| !weft_os::is_own_address(name.place().ip())) {
             return Err(no("a source address that is not this host's"));
         }
         let anywhere = if wide || format == Format::V6 { ([0u8; 16], 0).into() } else { ([0u8; 4], 0).into() };

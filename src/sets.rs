@@ -6,12 +6,11 @@ use std::sync::{Arc, Weak};
 
 use libfabric_sys::*;
 use parking_lot::Mutex;
-use weft_os::Bell;
-use weft_rdm::{MILLISECOND, Time};
+use weft_os::{Bell, Wake};
 
-use crate::core::{State, Waker};
+use crate::core::{State, Waker, deadline_in};
 use crate::error::{Errno, Result};
-use crate::fabric::{self, Fabric};
+use crate::fabric::{self, Origin};
 use crate::ffi::{Arg, Handle, Object, allow_flags, entry, fid_ops, header, table};
 use crate::{cntr, cq, domain, eq};
 
@@ -72,7 +71,7 @@ impl Waker {
     }
 }
 
-type WaitSet = Object<fid_wait, (Arc<Signal>, Arc<Fabric>)>;
+type WaitSet = Object<fid_wait, (Arc<Signal>, Origin)>;
 
 /// The waker for an object that is opened with these attributes.
 pub fn waker(kind: fi_wait_obj, set: Arg<fid_wait>) -> Result<Waker> {
@@ -101,8 +100,14 @@ pub fn join(kind: fi_wait_obj, set: Arg<fid_wait>, member: Member) {
     }
 }
 
-pub fn leave(waker: Waker, member: &Member) {
-    waker.signal.iter().for_each(|signal| signal.members.lock().retain(|other| other != member));
+/// Closes an object by `close`, and takes it out of its wait set. A thread that waits there sees both or neither.
+pub fn leave(signal: Option<Arc<Signal>>, member: &Member, close: impl FnOnce() -> Result<c_int>) -> Result<c_int> {
+    let mut members = signal.as_ref().map(|signal| signal.members.lock());
+    close()?;
+    if let Some(members) = &mut members {
+        members.retain(|other| other != member);
+    }
+    Ok(0)
 }
 
 /// Answers the two commands that ask for a wait object.
@@ -119,7 +124,11 @@ pub fn control(bell: Option<&Bell>, command: c_int, argument: Arg<c_void>) -> Re
 }
 
 pub fn may_block(fid: Arg<fid>) -> Option<Result<bool>> {
-    Some(WaitSet::checked(fid, &WAIT_FID_OPS)?.0.arm())
+    Some(armable(WaitSet::checked(fid, &WAIT_FID_OPS)?).and_then(Signal::arm))
+}
+
+fn armable((signal, origin): &(Arc<Signal>, Origin)) -> Result<&Signal> {
+    origin.check_owner().map(|()| &**signal)
 }
 
 /// Each member comes with its context.
@@ -152,10 +161,13 @@ entry! {
         allow_flags(attr.need()?.flags, 0, "fi_wait_open")?;
         require!([FI_WAIT_UNSPEC, FI_WAIT_FD].contains(&attr.need()?.wait_obj), libc::ENOSYS, "a wait set needs FI_WAIT_FD or FI_WAIT_UNSPEC");
         let fid = fid_wait { fid: header(FI_CLASS_WAIT, attr.inner(std::ptr::null()), &WAIT_FID_OPS), ops: table(&WAIT_OPS) };
-        WaitSet::publish(out, fid, (Signal::new(true)?, fabric::of(fabric)))
+        WaitSet::publish(out, fid, (Signal::new(true)?, Origin::new(fabric::of(fabric))))
     }
 
     fn close_wait_set(this: *mut fid) -> c_int {
+        if WaitSet::of(this).1.is_inherited() {
+            return Ok(0);
+        }
         require!(WaitSet::of(this).0.members.lock().is_empty(), libc::EBUSY, "the wait set still has members");
         WaitSet::free(this)
     }
@@ -165,11 +177,13 @@ entry! {
     }
 
     fn wait(this: *mut fid_wait, timeout: c_int) -> c_int {
-        let signal = &WaitSet::of(this).0;
-        let deadline = Time::try_from(timeout).map_or(Time::MAX, |span| weft_os::now() + span * MILLISECOND);
+        let signal = armable(WaitSet::of(this))?;
+        let deadline = deadline_in(timeout);
         while signal.arm()? {
             let left = deadline.checked_sub(weft_os::now()).ok_or(Errno(libc::ETIMEDOUT))?;
-            weft_os::wait_readable(signal.bell.as_fd(), left);
+            if weft_os::wait_readable(signal.bell.as_fd(), left) == Wake::Signal {
+                return Err(Errno(libc::EINTR));
+            }
         }
         Ok(0)
     }
@@ -183,6 +197,9 @@ entry! {
 
     fn close_poll_set(this: *mut fid) -> c_int {
         let (handle, members) = PollSet::of(this);
+        if handle.domain.is_inherited() {
+            return Ok(0);
+        }
         require!(members.lock().is_empty(), libc::EBUSY, "the poll set still has members");
         handle.with(|state, _| Ok(state.others -= 1))?;
         PollSet::free(this)

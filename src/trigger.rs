@@ -25,6 +25,9 @@ fn queue(handle: &Handle, cntr: usize, threshold: u64, trigger: Trigger) -> Resu
             }
             Triggered::Incoming(..) | Triggered::Counter { .. } => {}
         }
+        if let Some(completion) = trigger.counter() {
+            state.cntrs[completion].counts_deferred_work = true;
+        }
         state.cntrs[cntr].triggers.entry(threshold).or_default().push(trigger);
         state.count(cntr, |_| {});
         state.needs_follow_up();

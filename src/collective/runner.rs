@@ -1,5 +1,8 @@
 //! Running schedules. Each is an `async` function that is polled whenever one of its messages completes, by
 //! the application's calls or by the service thread.
+//!
+//! A member that has met an error still takes every step, and sends the error in place of its data. So the error
+//! reaches each member whose result depends on it, and none waits for ever.
 
 use std::collections::VecDeque;
 use std::pin::Pin;
@@ -106,7 +109,7 @@ impl Active {
         let (index, step) = ((completion.token.context >> 32) as usize, completion.token.context as u32 as usize);
         let running = &mut self.runs[index];
         running.in_flight -= 1;
-        running.error = running.error.or(completion.error);
+        running.error = running.error.or(completion.error).or(completion.data.and_then(Error::from_code));
         if let Some(step) = step.checked_sub(1) {
             let (data, full) = &mut running.run.wire.mail.lock().boxes[step];
             // Members that disagree on the count must not get a result.
@@ -136,21 +139,24 @@ impl State {
 
     fn advance(&mut self, index: usize) -> bool {
         let Running { run, in_flight, error } = &mut self.collectives.runs[index];
+        self.current = run.node;
         let node = &mut self.nodes[run.node];
-        if error.is_none()
-            && let Some(Poll::Ready(result)) =
-                run.schedule.as_mut().map(|schedule| schedule.as_mut().poll(&mut Context::from_waker(Waker::noop())))
+        if let Some(Poll::Ready(result)) =
+            run.schedule.as_mut().map(|schedule| schedule.as_mut().poll(&mut Context::from_waker(Waker::noop())))
         {
             run.schedule = None;
-            if let Ending::Complete(_, buffer) = run.ending {
+            if let (Ending::Complete(_, buffer), None) = (&run.ending, *error) {
                 buffer.fill(result[..].into());
             }
         }
         let mut mail = run.wire.mail.lock();
-        while let Some(Step::Send(rank, _) | Step::Receive(rank, _)) = mail.steps.front().filter(|_| error.is_none()) {
+        while let Some(Step::Send(rank, _) | Step::Receive(rank, _)) = mail.steps.front() {
+            // A member that has left the address vector is a step that fails at once.
             let Ok((peer, _)) = node.peer(run.members[*rank], &mut self.tables) else {
-                *error = Some(Error::NoRoute);
-                break;
+                let step = if let Some(Step::Receive(_, at)) = mail.steps.pop_front() { at + 1 } else { 0 };
+                node.engine.completions.push_back(Completion::of(token(index, step), Some(Error::NoRoute)));
+                *in_flight += 1;
+                continue;
             };
             if node.engine.is_crowded(peer, false) {
                 return false;
@@ -158,7 +164,9 @@ impl State {
             *in_flight += 1;
             match mail.steps.pop_front() {
                 Some(Step::Send(_, data)) => {
-                    _ = node.engine.send(peer, Common::new(token(index, 0), Level::Sent, QUEUE), run.tag, data.into())
+                    let common = Common::new(token(index, 0), Level::Sent, QUEUE);
+                    let (data, payload) = error.map_or((None, data), |error| (Some(error as u64), Vec::new()));
+                    _ = node.engine.send(peer, Common { data, ..common }, run.tag, payload.into());
                 }
                 Some(Step::Receive(_, at)) => {
                     let data = &mut mail.boxes[at].0;
@@ -175,9 +183,7 @@ impl State {
             }
         }
         drop(mail);
-        let ours = |token: Token| token.label == Label::INTERNAL && token.context >> 32 == index as u64;
-        while error.is_some() && node.engine.cancel(ours) {}
-        if *in_flight == 0 && (run.schedule.is_none() || error.is_some()) {
+        if *in_flight == 0 && run.schedule.is_none() {
             let Running { run, error, .. } = self.collectives.runs.remove(index);
             match run.ending {
                 Ending::Complete(token, _) => {

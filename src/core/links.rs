@@ -17,6 +17,9 @@ use super::process::Process;
 use crate::address::Format;
 use crate::error::{Result, unusable};
 
+/// The ports that Linux hands out by default.
+const EPHEMERAL: std::ops::Range<u16> = 32768..61000;
+
 pub struct AllLinks {
     shm: Option<Shm>,
     verbs: Option<Verbs>,
@@ -88,11 +91,15 @@ impl AllLinks {
         port: u16,
     ) -> io::Result<(AllLinks, Name)> {
         let settings = &traits.settings;
-        let by_place = port != 0 || traits.format != Format::Native;
         let mut name = Name::new(weft_os::random()?, ip.unwrap_or(Ipv4Addr::LOCALHOST.into()), port);
+        let any_port = (EPHEMERAL.start + (name.id() % EPHEMERAL.len() as u64) as u16).into();
+        if spec.source.is_some_and(|source| Some(source.place().ip()) == ip) {
+            name.bind();
+            name.port = if port == 0 { any_port } else { name.port };
+        }
         name.host = weft_shm::host_id().into();
         let host = process.host.as_ref().ok().filter(|_| settings.allows(Kind::Verbs));
-        let slots = process.budget.cap() + weft_rdm::RESERVE;
+        let slots = process.budget.limit() + weft_rdm::RESERVE;
         let verbs = host.map(|host| Verbs::open(host, &mut name, slots, spec.traffic_class)).transpose()?;
 
         let mut tcp = None;
@@ -102,7 +109,7 @@ impl AllLinks {
                 .source
                 .map(|name| name.place().ip())
                 .filter(|ip| ip.is_unspecified() && port != 0 && settings.iface.is_empty());
-            let place = SocketAddr::new(anywhere.unwrap_or(ip), if by_place { name.port.get() } else { 0 });
+            let place = SocketAddr::new(anywhere.unwrap_or(ip), name.port.get());
             tcp = Some(match Tcp::open(&mut name, place) {
                 // iWARP takes its ports from TCP's.
                 Err(error) if error.kind() == ErrorKind::AddrInUse && host.is_some_and(|host| host.is_iwarp()) => {
@@ -112,14 +119,15 @@ impl AllLinks {
             });
         }
         if name.port == 0 {
-            name.port = if tcp.is_some() { name.tcp_port } else { (name.id() as u16 | 0x8000).into() };
+            name.port = if tcp.is_some() { name.tcp_port } else { any_port };
         }
         let shm_allowed = settings.allows(Kind::Shm) && (spec.shared_memory || verbs.is_none() && tcp.is_none());
-        let shm = shm_allowed.then(|| Shm::open(&mut name, by_place, settings.shm_dir.clone())).transpose();
+        let shm = shm_allowed.then(|| Shm::open(&mut name, settings.shm_dir.clone())).transpose();
         let shm = shm.inspect_err(|error| {
             settings
                 .shm_dir
                 .iter()
+                .filter(|_| error.kind() != ErrorKind::AddrInUse)
                 .for_each(|folder| log::error!("cannot listen in FI_WEFT_SHM_DIR, {folder:?}: {error}"))
         })?;
         if shm.is_none() && verbs.is_none() && tcp.is_none() {
@@ -211,9 +219,13 @@ impl Links for AllLinks {
         }
     }
 
-    /// The sockets of shm and tcp report a dead peer by themselves.
+    /// On shm the socket reports a dead peer by itself.
     fn check(&mut self, conn: ConnId, kind: Kind) {
-        self.verbs.iter_mut().filter(|_| kind == Kind::Verbs).for_each(|verbs| verbs.check(conn));
+        match (kind, &mut self.verbs, &mut self.tcp) {
+            (Kind::Verbs, Some(verbs), _) => verbs.check(conn),
+            (Kind::Tcp, _, Some(tcp)) => tcp.check(conn),
+            _ => {}
+        }
     }
 
     fn pin(&mut self, kind: Kind, memory: Span<'static>, purpose: Purpose) -> Option<(Pin, Window)> {

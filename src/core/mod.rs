@@ -10,6 +10,9 @@ mod quick;
 mod reports;
 mod service;
 mod table;
+#[cfg(test)]
+mod tests;
+mod verdicts;
 mod waiting;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -28,6 +31,7 @@ pub use self::outputs::{Cntr, Cq, Failure, Label, Trigger, Triggered, Waker};
 pub use self::process::finish_all;
 pub use self::quick::Shortcut;
 pub use self::table::Table;
+pub use self::waiting::{Waited, deadline_in};
 use crate::address::Format;
 use crate::error::{Errno, Result};
 use crate::fabric::Fabric;
@@ -35,6 +39,8 @@ use crate::fabric::Fabric;
 /// Provider keys count up from here and are never reused. Programs that register in the same order on every
 /// rank rely on getting the same keys.
 const FIRST_KEY: u64 = 0x7765_6674 << 32;
+
+const NO_NODE: usize = usize::MAX;
 
 /// What is fixed when a domain is opened.
 pub struct Traits {
@@ -81,8 +87,8 @@ pub struct State {
     unfinished: bool,
     /// `follow_up` is running.
     following: bool,
-    /// The node whose engine ran last, which is the one to blame for a panic.
-    current: usize,
+    /// The node whose engine ran last in this call, which is the one to blame for a panic.
+    pub current: usize,
     /// Polls in a row that found nothing.
     idle_polls: u32,
     /// When the service thread next wakes by itself.
@@ -111,8 +117,7 @@ impl Domain {
             fired: Default::default(),
             unfinished: false,
             following: false,
-
-            current: 0,
+            current: NO_NODE,
             idle_polls: 0,
             wake_at: 0,
             sleepers: 0,
@@ -138,10 +143,10 @@ impl Domain {
             FI_EOPBADSTATE,
             "this object belongs to the parent process; open a new domain after fork"
         );
-        self.state.enter().shielded(act)
+        self.state.enter().begin_call().shielded(act)
     }
 
-    /// As `with`, for the usual cases in `quick`.
+    /// As `with`, for the usual cases in `quick`. They name their node before anything that could panic.
     #[inline(always)]
     pub fn attempt<R>(&self, act: impl FnOnce(&mut State) -> Option<R>) -> Option<R> {
         if let Some(mut state) = self.state.slip_in() {
@@ -153,11 +158,21 @@ impl Domain {
     /// As `with`, for calls that may come while another thread is in one, whatever the threading model.
     pub fn interrupt<R>(&self, act: impl FnOnce(&mut State) -> Result<R>) -> Result<R> {
         require!(!self.is_inherited(), FI_EOPBADSTATE, "this object belongs to the parent process");
-        self.state.intrude(std::time::Duration::from_secs(3600)).ok_or(Errno(libc::ETIMEDOUT))?.shielded(act)
+        self.state
+            .intrude(std::time::Duration::from_secs(3600))
+            .ok_or(Errno(libc::ETIMEDOUT))?
+            .begin_call()
+            .shielded(act)
     }
 }
 
 impl State {
+    #[inline(always)]
+    fn begin_call(&mut self) -> &mut State {
+        self.current = NO_NODE;
+        self
+    }
+
     /// A panic fails the endpoint that caused it, and nothing else. The caller catches it.
     #[inline(always)]
     fn shielded<R>(&mut self, act: impl FnOnce(&mut State) -> R) -> R {
@@ -176,8 +191,9 @@ impl State {
     #[cold]
     fn fail_current(&mut self) {
         self.following = false;
-        log::error!("an internal error has stopped an endpoint; please report the message above");
-        let index = self.current;
+        let index = std::mem::replace(&mut self.current, NO_NODE);
+        let victim = if self.nodes.contains(index) { "an endpoint" } else { "a call" };
+        log::error!("an internal error has stopped {victim}; please report the message above");
         if self.nodes.contains(index) {
             _ = catch_unwind(AssertUnwindSafe(|| self.remove_node(index, true)));
         }
@@ -186,7 +202,7 @@ impl State {
     /// Ends direct access to a region.
     pub fn revoke(&mut self, key: u64) {
         for index in 0..self.nodes.capacity() {
-            if self.nodes.get_mut(index).is_some_and(|node| node.engine.revoke(key)) {
+            if self.nodes.contains(index) && self.enter_node(index).engine.revoke(key) {
                 self.collect(index);
             }
         }

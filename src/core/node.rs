@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use libfabric_sys::*;
 use weft_rdm::hello::JobKey;
-use weft_rdm::{Config, Engine, Name, PeerId};
+use weft_rdm::{Config, Engine, Name, PeerId, Time};
 
 use super::links::AllLinks;
 use super::process::Process;
@@ -82,13 +82,22 @@ impl Node {
     }
 
     /// The address has left the address vector.
-    pub fn release(&mut self, index: u64, name: &Name) {
-        let held = self.peers.get_mut(index as usize).map(|peer| std::mem::replace(peer, PeerId::ANY));
-        // A peer that has only ever sent to us has a record too.
-        let held = held
-            .filter(|peer| *peer != PeerId::ANY)
-            .or_else(|| self.engine.knows(name).then(|| self.engine.hold(name, index as u32)));
-        held.into_iter().for_each(|peer| self.engine.release(peer));
+    pub fn release(&mut self, index: u64) {
+        if let Some(peer) = self.known_peer(index) {
+            self.peers[index as usize] = PeerId::ANY;
+            self.engine.release(peer, index as u32);
+        }
+    }
+
+    /// Holds the peers that have only ever sent to us, if they are in the address vector. The engine keeps asking
+    /// after the others, to free their records when they are gone.
+    pub(super) fn hold_senders(&mut self, tables: &mut slab::Slab<Table>, now: Time) {
+        let Some(table) = tables.get_mut(self.table) else { return };
+        for name in self.engine.unheld(now) {
+            if let Some(index) = table.find(&name) {
+                _ = self.look_up(index.into(), table);
+            }
+        }
     }
 }
 
@@ -110,6 +119,7 @@ impl Domain {
             policy: settings.policy,
             timeout: settings.timeout,
             regions: state.regions.clone(),
+            atomics: process.atomics.clone(),
             ..Config::new(name, process.budget.clone())
         };
         let trace = settings.trace.as_ref().map(|folder| Trace::create(folder, process.id, &name)).transpose()?;
@@ -138,6 +148,18 @@ impl Domain {
 }
 
 impl State {
+    /// A node whose engine is about to run. A panic from now on is its fault.
+    #[inline(always)]
+    pub fn enter_node(&mut self, index: usize) -> &mut Node {
+        self.current = index;
+        &mut self.nodes[index]
+    }
+
+    /// The indexes of the nodes that `wanted` picks.
+    pub fn nodes_where(&self, wanted: impl Fn(&Node) -> bool) -> Vec<usize> {
+        self.nodes.iter().filter(|(_, node)| wanted(node)).map(|(index, _)| index).collect()
+    }
+
     /// Destroys a node and its connections. If it has `failed`, its queues and counters say so.
     pub fn remove_node(&mut self, index: usize, failed: bool) {
         for (_, context) in self.contexts.iter_mut().filter(|(_, context)| context.node == Some(index)) {

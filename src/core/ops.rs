@@ -226,7 +226,7 @@ impl State {
             (Ok(()), Some(trace), Some((name, _))) => trace.record(name, len),
             // A caller that only retries must still get somewhere.
             (Err(Error::Again), ..) => self.poll_nodes(|_| Some(index), 1),
-            (Err(error), ..) => log::warn!("cannot inject: {error}"),
+            (Err(error), ..) => node.explain(node.engine.resolve(peer), error),
             _ => {}
         }
         self.collect(index);
@@ -239,7 +239,9 @@ impl State {
             return self.receive_shared(context, op);
         }
         let (index, label) = this.admit(op.class(), op.flags)?;
-        let token = Token { context: op.context, label: adjust(label, op.flags, op.cntr).0 };
+        let label = adjust(label, op.flags, op.cntr);
+        require!(label.has_output(), FI_ENOCQ, "bind a completion queue or a counter with FI_RECV before fi_enable");
+        let token = Token { context: op.context, label: label.0 };
         self.current = index;
         let (node, queue) = (&mut self.nodes[index], Queue::new(this.number, op.tagged));
         // The source that comes with a claim is not looked at, and Open MPI passes 0.
@@ -300,6 +302,7 @@ impl State {
             members.filter_map(|(member, context)| Some((member, context.node?, context.shared_rx?))).collect();
         for (member, index, shared) in members {
             let mut at = 0;
+            self.current = index;
             while self.nodes[index].engine.has_unexpected()
                 && let Some(op) = self.contexts[shared].waiting.get(at)
             {
@@ -367,18 +370,38 @@ impl State {
         taken
     }
 
-    /// Cancels a receive or a triggered operation that has not begun.
+    /// Takes a counter that is being closed out of the deferred work that has begun. Another may get its index.
+    pub fn stop_counting(&mut self, cntr: usize) {
+        for op in self.contexts.iter_mut().flat_map(|(_, context)| &mut context.waiting) {
+            op.cntr = op.cntr.map(|own| own.filter(|own| *own != cntr));
+        }
+        for index in self.nodes_where(|_| true) {
+            self.collect(index);
+            self.enter_node(index).engine.change_tokens(|token| {
+                let label = Label(token.label);
+                if label.0 & Label::INTERNAL == 0 && label.cntr() == cntr {
+                    token.label = label.counted_by(None).0;
+                }
+            });
+        }
+    }
+
+    /// Cancels an operation that has not begun.
     pub fn cancel(&mut self, context: usize, target: u64) -> Result {
         let cancelled = |state: &mut State, context: usize, class: Class| {
             let token = Token { context: target, label: state.contexts[context].labels[class as usize].0 };
             state.conclude(token, Err(Errno(libc::ECANCELED)), Some(Error::Cancelled));
             Ok(())
         };
-        if let Some(index) = self.contexts[context].node
-            && self.nodes[index].engine.cancel(|token| token.context == target && token.label & Label::INTERNAL == 0)
-        {
-            self.collect(index);
-            return Ok(());
+        if let Some(index) = self.contexts[context].node {
+            let (engine, meant) = (&mut self.enter_node(index).engine, |token: Token| {
+                token.context == target && token.label & Label::INTERNAL == 0
+            });
+            // An inject has no context.
+            if engine.cancel(meant) || target != 0 && engine.cancel_outgoing(meant) {
+                self.collect(index);
+                return Ok(());
+            }
         }
         let shared = self.contexts[context].shared_rx.unwrap_or(context);
         let waiting = &mut self.contexts[shared].waiting;
@@ -404,13 +427,11 @@ impl State {
 }
 
 impl Trigger {
-    /// Whether it would change the counter.
-    pub fn updates(&self, index: usize) -> bool {
+    /// The counter that it names, to be changed when it runs or completes.
+    pub fn counter(&self) -> Option<usize> {
         match self.action {
-            Triggered::Outgoing(_, Outgoing { cntr, .. }) | Triggered::Incoming(_, Incoming { cntr, .. }) => {
-                cntr == Some(Some(index))
-            }
-            Triggered::Counter { cntr, .. } => cntr == index,
+            Triggered::Outgoing(_, Outgoing { cntr, .. }) | Triggered::Incoming(_, Incoming { cntr, .. }) => cntr?,
+            Triggered::Counter { cntr, .. } => Some(cntr),
         }
     }
 

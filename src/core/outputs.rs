@@ -25,6 +25,9 @@ impl Label {
     /// It is a peek, which takes no message and so is not counted.
     pub const PEEK: u64 = 1 << 52;
 
+    /// For an operation that the application has given up by closing its endpoint. Nobody hears how it ends.
+    pub const DROPPED: Label = Label(Label::NONE << 16 | Label::NONE << 32);
+
     pub fn new(flags: u64, cq: Option<usize>, cntr: Option<usize>) -> Label {
         Label(flags | cq.map_or(Label::NONE, |cq| cq as u64) << 16).counted_by(cntr)
     }
@@ -50,6 +53,12 @@ impl Label {
     #[inline]
     pub fn is_heard(self) -> bool {
         self.0 & Label::REPORT != 0 || self.is_counted()
+    }
+
+    /// Whether it has a queue or a counter.
+    #[inline]
+    pub fn has_output(self) -> bool {
+        self.cq() != Label::NONE as usize || self.is_counted()
     }
 
     #[inline]
@@ -147,6 +156,8 @@ pub struct Cntr {
     pub seen: u64,
     /// `errors` when the application last learnt of it.
     pub errors_shown: u64,
+    /// Operations that are in flight may count on it although it is bound to nothing.
+    pub counts_deferred_work: bool,
     /// As in [`Cq`].
     pub nodes: Vec<usize>,
     pub binds: usize,
@@ -196,7 +207,7 @@ impl State {
     #[inline(never)]
     pub(super) fn hand_out(&mut self, index: usize) {
         const UNUSUAL: u64 = Label::SOURCE | Label::INTERNAL | Label::PEEK;
-        let mut completions = std::mem::take(&mut self.nodes[index].engine.completions);
+        let mut completions = std::mem::take(&mut self.enter_node(index).engine.completions);
         for completion in &completions {
             let label = Label(completion.token.label);
             if completion.cause == Cause::Own && completion.error.is_none() && label.0 & UNUSUAL == 0 {
@@ -226,7 +237,14 @@ impl State {
     #[inline(never)]
     fn hand_out_unusual(&mut self, index: usize, completion: &Completion) {
         let mut label = Label(completion.token.label);
+        if label == Label::DROPPED {
+            return;
+        }
         let mut completion = *completion;
+        // The program may end at the sight of the entry, so the reason comes first.
+        if let Some(error) = completion.error.filter(|error| error.is_about_peer() || label.0 == 0) {
+            self.nodes[index].explain(completion.source, error);
+        }
         match completion.cause {
             Cause::Own if label.0 & Label::INTERNAL != 0 => {
                 self.unfinished = true;

@@ -18,6 +18,7 @@ pub struct Process {
     /// Random, to tell this process's traces from those of others.
     pub id: u64,
     pub budget: Arc<Budget>,
+    pub atomics: Arc<Mutex<()>>,
     /// The RDMA devices, or why there are none.
     pub host: Result<Host, String>,
 }
@@ -41,7 +42,7 @@ impl Process {
                 log::log!(level, "lowering FI_WEFT_MAX_CONNS from {cap} to {most}: {reason}");
                 cap = most;
             }
-            Process { id: weft_os::random().unwrap_or(1), budget: Budget::new(cap), host }
+            Process { id: weft_os::random().unwrap_or(1), budget: Budget::new(cap), atomics: Arc::default(), host }
         })
     }
 }

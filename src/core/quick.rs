@@ -22,7 +22,8 @@ impl Shortcut {
         let plain = context.role == Role::Endpoint && !traced;
         let label = |class| context.allows(class, 0).filter(|_| plain).map_or(0, |(_, label)| label.0);
         let directed = context.caps & FI_DIRECTED_RECV != 0;
-        Shortcut { sends: [Class::Send, Class::TaggedSend].map(label), receive: label(Class::TaggedReceive), directed }
+        let receive = Some(label(Class::TaggedReceive)).filter(|label| Label(*label).has_output()).unwrap_or(0);
+        Shortcut { sends: [Class::Send, Class::TaggedSend].map(label), receive, directed }
     }
 }
 
@@ -84,6 +85,7 @@ impl State {
         let token = Token { context, label: reporting(node.shortcut.receive, flags).0 };
         let source =
             if from != FI_ADDR_NOTAVAIL && node.shortcut.directed { node.known_peer(from)? } else { PeerId::ANY };
+        self.current = index;
         node.engine
             .receive_quickly(Queue::new(0, true), Filter { tag: pattern.0, ignore: pattern.1, source }, buffer, token)
             .then_some(())

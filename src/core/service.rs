@@ -13,7 +13,7 @@ use weft_os::{Bell, Interest, Poller};
 use weft_rdm::{MILLISECOND, SECOND, Time};
 
 use super::reports::Monitor;
-use super::{Domain, State};
+use super::{Domain, NO_NODE, State};
 use crate::error::Result;
 
 const KICK: u64 = u64::MAX;
@@ -78,6 +78,7 @@ impl Domain {
             let Some(mut state) = self.state.intrude(Duration::from_secs(1)) else { continue };
             let everything = signals.budget_changed.swap(false, SeqCst);
             let visit = |state: &mut State| {
+                state.current = NO_NODE;
                 for (index, node) in &mut state.nodes {
                     node.signalled |= everything || keys.contains(&(index as u64));
                 }
@@ -146,6 +147,7 @@ impl State {
             let Some(node) = self.nodes.get_mut(index) else { continue };
             self.current = index;
             if std::mem::take(&mut node.signalled) || node.engine.next_deadline() <= now {
+                node.hold_senders(&mut self.tables, now);
                 node.signalled = node.engine.service();
                 node.trace.iter_mut().for_each(|trace| trace.flush_if_stale(now));
                 node.armed = false;

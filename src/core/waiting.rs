@@ -3,10 +3,10 @@
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
-use rustix::thread::futex;
+use weft_os::{Wake, futex};
 use weft_rdm::{MILLISECOND, SECOND, Time};
 
-use super::{Domain, State};
+use super::{Domain, Label, State};
 use crate::error::Result;
 
 /// After this many empty polls in a row, every so many more offer the core to other ranks.
@@ -16,6 +16,18 @@ const YIELD_EVERY: u32 = 8;
 const SPIN: Time = 50_000;
 /// The longest that closing an endpoint waits for peers to take what it owes them.
 const LINGER: Time = 30 * SECOND;
+
+/// How a blocking call ended.
+pub enum Waited<R> {
+    Ready(R),
+    TimedOut,
+    Interrupted,
+}
+
+/// The end of one of libfabric's timeouts, where a negative one means never.
+pub fn deadline_in(milliseconds: i32) -> Time {
+    Time::try_from(milliseconds).map_or(Time::MAX, |span| weft_os::now() + span * MILLISECOND)
+}
 
 impl State {
     /// Polls `count` nodes, whose indexes `node` gives.
@@ -56,26 +68,36 @@ impl State {
         }
     }
 
+    /// What the application has left in flight ends without a completion.
+    fn begin_close(&mut self, index: usize) {
+        if self.nodes.contains(index) {
+            self.collect(index);
+            let node = self.enter_node(index);
+            node.receivers.clear();
+            node.engine.begin_close();
+            node.engine.change_tokens(|token| token.label = Label::DROPPED.0);
+        }
+    }
+
     #[inline]
     pub fn wake_sleepers(&mut self) {
         if self.sleepers > 0 {
             self.sleepers = 0;
-            self.signals.news.fetch_add(1, SeqCst);
-            _ = futex::wake(&self.signals.news, futex::Flags::PRIVATE, i32::MAX as u32);
+            futex::wake_all(&self.signals.news);
         }
     }
 }
 
 impl Domain {
-    /// Drives `nodes` until `ready` gives something, or `milliseconds` have passed if that is not negative.
+    /// Drives `nodes` until `ready` gives something, a signal's handler has run, or `milliseconds` have passed if
+    /// that is not negative.
     pub fn wait<R>(
         &self,
         milliseconds: i32,
         nodes: impl Fn(&State) -> &[usize],
         mut ready: impl FnMut(&mut State) -> Option<R>,
-    ) -> Result<Option<R>> {
-        let start = weft_os::now();
-        let deadline = Time::try_from(milliseconds).map_or(Time::MAX, |span| start + span * MILLISECOND);
+    ) -> Result<Waited<R>> {
+        let (start, deadline) = (weft_os::now(), deadline_in(milliseconds));
         let mut now = start;
         loop {
             let sleepy = now - start >= SPIN && now < deadline;
@@ -90,11 +112,14 @@ impl Domain {
                 // Read under the lock, so that any later completion changes it before or during the sleep.
                 Ok((result, self.signals.news.load(SeqCst), state.should_yield()))
             })?;
-            if result.is_some() || now >= deadline {
-                return Ok(result);
+            if let Some(result) = result {
+                return Ok(Waited::Ready(result));
+            } else if now >= deadline {
+                return Ok(Waited::TimedOut);
             } else if sleepy {
-                let span = Duration::from_nanos((deadline - now).min(3600 * SECOND));
-                _ = futex::wait(&self.signals.news, futex::Flags::PRIVATE, news, span.try_into().ok().as_ref());
+                if futex::wait(&self.signals.news, news, deadline - now) == Wake::Signal {
+                    return Ok(Waited::Interrupted);
+                }
             } else if yields {
                 std::thread::yield_now();
             }
@@ -102,22 +127,17 @@ impl Domain {
         }
     }
 
-    /// Waits, for a bounded time, until the node has delivered what was injected or reported complete. Then
+    /// Waits, for a bounded time, until a node that is closing has delivered what was injected or reported complete. Then
     /// reports its counters. `visit` runs a step under the lock.
     fn linger(&self, index: usize, visit: impl Fn(&mut dyn FnMut(&mut State) -> bool) -> bool) {
         let start = weft_os::now();
         let limit = LINGER.min(self.traits.settings.timeout);
-        let mut first = true;
         let mut step = |state: &mut State| {
             let Some(node) = state.nodes.get_mut(index) else { return true };
             state.current = index;
-            if std::mem::take(&mut first) {
-                node.engine.begin_close();
-            }
             node.note_poll();
             node.signalled |= node.engine.service();
             _ = (0..64).all(|_| node.engine.progress());
-            // What the application left in flight ends without a completion.
             node.engine.completions.clear();
             let (closed, late) = (node.engine.is_closed(), weft_os::now() - start > limit);
             if late && !closed {
@@ -134,6 +154,7 @@ impl Domain {
     }
 
     pub fn close_node(&self, index: usize) -> Result {
+        self.with(|state| Ok(state.begin_close(index)))?;
         self.linger(index, |step| self.with(|state| Ok(step(state))).unwrap_or(true));
         self.with(|state| {
             if state.nodes.contains(index) {
@@ -146,8 +167,13 @@ impl Domain {
     /// At exit. Other threads may be inside calls, so the nodes are left in place.
     pub(super) fn finish(&self) {
         let lock = || self.state.intrude(Duration::from_secs(1));
-        let nodes: Vec<usize> =
-            lock().map(|state| state.nodes.iter().map(|(index, _)| index).collect()).unwrap_or_default();
+        let nodes: Vec<usize> = lock().map(|state| state.nodes_where(|_| true)).unwrap_or_default();
+        // All stop taking operations first, so that threads that still send cannot keep the earlier ones busy.
+        for index in &nodes {
+            if let Some(mut state) = lock() {
+                state.begin_close(*index);
+            }
+        }
         for index in nodes {
             self.linger(index, |step| lock().is_none_or(|mut state| step(&mut state)));
         }

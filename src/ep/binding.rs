@@ -3,6 +3,7 @@
 use std::ffi::c_int;
 
 use libfabric_sys::*;
+use weft_rdm::Token;
 
 use super::{This, contexts};
 use crate::core::{Class, Context, Label, Role, Shortcut, State};
@@ -167,22 +168,32 @@ fn bind_to(this: &Handle, state: &mut State, other: Arg<fid>, flags: u64) -> Res
     Ok(())
 }
 
-/// Waits until the engine no longer uses the buffers of one of a scalable endpoint's contexts. A transfer that
-/// does not end in time costs its stream a reset.
+/// Ends the operations of one of a scalable endpoint's contexts. Those that take over a second are abandoned, which
+/// costs the other contexts nothing. None is reported afterwards.
 fn quiesce(handle: &Handle) -> Result {
     let deadline = weft_os::now() + weft_rdm::SECOND;
     let step = |state: &mut State, index: usize| {
         let context = &state.contexts[index];
         let (Role::Transmit(_) | Role::Receive(_), Some(node)) = (context.role, context.node) else { return Ok(true) };
-        let class = if context.sends() { Class::Send } else { Class::Receive };
-        let (owner, entry) = (context.labels[class as usize].0 & Label::OWNER, &mut state.nodes[node]);
+        let (class, number) = (if context.sends() { Class::Send } else { Class::Receive }, context.number);
+        let owner = context.labels[class as usize].0 & Label::OWNER;
+        let owned = |token: Token| token.label & Label::OWNER == owner;
+        state.take_triggers(|trigger| trigger.context() == Some(index));
         if class == Class::Receive {
-            entry.receivers[usize::from(context.number)] = None;
-            entry.engine.drop_receives(context.number);
+            let entry = state.enter_node(node);
+            entry.receivers[usize::from(number)] = None;
+            entry.engine.drop_receives(number);
         }
-        let busy = entry.engine.is_using(|token| token.label & Label::OWNER == owner, weft_os::now() > deadline);
         state.drive(node);
-        Ok(!busy)
+        let engine = &mut state.enter_node(node).engine;
+        if engine.is_using(owned) && weft_os::now() < deadline {
+            return Ok(false);
+        }
+        let muted = Token { context: 0, label: Label::DROPPED.0 };
+        engine.change_tokens(|token| *token = if owned(*token) { muted } else { *token });
+        engine.abandon_operations(|token| token == muted);
+        state.collect(node);
+        Ok(true)
     };
     while !handle.with(step)? {
         std::thread::yield_now();

@@ -103,6 +103,9 @@ entry! {
 
     fn close_shared_tx(this: *mut fid) -> c_int {
         let (handle, users) = SharedTx::of(this);
+        if handle.domain.is_inherited() {
+            return Ok(0);
+        }
         require!(Arc::strong_count(users) == 1, libc::EBUSY, "the shared context is still bound to an endpoint");
         handle.with(|state, _| Ok(state.others -= 1))?;
         SharedTx::free(this)

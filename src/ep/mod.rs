@@ -295,6 +295,12 @@ entry! {
 
     fn set_name(this: *mut fid, name: *mut c_void, len: usize) -> c_int {
         let name = address::read_any(name, len)?;
+        if let Some(name) = name {
+            let (ip, format) = (name.place().ip(), This::of(this).handle.domain.traits.format);
+            require!(name.is_bare(), libc::EINVAL, "a name from fi_getname belongs to one endpoint for good; give an address and a port from fi_getinfo");
+            require!(format.holds(ip), libc::EINVAL, "the address {ip} is not of the domain's family");
+            require!(weft_os::is_own_address(ip), libc::EADDRNOTAVAIL, "the address {ip} is not one of this host's");
+        }
         This::of(this).handle.with(|state, index| {
             require!(state.contexts[index].node.is_none(), FI_EOPBADSTATE, "call fi_setname before fi_enable and fi_getname");
             state.contexts[index].spec.source = name;

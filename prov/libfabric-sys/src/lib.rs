@@ -38,6 +38,9 @@ pub mod later {
     /// The limits for messages, tagged messages, RMA and atomics follow each of these two.
     pub const OPT_MAX_SIZES: u32 = 12;
     pub const OPT_INJECT_SIZES: u32 = 16;
+    /// From 1.20 and from 2.0: where `max_ep_auth_key` and `max_group_id` are in `fi_domain_attr`.
+    pub const MAX_EP_AUTH_KEY_AT: usize = 192;
+    pub const MAX_GROUP_ID_AT: usize = 200;
     /// From 2.5: where `max_cntr_value` and `max_err_cntr_value` are in `fi_domain_attr`.
     pub const COUNTER_LIMITS_AT: usize = 208;
     /// The words of `fi_ops_av` from 1.20 on.

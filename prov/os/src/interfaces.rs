@@ -1,9 +1,12 @@
-//! The host's IP addresses.
+//! IP addresses: this host's own, and the names of others.
 
 use std::ffi::CStr;
 use std::net::{IpAddr, SocketAddr};
+use std::ptr::null_mut;
+use std::time::Duration;
 
 use rustix::net::SocketAddrAny;
+use rustix::net::addr::SocketAddrArg;
 
 #[derive(Clone, Debug)]
 pub struct Interface {
@@ -61,4 +64,26 @@ pub fn interfaces() -> Vec<Interface> {
     found.retain(|interface| !matches!(interface.ip, IpAddr::V6(ip) if ip.is_unicast_link_local()));
     found.sort_by_key(|interface| (interface.ip.is_loopback(), interface.ip.is_ipv6()));
     found
+}
+
+/// Whether a socket could be bound to `ip` on this host.
+pub fn is_own_address(ip: IpAddr) -> bool {
+    ip.is_loopback() || ip.is_unspecified() || interfaces().iter().any(|own| own.ip == ip)
+}
+
+/// The name of the host at `ip`, if the resolver has one within `patience`. It may be cut off along with the host.
+pub fn host_name(ip: IpAddr, patience: Duration) -> Option<String> {
+    let (sender, answer) = std::sync::mpsc::channel();
+    let look_up = move || {
+        let (address, mut name) = (SocketAddr::new(ip, 0).as_any(), [0u8; libc::NI_MAXHOST as usize]);
+        let (out, room) = (name.as_mut_ptr().cast(), libc::NI_MAXHOST);
+        // SAFETY: the address and the output have the lengths that are passed.
+        let failed = unsafe {
+            libc::getnameinfo(address.as_ptr().cast(), address.addr_len(), out, room, null_mut(), 0, libc::NI_NAMEREQD)
+        };
+        let name = CStr::from_bytes_until_nul(&name).ok().filter(|_| failed == 0);
+        _ = sender.send(name.map(|name| name.to_string_lossy().into_owned()));
+    };
+    crate::spawn("weft-lookup", look_up).ok()?;
+    answer.recv_timeout(patience).ok()?
 }

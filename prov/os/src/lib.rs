@@ -1,6 +1,7 @@
 //! What weft's links share of the operating system.
 
 mod fork;
+pub mod futex;
 mod interfaces;
 mod mapping;
 
@@ -9,7 +10,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::thread::JoinHandle;
 
 pub use fork::{Fd, PerProcess, Private, generation};
-pub use interfaces::{Interface, interfaces};
+pub use interfaces::{Interface, host_name, interfaces, is_own_address};
 pub use mapping::Mapping;
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, epoll};
 use weft_rdm::{SECOND, Time};
@@ -60,8 +61,21 @@ pub fn own_users_pid(socket: impl AsFd) -> Option<libc::pid_t> {
 }
 
 /// Waits until `fd` is readable, a signal arrives or `timeout` has passed.
-pub fn wait_readable(fd: BorrowedFd, timeout: Time) {
-    _ = rustix::event::poll(&mut [PollFd::new(&fd, PollFlags::IN)], Some(&timespec(timeout.min(3600 * SECOND))));
+pub fn wait_readable(fd: BorrowedFd, timeout: Time) -> Wake {
+    Wake::of(rustix::event::poll(&mut [PollFd::new(&fd, PollFlags::IN)], Some(&timespec(timeout.min(3600 * SECOND)))))
+}
+
+/// Why a sleep ended. One with a timeout is never restarted after a handler, even under `SA_RESTART`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Wake {
+    Signal,
+    Other,
+}
+
+impl Wake {
+    fn of<T>(outcome: rustix::io::Result<T>) -> Wake {
+        if matches!(outcome, Err(rustix::io::Errno::INTR)) { Wake::Signal } else { Wake::Other }
+    }
 }
 
 /// A descriptor that is readable from `ring` until `clear`.

@@ -4,7 +4,6 @@ use std::cmp::Ordering;
 use std::ffi::c_int;
 use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64, Ordering::SeqCst};
 
-use parking_lot::Mutex;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::mem::{Span, View};
@@ -55,9 +54,6 @@ pub struct Operation {
     op: Op,
     kind: Type,
 }
-
-/// Serialises updates that no CPU instruction covers with all others in the process.
-static UPDATES: Mutex<()> = Mutex::new(());
 
 impl Operation {
     pub fn new(op: Op, kind: Type) -> Option<Operation> {
@@ -117,9 +113,9 @@ impl Operation {
         combine(self.op, values, operands, comparands);
     }
 
-    /// Updates each element of `targets` atomically, and appends the earlier values to `old`.
+    /// Updates each element of `targets`, and appends the earlier values to `old`. The caller holds `Config::atomics`.
     pub(crate) fn execute(self, targets: &[Span], payload: View, old: &mut Vec<u8>) {
-        let (size, _one_at_a_time) = (self.size(), UPDATES.lock());
+        let size = self.size();
         let total = payload.len() / self.arrays().max(1);
         let cells = targets.iter().flat_map(|span| (0..span.len() / size).map(|index| span.slice(index * size, size)));
         for (index, cell) in cells.enumerate() {

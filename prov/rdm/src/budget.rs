@@ -6,6 +6,13 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use slab::Slab;
 
+use crate::{SECOND, Time};
+
+/// How long a lowered cap stays before it doubles, and again each time after that.
+const RECOVERY: Time = 3 * SECOND;
+/// Fewer messages than this for each connection never take a slot from another endpoint.
+const LEAST_BID: u64 = 4;
+
 /// Slots beyond the cap. They let a newcomer connect while its victim drains. Dials and probes never fill
 /// them, so an incoming request always gets in, and two full processes cannot wait for each other.
 pub const RESERVE: usize = 4;
@@ -28,7 +35,11 @@ impl Use {
 pub struct Budget(Mutex<Ledger>);
 
 struct Ledger {
+    /// The cap that was asked for.
+    limit: usize,
     cap: usize,
+    /// When the cap was last lowered or raised.
+    changed_at: Option<Time>,
     /// Slots per [`Use`].
     used: [usize; 5],
     peak: usize,
@@ -40,13 +51,24 @@ struct Ledger {
 
 struct Member {
     open: usize,
+    /// What losing a slot would cost it, in messages a sweep. Highest until it has said.
+    price: u64,
     last_grant: u64,
     wake: Box<dyn Fn() + Send>,
 }
 
 impl Budget {
     pub fn new(cap: usize) -> Arc<Budget> {
-        let ledger = Ledger { cap, used: [0; 5], peak: 0, grants: 0, members: Slab::new(), lines: Default::default() };
+        let ledger = Ledger {
+            limit: cap,
+            cap,
+            changed_at: None,
+            used: [0; 5],
+            peak: 0,
+            grants: 0,
+            members: Slab::new(),
+            lines: Default::default(),
+        };
         Arc::new(Budget(Mutex::new(ledger)))
     }
 
@@ -54,14 +76,30 @@ impl Budget {
         self.0.lock().cap
     }
 
+    /// The highest that the cap can be.
+    pub fn limit(&self) -> usize {
+        self.0.lock().limit
+    }
+
     /// The most slots that were ever taken at once.
     pub fn peak(&self) -> usize {
         self.0.lock().peak
     }
 
-    pub fn lower(&self, cap: usize) {
+    /// Returns whether this is the first time.
+    pub fn lower(&self, cap: usize, now: Time) -> bool {
         let mut ledger = self.0.lock();
         ledger.cap = ledger.cap.min(cap.max(1));
+        ledger.changed_at.replace(now).is_none()
+    }
+
+    /// Raises a lowered cap step by step, since the shortage may have passed.
+    pub(crate) fn recover(&self, now: Time) {
+        let mut ledger = self.0.lock();
+        if ledger.cap < ledger.limit && ledger.changed_at.is_some_and(|then| now >= then + RECOVERY) {
+            ledger.cap = ledger.limit.min(2 * ledger.cap);
+            ledger.changed_at = Some(now);
+        }
     }
 }
 
@@ -84,11 +122,12 @@ impl Ledger {
         self.total() < self.cap + RESERVE && self.used[purpose as usize] < most
     }
 
-    /// The member that must evict: the one with most connections, and of those the one served longest ago.
+    /// The member that must evict: the one whose connections carry least. Among equals it is the one with most of
+    /// them, and then the one served longest ago.
     fn debtor(&self) -> Option<usize> {
         let holders = self.members.iter().filter(|(_, member)| member.open > 0);
-        (self.live() > self.cap)
-            .then(|| holders.max_by_key(|(_, member)| (member.open, !member.last_grant)).map(|(id, _)| id))?
+        let rank = |member: &Member| (!member.price, member.open, !member.last_grant);
+        (self.live() > self.cap).then(|| holders.max_by_key(|(_, member)| rank(member)).map(|(id, _)| id))?
     }
 
     /// Wakes the other members that have something to do now.
@@ -109,7 +148,7 @@ pub(crate) struct Share {
 
 impl Share {
     pub fn new(budget: Arc<Budget>, wake: Box<dyn Fn() + Send>) -> Share {
-        let id = budget.0.lock().members.insert(Member { open: 0, last_grant: 0, wake });
+        let id = budget.0.lock().members.insert(Member { open: 0, price: u64::MAX, last_grant: 0, wake });
         Share { budget, id }
     }
 
@@ -155,6 +194,30 @@ impl Share {
             ledger.members[self.id].open += usize::from(to == Use::Open);
         }
         ledger.nudge(self.id);
+    }
+
+    pub fn open(&self) -> usize {
+        self.budget.0.lock().members[self.id].open
+    }
+
+    pub fn set_price(&self, price: u64) {
+        let ledger = &mut *self.budget.0.lock();
+        ledger.members[self.id].price = price;
+        ledger.nudge(self.id);
+    }
+
+    pub fn raise_price(&self, least: u64) {
+        if self.budget.0.lock().members[self.id].price < least {
+            self.set_price(least);
+        }
+    }
+
+    /// Whether `messages`, spread over this member's connections and one more, beat another member's price.
+    pub fn outbids(&self, messages: u64) -> bool {
+        let ledger = self.budget.0.lock();
+        let bid = messages / (ledger.members[self.id].open as u64 + 1);
+        let is_cheaper = |(id, member): (usize, &Member)| id != self.id && member.open > 0 && member.price < bid;
+        bid >= LEAST_BID && ledger.members.iter().any(is_cheaper) && ledger.live() <= ledger.cap
     }
 
     pub fn must_evict(&self) -> bool {

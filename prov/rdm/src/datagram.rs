@@ -29,6 +29,8 @@ pub const NAMED: u8 = 1;
 pub const WILLING: u8 = 2;
 /// Flag: answer even though there is no data.
 pub const PING: u8 = 4;
+/// Flag: the sender is closing its endpoint, and has nothing more to deliver.
+pub const GOODBYE: u8 = 8;
 
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]

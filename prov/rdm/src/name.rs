@@ -1,7 +1,7 @@
 //! An endpoint's address.
 
 use std::fmt;
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
@@ -12,6 +12,8 @@ use crate::wire::VERSION;
 pub const NAME_LEN: usize = size_of::<Name>();
 pub const MAX_RAILS: usize = 4;
 const MAGIC: u8 = b'w';
+/// In `links`: the endpoint was given its main address to listen at, so a bare name reaches it there alone.
+const BOUND: u8 = 0x80;
 
 /// The 64 bytes that applications exchange.
 ///
@@ -21,7 +23,7 @@ const MAGIC: u8 = b'w';
 pub struct Name {
     magic: u8,
     version: u8,
-    /// One bit per [`Kind`] that the endpoint listens on.
+    /// One bit per [`Kind`] that the endpoint listens on, and [`BOUND`].
     links: u8,
     ip_count: u8,
     /// The service number: the rdma_cm port, and the alias on shm.
@@ -89,6 +91,14 @@ impl Name {
         self.links & 1 << kind as u8 != 0
     }
 
+    pub fn bind(&mut self) {
+        self.links |= BOUND;
+    }
+
+    pub fn is_bound(&self) -> bool {
+        self.links & BOUND != 0
+    }
+
     fn width(&self, index: u8) -> usize {
         if self.wide & 1 << index == 0 { 4 } else { 16 }
     }
@@ -128,9 +138,25 @@ impl Name {
         self.ips().skip(1)
     }
 
-    /// Every place at which a bare name means this endpoint.
+    /// Where a bare name leads. As with sockets, no address means this host.
+    pub fn target(&self) -> SocketAddr {
+        let ip = match self.place().ip() {
+            IpAddr::V4(Ipv4Addr::UNSPECIFIED) => Ipv4Addr::LOCALHOST.into(),
+            IpAddr::V6(Ipv6Addr::UNSPECIFIED) => Ipv6Addr::LOCALHOST.into(),
+            ip => ip,
+        };
+        SocketAddr::new(ip, self.port.get())
+    }
+
+    /// The places at which a bare name is sure to mean this endpoint.
     pub fn places(&self) -> impl Iterator<Item = SocketAddr> {
-        self.ips().map(|ip| SocketAddr::new(ip, self.port.get()))
+        let count = if self.is_bound() { 1 } else { usize::MAX };
+        self.ips().take(count).map(|ip| SocketAddr::new(ip, self.port.get()))
+    }
+
+    /// Whether it serves `place`, which is an address of its host.
+    pub fn listens_at(&self, place: SocketAddr) -> bool {
+        if self.is_bound() { self.place() == place } else { self.port == place.port() }
     }
 }
 

@@ -126,15 +126,19 @@ pub enum Error {
     Cancelled,
     #[error("no such message has arrived")]
     NoMessage,
-    #[error("the peer has exited or closed its endpoint")]
+    #[error("the peer has exited or closed its endpoint; look at its output for the reason")]
     PeerGone,
     #[error("the peer did not answer within FI_WEFT_TIMEOUT; check the network, or raise the setting")]
     TimedOut,
     #[error("no link reaches the peer; check FI_WEFT_LINKS and the devices at both ends")]
     NoRoute,
-    #[error("the peer turned this endpoint away; both need the same job key and wire protocol")]
+    #[error(
+        "the peer turned this endpoint away; set the same FI_WEFT_JOB_KEY or auth_key on all ranks, and use one release of weft"
+    )]
     Denied,
-    #[error("the stream to the peer was reset after a timeout or a malformed frame")]
+    #[error(
+        "the stream to the peer was reset after a timeout or a malformed frame; check the network, and FI_WEFT_TIMEOUT at the peer"
+    )]
     Reset,
     #[error("the target has no open region with this key")]
     BadKey,
@@ -154,6 +158,12 @@ impl Error {
             Forbidden, Exhausted,
         ]
     };
+
+    /// Whether it says that the peer could not be reached, and not that one operation was at fault.
+    pub fn is_about_peer(self) -> bool {
+        use Error::*;
+        matches!(self, PeerGone | TimedOut | NoRoute | Denied | Reset | Exhausted)
+    }
 
     pub fn from_code(code: u64) -> Option<Error> {
         Error::ALL.into_iter().find(|error| *error as u64 == code)
@@ -187,6 +197,7 @@ pub struct Completion {
     pub addr: u64,
     pub tag: u64,
     pub data: Option<u64>,
+    /// The sender of a message, or the peer that a failure is about.
     pub source: PeerId,
     pub cause: Cause,
     pub error: Option<Error>,
@@ -197,5 +208,9 @@ impl Completion {
     pub fn of(token: Token, error: Option<Error>) -> Completion {
         let (source, cause) = (PeerId::ANY, Cause::Own);
         Completion { token, len: 0, overflow: 0, addr: 0, tag: 0, data: None, source, cause, error }
+    }
+
+    pub fn failed(token: Token, error: Error, peer: PeerId) -> Completion {
+        Completion { source: peer, ..Completion::of(token, Some(error)) }
     }
 }

@@ -6,7 +6,7 @@ use crate::link::Window;
 use crate::mem::{Span, View};
 use crate::op::Queue;
 
-/// Changes with any change to names, handshakes, frames or datagrams.
+/// Changes with any change to names, handshakes, frames or datagrams that an earlier release could not ignore.
 pub const VERSION: u8 = 1;
 pub const MAX_PAYLOAD: usize = 8192;
 pub const MAX_TARGETS: usize = 4;
@@ -21,6 +21,12 @@ pub const HAS_DATA: u8 = 1;
 pub const ACK: u8 = 2;
 /// Header flag: the write's bytes went straight to memory, and this frame only reports them.
 pub const PLACED: u8 = 4;
+/// Header flag of a `Nop`: the sender is closing its endpoint, and has nothing more to deliver.
+pub const LEAVING: u8 = 8;
+/// Header flag of a `Nop`: the payload is the id of an announcement, to be dropped unless it is matched.
+pub const WITHDRAW: u8 = 16;
+/// Header flag of an `Open`: some announced buffers are gone, so none may be read directly on this connection.
+pub const STALE: u8 = 32;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
@@ -254,7 +260,7 @@ frames! {
     13 => Revoke { key: u64 },
     /// While `on`, the sender of this frame is short of room for unexpected messages.
     14 => Throttle { on: u64 },
-    /// Only there to be acknowledged.
+    /// Only there to be acknowledged, or to carry a flag.
     15 => Nop {},
     /// Starts every connection and takes no stream offset. The payload is the sender's name.
     16 => Open { offset: u64 },

@@ -50,8 +50,13 @@ fn by_incarnation(name: &Name) -> String {
     format!("weft-{:016x}", name.id())
 }
 
+/// For an endpoint that listens at all of the host's addresses.
 fn by_port(name: &Name) -> String {
     format!("weft-port-{}", name.port)
+}
+
+fn by_place(name: &Name) -> String {
+    format!("weft-{}", name.target())
 }
 
 fn failure_of(error: io::Error) -> Failure {
@@ -66,15 +71,12 @@ fn failure_of(error: io::Error) -> Failure {
 }
 
 impl Shm {
-    /// Listens for `name`, with `by_place` also for its port, and adds itself to `name`.
-    pub fn open(name: &mut Name, by_place: bool, folder: Option<PathBuf>) -> io::Result<Shm> {
+    /// Listens for `name` and for its place, and adds itself to `name`.
+    pub fn open(name: &mut Name, folder: Option<PathBuf>) -> io::Result<Shm> {
         let (poller, (doorbell, file)) = (Poller::new()?, Shared::create()?);
-        let names = [Some(by_incarnation(name)), by_place.then(|| by_port(name))];
-        let listeners = names
-            .iter()
-            .flatten()
-            .map(|name| Listener::new(folder.as_deref(), name))
-            .collect::<io::Result<Vec<_>>>()?;
+        let names = [by_incarnation(name), if name.is_bound() { by_place(name) } else { by_port(name) }];
+        let listeners =
+            names.iter().map(|name| Listener::new(folder.as_deref(), name)).collect::<io::Result<Vec<_>>>()?;
         for (index, listener) in listeners.iter().enumerate() {
             poller.add(&listener.socket, LISTENER | index as u64, Interest::IN | Interest::ET)?;
         }
@@ -104,10 +106,7 @@ impl Shm {
     }
 
     pub fn route(&self, to: &Name) -> Option<Route> {
-        let is_own = |ip: std::net::IpAddr| {
-            ip.is_loopback() || ip.is_unspecified() || weft_os::interfaces().iter().any(|own| own.ip == ip)
-        };
-        let local = if to.is_bare() { is_own(to.place().ip()) } else { to.host == self.host };
+        let local = if to.is_bare() { weft_os::is_own_address(to.place().ip()) } else { to.host == self.host };
         (local && to.has_link(Kind::Shm)).then_some(ROUTE)
     }
 
@@ -147,9 +146,12 @@ impl Shm {
     }
 
     pub fn dial(&mut self, id: ConnId, to: &Name, _route: Route, greeting: &Greeting) -> Result<(), Failure> {
-        let name = if to.is_bare() { by_port(to) } else { by_incarnation(to) };
-        let mut dial = || {
-            let socket = socket::connect(self.folder.as_deref(), &name)?;
+        let connect = |name: String| socket::connect(self.folder.as_deref(), &name).map_err(failure_of);
+        let socket = match connect(if to.is_bare() { by_place(to) } else { by_incarnation(to) }) {
+            Err(Failure::Refused) if to.is_bare() => connect(by_port(to)),
+            other => other,
+        }?;
+        let dial = || {
             weft_os::own_users_pid(&socket).ok_or(ErrorKind::PermissionDenied)?;
             let (pair, file) = Shared::<Pair>::create()?;
             pair.cookie.0.store(weft_os::random()?, Relaxed);

@@ -10,8 +10,8 @@ use std::sync::{Arc, Weak};
 
 use slab::Slab;
 use weft_os::{Fd, Interest, Poller};
-use weft_rdm::Span;
 use weft_rdm::link::{ConnId, Event, Note, Reach, Transfer, Window};
+use weft_rdm::{SECOND, Span, Time};
 
 use crate::stream::Stream;
 
@@ -31,6 +31,7 @@ pub struct Tcp {
     /// Has the established sockets.
     data: Poller,
     broken: Vec<ConnId>,
+    reviewed: Time,
     offers: Offers,
     keys: fastrand::Rng,
     /// Has the listener and the handshakes.
@@ -68,6 +69,22 @@ impl Tcp {
             Ok(())
         });
         true
+    }
+
+    pub fn check(&mut self, id: ConnId) {
+        self.with_stream(id, |stream, _| Ok(stream.ping()));
+    }
+
+    /// About once a second, finds the connections whose other host has vanished.
+    fn review(&mut self, now: Time) {
+        if now - self.reviewed >= SECOND / 2 {
+            self.reviewed = now;
+            for (id, stream) in (0..).zip(&mut self.streams) {
+                if stream.as_mut().is_some_and(Stream::is_unanswered) {
+                    self.broken.push(id);
+                }
+            }
+        }
     }
 
     #[inline]

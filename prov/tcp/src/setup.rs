@@ -53,7 +53,7 @@ impl Handshake {
 fn socket(ip: IpAddr) -> io::Result<Fd> {
     let family = if ip.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
     let socket = net::socket_with(family, SocketType::STREAM, FLAGS, None)?;
-    // Accepted sockets inherit these. Keep-alives find a host that has vanished within half a minute.
+    // Accepted sockets inherit these. Keep-alives free the slot of an idle connection to a host that has vanished.
     sockopt::set_tcp_nodelay(&socket, true)?;
     sockopt::set_socket_keepalive(&socket, true)?;
     sockopt::set_tcp_keepidle(&socket, Duration::from_secs(10))?;
@@ -86,6 +86,7 @@ impl Tcp {
             open: 0,
             data: Poller::new()?,
             broken: Vec::new(),
+            reviewed: 0,
             offers: Default::default(),
             keys: fastrand::Rng::with_seed(weft_os::random()?),
             control,
@@ -167,6 +168,7 @@ impl Tcp {
             }
             let Some(key) = self.ready.pop_front() else {
                 let now = weft_os::now();
+                self.review(now);
                 self.handshakes.retain(|_, handshake| !handshake.is_silent() || now - handshake.since < GREETING_TIME);
                 return None;
             };

@@ -24,6 +24,8 @@ const WINDOW: u8 = 4;
 const EAGER: u32 = 64 << 10;
 /// How many reads one poll makes on one socket.
 const READS: usize = 8;
+/// After this many retries in a row with no answer, about 3 s on a local network, the connection counts as broken.
+const RETRIES: u8 = 4;
 
 /// `len` bytes for ring offset `a`, then the note in `b`.
 const WRITE: u32 = 1;
@@ -63,6 +65,9 @@ pub struct Stream {
     body: Span<'static>,
     /// The poller has been asked to report room in the socket.
     pub wants_room: bool,
+    /// The other host may not have acknowledged all that the socket took.
+    unconfirmed: bool,
+    last_note: Note,
 }
 
 fn damaged() -> io::Error {
@@ -91,8 +96,18 @@ impl Stream {
         let memory = Mapping::private(2 * RING_LEN + STAGE)?;
         let [tx, rx] = [0, RING_LEN].map(|at| memory.span().slice(at, RING_LEN));
         let (outgoing, reads, header) = (VecDeque::new(), VecDeque::new(), Header::new_zeroed());
-        let stream =
-            Stream { socket, memory, outgoing, reads, header, header_len: 0, body: Span::EMPTY, wants_room: false };
+        let stream = Stream {
+            socket,
+            memory,
+            outgoing,
+            reads,
+            header,
+            header_len: 0,
+            body: Span::EMPTY,
+            wants_room: false,
+            unconfirmed: false,
+            last_note: Note::default(),
+        };
         Ok((stream, Rings { tx, rx, size: RING as u32, window: WINDOW, burst: 0, eager: EAGER }))
     }
 
@@ -107,7 +122,33 @@ impl Stream {
     }
 
     pub fn write(&mut self, at: usize, len: usize, note: Note) {
+        self.last_note = note;
         self.push((WRITE, len, at as u64, note.pack()), self.memory.span().slice(at, len), None);
+    }
+
+    /// Gives the other host something to acknowledge. Repeating a note changes nothing.
+    pub fn ping(&mut self) {
+        if !self.unconfirmed {
+            self.write(0, 0, self.last_note);
+        }
+    }
+
+    /// Whether the other host has stopped acknowledging. The kernel would go on trying for a quarter of an hour.
+    /// `TCP_USER_TIMEOUT` is of no use, since it also ends a connection to a process that is only stopped.
+    pub fn is_unanswered(&mut self) -> bool {
+        if !self.unconfirmed {
+            return false;
+        }
+        let (socket, mut queued) = (self.socket.as_fd().as_raw_fd(), 0 as libc::c_int);
+        // SAFETY: the structure is plain data, and each output has the length that its call expects.
+        let info = unsafe {
+            let (mut info, mut len) = (std::mem::zeroed::<libc::tcp_info>(), size_of::<libc::tcp_info>() as _);
+            libc::getsockopt(socket, libc::IPPROTO_TCP, libc::TCP_INFO, (&raw mut info).cast(), &mut len);
+            libc::ioctl(socket, libc::TIOCOUTQ, &mut queued);
+            info
+        };
+        self.unconfirmed = queued > 0;
+        info.tcpi_retransmits.max(info.tcpi_probes) >= RETRIES
     }
 
     pub fn read(&mut self, to: Span<'static>, addr: u64, key: u64) {
@@ -135,6 +176,7 @@ impl Stream {
                     libc::sendmsg(socket, &message(&mut [iovec(header), iovec(body)]), libc::MSG_NOSIGNAL)
                 }
             };
+            self.unconfirmed = true;
             first.sent += outcome(count)?.unwrap_or(0);
             if first.sent < HEADER + first.body.len() {
                 return Ok(false);

@@ -29,6 +29,22 @@ const LANE: u8 = 0xff;
 /// The label of an id whose own events mean nothing.
 const UNHEARD: usize = usize::MAX;
 
+/// Ports above those that Linux hands out by default.
+const SPARE_PORTS: std::ops::RangeInclusive<u16> = 61000..=u16::MAX;
+
+/// The port at which an endpoint that is bound to `place` listens on the rail with address `rail`. On the other
+/// rails its own port belongs to whoever is bound there, so it takes a spare one that follows from its place.
+fn port_on_rail(place: SocketAddr, rail: IpAddr) -> u16 {
+    let address = match place.ip() {
+        ip if ip == rail => return place.port(),
+        IpAddr::V4(ip) => ip.to_bits().into(),
+        IpAddr::V6(ip) => ip.to_bits(),
+    };
+    let count = SPARE_PORTS.len() as u128;
+    // Neighbouring addresses start far apart, since servers tend to take runs of ports.
+    SPARE_PORTS.start() + ((address % count * 1733 + u128::from(place.port())) % count) as u16
+}
+
 /// A request that the engine has not answered.
 pub struct Waiting {
     id: Id,
@@ -59,9 +75,13 @@ impl Verbs {
         let ports = (0..host.rails.len()).map(|rail| Port::new(host, rail, slots)).collect::<io::Result<Vec<_>>>()?;
         let mut listeners = Vec::new();
         for rail in &host.rails {
-            let mut id = Id::bound(&channel, (rail.interface.ip, name.port.get()).into())?;
+            let port = if name.is_bound() { port_on_rail(name.place(), rail.interface.ip) } else { name.port.get() };
+            let mut id = Id::bound(&channel, (rail.interface.ip, port).into())?;
             id.label(UNHEARD);
-            name.port = id.listen()?.into();
+            let port = id.listen()?;
+            if name.port == 0 {
+                name.port = port.into();
+            }
             listeners.push(id);
             if !name.add_rail(rail.interface.ip) {
                 break;
@@ -97,8 +117,10 @@ impl Verbs {
     }
 
     /// The peer's rails. A nearby one of ours comes first, and otherwise peers are spread over them.
+    /// A loopback address has two routes: to whoever is bound there, and to whoever listens at all addresses.
     pub fn routes(&self, to: &Name) -> impl Iterator<Item = Route> + use<> {
         let count = if to.has_link(Kind::Verbs) { to.rails().count() } else { 0 };
+        let count = count + usize::from(to.is_bare() && to.target().ip().is_loopback());
         let nearby = self.host.rails.iter().filter(|rail| rail.nearby).count();
         let favoured = if nearby == 0 { self.listeners.len() } else { nearby };
         let first = to.id() as usize % favoured.min(count).max(1);
@@ -108,8 +130,10 @@ impl Verbs {
     /// An id that has begun to resolve one of the peer's rails.
     fn resolve(&self, to: &Name, rail: u8, label: usize) -> io::Result<Id> {
         let rails = &self.host.rails;
-        let ip = to.rails().nth(rail.into()).ok_or(io::ErrorKind::NotFound)?;
-        let ip = if ip.is_loopback() || ip.is_unspecified() { rails[0].interface.ip } else { ip };
+        let local = to.is_bare() && to.target().ip().is_loopback();
+        let ip = if local { Some(rails[0].interface.ip) } else { to.rails().nth(rail.into()) };
+        let ip = ip.ok_or(io::ErrorKind::NotFound)?;
+        let port = if to.is_bound() || local && rail == 0 { port_on_rail(to.target(), ip) } else { to.port.get() };
         // With several ports in one subnet, routing alone would send everything through the first.
         let near: Vec<IpAddr> =
             rails.iter().filter(|own| own.interface.is_near(ip)).map(|own| own.interface.ip).collect();
@@ -117,7 +141,7 @@ impl Verbs {
         let mut id = Id::new(&self.channel)?;
         id.label(label);
         self.traffic_class.iter().for_each(|class| id.set_traffic_class(*class));
-        id.resolve_address(from.map(|from| SocketAddr::new(*from, 0)), SocketAddr::new(ip, to.port.get()))?;
+        id.resolve_address(from.map(|from| SocketAddr::new(*from, 0)), SocketAddr::new(ip, port))?;
         Ok(id)
     }
 

@@ -5,10 +5,10 @@ use super::state::*;
 use super::timers::Timer;
 use crate::link::{ConnId, Kind, Links, Note, Route};
 use crate::name::{NAME_LEN, Name};
-use crate::op::{Completion, PeerId, Queue};
+use crate::op::{Completion, Level, PeerId, Queue};
 use crate::pipe::Pipe;
 use crate::tape::Tape;
-use crate::wire::{ACK, Frame, Header, Malformed};
+use crate::wire::{ACK, Frame, Header, Malformed, STALE};
 use crate::{SECOND, Time};
 
 /// The length of the `Open` frame, which is in the ring and not in the stream.
@@ -39,6 +39,8 @@ impl<L: Links> Engine<L> {
             shorts_started: 0,
             leases: Default::default(),
             has_lent: false,
+            sent_stale: false,
+            heard_stale: false,
         }) as ConnId;
         self.peer_mut(id).conn = number;
         // On shm the socket itself shows that the peer lives, and waiting holds no slot.
@@ -79,8 +81,10 @@ impl<L: Links> Engine<L> {
         let conn = &mut self.conns[number as usize];
         let peer = &mut self.peers[conn.peer.0 as usize];
         let frame = Frame::Open { offset: peer.acked };
+        conn.sent_stale = peer.work().abandoned > 0;
         if let Some(room) = conn.pipe.reserve(OPEN_LEN as usize) {
-            frame.header(0, Queue(0), NAME_LEN).write(&frame, room).fill(self.config.name.bytes().into());
+            let flags = if conn.sent_stale { STALE } else { 0 };
+            frame.header(flags, Queue(0), NAME_LEN).write(&frame, room).fill(self.config.name.bytes().into());
         }
         (conn.tx_base, conn.opened) = (peer.acked.wrapping_sub(OPEN_LEN), self.cache.clock());
         let work = peer.work();
@@ -111,8 +115,10 @@ impl<L: Links> Engine<L> {
     pub(super) fn complete_acknowledged(&mut self, id: PeerId) {
         let acked = self.acked(id);
         let awaiting = &mut self.peers[id.0 as usize].work().awaiting;
-        while let Some((_, token)) = awaiting.front().filter(|(offset, _)| *offset <= acked) {
-            self.completions.push_back(Completion::of(*token, None));
+        while let Some(first) = awaiting.front().filter(|first| first.offset <= acked) {
+            if first.level != Level::Silent {
+                self.completions.push_back(Completion::of(first.token, None));
+            }
             awaiting.pop_front();
         }
     }
@@ -166,6 +172,7 @@ impl<L: Links> Engine<L> {
             return Err(Malformed("a connection resumes a stream that this end does not have"));
         }
         conn.rx_base = Some(offset.wrapping_sub(header.size() as u64));
+        conn.heard_stale = header.flags & STALE != 0;
         self.introduce(&name);
         Ok(())
     }
@@ -262,6 +269,9 @@ impl<L: Links> Engine<L> {
         let dial = &mut peer.work().dial;
         if let Step::Dialling(_) = dial.step {
             dial.step = Step::Idle;
+        }
+        if conn.carries() {
+            self.vacate(id);
         }
         self.interrupt_transfers(conn);
     }

@@ -5,7 +5,7 @@ use zerocopy::{FromZeros, IntoBytes};
 use super::Engine;
 use super::state::*;
 use super::timers::Timer;
-use crate::datagram::{Assembly, Flight, HEAD_LEN, Head, NAMED, PING, WILLING, WINDOW};
+use crate::datagram::{Assembly, Flight, GOODBYE, HEAD_LEN, Head, NAMED, PING, WILLING, WINDOW};
 use crate::hello::{Stranger, Verb};
 use crate::link::{Kind, Links};
 use crate::mem::{Span, View};
@@ -47,6 +47,7 @@ impl<L: Links> Engine<L> {
         let willing = self.peer(id).conn == NO_CONN && self.admits(id);
         let peer = &mut self.peers[id.0 as usize];
         let Some(work) = &mut peer.work else { return };
+        let goodbye = self.closing && !work.is_owing();
         work.datagrams();
         let (Some(state), Some(limit)) = (&mut work.datagrams, self.links.datagram_limit(&peer.name)) else {
             return work.datagrams = None;
@@ -56,6 +57,7 @@ impl<L: Links> Engine<L> {
         head.version = VERSION;
         head.flags = if willing { WILLING } else { 0 }
             | if peer.knows_us { 0 } else { NAMED }
+            | if goodbye { GOODBYE } else { 0 }
             | if state.ping_due { PING } else { 0 };
         (head.epoch, head.from, head.to) = (peer.epoch.into(), self.config.name.incarnation, peer.name.incarnation);
         (head.consumed, head.echo) = (peer.consumed.into(), state.echo.into());
@@ -122,6 +124,7 @@ impl<L: Links> Engine<L> {
         }
         let Some(id) = name.map(|name| self.introduce(&name)).or_else(|| self.find(head.from.get())) else { return };
         self.stats.events.datagrams_received += 1;
+        self.confirm(id);
         let current = self.follow_epoch(id, head.epoch.get()).is_ge();
         let peer = self.peer_mut(id);
         (peer.knows_us, peer.deaf, peer.quiet_sweeps) = (true, false, 0);
@@ -134,6 +137,9 @@ impl<L: Links> Engine<L> {
         }
         if let Err(fault) = self.hear_acknowledgement(id, &head).and_then(|()| self.hear_data(id, &head, body)) {
             return self.on_malformed(id, fault);
+        }
+        if head.flags & GOODBYE != 0 {
+            self.on_goodbye(id);
         }
         // Only one end dials, or the two requests would cross.
         if head.flags & WILLING != 0 && head.to < head.from && self.peer(id).conn == NO_CONN && self.admits(id) {

@@ -1,6 +1,7 @@
 //! The caller's receives, and how messages reach them.
 
 use super::Engine;
+use crate::hello::Verb;
 use crate::link::Links;
 use crate::matching::{Body, Inbox, Message, Receive};
 use crate::mem::{Buffers, Span, View};
@@ -11,7 +12,7 @@ use crate::wire::Frame;
 pub struct Multi {
     queue: Queue,
     filter: Filter,
-    token: Token,
+    pub token: Token,
     free: Span<'static>,
     /// It retires when less than this is free.
     minimum: usize,
@@ -54,8 +55,35 @@ impl<L: Links> Engine<L> {
         self.inboxes.resize_with(count, Inbox::default);
     }
 
-    pub fn receive(&mut self, queue: Queue, filter: Filter, buffers: Buffers, token: Token) {
+    /// The filter with its source resolved.
+    #[inline]
+    fn aim(&mut self, queue: Queue, filter: Filter) -> Filter {
         let filter = Filter { source: self.resolve(filter.source), ..filter };
+        let vacant = self.peers.get(filter.source.0 as usize).is_some_and(|peer| peer.name.is_bare());
+        if vacant { self.aim_at_vacancy(queue, filter) } else { filter }
+    }
+
+    /// The latest occupant's messages still count as the place's, even if it has exited.
+    #[cold]
+    fn aim_at_vacancy(&mut self, queue: Queue, filter: Filter) -> Filter {
+        let former = self.last_occupant(filter.source).map(|source| Filter { source, ..filter });
+        former.filter(|former| self.has_match(queue, former)).unwrap_or(filter)
+    }
+
+    /// As `aim`, for a receive that may wait. If nobody is known at its place, a probe finds out who is there.
+    #[inline]
+    fn aim_and_ask(&mut self, queue: Queue, filter: Filter) -> Filter {
+        let filter = self.aim(queue, filter);
+        let vacant = self.peers.get(filter.source.0 as usize).is_some_and(|peer| peer.name.is_bare());
+        if vacant && self.last_occupant(filter.source).is_none() {
+            self.want(filter.source, Verb::Probe);
+            self.catch_up();
+        }
+        filter
+    }
+
+    pub fn receive(&mut self, queue: Queue, filter: Filter, buffers: Buffers, token: Token) {
+        let filter = self.aim_and_ask(queue, filter);
         let lives = self.peers.get(filter.source.0 as usize).is_none_or(|peer| peer.dead.is_none());
         let inbox = self.inbox(queue);
         if lives && inbox.unexpected.is_empty() {
@@ -67,7 +95,7 @@ impl<L: Links> Engine<L> {
 
     /// Posts a buffer that takes messages until less than `minimum` of it is free.
     pub fn receive_many(&mut self, queue: Queue, filter: Filter, free: Span<'static>, minimum: usize, token: Token) {
-        let filter = Filter { source: self.resolve(filter.source), ..filter };
+        let filter = self.aim_and_ask(queue, filter);
         let multi = Multi { queue, filter, token, free, minimum, used: false, retired: false, pieces: 0 };
         let multi = Some(self.multis.insert(multi) as u32);
         self.post(queue, Receive { multi, ..Receive::new(filter, Buffers::EMPTY, token) });
@@ -106,12 +134,14 @@ impl<L: Links> Engine<L> {
 
     /// Reports the oldest message that `filter` accepts, or [`Error::NoMessage`].
     pub fn peek(&mut self, queue: Queue, filter: Filter, then: Peek, token: Token) {
-        let filter = Filter { source: self.resolve(filter.source), ..filter };
+        let filter = self.aim(queue, filter);
         let unexpected = &mut self.inbox(queue).unexpected;
         let Some(found) = unexpected.find(&filter) else {
             // Probing a dead peer for ever would be a hang.
             let dead = self.peers.get(filter.source.0 as usize).and_then(|peer| peer.dead);
-            let report = Completion::of(token, dead.or(Some(Error::NoMessage)));
+            let report = dead.map_or(Completion::of(token, Some(Error::NoMessage)), |error| {
+                Completion::failed(token, error, filter.source)
+            });
             return self.completions.push_back(Completion { tag: filter.tag, ..report });
         };
         let report = unexpected.get(found).report(token);
@@ -163,7 +193,8 @@ impl<L: Links> Engine<L> {
 
     /// Ends a receive that has left its queue with no message.
     fn abandon(&mut self, receive: &Receive, error: Error) {
-        let report = Completion { tag: receive.filter.tag, ..Completion::of(receive.token, Some(error)) };
+        let report =
+            Completion { tag: receive.filter.tag, ..Completion::failed(receive.token, error, receive.filter.source) };
         if let Some(multi) = receive.multi {
             let multi = &mut self.multis[multi as usize];
             (multi.retired, multi.pieces) = (true, multi.pieces + 1);

@@ -17,6 +17,8 @@ const PATIENCE: Time = 2 * SECOND;
 const ATTEMPTS_PER_LINK: u32 = 4;
 /// How long a process may stay out of resources before its operations fail.
 const EXHAUSTION_TIME: Time = 10 * SECOND;
+/// How long an endpoint that is closing waits for a server to start.
+const LAST_CALL: Time = SECOND / 2;
 
 impl<L: Links> Engine<L> {
     pub(super) fn route(&self, id: PeerId) -> Option<Route> {
@@ -26,9 +28,11 @@ impl<L: Links> Engine<L> {
 
     /// Starts to dial a peer that has no carrier, if it needs one.
     pub(super) fn seek_connection(&mut self, id: PeerId) {
-        let bare = self.peer(id).name.is_bare();
+        let (bare, closing) = (self.peer(id).name.is_bare(), self.closing);
         let work = self.work(id);
-        if bare && !work.deferred.is_empty() {
+        if closing && !work.is_owing() && work.direct.is_empty() {
+            // A goodbye is not worth a connection.
+        } else if bare && !work.deferred.is_empty() {
             self.want(id, Verb::Probe);
         } else if work.has_output() || !work.direct.is_empty() {
             self.want(id, Verb::Connect);
@@ -58,7 +62,13 @@ impl<L: Links> Engine<L> {
     fn queue_dial(&mut self, id: PeerId, verb: Verb) {
         self.work(id).dial.step = Step::Queued(verb);
         let line = match self.route(id) {
-            Some(route) if route.kind.is_capped() && verb == Verb::Probe => &mut self.probes,
+            Some(route) if route.kind.is_capped() && verb == Verb::Probe => {
+                if self.is_stray(id) {
+                    &mut self.stray_probes
+                } else {
+                    &mut self.probes
+                }
+            }
             Some(route) if route.kind.is_capped() => &mut self.dials,
             _ => &mut self.free_dials,
         };
@@ -86,7 +96,8 @@ impl<L: Links> Engine<L> {
         let peer = &mut self.peers[id.0 as usize];
         peer.number += u32::from(verb != Verb::Probe);
         let hello = Hello::new(verb, self.config.name.id(), peer.name.id(), peer.epoch, peer.number);
-        if let Err(failure) = self.links.dial(number, &peer.name, route, &hello.seal(&self.config.key)) {
+        let to = self.address_of(id, route.kind);
+        if let Err(failure) = self.links.dial(number, &to, route, &hello.seal(&self.config.key)) {
             self.on_dial_failed(number, failure);
         }
     }
@@ -97,6 +108,24 @@ impl<L: Links> Engine<L> {
         let step = self.work(id).dial.step;
         self.disconnect(number);
         (id, if let Step::Dialling(verb) = step { verb } else { Verb::Connect })
+    }
+
+    /// Gives up the search for a peer that has no connection, with no verdict.
+    pub(super) fn stop_dialling(&mut self, id: PeerId) {
+        if let Some((number, _)) = self.conn_of(id) {
+            self.disconnect(number);
+        }
+        self.work(id).dial = Dial::default();
+        self.mark(id);
+    }
+
+    /// The name in the answer to a probe of `place`, if that is of an endpoint that operations can go to.
+    fn occupant_in(&self, answer: &Answer, from: u64, place: &Name, kind: Kind) -> Result<Name, Failure> {
+        let found = Name::parse(&answer[HELLO_LEN..]).ok().filter(|found| found.id() == from).ok_or(Failure::Denied)?;
+        // Only tcp tells a host's addresses apart by itself, and only there can a port be forwarded.
+        let elsewhere = kind != Kind::Tcp && !found.listens_at(place.target());
+        let leaving = self.find(from).is_some_and(|id| self.leaving.contains(&id));
+        if elsewhere || leaving || self.is_disowned(from) { Err(Failure::Refused) } else { Ok(found) }
     }
 
     pub(super) fn on_answer(&mut self, number: ConnId, answer: &Answer, rings: Option<Rings>) {
@@ -111,6 +140,15 @@ impl<L: Links> Engine<L> {
             Ok(hello) => hello,
             Err(Stranger::Key | Stranger::Version) => return self.on_dial_failed(number, Failure::Denied),
         };
+        if name.is_bare() {
+            return match self.occupant_in(answer, hello.from.get(), &name, kind) {
+                Ok(found) => {
+                    self.stop_dialling(id);
+                    self.on_found(id, &found, kind);
+                }
+                Err(failure) => self.on_dial_failed(number, failure),
+            };
+        }
         let now = self.links.now();
         let peer = self.peer_mut(id);
         (peer.route_proven, peer.quiet_sweeps) = (true, 0);
@@ -130,15 +168,7 @@ impl<L: Links> Engine<L> {
             return self.open(number);
         }
         let (_, verb) = self.hang_up(number);
-        if name.is_bare() {
-            match Name::parse(&answer[HELLO_LEN..]) {
-                Ok(found) if found.id() == hello.from.get() => {
-                    let occupant = self.named_peer(&found);
-                    self.identify(id, occupant);
-                }
-                _ => self.fail(id, Error::Denied),
-            }
-        } else if self.follow_epoch(id, hello.epoch.get()).is_gt() {
+        if self.follow_epoch(id, hello.epoch.get()).is_gt() {
             // The reset has failed everything that the dial was for.
         } else if hello.is(Verb::Here) {
             self.work(id).dial.attempts = 0;
@@ -154,6 +184,9 @@ impl<L: Links> Engine<L> {
     pub(super) fn on_dial_overdue(&mut self, number: ConnId) {
         let conn = &self.conns[number as usize];
         let (id, route, since, now) = (conn.peer, conn.route, conn.since, self.links.now());
+        if self.is_stray(id) {
+            return self.on_dial_failed(number, Failure::Silent);
+        }
         let peer = self.peer(id);
         let routes: Vec<Route> = self.links.routes(&peer.name).collect();
         let silent_since = *self.work(id).dial.silent_since.get_or_insert(since);
@@ -212,10 +245,17 @@ impl<L: Links> Engine<L> {
         }
         dial.tried = 0;
         let (error, limit) = match (dial.unanswered.take(), dial.refused.take()) {
+            // Silence proves nothing, and a later sweep asks again.
+            (Some(_), _) if verb == Verb::Probe && !bare && self.is_stray(id) => return self.stop_dialling(id),
             (Some(Error::Exhausted), _) => (Error::Exhausted, EXHAUSTION_TIME.min(self.config.timeout)),
             (Some(error), _) => (error, self.config.timeout),
             // A server may not have started yet.
-            (None, Some(Error::PeerGone)) if bare => (Error::TimedOut, self.config.timeout),
+            (None, Some(Error::PeerGone)) if bare && !self.expects_occupant(id) => {
+                if self.closing && now - silent_since >= LAST_CALL {
+                    log::error!("closing an endpoint whose last messages found no server at {}", self.peer(id).name);
+                }
+                (Error::TimedOut, if self.closing { LAST_CALL } else { self.config.timeout })
+            }
             (None, refusal) => (refusal.unwrap_or(Error::NoRoute), 0),
         };
         if now - silent_since >= limit { self.fail(id, error) } else { self.pause(id, verb) }
@@ -248,7 +288,9 @@ impl<L: Links> Engine<L> {
             return;
         }
         work.dial.step = Step::Idle;
-        if verb == Verb::Probe && self.peer(id).conn == NO_CONN {
+        if self.peer(id).occupant != PeerId::ANY {
+            self.stop_dialling(id);
+        } else if verb == Verb::Probe && self.peer(id).conn == NO_CONN {
             self.queue_dial(id, verb);
         }
         // The pump dials again if a connection is still needed.

@@ -84,7 +84,13 @@ impl<L: Links> Engine<L> {
             return if self.outlet(id).is_none() || long && self.hurry_connection(id) { hold } else { Way::Stream };
         };
         if let Goal::Pull { window, .. } = goal {
-            return Way::Go(number, window);
+            let conn = &self.conns[number as usize];
+            return match conn.rx_base {
+                // Only the peer's `Open` says whether its announced buffers are all still there.
+                None => Way::Wait,
+                Some(_) if conn.heard_stale => Way::Stream,
+                Some(_) => Way::Go(number, window),
+            };
         }
         // A region is often read only once, and then the target's answer comes a round trip sooner than a direct read.
         let eager = self.conns[number as usize].pipe.eager();
@@ -217,7 +223,7 @@ impl<L: Links> Engine<L> {
             }
             Goal::Write { target, queue, data } => {
                 let buffers = std::mem::replace(&mut op.buffers, Buffers::EMPTY);
-                self.write_by_stream(id, Some(slot), Targets::one(target), queue, data, buffers);
+                self.write_by_stream(id, Then::Await(slot), Targets::one(target), queue, data, buffers);
             }
             Goal::Read { target, queue } => self.read_by_stream(slot, Targets::one(target), queue),
         }

@@ -66,8 +66,10 @@ impl<L: Links> Engine<L> {
         let (number, idle) = (peer.conn, peer.work.as_ref().is_none_or(|work| work.is_idle()));
         if let Some(conn) = self.conns.get_mut(number as usize).filter(|conn| conn.carries()) {
             let empty = |work: &Work| work.held.is_empty() && work.queue.is_empty() && work.deferred.is_empty();
-            conn.clear =
-                conn.state == State::Open && !peer.wants_announcements && peer.work.as_deref().is_none_or(empty);
+            conn.clear = conn.state == State::Open
+                && !peer.wants_announcements
+                && !self.closing
+                && peer.work.as_deref().is_none_or(empty);
             self.flush(number);
         }
         if idle {
@@ -227,13 +229,15 @@ impl<L: Links> Engine<L> {
 
     fn finish_job(&mut self, id: PeerId, outlet: Outlet, then: Then) {
         match then {
-            Then::Nothing | Then::Complete(_, Level::Silent) => {}
+            Then::Nothing => {}
+            // A datagram says nothing about whether the peer lives, so by datagram even these wait for an answer.
+            Then::Complete(_, Level::Silent) if outlet != Outlet::Tape(Kind::Datagram) => {}
             Then::Complete(token, Level::Sent) if outlet != Outlet::Tape(Kind::Datagram) => {
                 self.completions.push_back(Completion::of(token, None));
             }
-            Then::Complete(token, _) => {
+            Then::Complete(token, level) => {
                 let offset = self.produced(id);
-                self.work(id).awaiting.push_back((offset, token));
+                self.work(id).awaiting.push_back(Awaited { offset, token, level });
             }
             Then::Await(slot) => {
                 let op = &mut self.ops[slot as usize];

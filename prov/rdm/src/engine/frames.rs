@@ -7,7 +7,7 @@ use crate::matching::{Body, Offer};
 use crate::mem::View;
 use crate::op::{Completion, Error, Level, PeerId, Queue, Token};
 use crate::region::Grant;
-use crate::wire::{Frame, Header, MESSAGE, Malformed, NO_ID};
+use crate::wire::{Frame, Header, LEAVING, MESSAGE, Malformed, NO_ID, WITHDRAW};
 
 /// No sender cuts up a longer message; it announces it.
 const MAX_BEGUN: u64 = 1 << 20;
@@ -91,6 +91,10 @@ impl<L: Links> Engine<L> {
                 self.peer_mut(id).wants_announcements = on != 0;
                 self.mark(id);
             }
+            Frame::Nop {} if header.flags & LEAVING != 0 => self.on_goodbye(id),
+            Frame::Nop {} if header.flags & WITHDRAW != 0 && payload.len() == 8 => {
+                self.on_withdraw(id, payload.word(0))
+            }
             Frame::Nop {} => {}
             Frame::Message { .. } | Frame::Begin { .. } | Frame::Open { .. } => {
                 return Err(Malformed("a frame is out of place or out of bounds"));
@@ -139,9 +143,14 @@ impl<L: Links> Engine<L> {
     }
 
     fn on_fetch(&mut self, id: PeerId, offer: u64, reply: u64, left: std::ops::Range<usize>) -> Result<(), Malformed> {
-        let slot = self.quoted(id, offer, |stage| matches!(stage, Stage::Offered))?;
+        let slot = self.quoted(id, offer, |stage| matches!(stage, Stage::Offered | Stage::Abandoned))?;
         if left.is_empty() || left.end > self.ops[slot as usize].len {
             return Err(Malformed("a fetch is outside its message"));
+        }
+        if let Stage::Abandoned = self.ops[slot as usize].stage {
+            self.reply(id, Frame::Done { id: reply, status: Error::Cancelled as u64 });
+            self.finish_op(slot, Some(Error::Cancelled));
+            return Ok(());
         }
         let op = self.take_op(slot);
         let (frame, then) =
@@ -170,10 +179,10 @@ impl<L: Links> Engine<L> {
             return Err(Malformed("an answer has an unknown status"));
         }
         if op == NO_ID {
-            self.completions.extend(error.map(|error| Completion::of(Token::default(), Some(error))));
+            self.completions.extend(error.map(|error| Completion::failed(Token::default(), error, id)));
             return Ok(());
         }
-        let slot = self.quoted(id, op, |stage| matches!(stage, Stage::Offered | Stage::Asked))?;
+        let slot = self.quoted(id, op, |stage| matches!(stage, Stage::Offered | Stage::Abandoned | Stage::Asked))?;
         self.finish_op(slot, error);
         Ok(())
     }

@@ -6,7 +6,9 @@
 //! `answer` and `slots`.
 
 mod answer;
+mod cancel;
 mod carrier;
+mod close;
 mod datagrams;
 mod deliver;
 mod dial;
@@ -15,25 +17,27 @@ mod emit;
 mod fail;
 mod frames;
 mod peers;
+mod places;
 mod quick;
 mod short;
 mod slots;
 mod state;
 mod submit;
+mod sweep;
 mod target;
 mod timers;
 
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
-use std::net::SocketAddr;
 use std::sync::Arc;
 
-use hashbrown::{HashMap, HashTable};
+use hashbrown::{HashMap, HashSet, HashTable};
+use parking_lot::Mutex;
 use slab::Slab;
 
 pub use self::quick::{Envelope, Quick};
 pub use self::submit::QUEUE_LIMIT;
-use self::{deliver::Multi, state::*, timers::Timer};
+use self::{deliver::Multi, places::Places, state::*, timers::Timer};
 use crate::budget::{Budget, Share};
 use crate::cache::{Cache, Policy};
 use crate::hello::{Hello, JobKey};
@@ -60,6 +64,8 @@ pub struct Config {
     pub count_remote: bool,
     pub budget: Arc<Budget>,
     pub regions: Regions,
+    /// Held during each atomic operation, since no CPU instruction covers some. A process's engines share one.
+    pub atomics: Arc<Mutex<()>>,
 }
 
 impl Config {
@@ -74,6 +80,7 @@ impl Config {
             count_remote: false,
             budget,
             regions: Regions::default(),
+            atomics: Arc::default(),
         }
     }
 }
@@ -99,17 +106,20 @@ pub struct Engine<L: Links> {
 
     peers: Slab<Peer>,
     by_incarnation: HashTable<u32>,
-    by_place: HashMap<SocketAddr, PeerId>,
+    places: Places,
+    /// Peers that have said goodbye.
+    leaving: HashSet<PeerId>,
     /// Peers that have something to send.
     dirty: VecDeque<PeerId>,
     /// Idle peers that keep their [`Work`] for a while.
     resting: VecDeque<PeerId>,
-    /// Peers that the caller has let go of, or that are dead. Their records are freed once both are true.
+    /// Peers that the caller does not hold, or that are dead. Their records are freed once both are true.
     unwanted: Vec<PeerId>,
     /// The latest incarnations whose records were freed, so that a late datagram cannot revive one.
     forgotten: VecDeque<u64>,
-    /// The cache's clock at the last sweep.
+    /// The cache's clock at the last sweep, and when the next is due.
     swept: u64,
+    sweep_at: Time,
 
     conns: Slab<Conn>,
     share: Share,
@@ -118,6 +128,8 @@ pub struct Engine<L: Links> {
     dials: VecDeque<PeerId>,
     probes: VecDeque<PeerId>,
     free_dials: VecDeque<PeerId>,
+    /// Probes that nothing waits for. The others go first.
+    stray_probes: VecDeque<PeerId>,
     requests: VecDeque<(Request, Hello)>,
     /// The earlier stamps of peers whose slots still have to be paid for with a victim.
     newcomers: VecDeque<Option<u64>>,
@@ -143,28 +155,32 @@ pub struct Engine<L: Links> {
 impl<L: Links> Engine<L> {
     /// `wake` runs, on any thread, when another engine of the budget leaves this one something to do.
     pub fn new(config: Config, links: L, wake: Box<dyn Fn() + Send>) -> Self {
+        let sweep_at = links.now() + sweep::SWEEP;
         Engine {
             completions: VecDeque::new(),
             stats: Stats::default(),
             rng: fastrand::Rng::with_seed(config.name.id()),
             events: Vec::new(),
-            timers: [Reverse((links.now() + timers::SWEEP, Timer::Sweep))].into(),
+            timers: [Reverse((sweep_at, Timer::Sweep))].into(),
             closing: false,
             polls: 0,
             peers: Slab::new(),
             by_incarnation: HashTable::new(),
-            by_place: HashMap::new(),
+            places: Places::default(),
+            leaving: HashSet::new(),
             dirty: VecDeque::new(),
             resting: VecDeque::new(),
             unwanted: Vec::new(),
             forgotten: VecDeque::new(),
             swept: 0,
+            sweep_at,
             conns: Slab::new(),
             share: Share::new(config.budget.clone(), wake),
             cache: Cache::new(config.policy),
             dials: VecDeque::new(),
             probes: VecDeque::new(),
             free_dials: VecDeque::new(),
+            stray_probes: VecDeque::new(),
             requests: VecDeque::new(),
             newcomers: VecDeque::new(),
             unsettled: false,

@@ -4,6 +4,7 @@ use std::hash::BuildHasher;
 use std::net::Ipv4Addr;
 
 use foldhash::fast::FixedState;
+use hashbrown::HashSet;
 
 use super::Engine;
 use super::state::*;
@@ -84,20 +85,22 @@ impl<L: Links> Engine<L> {
         }
     }
 
-    /// The record for `name`, which stays valid until a matching [`release`](Self::release).
+    /// The record for `name`, which stays valid until a [`release`](Self::release) with the same alias.
     pub fn hold(&mut self, name: &Name, alias: u32) -> PeerId {
         let id = if name.is_bare() { self.bare_peer(name) } else { self.named_peer(name) };
         let peer = self.peer_mut(id);
         peer.holds += 1;
-        peer.alias = alias;
+        peer.alias = peer.alias.min(alias);
         id
     }
 
-    pub fn release(&mut self, id: PeerId) {
+    pub fn release(&mut self, id: PeerId, alias: u32) {
         let peer = self.peer_mut(id);
         peer.holds -= 1;
-        if peer.holds == 0 {
+        if peer.alias == alias {
             peer.alias = NO_ALIAS;
+        }
+        if peer.holds == 0 {
             self.unwanted.push(id);
         }
     }
@@ -106,12 +109,11 @@ impl<L: Links> Engine<L> {
         self.find(name.id()).is_some()
     }
 
-    /// The name of a completion's source, and the alias under which it is held.
+    /// The name of a completion's source, and an alias under which it is held, if one is known.
     pub fn identity(&self, id: PeerId) -> Option<(&Name, Option<u32>)> {
         let peer = self.peers.get(id.0 as usize)?;
-        let by_place = || self.by_place.values().map(|bare| self.peer(*bare)).find(|bare| bare.occupant == id);
-        let holder = Some(peer).filter(|peer| peer.alias != NO_ALIAS).or_else(by_place);
-        Some((&peer.name, holder.map(|holder| holder.alias).filter(|alias| *alias != NO_ALIAS)))
+        let alias = |id: PeerId| Some(self.peer(id).alias).filter(|alias| *alias != NO_ALIAS);
+        Some((&peer.name, alias(id).or_else(|| self.bare_records(id).find_map(alias))))
     }
 
     pub(super) fn find(&self, incarnation: u64) -> Option<PeerId> {
@@ -120,7 +122,7 @@ impl<L: Links> Engine<L> {
             .map(|id| PeerId(*id))
     }
 
-    fn add_peer(&mut self, name: Name) -> PeerId {
+    pub(super) fn add_peer(&mut self, name: Name) -> PeerId {
         // Doubling would make a peer cost up to twice its record.
         if self.peers.len() == self.peers.capacity() {
             self.peers.reserve_exact(self.peers.len() / 4 + 4);
@@ -133,6 +135,7 @@ impl<L: Links> Engine<L> {
         self.find(incarnation).unwrap_or_else(|| {
             let id = self.add_peer(Name::new(incarnation, Ipv4Addr::UNSPECIFIED.into(), 0)).0;
             self.by_incarnation.insert_unique(hash(incarnation), id, |id| hash(self.peers[*id as usize].name.id()));
+            self.unwanted.push(PeerId(id));
             PeerId(id)
         })
     }
@@ -141,63 +144,6 @@ impl<L: Links> Engine<L> {
         let id = self.peer_for(name.id());
         self.peer_mut(id).name = *name;
         id
-    }
-
-    /// The peer has just told us its name, so it is the one at its places now.
-    pub(super) fn introduce(&mut self, name: &Name) -> PeerId {
-        let id = self.named_peer(name);
-        if !self.by_place.is_empty() {
-            for place in name.places() {
-                if let Some(bare) = self.by_place.get(&place) {
-                    self.identify(*bare, id);
-                }
-            }
-        }
-        id
-    }
-
-    fn bare_peer(&mut self, name: &Name) -> PeerId {
-        let place = name.place();
-        if let Some(id) = self.by_place.get(&place) {
-            return *id;
-        }
-        let id = self.add_peer(*name);
-        self.by_place.insert(place, id);
-        let own = self.config.name;
-        let occupant = if own.places().any(|own| own == place) {
-            Some(self.named_peer(&own))
-        } else {
-            // Its messages may be waiting here even if it has exited.
-            let waiting = self.inboxes.iter_mut().flat_map(|inbox| inbox.unexpected.iter_mut());
-            let there = |source: &PeerId| self.peers[source.0 as usize].name.places().any(|other| other == place);
-            waiting.map(|message| message.source).find(there)
-        };
-        self.peer_mut(id).occupant = occupant.unwrap_or(PeerId::ANY);
-        id
-    }
-
-    /// The record that operations on `id` go to.
-    #[inline]
-    pub(super) fn resolve(&self, id: PeerId) -> PeerId {
-        if self.by_place.is_empty() || id == PeerId::ANY {
-            return id;
-        }
-        Some(self.peer(id).occupant).filter(|occupant| *occupant != PeerId::ANY).unwrap_or(id)
-    }
-
-    /// Hands what waited on a bare name to the endpoint that was found there.
-    pub(super) fn identify(&mut self, bare: PeerId, occupant: PeerId) {
-        if std::mem::replace(&mut self.peer_mut(bare).occupant, occupant) == occupant {
-            return;
-        }
-        let work = self.work(bare);
-        let (deferred, injected) = (std::mem::take(&mut work.deferred), std::mem::take(&mut work.injected));
-        let work = self.work(occupant);
-        work.deferred.extend(deferred);
-        work.injected += injected;
-        self.mark(bare);
-        self.mark(occupant);
-        self.redirect_receives(bare);
     }
 
     /// Notes that the peer has nothing in flight, and frees the queues of the one that has rested longest.
@@ -219,31 +165,34 @@ impl<L: Links> Engine<L> {
         }
     }
 
-    /// Makes the bare names that lead to the peer look for their occupant again.
-    pub(super) fn vacate(&mut self, id: PeerId) {
-        for bare in self.by_place.values() {
-            if let Some(bare) = self.peers.get_mut(bare.0 as usize).filter(|bare| bare.occupant == id) {
-                bare.occupant = PeerId::ANY;
+    /// Frees records that nothing refers to any more.
+    pub(super) fn forget(&mut self, freed: &HashSet<PeerId>) {
+        let lines = [&mut self.dials, &mut self.probes, &mut self.stray_probes, &mut self.free_dials];
+        for list in lines.into_iter().chain([&mut self.dirty, &mut self.resting]) {
+            list.retain(|id| !freed.contains(id));
+        }
+        self.throttled.retain(|id| !freed.contains(id));
+        // The highest goes first, so that new records fill the table from its start and its end can be given back.
+        let mut freed: Vec<_> = freed.iter().copied().collect();
+        freed.sort_unstable_by(|a, b| b.cmp(a));
+        for id in freed {
+            self.forget_places(id);
+            self.leaving.remove(&id);
+            let name = self.peers.remove(id.0 as usize).name;
+            if let Ok(entry) = self.by_incarnation.find_entry(hash(name.id()), |other| *other == id.0) {
+                entry.remove();
+            }
+            if !name.is_bare() && name.port != 0 {
+                if self.forgotten.len() == FORGOTTEN {
+                    self.forgotten.pop_front();
+                }
+                self.forgotten.push_back(name.id());
             }
         }
-    }
-
-    /// Frees a record that nothing refers to any more.
-    pub(super) fn forget(&mut self, id: PeerId) {
-        let name = self.peers.remove(id.0 as usize).name;
-        for list in [&mut self.dirty, &mut self.resting, &mut self.dials, &mut self.probes, &mut self.free_dials] {
-            list.retain(|other| *other != id);
-        }
-        self.throttled.retain(|other| *other != id);
-        self.vacate(id);
-        if name.is_bare() {
-            self.by_place.remove(&name.place());
-        } else if let Ok(entry) = self.by_incarnation.find_entry(hash(name.id()), |other| *other == id.0) {
-            entry.remove();
-            if self.forgotten.len() == FORGOTTEN {
-                self.forgotten.pop_front();
-            }
-            self.forgotten.push_back(name.id());
+        if self.peers.len() < self.peers.capacity() / 4 {
+            self.peers.shrink_to_fit();
+            self.by_incarnation.shrink_to_fit(|id| hash(self.peers[*id as usize].name.id()));
+            self.leaving.shrink_to_fit();
         }
     }
 

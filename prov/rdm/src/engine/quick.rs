@@ -2,11 +2,12 @@
 //! leaves everything else untouched for the general code.
 
 use super::Engine;
+use super::state::Awaited;
 use super::submit::data_flag;
 use crate::link::{ConnId, Links, Note};
 use crate::matching::Receive;
 use crate::mem::{Buffers, Span, View};
-use crate::op::{Completion, Filter, PeerId, Queue, Token};
+use crate::op::{Completion, Filter, Level, PeerId, Queue, Token};
 use crate::wire::{ACK, Frame, Header, MAX_PAYLOAD, MESSAGE};
 
 /// What became of a message that was offered to [`Engine::send_quickly`].
@@ -64,7 +65,8 @@ impl<L: Links> Engine<L> {
             self.cache.touch(number);
         }
         if let Some(token) = confirm {
-            peer.work().awaiting.push_back((conn.tx_base.wrapping_add(conn.pipe.written), token));
+            let offset = conn.tx_base.wrapping_add(conn.pipe.written);
+            peer.work().awaiting.push_back(Awaited { offset, token, level: Level::Delivered });
         }
         // Behind a full window, the peer's next note sends it.
         if (flushed || !conn.pipe.can_flush()) && self.dirty.is_empty() {

@@ -1,5 +1,7 @@
 //! Handing out connection slots, and evicting to pay for them.
 
+use std::collections::VecDeque;
+
 use super::Engine;
 use super::state::*;
 use super::timers::Timer;
@@ -37,9 +39,16 @@ impl<L: Links> Engine<L> {
         }
     }
 
+    fn line(&mut self, purpose: Use) -> &mut VecDeque<PeerId> {
+        match purpose {
+            Use::Probing if self.probes.is_empty() => &mut self.stray_probes,
+            Use::Probing => &mut self.probes,
+            _ => &mut self.dials,
+        }
+    }
+
     fn serve_dial(&mut self, purpose: Use) -> bool {
-        let probing = purpose == Use::Probing;
-        let Some(&id) = (if probing { &self.probes } else { &self.dials }).front() else {
+        let Some(&id) = self.line(purpose).front() else {
             self.share.leave_line(purpose);
             return false;
         };
@@ -49,7 +58,7 @@ impl<L: Links> Engine<L> {
         if waits && !self.take_slot(purpose, stamp) {
             return false;
         }
-        (if probing { &mut self.probes } else { &mut self.dials }).pop_front();
+        self.line(purpose).pop_front();
         if waits {
             self.dial(id);
         }
@@ -87,6 +96,10 @@ impl<L: Links> Engine<L> {
             }
         }
         let needs_victim = self.share.free() == 0;
+        if needs_victim {
+            // An endpoint that has just become busy must not look cheaper than one that is still idle.
+            self.share.raise_price(self.recent_messages() / (self.share.open() as u64 + 1));
+        }
         let taken = self.share.take(purpose);
         if taken && needs_victim {
             self.newcomers.push_back(stamp);
@@ -121,19 +134,41 @@ impl<L: Links> Engine<L> {
         };
         self.stats.events.connections_evicted += 1;
         self.drain(victim);
+        self.share.raise_price(self.price());
         let id = self.conns[victim as usize].peer;
         self.pump(id);
         true
+    }
+
+    /// What losing a slot would cost this endpoint: nothing if a connection has been idle since the last sweep, and
+    /// otherwise its messages for each connection since then.
+    fn price(&self) -> u64 {
+        let oldest = self.cache.least_recent().map(|number| self.peer(self.conns[number as usize].peer));
+        if oldest.is_some_and(|peer| peer.usage.stamp <= self.swept && !peer.busy) {
+            return 0;
+        }
+        self.recent_messages().div_ceil(self.share.open().max(1) as u64)
+    }
+
+    fn recent_messages(&self) -> u64 {
+        self.cache.clock() - self.swept
+    }
+
+    /// At each sweep: tells the process's other endpoints what our slots are worth, and lets a lowered cap rise.
+    pub(super) fn review_slots(&mut self) {
+        self.share.set_price(self.price());
+        self.share.budget().recover(self.links.now());
     }
 
     /// The system refused a connection's resources. If giving up others can help, lowers the cap to do so.
     pub(super) fn make_room(&mut self) -> bool {
         let (open, cap) = (self.share.used(Use::Open), self.share.budget().cap());
         if open > 0 && open.saturating_sub(1).max(1) < cap {
-            self.share.budget().lower(open - 1);
-            log::error!(
-                "lowering the connection cap from {cap} to {}: the system refused the descriptors, queue pair or \
-                 locked memory for another; raise ulimit -n and ulimit -l",
+            let first = self.share.budget().lower(open - 1, self.links.now());
+            log::log!(
+                if first { log::Level::Error } else { log::Level::Warn },
+                "lowering the connection cap from {cap} to {} for now: the system refused the descriptors, queue pair \
+                 or locked memory for another; raise ulimit -n and ulimit -l",
                 self.share.budget().cap()
             );
         } else if open > 0 {
@@ -153,13 +188,16 @@ impl<L: Links> Engine<L> {
         if heat < MIN_HEAT || self.closing {
             return false;
         }
-        let Some(victim) = self.cache.least_recent().map(|number| &self.conns[number as usize]) else {
-            return self.has_spare_slot();
-        };
-        self.has_spare_slot()
-            || self.dials.is_empty()
-                && self.newcomers.is_empty()
-                && self.cache.clock() - victim.opened >= TENURE
+        if self.has_spare_slot() {
+            return true;
+        } else if !self.dials.is_empty() || !self.newcomers.is_empty() {
+            return false;
+        }
+        let victim = self.cache.least_recent().map(|number| &self.conns[number as usize]);
+        let is_colder = |victim: &Conn| {
+            self.cache.clock() - victim.opened >= TENURE
                 && heat / MARGIN > self.cache.heat(&self.peer(victim.peer).usage)
+        };
+        victim.is_some_and(is_colder) || self.share.outbids(self.recent_messages() / MARGIN)
     }
 }

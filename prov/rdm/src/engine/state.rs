@@ -38,7 +38,7 @@ pub struct Peer {
     pub number: u32,
     /// The caller's number for the peer.
     pub alias: u32,
-    /// For a bare name: whoever was last found there, or `ANY`.
+    /// For a bare name: whoever is there, or `ANY` if that is not certain.
     pub occupant: PeerId,
     pub holds: u32,
     pub epoch: u16,
@@ -81,13 +81,14 @@ pub struct Work {
     pub deferred: VecDeque<(Common, Action, Buffers)>,
     /// Where the stream must be acknowledged for the fence at the head of `deferred`.
     pub fence: Option<u64>,
-    /// Operations that complete when the stream is acknowledged up to an offset.
-    pub awaiting: VecDeque<(u64, Token)>,
+    pub awaiting: VecDeque<Awaited>,
     /// Slots of operations that have direct transfers left to start.
     pub direct: VecDeque<u32>,
     /// How many of `Engine::ops` are this peer's, and how many of those the caller started towards it.
     pub ops: usize,
     pub own_ops: usize,
+    /// How many of those are at `Stage::Abandoned`.
+    pub abandoned: usize,
     /// Bytes that were copied for injected operations in `queue` and `deferred`.
     pub injected: usize,
     pub sink: Option<Box<Sink>>,
@@ -103,14 +104,25 @@ impl Work {
     }
 
     pub fn is_idle(&self) -> bool {
+        self.dial.step == Step::Idle && self.is_settled()
+    }
+
+    /// Whether nothing is in flight, a dial aside.
+    pub fn is_settled(&self) -> bool {
         !self.has_output()
             && self.deferred.is_empty()
             && self.awaiting.is_empty()
             && self.ops == 0
             && self.sink.is_none()
-            && self.dial.step == Step::Idle
             && self.datagrams.as_ref().is_none_or(|datagrams| datagrams.assembly.is_empty() && !datagrams.answer_due)
     }
+}
+
+/// An operation that ends when the stream is acknowledged up to `offset`.
+pub struct Awaited {
+    pub offset: u64,
+    pub token: Token,
+    pub level: Level,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -231,6 +243,9 @@ pub struct Conn {
     pub leases: HashMap<u64, Option<Lease>>,
     /// The peer may hold leases on our regions.
     pub has_lent: bool,
+    /// Our `Open`, and the peer's, said that some announced buffers are gone. Their messages must be fetched.
+    pub sent_stale: bool,
+    pub heard_stale: bool,
 }
 
 impl Conn {
@@ -289,6 +304,8 @@ pub struct Op<Pin> {
 pub enum Stage {
     /// Announced: waits for `Fetch` or `Done`.
     Offered,
+    /// As `Offered`, but the caller has taken its buffers back.
+    Abandoned,
     Direct(Direct),
     /// Its request is in a queue.
     Queued,

@@ -26,6 +26,13 @@ impl Job {
     }
 }
 
+impl Then {
+    /// For a write or an atomic. A silent one has no slot, and keeps its token here in case it fails.
+    fn after(op: Option<u32>, token: Token) -> Then {
+        op.map_or(Then::Complete(token, Level::Silent), Then::Await)
+    }
+}
+
 impl<L: Links> Engine<L> {
     /// Sends a message.
     pub fn send(&mut self, id: PeerId, common: Common, tag: u64, buffers: Buffers) -> Result<(), Error> {
@@ -60,7 +67,7 @@ impl<L: Links> Engine<L> {
             if common.inject && common.level == Level::Silent {
                 return Err(error);
             }
-            self.completions.push_back(Completion::of(common.token, Some(error)));
+            self.completions.push_back(Completion::failed(common.token, error, id));
             return Ok(());
         }
 
@@ -95,10 +102,11 @@ impl<L: Links> Engine<L> {
 
     /// Whether an operation to the peer would get [`Error::Again`].
     pub fn is_crowded(&self, id: PeerId, inject: bool) -> bool {
-        self.peer(self.resolve(id)).work.as_ref().is_some_and(|work| {
-            work.queue.len() + work.deferred.len() + work.direct.len() >= QUEUE_LIMIT
-                || inject && work.injected >= INJECT_LIMIT
-        })
+        self.closing
+            || self.peer(self.resolve(id)).work.as_ref().is_some_and(|work| {
+                work.queue.len() + work.deferred.len() + work.direct.len() >= QUEUE_LIMIT
+                    || inject && work.injected >= INJECT_LIMIT
+            })
     }
 
     /// Tells the cache about one message to or from the peer.
@@ -133,7 +141,7 @@ impl<L: Links> Engine<L> {
                     }
                     _ => {
                         let op = (level != Level::Silent).then(|| self.new_op(id, token, level, Buffers::EMPTY));
-                        self.write_by_stream(id, op, targets, queue, data, buffers);
+                        self.write_by_stream(id, Then::after(op, token), targets, queue, data, buffers);
                     }
                 }
             }
@@ -150,10 +158,7 @@ impl<L: Links> Engine<L> {
                 let answered = level != Level::Silent || result.is_some();
                 let op = answered.then(|| self.new_op(id, token, level, result.unwrap_or(Buffers::EMPTY)));
                 let frame = Frame::Atomic { id: self.op_id(op), data: data.unwrap_or(0), operation, targets };
-                self.enqueue(
-                    id,
-                    Job::new(frame, data_flag(data), queue, buffers, op.map_or(Then::Nothing, Then::Await)),
-                );
+                self.enqueue(id, Job::new(frame, data_flag(data), queue, buffers, Then::after(op, token)));
             }
         }
     }
@@ -161,14 +166,15 @@ impl<L: Links> Engine<L> {
     pub(super) fn write_by_stream(
         &mut self,
         id: PeerId,
-        op: Option<u32>,
+        then: Then,
         targets: Targets,
         queue: Queue,
         data: Option<u64>,
         buffers: Buffers,
     ) {
+        let op = if let Then::Await(slot) = then { Some(slot) } else { None };
         let frame = Frame::Write { id: self.op_id(op), data: data.unwrap_or(0), targets };
-        self.enqueue(id, Job::new(frame, data_flag(data), queue, buffers, op.map_or(Then::Nothing, Then::Await)));
+        self.enqueue(id, Job::new(frame, data_flag(data), queue, buffers, then));
     }
 
     pub(super) fn read_by_stream(&mut self, op: u32, targets: Targets, queue: Queue) {
@@ -245,6 +251,9 @@ impl<L: Links> Engine<L> {
         let work = self.work(op.peer);
         work.ops -= 1;
         work.own_ops -= usize::from(!op.incoming);
+        if let Stage::Abandoned = op.stage {
+            self.end_abandoned(op.peer);
+        }
         op
     }
 

@@ -111,6 +111,7 @@ impl<L: Links> Engine<L> {
         let report = Completion { data: header.data(data), ..self.serve(id, kind, header.queue, targets, cause) };
         let mut old = Vec::with_capacity(report.len);
         let outcome = self.config.regions.grant(targets, access, false).and_then(|grant| {
+            let _one_at_a_time = self.config.atomics.lock();
             operation.execute(grant.buffers()?.spans(), payload, &mut old);
             if self.is_reported(&report, &grant) {
                 self.completions.push_back(report);

@@ -127,6 +127,11 @@ impl Posted {
         self.indexed.iter().map(|(_, (_, receive))| receive).chain(&self.recent)
     }
 
+    pub fn tokens_mut(&mut self) -> impl Iterator<Item = &mut Token> {
+        let indexed = self.indexed.iter_mut().map(|(_, (_, receive))| receive);
+        indexed.chain(&mut self.recent).map(|receive| &mut receive.token)
+    }
+
     /// Removes the oldest receive that `wanted` picks.
     pub fn remove(&mut self, wanted: impl Fn(&Receive) -> bool) -> Option<Receive> {
         let indexed = self.indexed.iter().filter(|(_, (_, receive))| wanted(receive));

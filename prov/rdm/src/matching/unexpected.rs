@@ -105,6 +105,11 @@ impl Unexpected {
         self.messages.iter_mut().map(|(_, message)| message)
     }
 
+    /// Any message that `wanted` picks. It looks at them all.
+    pub fn position(&self, wanted: impl Fn(&Message) -> bool) -> Option<u32> {
+        self.messages.iter().find(|(_, message)| wanted(message)).map(|(id, _)| id as u32)
+    }
+
     #[inline]
     pub fn push(&mut self, message: Message) {
         let id = self.messages.insert(message) as u32;

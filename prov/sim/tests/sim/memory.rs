@@ -51,7 +51,7 @@ fn serve(profile: Profile, clients: usize, dying: bool) -> isize {
         if dying {
             job.kill(client);
             let peer = job.peer((0, client));
-            job.world.call(0, |engine| engine.release(peer));
+            job.world.call(0, |engine| engine.release(peer, client as u32));
             job.run_for(50 * MILLISECOND);
         }
     }

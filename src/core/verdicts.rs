@@ -1,0 +1,39 @@
+//! Saying on standard error why operations with a peer fail. MPI libraries report an error entry badly or not at all.
+
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use weft_os::PerProcess;
+use weft_rdm::{Error, Name, PeerId};
+
+use super::Node;
+
+/// The most lines from one process. When a host fails, every rank of the job has the same to say about each of its.
+const MAX_LINES: usize = 8;
+/// How long the endpoint waits for the name of the peer's host.
+const LOOKUP_TIME: Duration = Duration::from_millis(250);
+
+impl Node {
+    /// Prints each cause once for each peer, and nothing about a peer that has closed its endpoint.
+    #[cold]
+    pub(super) fn explain(&self, peer: PeerId, error: Error) {
+        static SAID: PerProcess<Mutex<Vec<(Name, Error)>>> = PerProcess::new();
+        let Some((name, _)) = self.engine.identity(peer).filter(|_| !self.engine.has_said_goodbye(peer)) else {
+            return;
+        };
+        let mut said = SAID.get(Mutex::default).lock();
+        if said.len() == MAX_LINES || said.contains(&(*name, error)) {
+            return;
+        }
+        said.push((*name, error));
+        let last = if said.len() == MAX_LINES { " (FI_LOG_LEVEL=warn shows further failures)" } else { "" };
+        drop(said);
+
+        let own = rustix::system::uname().nodename().to_string_lossy().into_owned();
+        let ip = name.target().ip();
+        let local = weft_os::is_own_address(ip) && (name.is_bare() || name.host == self.engine.name().host);
+        let host = if local { Some(own.clone()) } else { weft_os::host_name(ip, LOOKUP_TIME) };
+        let (host, pid) = (host.unwrap_or_else(|| ip.to_string()), std::process::id());
+        log::error!("process {pid} on {own}: operations with {name} on {host} failed: {error}{last}");
+    }
+}
