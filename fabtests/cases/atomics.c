@@ -120,7 +120,7 @@ CASE(atomic_vectors_order_and_errors)
 	EACH(bad_key, 2) {
 		struct op op = { 0 };
 		POST(fi_atomic(net.ep, values, 4, NULL, peers[1], at + (bad_key ? 0 : 4), key + bad_key, FI_UINT32, FI_SUM, &op));
-		CHECK(outcome(&op));
+		EQUAL(outcome(&op), bad_key ? EKEYREJECTED : FI_EACCES);
 	}
 	RUN(fi_fetch_atomicv(net.ep, parts, NULL, 2, results, NULL, 2, peers[1], at, key, FI_UINT32, FI_ATOMIC_WRITE, &op));
 	EACH(j, 4)

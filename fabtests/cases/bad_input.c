@@ -47,6 +47,20 @@ CASE(input_objects_in_use)
 	checked_mix(3);
 }
 
+CASE(input_receive_with_nowhere_to_complete)
+{
+	char data[8];
+	open_domain(&net, (struct wants){ 0 });
+	OK(fi_endpoint(net.domain, net.info, &net.ep, NULL) || fi_ep_bind(net.ep, &net.av->fid, 0));
+	OK(fi_ep_bind(net.ep, &net.cq->fid, rank ? FI_RECV : FI_TRANSMIT) || fi_enable(net.ep));
+	introduce(net.ep, peers);
+	if (rank == 0) {
+		EQUAL(fi_recv(net.ep, data, 8, NULL, ANY, NULL), -FI_ENOCQ);
+		EQUAL(fi_trecv(net.ep, data, 8, NULL, ANY, 0, 0, NULL), -FI_ENOCQ);
+	}
+	(rank ? receive_checked : send_checked)(peers[!rank], 100, 1);
+}
+
 static int ask(struct fi_info *hints)
 {
 	struct fi_info *info = NULL;

@@ -139,3 +139,25 @@ CASE(server_outlives_clients, .seconds = 120)
 		COMPARE(status_kib("RssAnon") + status_kib("RssShmem"), <=, memory + 512);
 	}
 }
+
+/* Rank 0's first endpoint has idle connections to ranks 1 and 2, and its second is busy with rank 3. */
+CASE(cache_gives_an_idle_endpoints_slot_to_a_busy_one, .ranks = 4, .cap = 2, .on = VERBS, .after = used_datagrams)
+{
+	static char memory[4096], in[4096];
+	struct window windows[4];
+	JOIN();
+	expose(fill(memory, sizeof memory, 1), sizeof memory, windows);
+	EACH(i, rank < 3 ? 64 : 0) {
+		if (rank == 0)
+			send_checked(peers[1 + i % 2], 32 * KIB, i);
+		else if (i % 2 == (size_t)rank - 1)
+			receive_checked(peers[0], 32 * KIB, i);
+	}
+	if (rank)
+		return;
+	struct fid_ep *busy = open_endpoint(&net);
+	for (double end = now() + 4 * patience; now() < end; VERIFY(in, sizeof in, 1))
+		RUN(fi_read(busy, in, sizeof in, NULL, peers[3], 0, windows[3].key, &op));
+	OK(fi_close(&busy->fid));
+	COMPARE(own_counter("verbs", "reads"), >, 0);
+}

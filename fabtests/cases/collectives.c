@@ -53,34 +53,74 @@ static void check_barrier(fi_addr_t group, size_t size)
 	CHECK(left >= entered);
 }
 
-CASE(collectives_match_serial_results, .ranks = MEMBERS, .cap = 2, .seconds = 180)
+static struct fid_eq *eq;
+static struct fid_av_set *set;
+static struct fid_mc *group;
+
+static void open_member(void)
 {
-	struct fid_eq *eq;
 	open_port(&net, (struct wants){ .caps = FI_COLLECTIVE, .disabled = true });
 	OK(fi_eq_open(net.fabric, &(struct fi_eq_attr){ .wait_obj = FI_WAIT_UNSPEC }, &eq, NULL));
 	OK(fi_ep_bind(net.ep, &eq->fid, 0));
 	OK(fi_enable(net.ep));
 	introduce(net.ep, peers);
-	srand(rank);
-	for (size_t size = rank + 1; size <= MEMBERS; size++) {
-		struct fid_av_set *set;
-		struct fid_mc *group;
-		struct fi_eq_entry entry;
-		uint32_t event;
-		fi_addr_t address;
-		OK(fi_av_set(net.av, &(struct fi_av_set_attr){ .count = size, .start_addr = 0, .end_addr = size - 1, .stride = 1 }, &set, NULL));
-		OK(fi_av_set_addr(set, &address));
-		OK(fi_join_collective(net.ep, address, set, 0, &group, &address));
-		EQUAL(fi_eq_sread(eq, &event, &entry, sizeof entry, -1, 0), sizeof entry);
-		CHECK(event == FI_JOIN_COMPLETE && entry.context == &address);
-		check_barrier(fi_mc_addr(group), size);
-		check_group(fi_mc_addr(group), size, 1);
-		check_group(fi_mc_addr(group), size, size % 3 ? 37 : MOST);
-		OK(fi_close(&group->fid));
-		OK(fi_close(&set->fid));
-	}
+}
+
+static void join_first(size_t size)
+{
+	struct fi_eq_entry entry;
+	uint32_t event;
+	fi_addr_t address;
+	OK(fi_av_set(net.av, &(struct fi_av_set_attr){ .count = size, .start_addr = 0, .end_addr = size - 1, .stride = 1 }, &set, NULL));
+	OK(fi_av_set_addr(set, &address));
+	OK(fi_join_collective(net.ep, address, set, 0, &group, &address));
+	EQUAL(fi_eq_sread(eq, &event, &entry, sizeof entry, -1, 0), sizeof entry);
+	CHECK(event == FI_JOIN_COMPLETE && entry.context == &address);
+}
+
+static void close_member(void)
+{
 	barrier();
 	OK(fi_close(&net.ep->fid));
 	net.ep = NULL;
 	OK(fi_close(&eq->fid));
+}
+
+CASE(collectives_match_serial_results, .ranks = MEMBERS, .cap = 2, .seconds = 180)
+{
+	open_member();
+	srand(rank);
+	for (size_t size = rank + 1; size <= MEMBERS; size++) {
+		join_first(size);
+		check_barrier(fi_mc_addr(group), size);
+		check_group(fi_mc_addr(group), size, 1);
+		check_group(fi_mc_addr(group), size, size % 3 ? 37 : MOST);
+		OK(fi_close(&group->fid) || fi_close(&set->fid));
+	}
+	close_member();
+}
+
+/* Rank 0 never talks to rank 3 in an allreduce of four, so only the others can tell it. */
+CASE(collectives_fail_on_every_survivor, .ranks = 4, .victims = 8)
+{
+	struct op ops[4] = { 0 };
+	capture_errors();
+	open_member();
+	join_first(4);
+	fi_addr_t all = fi_mc_addr(group);
+	barrier();
+	if (rank == 3)
+		raise(SIGKILL);
+	await_death(3);
+	POST(fi_allreduce(net.ep, in, MOST, NULL, out, NULL, all, FI_INT64, FI_SUM, 0, &ops[0]));
+	POST(fi_barrier(net.ep, all, &ops[1]));
+	POST(fi_allgather(net.ep, in, 1, NULL, out, NULL, all, FI_INT64, 0, &ops[2]));
+	POST(fi_broadcast(net.ep, out, 1, NULL, all, peers[3], FI_INT64, 0, &ops[3]));
+	EACH(i, COUNT(ops))
+		EQUAL(outcome_within(15, &ops[i]), FI_ECONNRESET);
+	OK(fi_close(&group->fid) || fi_close(&set->fid));
+	join_first(3);
+	check_group(fi_mc_addr(group), 3, 37);
+	OK(fi_close(&group->fid) || fi_close(&set->fid));
+	close_member();
 }

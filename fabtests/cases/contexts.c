@@ -75,6 +75,27 @@ CASE(trigger_deferred_work_counts_on_the_endpoint_if_it_reports)
 	CHECK(fi_cntr_read(net.counters[SENT]) == 1 && !notice_count);
 }
 
+CASE(trigger_counter_closed_under_deferred_work_passes_nothing_on)
+{
+	static char in[100];
+	struct iovec part = { in, sizeof in };
+	struct op op = { 0 };
+	struct fid_cntr *closed;
+	JOIN(.caps = FI_TRIGGER);
+	struct fi_op_tagged receive = { net.ep, { &part, NULL, 1, ANY, 6, 0, &op, 0 }, FI_COMPLETION };
+	struct fi_deferred_work work = { .triggering_cntr = open_counter(), .op_type = FI_OP_TRECV, .op.tagged = &receive };
+	OK(fi_cntr_open(net.domain, &(struct fi_cntr_attr){ 0 }, &closed, NULL));
+	work.completion_cntr = closed;
+	OK(fi_control(&net.domain->fid, FI_QUEUE_WORK, &work));
+	OK(fi_close(&closed->fid));
+	struct fid_cntr *successor = open_counter();
+	barrier();
+	send_checked(peers[!rank], sizeof in, 6);
+	FINISH(&op);
+	VERIFY(in, sizeof in, 6);
+	EQUAL(fi_cntr_read(successor), 0);
+}
+
 CASE(context_scalable_endpoint)
 {
 	enum { CONTEXTS = 3 };

@@ -78,6 +78,81 @@ CASE(process_exits_without_closing)
 		excuse(rank), exit(0);
 }
 
+static void *send_for_ever(void *unused)
+{
+	char data[4000];
+	for (;;)
+		POST(fi_tinject(net.ep, fill(data, sizeof data, 1), sizeof data, peers[0], 1));
+	return NULL;
+}
+
+CASE(process_exits_while_threads_send)
+{
+	static char data[4000];
+	static struct op op;
+	pthread_t thread;
+	JOIN(.threads = true);
+	warm_up();
+	if (rank == 1) {
+		EACH(i, 3)
+			OK(pthread_create(&thread, NULL, send_for_ever, NULL));
+		hear(0, 0, NULL, 0);
+		excuse(rank), exit(0);
+	}
+	EACH(i, 200)
+		receive_checked(ANY, sizeof data, 1);
+	tell(0, NULL, 0);
+	POST(fi_trecv(net.ep, data, sizeof data, NULL, ANY, 1, 0, &op));
+	for (double end = now() + 10 * patience; !kill(*pid_of(1), 0); progress()) {
+		CHECK(now() < end);
+		if (!op.done)
+			continue;
+		FINISH(&op);
+		VERIFY(data, sizeof data, 1);
+		POST(fi_trecv(net.ep, data, sizeof data, NULL, ANY, 1, 0, &op));
+	}
+}
+
+static void add_in_a_new_domain(void)
+{
+	char name[NAME_ROOM];
+	uint64_t word = 1, two = 2;
+	alarm(10 * patience);
+	open_port(&net, (struct wants){ 0 });
+	name_of(net.ep, name);
+	struct window own = region(&word, 8, FI_REMOTE_WRITE, NULL);
+	RUN(fi_atomic(net.ep, &two, 1, NULL, insert(&net, name), own.address, own.key, FI_UINT64, FI_SUM, &op));
+	_exit(word != 3);
+}
+
+/* Rank 0's service thread spends most of its time in rank 1's atomics, so most forks come in the middle of one. */
+CASE(process_forks_while_it_serves_atomics)
+{
+	static uint8_t memory[4096], ones[4096];
+	struct window windows[2];
+	int status;
+	JOIN();
+	expose(memory, sizeof memory, windows);
+	warm_up();
+	memset(ones, 1, sizeof ones);
+	if (rank == 1) {
+		while (!has_told(0, 0))
+			POST(fi_inject_atomic(net.ep, ones, sizeof ones, peers[0], 0, windows[0].key, FI_UINT8, FI_MAX));
+		return;
+	}
+	while (!*(volatile uint8_t *)memory)
+		usleep(1000);
+	EACH(i, SIZED(10, 200)) {
+		pid_t child = spawn();
+		if (!child)
+			add_in_a_new_domain();
+		EQUAL(waitpid(child, &status, 0), child);
+		EQUAL(status, 0);
+		usleep(5000);
+	}
+	tell(0, NULL, 0);
+}
+
 CASE(process_closes_with_work_in_flight)
 {
 	static struct op ops[3][8];
@@ -115,6 +190,32 @@ CASE(limit_of_8_mib_locked, .ranks = 8, .on = VERBS, .seconds = 120)
 	all_to_all(2);
 	if (rank < 2)
 		(rank ? receive_checked : send_checked)(peers[!rank], 20 * MIB, 1);
+}
+
+/* tcp runs short of descriptors, and verbs of locked memory. */
+CASE(limit_that_passes_lowers_the_cap_only_for_a_while, .ranks = 3, .cap = 2, .on = TCP | VERBS, .env = "FI_WEFT_DATAGRAMS=0")
+{
+	int resource = place == TCP ? RLIMIT_NOFILE : RLIMIT_MEMLOCK;
+	struct rlimit usual;
+	struct op op = { 0 };
+	if (place == VERBS)
+		limit_locked_memory(8 * MIB);
+	capture_errors();
+	JOIN();
+	warm_up();
+	if (rank == 2)
+		receive_checked(peers[0], 100, 1);
+	if (rank)
+		return;
+	OK(getrlimit(resource, &usual) || setrlimit(resource, &(struct rlimit){ 4, usual.rlim_max }));
+	POST(fi_tsend(net.ep, pattern(100, 1), 100, NULL, peers[2], 1, &op));
+	idle(0.5);
+	OK(setrlimit(resource, &usual));
+	FINISH(&op);
+	EQUAL(errors_with("from 2 to 1"), 1);
+	sleep(5);
+	close_port(&net);
+	EQUAL(own_counter(NULL, "max_conns"), 2);
 }
 
 CASE(limit_of_64_kib_locked_is_named, .ranks = 1, .on = VERBS, .links = "")
@@ -163,9 +264,7 @@ CASE(namespaces_joined_by_tcp, .ranks = 3, .on = TCP, .cap = 1)
 	for (int other = 1; rank == 0 && other < ranks; other++)
 		shell("ip link add to%d up master wire type veth peer name wire netns %d", other, *pid_of(other));
 	barrier();
-	shell("ip address add 198.18.9.%d/24 dev wire && ip link set wire up && ip link set lo up && "
-	      "until ip link show wire | grep -q 'state UP'; do sleep 0.1; done", rank + 1);
-	setenv("FI_WEFT_IFACE", "198.18.9.0/24", 1);
+	raise_wire();
 	JOIN();
 	all_to_all(4);
 	checked_mix(20);

@@ -2,6 +2,7 @@
 #include "harness.h"
 #include <poll.h>
 #include <pthread.h>
+#include <sys/time.h>
 #include <time.h>
 
 enum way { SREAD, DESCRIPTOR, COUNTER };
@@ -82,4 +83,59 @@ CASE(wait_ends_by_timeout_or_signal, .ranks = 1, .links = "")
 	ssize_t result = fi_cq_sread(net.cq, &entry, 1, NULL, -1);
 	CHECK(result == -FI_EAGAIN || result == -FI_ECANCELED);
 	OK(pthread_join(thread, NULL));
+}
+
+static void on_alarm(int number) {}
+
+/* The timer repeats, because a signal that comes before the call sleeps ends nothing. */
+CASE(wait_ends_when_a_handler_has_run, .ranks = 1, .links = "", .seconds = 20)
+{
+	struct fi_cq_tagged_entry entry;
+	struct fid_wait *set;
+	struct fid_eq *eq;
+	uint32_t event;
+	JOIN(.wait = FI_WAIT_UNSPEC, .counters = true);
+	OK(fi_wait_open(net.fabric, &(struct fi_wait_attr){ FI_WAIT_UNSPEC }, &set));
+	OK(fi_eq_open(net.fabric, &(struct fi_eq_attr){ .wait_obj = FI_WAIT_UNSPEC }, &eq, NULL));
+	own(&set->fid), own(&eq->fid);
+	EACH(restarts, 2) {
+		OK(sigaction(SIGALRM, &(struct sigaction){ .sa_handler = on_alarm, .sa_flags = restarts ? SA_RESTART : 0 }, NULL));
+		OK(setitimer(ITIMER_REAL, &(struct itimerval){ { 0, 50000 }, { 0, 50000 } }, NULL));
+		EQUAL(fi_cq_sread(net.cq, &entry, 1, NULL, -1), -FI_EAGAIN);
+		EQUAL(fi_eq_sread(eq, &event, &entry, sizeof entry, -1, 0), -FI_EAGAIN);
+		EQUAL(fi_cntr_wait(net.counters[SENT], 1, -1), -FI_EINTR);
+		EQUAL(fi_wait(set, -1), -FI_EINTR);
+	}
+	OK(setitimer(ITIMER_REAL, &(struct itimerval){ 0 }, NULL));
+}
+
+static void *wait_until_told(void *set)
+{
+	while (!has_told(rank, 0))
+		EQUAL(fi_wait(set, 0), -FI_ETIMEDOUT);
+	return NULL;
+}
+
+CASE(wait_set_loses_members_under_a_waiting_thread)
+{
+	struct fid_wait *set;
+	pthread_t thread;
+	JOIN(.threads = true);
+	OK(fi_wait_open(net.fabric, &(struct fi_wait_attr){ FI_WAIT_UNSPEC }, &set));
+	own(&set->fid);
+	if (rank == 0) {
+		OK(pthread_create(&thread, NULL, wait_until_told, set));
+		EACH(i, place == VERBS ? 2000 : 20000) {
+			struct fid_cq *cq;
+			struct fid_cntr *cntr;
+			struct fid_eq *eq;
+			OK(fi_cq_open(net.domain, &(struct fi_cq_attr){ .wait_obj = FI_WAIT_SET, .wait_set = set }, &cq, NULL));
+			OK(fi_cntr_open(net.domain, &(struct fi_cntr_attr){ .wait_obj = FI_WAIT_SET, .wait_set = set }, &cntr, NULL));
+			OK(fi_eq_open(net.fabric, &(struct fi_eq_attr){ .wait_obj = FI_WAIT_SET, .wait_set = set }, &eq, NULL));
+			OK(fi_close(&cq->fid) || fi_close(&cntr->fid) || fi_close(&eq->fid));
+		}
+		tell(0, NULL, 0);
+		OK(pthread_join(thread, NULL));
+	}
+	checked_mix(3);
 }

@@ -72,6 +72,11 @@ void hear(int from, int topic, void *data, size_t len)
 		memcpy(data, note->data, len);
 }
 
+bool has_told(int from, int topic)
+{
+	return board->notes[topic][from].ready;
+}
+
 void gather(const void *mine, size_t len, void *all)
 {
 	static int topic = TOPICS;

@@ -80,6 +80,7 @@ enum { TOPICS = 16 };
 void open_board(void);
 void tell(int topic, const void *data, size_t len);
 void hear(int from, int topic, void *data, size_t len);
+bool has_told(int from, int topic); /* on one host */
 void gather(const void *mine, size_t len, void *all);
 void barrier(void);
 void excuse(int absent); /* later barriers do not wait for that rank */
@@ -199,3 +200,5 @@ void all_to_all(size_t rounds);
 void checked_mix(size_t rounds);
 /* At a cap of 1: connects ranks 0 and 1, then gives net another endpoint, for which no slot is left. */
 void take_the_only_slot(void);
+/* In a rank's own network namespace: gives the interface `wire` an address, and has weft use it. */
+void raise_wire(void);

@@ -77,3 +77,10 @@ void take_the_only_slot(void)
 	net.ep = open_endpoint(&net);
 	introduce(net.ep, peers);
 }
+
+void raise_wire(void)
+{
+	shell("ip address add 198.18.9.%d/24 dev wire && ip link set wire up && ip link set lo up && "
+	      "until ip link show wire | grep -q 'state UP'; do sleep 0.1; done", rank + 1);
+	setenv("FI_WEFT_IFACE", "198.18.9.0/24", 1);
+}
