@@ -176,6 +176,11 @@ impl<L: Links> Engine<L> {
             self.open(number);
         }
         self.complete_acknowledged(id);
+        // The ring repeats what had arrived by datagram and made no whole frame.
+        let peer = self.peer_mut(id);
+        if let Some(datagrams) = peer.work.as_mut().and_then(|work| work.datagrams.as_mut()) {
+            datagrams.assembly.advance(peer.consumed);
+        }
         let conn = &mut self.conns[number as usize];
         conn.heard_closing |= closing;
         if closing && conn.state == State::Open {
