@@ -127,7 +127,6 @@ impl<L: Links> Engine<L> {
         (peer.knows_us, peer.deaf, peer.quiet_sweeps) = (true, false, 0);
         let state = peer.work().datagrams();
         state.answer_due |= !current || !body.is_empty() || head.flags & PING != 0;
-        state.contradictions = 0;
         self.mark(id);
         if !current {
             return;
@@ -154,7 +153,12 @@ impl<L: Links> Engine<L> {
             return Err(Malformed("a datagram acknowledges bytes that were never sent"));
         }
         work.held.pop(gain as usize);
-        work.datagrams().flight.hear(head, now);
+        let state = work.datagrams();
+        state.flight.hear(head, now);
+        // Only an acknowledgement shows that our datagrams arrive. The peer's may get through while ours do not.
+        if gain > 0 {
+            state.contradictions = 0;
+        }
         peer.acked += gain;
         self.complete_acknowledged(id);
         Ok(())
