@@ -15,6 +15,14 @@ pub const RING_SLACK: usize = MAX_FRAME;
 pub const MAX_WINDOW: usize = 32;
 /// The most reads and writes that the engine has in flight on one connection.
 pub const MAX_TRANSFERS: usize = 16;
+/// A link whose notes use up receives posts them again in batches of this many.
+pub const REPOST: usize = 16;
+
+/// How many receives such a link posts: a window of writes, a note for each of its own writes and two closing
+/// notes, plus one batch to repost. The simulator holds the engine to this.
+pub const fn posted_receives(window: usize) -> usize {
+    2 * window + 2 + REPOST
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {

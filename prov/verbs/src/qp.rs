@@ -3,7 +3,8 @@
 use std::ptr::null_mut;
 
 use verbs_sys::*;
-use weft_rdm::link::MAX_WINDOW;
+pub use weft_rdm::link::REPOST;
+use weft_rdm::link::{MAX_WINDOW, posted_receives};
 
 use crate::Ptr;
 use crate::cm::Id;
@@ -13,9 +14,7 @@ use crate::port::Port;
 pub const SENDS: usize = 40;
 /// How many writes may be unacknowledged. The receiver sends a bare note about that often.
 pub const WINDOW: usize = MAX_WINDOW - 1;
-/// A window of writes, a note for each of our own writes and two closing notes, plus one batch to repost.
-pub const RECEIVES: usize = 2 * WINDOW + 2 + REPOST;
-pub const REPOST: usize = 16;
+pub const RECEIVES: usize = posted_receives(WINDOW);
 const _: () = assert!(RECEIVES.is_multiple_of(REPOST));
 /// One send in this many asks for a completion, which frees the queue entries before it.
 const SIGNAL_EVERY: u16 = 16;
