@@ -6,10 +6,13 @@ mod links;
 mod memory;
 mod net;
 mod profile;
+mod quick;
 pub mod replay;
+pub mod routes;
 mod world;
 
 pub use links::SimLinks;
 pub use memory::Block;
 pub use profile::{MICROSECOND, Profile};
+pub use quick::QuickCounts;
 pub use world::World;

@@ -9,6 +9,7 @@ use weft_rdm::{Name, Span, Time, View};
 
 use crate::memory::{Block, Pin};
 use crate::net::*;
+use crate::routes::Condition;
 
 /// The longest transfer without a pin.
 const UNPINNED: usize = 2048;
@@ -32,14 +33,15 @@ impl Net {
         port.conns.resize(port.conns.len().max(conn as usize + 1), None);
         assert!(port.conns[conn as usize].replace(end).is_none(), "connection {conn} is reused before its close");
         let slots = &mut self.slots[port.process];
-        slots.used += 1;
+        slots.used += usize::from(self.wires[end.wire as usize].route.kind.is_capped());
         slots.peak = slots.peak.max(slots.used);
         assert!(slots.used <= slots.limit, "a process has more connections than its cap and the reserve");
     }
 
     /// The end of a connection on which the engine may send.
-    fn established(&mut self, node: usize, conn: ConnId) -> EndId {
+    fn established(&mut self, node: usize, conn: ConnId, kind: Kind) -> EndId {
         let id = self.ports[node].conns[conn as usize].expect("a connection is used after its close");
+        assert_eq!(self.wires[id.wire as usize].route.kind, kind, "a connection is used on another link");
         let end = self.end(id);
         assert_eq!(end.phase, Phase::Up, "a connection is used before it is accepted");
         assert!(usize::from(id.side) == DIALLER || end.has_heard, "the acceptor sends before the dialler");
@@ -65,15 +67,16 @@ impl Links for SimLinks {
     }
 
     fn routes(&self, _: &Name) -> impl Iterator<Item = Route> {
-        std::iter::once(ROUTE)
+        self.net.borrow().profile.routes.iter().copied()
     }
 
-    fn dial(&mut self, conn: ConnId, to: &Name, _: Route, greeting: &Greeting) -> Result<(), Failure> {
+    fn dial(&mut self, conn: ConnId, to: &Name, route: Route, greeting: &Greeting) -> Result<(), Failure> {
         let net = &mut *self.net.borrow_mut();
-        let target = net.locate(to).ok_or(Failure::Absent)?;
+        let target = net.locate(to).filter(|target| net.ports[*target].condition(route) != Condition::Absent);
+        let target = target.ok_or(Failure::Absent)?;
         net.wire_serial = net.wire_serial.wrapping_add(1);
         let (serial, ends) = (net.wire_serial, [End::new(self.node, conn), End::new(target, 0)]);
-        let wire = net.wires.insert(Wire { serial, ends, cut: false, broken: false, memory: None }) as u32;
+        let wire = net.wires.insert(Wire { serial, route, ends, cut: false, broken: false, memory: None }) as u32;
         let end = EndId { wire, serial, side: DIALLER as u8 };
         net.attach(self.node, conn, end);
         net.post(end.other(), Packet::Request(*greeting));
@@ -101,7 +104,7 @@ impl Links for SimLinks {
         net.retire(net.unanswered(request), Packet::Reject(Box::new(*answer)));
     }
 
-    fn close(&mut self, conn: ConnId, _: Kind) {
+    fn close(&mut self, conn: ConnId, kind: Kind) {
         let net = &mut *self.net.borrow_mut();
         let port = &mut net.ports[self.node];
         // A dial that failed at once has left nothing here.
@@ -115,7 +118,8 @@ impl Links for SimLinks {
                 *of != conn
             }
         });
-        net.slots[port.process].used -= 1;
+        assert_eq!(net.wires[id.wire as usize].route.kind, kind, "a connection is closed on another link");
+        net.slots[port.process].used -= usize::from(kind.is_capped());
         // What is still in the send queue may or may not get out.
         net.wires[id.wire as usize].cut |= net.rng.bool();
         net.retire(id, Packet::Close);
@@ -125,9 +129,9 @@ impl Links for SimLinks {
         self.net.borrow_mut().ports[self.node].controls.pop_front()
     }
 
-    fn send(&mut self, conn: ConnId, _: Kind, at: usize, len: usize, note: Note) -> bool {
+    fn send(&mut self, conn: ConnId, kind: Kind, at: usize, len: usize, note: Note) -> bool {
         let net = &mut *self.net.borrow_mut();
-        let id = net.established(self.node, conn);
+        let id = net.established(self.node, conn, kind);
         if net.is_full() {
             return false;
         }
@@ -157,27 +161,28 @@ impl Links for SimLinks {
         }
     }
 
-    fn check(&mut self, conn: ConnId, _: Kind) {
+    fn check(&mut self, conn: ConnId, kind: Kind) {
         let net = &mut *self.net.borrow_mut();
-        let id = net.established(self.node, conn);
+        let id = net.established(self.node, conn, kind);
         net.post(id.other(), Packet::Check);
     }
 
-    fn pin(&mut self, _: Kind, memory: Span<'static>, purpose: Purpose) -> Option<(Pin, Window)> {
+    fn pin(&mut self, kind: Kind, memory: Span<'static>, purpose: Purpose) -> Option<(Pin, Window)> {
         let net = &mut *self.net.borrow_mut();
-        net.profile.chunk?;
-        (!net.chance(net.profile.pin_failure)).then(|| net.pins.pin(self.node, memory, purpose))
+        net.profile.chunk.filter(|_| kind == Kind::Verbs || !matches!(purpose, Purpose::Lease { .. }))?;
+        (!net.chance(net.profile.pin_failure)).then(|| net.pins.pin(self.node, kind, memory, purpose))
     }
 
-    fn reach(&self, _: ConnId, _: Kind, window: &Window) -> Option<Reach> {
-        let chunk = self.net.borrow().profile.chunk.filter(|_| window.keys[0] != 0)?;
+    fn reach(&self, _: ConnId, kind: Kind, window: &Window) -> Option<Reach> {
+        let chunk = self.net.borrow().profile.chunk.filter(|_| window.keys[0] != 0 && window.keys[1] == kind as u64)?;
         Some(Reach { chunk, unpinned: UNPINNED })
     }
 
-    fn transfer(&mut self, conn: ConnId, _: Kind, transfer: Transfer<Pin>) -> bool {
+    fn transfer(&mut self, conn: ConnId, kind: Kind, transfer: Transfer<Pin>) -> bool {
         let net = &mut *self.net.borrow_mut();
-        let id = net.established(self.node, conn);
+        let id = net.established(self.node, conn, kind);
         let Transfer { local, pin, remote, write, .. } = transfer;
+        assert!(!write || kind == Kind::Verbs, "only verbs writes directly");
         assert!(Some(local.len()) <= pin.map_or(Some(UNPINNED), |_| net.profile.chunk), "a transfer is too long");
         if net.is_full() {
             return false;

@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::rc::Rc;
 
 use hashbrown::HashMap;
-use weft_rdm::link::{Purpose, Window};
+use weft_rdm::link::{Kind, Purpose, Window};
 use weft_rdm::{Buffers, Span};
 
 /// Bytes that stay in place and are only reached through spans.
@@ -60,12 +60,13 @@ impl Drop for Pin {
 }
 
 impl Pins {
-    pub fn pin(&self, owner: usize, memory: Span<'static>, purpose: Purpose) -> (Pin, Window) {
+    /// The window's first key names the pin, and its second the link.
+    pub fn pin(&self, owner: usize, kind: Kind, memory: Span<'static>, purpose: Purpose) -> (Pin, Window) {
         let table = &mut *self.0.borrow_mut();
         table.last_key += 1;
         let key = table.last_key;
         table.pinned.insert(key, Pinned { owner, memory, purpose });
-        (Pin { key, pins: self.clone() }, Window { addr: memory.addr(), keys: [key, 0, 0] })
+        (Pin { key, pins: self.clone() }, Window { addr: memory.addr(), keys: [key, kind as u64, 0] })
     }
 
     pub fn holds(&self, key: u64) -> bool {

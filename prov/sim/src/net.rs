@@ -8,12 +8,13 @@ use hashbrown::HashMap;
 use slab::Slab;
 use weft_rdm::hello::{Answer, Greeting};
 use weft_rdm::link::{ConnId, Control, Event, Failure, Kind, Note, Request, Rings, Route, Window};
+use weft_rdm::link::{REPOST, posted_receives};
 use weft_rdm::{Name, SECOND, Span, Time};
 
 use crate::Profile;
 use crate::memory::{Block, Pins};
+use crate::routes::{Condition, RAILS};
 
-pub const ROUTE: Route = Route { kind: Kind::Verbs, rail: 0 };
 pub const DIALLER: usize = 0;
 pub const ACCEPTOR: usize = 1;
 /// How long a device repeats a handshake that is being lost before it gives up.
@@ -62,6 +63,7 @@ impl End {
 /// A connection. It lasts until both ends are closed.
 pub struct Wire {
     pub serial: u32,
+    pub route: Route,
     pub ends: [End; 2],
     /// Carries no more notes or transfers.
     pub cut: bool,
@@ -76,7 +78,8 @@ impl Wire {
         let len = profile.ring as usize + profile.slack;
         let [tx, rx] = [side, if profile.shared_rings { side ^ 1 } else { side + 2 }];
         let [tx, rx] = [tx, rx].map(|index| memory.slice(index * len, len));
-        Rings { tx, rx, size: profile.ring, window: profile.window, burst: profile.window / 2, eager: profile.eager }
+        let window = if self.route.kind == Kind::Verbs { profile.window } else { 0 };
+        Rings { tx, rx, size: profile.ring, window, burst: window / 2, eager: profile.eager }
     }
 }
 
@@ -93,6 +96,7 @@ pub enum Packet {
     Accept(Box<Answer>),
     Reject(Box<Answer>),
     Refuse,
+    Deny,
     /// What comes back from a host that is cut off.
     Silence,
     Close,
@@ -120,13 +124,29 @@ pub struct Port {
     pub process: usize,
     pub dead: bool,
     pub isolated: bool,
+    /// A route that is not listed works.
+    pub conditions: Vec<(Route, Condition)>,
     pub conns: Vec<Option<EndId>>,
     pub events: Vec<Event>,
     pub datagrams: Vec<Vec<u8>>,
     pub controls: VecDeque<Control>,
 }
 
-/// A process's connections, as the device counts them.
+impl Port {
+    pub fn condition(&self, route: Route) -> Condition {
+        self.conditions.iter().find(|(of, _)| *of == route).map_or(Condition::Working, |(_, condition)| *condition)
+    }
+
+    pub fn has_arrivals(&self) -> bool {
+        !self.events.is_empty() || !self.datagrams.is_empty()
+    }
+
+    fn is_cut_off(&self, route: Route) -> bool {
+        route.kind != Kind::Shm && (self.isolated || self.condition(route) == Condition::Silent)
+    }
+}
+
+/// A process's capped connections, as the device counts them.
 pub struct Slots {
     pub limit: usize,
     pub used: usize,
@@ -144,6 +164,8 @@ pub struct Net {
     pub wires: Slab<Wire>,
     pub wire_serial: u32,
     pub pins: Pins,
+    /// The most receives that notes have used up at one end between two polls.
+    pub peak_receives: usize,
     /// What is due now, in order. It spares a network with no latency the heap.
     due: VecDeque<Happening>,
     order: BinaryHeap<Reverse<(Time, u64)>>,
@@ -166,6 +188,7 @@ impl Net {
             wires: Slab::new(),
             wire_serial: 0,
             pins: Pins::default(),
+            peak_receives: 0,
             due: VecDeque::new(),
             order: BinaryHeap::new(),
             later: Slab::new(),
@@ -250,8 +273,9 @@ impl Net {
 
     /// Returns the endpoint that now has something to do.
     pub fn deliver_datagram(&mut self, from: usize, to: usize, bytes: Vec<u8>) -> Option<usize> {
-        let (lost, port) = (self.ports[from].isolated, &mut self.ports[to]);
-        let lost = lost || port.isolated || port.dead || port.datagrams.len() >= self.profile.datagram_queue;
+        let (lost, port) = (self.ports[from].is_cut_off(RAILS[0]), &mut self.ports[to]);
+        let lost = lost || port.isolated || port.condition(RAILS[0]) != Condition::Working;
+        let lost = lost || port.dead || port.datagrams.len() >= self.profile.datagram_queue;
         (!lost).then(|| port.datagrams.push(bytes)).map(|()| to)
     }
 
@@ -260,15 +284,23 @@ impl Net {
         let (side, wire) = (usize::from(to.side), self.wire(to)?);
         let (End { node, conn, phase, .. }, cut, broken) = (&wire.ends[side], wire.cut, wire.broken);
         let (node, conn, phase, sender) = (*node, *conn, *phase, wire.ends[side ^ 1].node);
-        let reachable = !self.ports[node].isolated && !self.ports[sender].isolated;
+        let route = wire.route;
+        let reachable = !self.ports[node].is_cut_off(route) && !self.ports[sender].is_cut_off(route);
         let control = match packet {
             Packet::Request(_) if phase == Phase::Closed => return None,
-            Packet::Request(greeting) if reachable && !self.ports[node].dead => {
-                Control::Request(Request { route: ROUTE, id: to.wire }, greeting)
-            }
-            Packet::Request(_) => {
-                self.retire(to, if reachable { Packet::Refuse } else { Packet::Silence });
-                return None;
+            Packet::Request(greeting) => {
+                let refusal = match self.ports[node].condition(route) {
+                    _ if !reachable => Some(Packet::Silence),
+                    Condition::Absent | Condition::Silent => Some(Packet::Silence),
+                    Condition::Denied => Some(Packet::Deny),
+                    Condition::Refused => Some(Packet::Refuse),
+                    Condition::Working => self.ports[node].dead.then_some(Packet::Refuse),
+                };
+                if let Some(refusal) = refusal {
+                    self.retire(to, refusal);
+                    return None;
+                }
+                Control::Request(Request { route, id: to.wire }, greeting)
             }
             Packet::Check | Packet::Note { .. } | Packet::Transfer(_) | Packet::Transferred(_) => {
                 if !reachable || phase == Phase::Closed {
@@ -296,6 +328,7 @@ impl Net {
             }
             Packet::Reject(answer) => Control::Rejected(conn, *answer),
             Packet::Refuse | Packet::Silence => Control::Failed(conn, Failure::Refused),
+            Packet::Deny => Control::Failed(conn, Failure::Denied),
             Packet::Close => Control::Closed(conn),
         };
         self.ports[node].controls.push_back(control);
@@ -304,14 +337,18 @@ impl Net {
 
     fn deliver_data(&mut self, to: EndId, packet: Packet) -> Option<usize> {
         let (side, wire) = (usize::from(to.side), &mut self.wires[to.wire as usize]);
-        let (rx, initiator_closed) = (wire.rings(side, &self.profile).rx, wire.ends[side ^ 1].phase == Phase::Closed);
+        let (rings, initiator_closed) = (wire.rings(side, &self.profile), wire.ends[side ^ 1].phase == Phase::Closed);
         let end = &mut wire.ends[side];
         let event = match packet {
             Packet::Note { at, bytes, note } => {
-                rx.skip(at).fill(bytes[..].into());
+                rings.rx.skip(at).fill(bytes[..].into());
                 end.notes += 1;
-                let window = u32::from(self.profile.window);
-                assert!(window == 0 || end.notes <= 2 * window + 2, "a note found no receive posted");
+                if rings.window != 0 {
+                    // A batch may be waiting to be posted again.
+                    let (used, posted) = (end.notes as usize, posted_receives(rings.window.into()) - REPOST);
+                    assert!(used <= posted, "a note found no receive posted");
+                    self.peak_receives = self.peak_receives.max(used);
+                }
                 Event::Note(end.conn, note)
             }
             Packet::Transfer(mut movement) if !initiator_closed => {

@@ -1,12 +1,16 @@
 //! What the simulated device can do, how long it takes, and how it misbehaves.
 
 use weft_rdm::Time;
-use weft_rdm::link::RING_SLACK;
+use weft_rdm::link::{RING_SLACK, Route};
+
+use crate::routes::RAILS;
 
 pub const MICROSECOND: Time = 1000;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Profile {
+    /// The ways to dial any endpoint, best first.
+    pub routes: &'static [Route],
     /// The least time that a packet takes.
     pub latency: Time,
     /// The most that chance adds to a packet's time, and to the time before an endpoint notices it.
@@ -18,7 +22,7 @@ pub struct Profile {
     pub slack: usize,
     /// The two ends use one ring per direction, which halves the memory and saves the copy.
     pub shared_rings: bool,
-    /// Unacknowledged writes. If not 0, a note that finds none of `2 * window + 2` receives is fatal.
+    /// Unacknowledged writes on a verbs route. If not 0, a note that finds no receive posted is fatal.
     /// A burst is half as long.
     pub window: u8,
     pub eager: u32,
@@ -41,6 +45,7 @@ pub struct Profile {
 impl Profile {
     /// Reliable connections, direct transfers and datagrams.
     pub const ROCE: Profile = Profile {
+        routes: &[RAILS[0]],
         latency: 2 * MICROSECOND,
         jitter: 3 * MICROSECOND,
         control_latency: 20 * MICROSECOND,

@@ -6,11 +6,13 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use weft_rdm::link::Kind;
+use weft_rdm::link::Route;
 use weft_rdm::stats::Events;
-use weft_rdm::{Budget, Config, Engine, Name, RESERVE, Time};
+use weft_rdm::{Budget, Buffers, Common, Config, Engine, Error, Filter, Name, PeerId, Queue, RESERVE, Time, Token};
 
 use crate::net::*;
+use crate::quick::{QuickCaller, QuickCounts};
+use crate::routes::Condition;
 use crate::{Profile, SimLinks};
 
 struct Node {
@@ -32,12 +34,23 @@ pub struct World {
     budgets: Vec<Arc<Budget>>,
     woken: Arc<Mutex<Vec<usize>>>,
     net: Rc<RefCell<Net>>,
+    quick: Option<QuickCaller>,
 }
 
 impl World {
     pub fn new(seed: u64, profile: Profile) -> World {
         let net = Rc::new(RefCell::new(Net::new(seed, profile)));
-        World { nodes: Vec::new(), names: Vec::new(), budgets: Vec::new(), woken: Arc::default(), net }
+        World { nodes: Vec::new(), names: Vec::new(), budgets: Vec::new(), woken: Arc::default(), net, quick: None }
+    }
+
+    /// From now on, polls, [`send`](Self::send) and [`receive`](Self::receive) try the fast path first.
+    pub fn take_fast_path(&mut self, seed: u64) {
+        self.quick = Some(QuickCaller::new(seed));
+    }
+
+    /// `None` unless the world takes the fast path.
+    pub fn quick_counts(&self) -> Option<QuickCounts> {
+        self.quick.as_ref().map(|quick| quick.counts)
     }
 
     pub fn add_process(&mut self, cap: usize) -> usize {
@@ -61,7 +74,9 @@ impl World {
         let (node, woken) = (self.nodes.len(), self.woken.clone());
         let mut net = self.net.borrow_mut();
         let mut name = Name::new(net.rng.u64(1..), ip, 1);
-        name.add_link(Kind::Verbs);
+        for route in net.profile.routes {
+            name.add_link(route.kind);
+        }
         net.places.insert(ip, node);
         net.ports.push(Port { process, ..Port::default() });
         drop(net);
@@ -83,7 +98,7 @@ impl World {
         self.names[node]
     }
 
-    /// Changes how the network misbehaves. The rings' shape must stay as it is.
+    /// Changes how the network misbehaves. The routes and the rings' shape must stay as they are.
     pub fn adjust(&mut self, change: impl FnOnce(&mut Profile)) {
         change(&mut self.net.borrow_mut().profile);
     }
@@ -93,6 +108,20 @@ impl World {
         let result = calls(self.nodes[node].engine.as_mut().expect("the endpoint lives"));
         self.plan(node);
         result
+    }
+
+    pub fn send(&mut self, node: usize, to: PeerId, common: Common, tag: u64, buffers: Buffers) -> Result<(), Error> {
+        let engine = self.nodes[node].engine.as_mut().expect("the endpoint lives");
+        let sent = self.quick.as_mut().is_some_and(|quick| quick.send(engine, to, common, tag, &buffers));
+        self.call(node, |engine| if sent { Ok(()) } else { engine.send(to, common, tag, buffers) })
+    }
+
+    pub fn receive(&mut self, node: usize, queue: Queue, filter: Filter, buffers: Buffers, token: Token) {
+        let engine = self.nodes[node].engine.as_mut().expect("the endpoint lives");
+        if !self.quick.as_mut().is_some_and(|quick| quick.receive(engine, queue, filter, &buffers, token)) {
+            engine.receive(queue, filter, buffers, token);
+        }
+        self.plan(node);
     }
 
     pub fn engine(&self, node: usize) -> &Engine<SimLinks> {
@@ -106,7 +135,7 @@ impl World {
         sum
     }
 
-    /// How many connections the device holds for a process, in any state.
+    /// How many capped connections the device holds for a process, in any state.
     pub fn connections(&self, process: usize) -> usize {
         self.net.borrow().slots[process].used
     }
@@ -114,6 +143,17 @@ impl World {
     /// The most connections that any process has had at once.
     pub fn peak_connections(&self) -> usize {
         self.net.borrow().slots.iter().map(|slots| slots.peak).max().unwrap_or(0)
+    }
+
+    /// The most receives that notes have used up at one end of a connection between two polls.
+    pub fn peak_receives(&self) -> usize {
+        self.net.borrow().peak_receives
+    }
+
+    /// The routes of an endpoint's connections and dials.
+    pub fn routes_in_use(&self, node: usize) -> Vec<Route> {
+        let net = self.net.borrow();
+        net.ports[node].conns.iter().flatten().map(|end| net.wires[end.wire as usize].route).collect()
     }
 
     /// How many pieces of memory are pinned.
@@ -130,6 +170,17 @@ impl World {
     /// Cuts an endpoint's host off from the network, or joins it again.
     pub fn set_isolated(&mut self, node: usize, isolated: bool) {
         self.net.borrow_mut().ports[node].isolated = isolated;
+    }
+
+    pub fn condition(&self, node: usize, route: Route) -> Condition {
+        self.net.borrow().ports[node].condition(route)
+    }
+
+    /// Changes one route to an endpoint. Connections on a silent route break when they are next used.
+    pub fn set_route(&mut self, node: usize, route: Route, condition: Condition) {
+        let conditions = &mut self.net.borrow_mut().ports[node].conditions;
+        conditions.retain(|(of, _)| *of != route);
+        conditions.push((route, condition));
     }
 
     /// Ends an endpoint with no goodbye. Its host closes its connections and refuses further ones.
@@ -150,8 +201,21 @@ impl World {
 
     /// Breaks every connection and dial of an endpoint.
     pub fn break_connections(&mut self, node: usize) {
+        self.break_wires(node, |_| true);
+    }
+
+    /// Breaks an endpoint's connections and dials on one route.
+    pub fn cut_route(&mut self, node: usize, route: Route) {
+        self.break_wires(node, |of| of == route);
+    }
+
+    fn break_wires(&mut self, node: usize, wanted: impl Fn(Route) -> bool) {
         let net = &mut *self.net.borrow_mut();
-        net.ports[node].conns.clone().into_iter().flatten().for_each(|end| net.break_wire(end.wire as usize));
+        for end in net.ports[node].conns.clone().into_iter().flatten() {
+            if wanted(net.wires[end.wire as usize].route) {
+                net.break_wire(end.wire as usize);
+            }
+        }
     }
 
     /// Hands an endpoint a datagram of any bytes.
@@ -209,6 +273,11 @@ impl World {
         let arrived = if std::mem::take(&mut node.woken) || controls || engine.next_deadline() <= now {
             node.woken = engine.service();
             controls
+        } else if let Some(quick) = &mut self.quick {
+            // `start_poll` does not tell an arrival from a backlog.
+            let arrived = self.net.borrow().ports[index].has_arrivals();
+            quick.poll(engine);
+            arrived
         } else {
             engine.progress()
         };

@@ -14,6 +14,7 @@ mod direct;
 mod emit;
 mod fail;
 mod frames;
+mod idle;
 mod peers;
 mod quick;
 mod short;

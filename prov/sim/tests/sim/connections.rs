@@ -48,7 +48,7 @@ fn crossed_dials_leave_one_connection() {
         job.settle();
         job.run_for(100 * MILLISECOND);
         let connections = [0, 1].map(|process| job.world.connections(process));
-        assert!(connections == [1, 1] || case.fault.is_some() && connections <= [1, 1], "{connections:?}");
+        assert!(connections == [1, 1] || case.fault.is_some() && connections == [0, 0], "{connections:?}");
         job
     });
 }

@@ -3,18 +3,34 @@
 use weft_rdm::link::Kind;
 use weft_rdm::{MILLISECOND, SECOND};
 use weft_sim::Profile;
+use weft_sim::routes::{Condition, RAILS};
 
 use crate::job::*;
 use crate::seeds::*;
 
 const FAULTS: [Fault; 4] = [Fault::Lose, Fault::Repeat, Fault::Delay, Fault::Break];
 
+/// Sends messages until something has left on a connection.
+fn earn_a_connection(job: &mut Job, pair: Pair) {
+    let (before, deadline) = (bytes_sent(job, pair.0, Kind::Verbs), job.world.now() + 5 * SECOND);
+    let earned = |job: &Job| bytes_sent(job, pair.0, Kind::Verbs) > before;
+    while !earned(job) {
+        assert!(job.world.now() < deadline, "{pair:?} got no connection");
+        job.message(pair, 1000, DELIVERED);
+        let limit = job.world.now() + 50 * MILLISECOND;
+        while !earned(job) && job.step(limit) {}
+    }
+}
+
+fn bytes_sent(job: &Job, node: usize, kind: Kind) -> u64 {
+    job.world.engine(node).stats.links[kind as usize].bytes_sent
+}
+
 /// Gives endpoint 0's only slot to endpoint 2, which is too hot to lose it soon.
 fn with_a_full_cache(case: &Case, count: usize) -> Job {
     let mut job = Job::new(case, count, 1);
-    job.message((0, 2), 1000, DELIVERED);
+    earn_a_connection(&mut job, (0, 2));
     job.settle();
-    job.run_for(MILLISECOND);
     job
 }
 
@@ -46,8 +62,12 @@ fn every_operation_survives_a_fault_at_any_step() {
         mix(&mut job, (0, 1));
         mix(&mut job, (1, 0));
         job.settle();
-        let by_connection = job.world.engine(1).stats.links[Kind::Verbs as usize].bytes_sent;
-        assert!(by_connection == 0 || case.fault.is_some() || case.profile.loss > 0.0);
+        // Only a break frees the slot.
+        if !matches!(case.fault, Some((_, Fault::Break))) {
+            let by_connection = job.world.engine(1).stats.links[Kind::Verbs as usize];
+            assert_eq!((by_connection.bytes_sent, by_connection.bytes_received), (0, 0));
+        }
+        assert!(case.profile.loss == 0.0 || case.fault.is_some() || job.world.events().retransmissions > 0);
         job
     });
 }
@@ -59,15 +79,34 @@ fn a_stream_changes_carrier_in_mid_flight() {
         for _ in 0..3 {
             mix(&mut job, (0, 1));
             job.message((1, 0), 5000, SENT);
-            let limit = job.world.now() + MILLISECOND;
-            while !job.is_connected((0, 1)) && job.step(limit) {}
-            job.message((0, 1), 5000, SENT);
+            earn_a_connection(&mut job, (0, 1));
+            let datagrams = |job: &Job| job.world.engine(0).stats.events.datagrams_sent;
+            let before = datagrams(&job);
             job.world.break_connections(0);
+            // Datagrams take over what the connection had not delivered, long before any timer.
+            job.run_until(MILLISECOND, |job| !job.is_connected((0, 1)) && datagrams(job) > before);
         }
-        job.settle();
-        let links = job.world.engine(0).stats.links;
-        let used = [Kind::Verbs, Kind::Datagram].map(|kind| links[kind as usize].bytes_sent > 0);
-        assert!(used == [true; 2] || case.fault.is_some() || case.profile.loss > 0.0, "{used:?}");
+        job
+    });
+}
+
+#[test]
+fn a_connection_that_opens_in_the_middle_of_a_frame_leaves_no_part_of_it_behind() {
+    undisturbed(4, &[Profile { datagram_queue: 1, ..Profile::ROCE }], |case| {
+        let mut job = Job::new(case, 2, 1);
+        // The frame takes two datagrams, and the second finds the queue full.
+        job.world.set_stopped(1, true);
+        let message = job.message((0, 1), 6000, DELIVERED);
+        job.run_for(MILLISECOND);
+        job.world.set_stopped(1, false);
+        let busy = |job: &Job| job.world.engine(1).busy_peers().map(|(_, reason)| reason).next();
+        job.run_until(MILLISECOND, |job| busy(job) == Some("a partial frame"));
+        // With no more datagrams getting through, a connection takes over and repeats the frame.
+        job.world.adjust(|profile| profile.loss = 1.0);
+        job.wait(message, 30 * SECOND);
+        job.run_for(MILLISECOND);
+        assert_eq!(job.world.engine(1).stats.links[Kind::Verbs as usize].messages_received, 1);
+        assert_eq!(busy(&job), None);
         job
     });
 }
@@ -94,6 +133,7 @@ fn a_long_first_message_is_read_directly_if_a_connection_can_be_had() {
         let mut job = Job::new(case, 2, 1);
         let long = job.message((0, 1), LONG, SENT);
         assert_eq!(job.wait(long, 3 * SECOND), None);
+        job.run_for(60 * SECOND);
         job
     });
 }
@@ -139,6 +179,20 @@ fn a_peer_that_datagrams_never_reach_gets_a_connection() {
         mix(&mut job, (1, 0));
         job.settle();
         assert!(job.is_connected((0, 1)));
+        job
+    });
+}
+
+#[test]
+fn a_peer_whose_datagrams_arrive_while_ours_are_lost_gets_a_connection() {
+    undisturbed(4, &[Profile { routes: &RAILS, ..Profile::ROCE }], |case| {
+        let mut job = Job::new(case, 2, 1);
+        job.world.set_route(1, RAILS[0], Condition::Absent);
+        // The receive is directed, so endpoint 1 keeps asking after endpoint 0.
+        let message = job.message((0, 1), 100, DELIVERED);
+        assert_eq!(job.wait(message, 10 * SECOND), None);
+        assert!(job.world.engine(0).stats.events.datagrams_received > 0);
+        assert_eq!(job.world.engine(1).stats.links[Kind::Verbs as usize].messages_received, 1);
         job
     });
 }

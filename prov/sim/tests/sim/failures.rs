@@ -88,6 +88,7 @@ fn an_unreachable_host_times_out_and_may_come_back() {
         job.run_for(295 * SECOND);
         assert_eq!(job.outcome(lost), None);
         assert_eq!(job.wait(lost, 45 * SECOND), Some(Error::TimedOut));
+        job.lenient = false;
         job.world.set_isolated(1, false);
         // The other end learns of the reset from this message, before it has anything to lose.
         let later = job.send((0, 1), 100, DELIVERED);
@@ -115,6 +116,7 @@ fn a_sender_that_is_refused_for_lack_of_room_learns_that_the_host_has_gone() {
         job.world.set_isolated(1, true);
         job.run_for(30 * SECOND);
         assert_eq!(job.world.events().connections_broken, 1);
+        job.world.set_isolated(1, false);
         job.kill(1);
         job
     });
@@ -131,6 +133,7 @@ fn a_peer_with_another_key_is_turned_away_while_the_others_go_on() {
         assert_eq!(job.wait(good, 10 * MILLISECOND), None);
         assert_eq!(job.wait(refused, 5 * SECOND), Some(Error::Denied));
         assert!(job.world.engine(0).stats.events.strangers > 0 && !job.world.engine(0).has_unexpected());
+        job.lenient = false;
         job.kill(stranger);
         job
     });

@@ -1,7 +1,6 @@
-//! An application over a world, and the reference model that every completion is checked against.
-//!
-//! Between two endpoints, the nth receive gets the nth message. Each initiator has its own lane in each target's
-//! region, where it fences conflicting accesses, so a plain array predicts every read. Atomics count in one word.
+//! An application over a world. It keeps a record of every operation for [`model`] to check.
+
+mod model;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Range;
@@ -9,6 +8,7 @@ use std::ops::Range;
 use weft_rdm::atomic::{Op, Operation, Type};
 use weft_rdm::wire::{Target, Targets};
 use weft_rdm::*;
+use weft_sim::routes::Condition;
 use weft_sim::{Block, World};
 
 use crate::seeds::{Case, Fault};
@@ -16,6 +16,8 @@ use crate::seeds::{Case, Fault};
 pub const LANE: usize = 48 << 10;
 pub const QUEUE: Queue = Queue::new(0, true);
 const DEADLINE: Time = 120 * SECOND;
+/// Outlasts a drain or an accepted connection whose other end has gone.
+const IDLE_DEADLINE: Time = 15 * SECOND;
 const COUNTER_KEY: u64 = u64::MAX;
 
 pub type Pair = (usize, usize);
@@ -74,7 +76,7 @@ pub struct Job {
     /// Dropped first, so that no engine outlives the blocks below.
     pub world: World,
     pub steps: u64,
-    /// Operations may fail.
+    /// Any operation may fail. If this is still set at the end, what is left is not compared with the model.
     pub lenient: bool,
     fault: Option<(u64, Fault)>,
     pub living: BTreeSet<usize>,
@@ -85,6 +87,8 @@ pub struct Job {
     pending: BTreeSet<usize>,
     unposted: BTreeMap<Pair, VecDeque<usize>>,
     unflushed: BTreeSet<Pair>,
+    /// The last receive of a short message that has completed.
+    latest_eager: BTreeMap<Pair, usize>,
     lanes: BTreeMap<Pair, Lane>,
     counters: BTreeMap<usize, Counter>,
 }
@@ -111,9 +115,14 @@ impl Job {
         job
     }
 
+    /// With an odd seed, the job takes the fast path wherever the provider would.
     pub fn empty(case: &Case) -> Job {
+        let mut world = World::new(case.seed, case.profile);
+        if case.seed % 2 == 1 {
+            world.take_fast_path(case.seed);
+        }
         Job {
-            world: World::new(case.seed, case.profile),
+            world,
             steps: 0,
             lenient: false,
             fault: case.fault,
@@ -124,6 +133,7 @@ impl Job {
             pending: BTreeSet::new(),
             unposted: BTreeMap::new(),
             unflushed: BTreeSet::new(),
+            latest_eager: BTreeMap::new(),
             lanes: BTreeMap::new(),
             counters: BTreeMap::new(),
         }
@@ -140,13 +150,16 @@ impl Job {
         node
     }
 
-    /// Ends an endpoint. From then on its peers' operations may fail.
+    /// Ends an endpoint. From then on operations with it may fail, and no others.
     pub fn kill(&mut self, node: usize) {
         self.world.kill(node);
         self.living.remove(&node);
-        self.lenient = true;
         self.pending.retain(|id| self.records[*id].pair.0 != node);
         self.unposted.retain(|pair, _| pair.1 != node);
+    }
+
+    fn survives(&self, (from, to): Pair) -> bool {
+        self.living.contains(&from) && self.living.contains(&to)
     }
 
     pub fn restart(&mut self, node: usize) -> usize {
@@ -195,13 +208,13 @@ impl Job {
         let (peer, token) = (self.peer(pair), Token { context: id as u64, label: 0 });
         let common = Common { token, level, queue: QUEUE, data: data.then_some(id as u64), inject, more, fence };
         let whole = span(&self.records[id].block);
-        let posted = self.world.call(pair.0, |engine| match action {
+        let posted = match action {
             // A long inject is refused while the ring is full. In two parts it is queued.
-            Action::Send { tag } => engine
-                .send(peer, common, tag, buffers)
-                .or_else(|_| engine.send(peer, common, tag, [whole.slice(0, 1), whole.skip(1)].into_iter().collect())),
-            action => engine.access(peer, common, action, buffers),
-        });
+            Action::Send { tag } => self.world.send(pair.0, peer, common, tag, buffers).or_else(|_| {
+                self.world.send(pair.0, peer, common, tag, [whole.slice(0, 1), whole.skip(1)].into_iter().collect())
+            }),
+            action => self.world.call(pair.0, |engine| engine.access(peer, common, action, buffers)),
+        };
         assert_eq!(posted, Ok(()));
         if inject {
             self.scribble(id);
@@ -238,10 +251,7 @@ impl Job {
         let (id, buffers) = self.record((to, from), Style { split, ..SENT }, Check::Receive { message }, buffer, bytes);
         let filter = Filter { tag: from as u64, ignore: 0, source: self.peer((to, from)) };
         let token = Token { context: id as u64, label: 0 };
-        self.world.call(to, |engine| match buffers.contiguous() {
-            Some(buffer) if id % 2 == 0 && engine.receive_quickly(QUEUE, filter, buffer, token) => {}
-            _ => engine.receive(QUEUE, filter, buffers, token),
-        });
+        self.world.receive(to, QUEUE, filter, buffers, token);
         self.harvest(to);
         id
     }
@@ -250,7 +260,7 @@ impl Job {
     pub fn receive_in_vain(&mut self, (from, to): Pair) -> usize {
         let (id, buffers) = self.record((to, from), SENT, Check::Receive { message: usize::MAX }, vec![], vec![]);
         let filter = Filter { tag: u64::MAX, ignore: 0, source: self.peer((to, from)) };
-        self.world.call(to, |engine| engine.receive(QUEUE, filter, buffers, Token { context: id as u64, label: 0 }));
+        self.world.receive(to, QUEUE, filter, buffers, Token { context: id as u64, label: 0 });
         id
     }
 
@@ -324,70 +334,18 @@ impl Job {
         id
     }
 
-    fn harvest(&mut self, node: usize) {
-        while !self.world.engine(node).completions.is_empty() {
-            let completion = self.world.call(node, |engine| engine.completions.pop_front()).unwrap();
-            if completion.cause == Cause::Written {
-                let id = completion.data.unwrap() as usize;
-                assert!(!std::mem::replace(&mut self.records[id].noticed, true), "write {id} is noticed twice");
-                self.check_written(id);
-            } else {
-                self.check(node, completion);
-            }
-        }
-    }
-
-    /// Checks that a write is in place, unless a later one may have replaced it.
-    fn check_written(&self, id: usize) {
-        let Record { pair, check: Check::Write { at }, bytes, .. } = &self.records[id] else { panic!("no write") };
-        let lane = &self.lanes[pair];
-        if lane.model[*at..][..bytes.len()] == *bytes {
-            assert!(span(&lane.block).slice(*at, bytes.len()).view().to_vec() == *bytes, "write {id} is not visible");
-        }
-    }
-
-    fn check(&mut self, node: usize, completion: Completion) {
-        let id = completion.token.context as usize;
-        assert!(self.lenient || completion.error.is_none(), "operation {id} failed: {:?}", completion.error);
-        assert!(self.pending.remove(&id) || completion.error.is_some(), "operation {id} is reported unduly");
-        assert!(self.records[id].outcome.replace(completion.error).is_none(), "operation {id} completes twice");
-        let record = &self.records[id];
-        assert_eq!(record.pair.0, node);
-        if completion.error.is_some() {
-            return self.scribble(id);
-        }
-        if record.style.fence {
-            let earlier = self.pending.range(..id).map(|id| &self.records[*id]);
-            let mut earlier = earlier.filter(|other| other.pair == record.pair);
-            assert!(earlier.all(|other| matches!(other.check, Check::Receive { .. })), "{id} has passed its fence");
-        }
-        match record.check {
-            Check::Send if record.style.level == Level::Matched => {
-                assert!(!self.unposted.get(&record.pair).is_some_and(|ids| ids.contains(&id)), "{id} is not matched");
-            }
-            Check::Receive { message } => {
-                assert_eq!(completion.len, record.bytes.len(), "receive {id} has the wrong length");
-                assert_eq!(completion.data, self.records[message].style.data.then_some(message as u64));
-                assert!(record.block.to_vec() == record.bytes, "receive {id} has the wrong bytes");
-            }
-            Check::Write { .. } if record.style.level >= Level::Delivered => self.check_written(id),
-            Check::Read => assert!(record.block.to_vec() == record.bytes, "read {id} has the wrong bytes"),
-            Check::Add { fetch: true } => {
-                let (old, counter) =
-                    (span(&record.block).view().word(0), self.counters.get_mut(&record.pair.1).unwrap());
-                assert!(old < counter.added && counter.fetched.insert(old), "atomic {id} fetched {old}");
-            }
-            _ => {}
-        }
-        self.scribble(id);
-    }
-
     /// Runs one endpoint, with the case's fault if this is its step. Returns false if none was due by `limit`.
     pub fn step(&mut self, limit: Time) -> bool {
         let fault = self.fault.take_if(|(step, _)| *step == self.steps).map(|(_, fault)| fault);
         let mut before = None;
         match fault {
             Some(Fault::Break) => self.living.iter().for_each(|node| self.world.break_connections(*node)),
+            Some(Fault::Silence(route)) => {
+                for node in &self.living {
+                    self.world.set_route(*node, route, Condition::Silent);
+                    self.world.cut_route(*node, route);
+                }
+            }
             Some(fault) => self.world.adjust(|profile| {
                 before = Some(*profile);
                 *match fault {
@@ -440,32 +398,36 @@ impl Job {
         self.run_until(DEADLINE, |job| job.pending.is_empty());
     }
 
-    /// Settles, and compares what is left with the model.
+    /// Settles, waits until every peer is idle, and compares what is left with the model.
     pub fn finish(&mut self) {
         for pair in std::mem::take(&mut self.unflushed) {
-            if !self.lenient {
+            if !self.lenient && self.survives(pair) {
                 self.send(pair, 0, Style { fence: true, ..DELIVERED });
             }
         }
         self.settle();
         // A duplicate may still be on its way.
         self.run_for(30 * MILLISECOND);
-        if self.lenient {
-            return;
+        self.wait_until_idle();
+        if !self.lenient {
+            self.check_remains();
         }
-        for node in &self.living {
-            assert!(!self.world.engine(*node).has_unexpected(), "endpoint {node} has a message too many");
+    }
+
+    /// Runs until no living endpoint has a peer with anything in flight.
+    pub fn wait_until_idle(&mut self) {
+        let start = self.world.now();
+        while let Some(busy) = self.busy_peer() {
+            let waited = self.world.now() - start;
+            assert!(waited < IDLE_DEADLINE, "{busy}, with {}", self.describe());
+            self.run_for(waited.clamp(10 * MILLISECOND, 700 * MILLISECOND));
         }
-        for (pair, lane) in &self.lanes {
-            assert!(lane.block.to_vec() == lane.model, "the lane of {pair:?} differs from the model");
-        }
-        for (node, counter) in &self.counters {
-            assert_eq!(span(&counter.block).view().word(0), counter.added, "the counter of {node}");
-        }
-        for (id, record) in self.records.iter().enumerate() {
-            let due = record.style.data && matches!(record.check, Check::Write { .. });
-            assert_eq!(record.noticed, due, "the notice of write {id}");
-        }
-        assert!(self.world.pins() <= self.lanes.len(), "memory stays pinned after its operation");
+    }
+
+    fn busy_peer(&self) -> Option<String> {
+        self.living.iter().find_map(|node| {
+            let (name, reason) = self.world.engine(*node).busy_peers().next()?;
+            Some(format!("endpoint {node}'s peer {name} is not idle: it has {reason}"))
+        })
     }
 }

@@ -56,6 +56,7 @@ fn serve(profile: Profile, clients: usize, dying: bool) -> isize {
         }
     }
     job.run_for(15 * SECOND);
+    job.wait_until_idle();
     weigh(&mut job, 0)
 }
 

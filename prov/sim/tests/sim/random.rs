@@ -1,15 +1,20 @@
 //! Random operations under random faults, against the reference model.
 
 use fastrand::Rng;
+use weft_rdm::link::Route;
 use weft_rdm::{Level, MILLISECOND, Policy, SECOND};
 use weft_sim::Profile;
+use weft_sim::routes::{Condition, EVERY_ROUTE, RAILS, SHM, TCP};
 
 use crate::job::*;
 use crate::seeds::*;
 
+const ROUTES: [&[Route]; 4] = [&RAILS, &[RAILS[1], RAILS[0], TCP], &[SHM, TCP], &EVERY_ROUTE];
+
 fn profile(rng: &mut Rng) -> Profile {
     let base = rng.choice([Profile::IWARP, Profile::SOCKET, Profile::ROCE, Profile::LOSSY]).unwrap();
     Profile {
+        routes: if rng.bool() { base.routes } else { rng.choice(ROUTES).unwrap() },
         window: if base.window == 0 { 0 } else { rng.choice([2, 4, 8]).unwrap() },
         jitter: rng.choice([0, 3000, 100_000]).unwrap(),
         control_latency: rng.choice([1000, 20_000, MILLISECOND]).unwrap(),
@@ -57,7 +62,8 @@ fn operate(job: &mut Job, rng: &mut Rng, pair: Pair) {
 }
 
 fn build(seed: u64, rng: &mut Rng) -> (Job, usize) {
-    let mut job = Job::empty(&Case { seed, profile: profile(rng), fault: None });
+    let profile = profile(rng);
+    let mut job = Job::empty(&Case { seed, profile, fault: None });
     let (count, mut process) = (rng.usize(2..8), 0);
     for node in 0..count {
         if node == 0 || rng.u8(..4) > 0 {
@@ -67,6 +73,13 @@ fn build(seed: u64, rng: &mut Rng) -> (Job, usize) {
             config.policy = rng.choice([Policy::Lru, Policy::LruM]).unwrap();
             config.unexpected_budget = rng.choice([2000, 64 << 20]).unwrap();
         });
+        // The last route always leads to the endpoint. A refusal on one that has worked would mean its death.
+        for route in &profile.routes[..profile.routes.len() - 1] {
+            if rng.u8(..3) == 0 {
+                let condition = rng.choice([Condition::Absent, Condition::Refused, Condition::Denied]).unwrap();
+                job.world.set_route(node, *route, condition);
+            }
+        }
     }
     if rng.u8(..4) == 0 {
         // A bare name waits for its server to come back, and endpoint 0 may die for good.
@@ -82,15 +95,28 @@ fn disturb(job: &mut Job, rng: &mut Rng, node: usize) {
         5 => job.world.set_isolated(node, true),
         6..14 => heal(job, node),
         14 => job.run_for(rng.choice([MILLISECOND, 20 * MILLISECOND, 3 * SECOND]).unwrap()),
+        15 | 16 => job.world.cut_route(node, rng.choice(EVERY_ROUTE).unwrap()),
+        17 | 18 => {
+            replace_condition(job, node, rng.choice(EVERY_ROUTE).unwrap(), Condition::Working, Condition::Silent)
+        }
         _ => {}
     }
     let limit = job.world.now() + MILLISECOND;
     _ = (0..rng.u32(..12)).all(|_| job.step(limit));
 }
 
+fn replace_condition(job: &mut Job, node: usize, route: Route, old: Condition, new: Condition) {
+    if job.world.condition(node, route) == old {
+        job.world.set_route(node, route, new);
+    }
+}
+
 fn heal(job: &mut Job, node: usize) {
     job.world.set_stopped(node, false);
     job.world.set_isolated(node, false);
+    for route in EVERY_ROUTE {
+        replace_condition(job, node, route, Condition::Silent, Condition::Working);
+    }
 }
 
 fn runs() -> u64 {
@@ -120,20 +146,14 @@ fn random_operations_and_faults_agree_with_the_model() {
 fn kill_one(seed: u64) {
     let rng = &mut Rng::with_seed(!seed);
     let (mut job, count) = build(seed, rng);
-    let mut spared = Vec::new();
     for _ in 0..rng.u32(5..40) {
         let pair = (rng.usize(..count), rng.usize(..count));
-        if pair.0 == 0 || pair.1 == 0 {
-            operate(&mut job, rng, pair);
-        } else {
-            spared.push(job.message(pair, size(rng, 100_000), DELIVERED));
-        }
+        operate(&mut job, rng, pair);
         disturb(&mut job, rng, pair.0);
     }
     job.kill(0);
     (0..count).for_each(|node| heal(&mut job, node));
     job.finish();
-    assert!(spared.iter().all(|id| job.outcome(*id) == Some(None)));
 }
 
 #[test]

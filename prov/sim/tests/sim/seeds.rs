@@ -1,5 +1,6 @@
 //! Running a scenario under many seeds, and with a fault at each of its steps.
 
+use weft_rdm::link::Route;
 use weft_sim::Profile;
 
 use crate::job::Job;
@@ -34,6 +35,8 @@ pub fn each_seed(count: u64, mut test: impl FnMut(u64)) {
 pub enum Fault {
     /// Every connection and dial breaks.
     Break,
+    /// One route of every endpoint is cut, and stays silent.
+    Silence(Route),
     /// These happen to all the datagrams of one step.
     Lose,
     Repeat,
@@ -47,7 +50,8 @@ pub struct Case {
     pub fault: Option<(u64, Fault)>,
 }
 
-/// Runs the scenario undisturbed, and then once for each of its steps and each fault.
+/// Runs the scenario undisturbed, and then once for each of its steps and each fault. Two seeds or more take both
+/// the general and the fast path.
 pub fn with_faults(seeds: u64, profiles: &[Profile], faults: &[Fault], scenario: impl Fn(&Case) -> Job) {
     each_seed(seeds, |seed| {
         for &profile in profiles {

@@ -49,6 +49,10 @@ fn two_peers_evict_each_other_at_once() {
         for pair in [(0, 1), (1, 0), (0, 2), (1, 3), (0, 1), (1, 0)] {
             job.message(pair, 5000, SENT);
         }
+        job.settle();
+        job.wait_until_idle();
+        let evicted = [0, 1].map(|node| job.world.engine(node).stats.events.connections_evicted);
+        assert!(case.fault.is_some() || !evicted.contains(&0), "{evicted:?}");
         job
     });
 }

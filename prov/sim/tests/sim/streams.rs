@@ -1,6 +1,6 @@
 //! Streams: flow control, completion, and the ways that data moves. Each test has a break at every step.
 
-use weft_rdm::link::Kind;
+use weft_rdm::link::{Kind, MAX_WINDOW};
 use weft_rdm::wire::Target;
 use weft_rdm::{Error, Level, MILLISECOND, SECOND};
 use weft_sim::Profile;
@@ -22,20 +22,30 @@ fn two_full_rings_do_not_deadlock() {
 
 #[test]
 fn a_stopped_receiver_never_runs_out_of_receives() {
-    with_breaks(&[Profile::IWARP, Profile { window: 8, ..Profile::IWARP }], |case| {
-        let mut job = Job::new(case, 2, 1);
-        job.message((0, 1), 8, DELIVERED);
-        job.settle();
-        // Each of 1's writes earns a bare note, and 0 then fills its own window.
-        for _ in 0..20 {
-            job.message((1, 0), 8, DELIVERED);
+    let profiles = [4, MAX_WINDOW as u8 - 1].map(|window| Profile { window, ..Profile::IWARP });
+    with_faults(2, &profiles, &[Fault::Break], |case| {
+        let (mut job, window) = (Job::new(case, 2, 1), usize::from(case.profile.window));
+        // Both windows start empty.
+        for pair in [(0, 1), (1, 0)] {
+            job.message(pair, 8, DELIVERED);
+            job.settle();
         }
-        job.world.set_stopped(1, true);
-        job.run_for(MILLISECOND);
-        for _ in 0..20 {
-            job.message((0, 1), 8, DELIVERED);
+        // Each of 1's writes earns a bare note, and 0 then fills its own window and closes.
+        for (from, to, count) in [(1, 0, window + 2), (0, 1, window)] {
+            job.world.set_stopped(to, true);
+            job.world.set_stopped(from, false);
+            job.run_for(MILLISECOND);
+            for _ in 0..count {
+                job.message((from, to), 8, DELIVERED);
+                job.world.call(from, |engine| engine.progress());
+            }
+            job.run_for(MILLISECOND);
         }
+        job.world.call(0, |engine| engine.is_closed());
         job.run_for(MILLISECOND);
+        // The link checks each note against the receives that verbs posts. This shows that the test came that far.
+        let used = job.world.peak_receives();
+        assert!(case.fault.is_some() || used > 2 * window, "only {used} receives were needed");
         job.world.set_stopped(1, false);
         job
     });
@@ -167,7 +177,10 @@ fn a_closed_region_takes_no_more_writes_from_a_peer_that_holds_its_lease() {
             job.write((0, 1), 0..20_000, DELIVERED);
             job.settle();
         }
+        let leased = case.profile.chunk.is_some() && case.profile.datagram.is_none() && case.fault.is_none();
+        assert!(!leased || job.world.pins() == 1, "the peer holds no lease");
         job.close_lane((0, 1));
+        assert_eq!(job.world.pins(), 0);
         job.lenient = true;
         let late = job.write_astray((0, 1), Target { addr: 0, len: 20_000, key: 0 });
         assert_eq!(job.wait(late, 30 * SECOND), Some(Error::BadKey));
