@@ -112,6 +112,26 @@ fn a_message_arrives_before_its_sender_is_known_and_a_bare_name_is_the_same_peer
 }
 
 #[test]
+fn a_sweep_does_not_give_up_on_a_peer_whose_name_has_not_arrived() {
+    undisturbed(4, &CONNECTED, |case| {
+        let mut job = Job::new(case, 2, 1);
+        let message = job.send((0, 1), 100, DELIVERED);
+        job.run_until(MILLISECOND, |job| job.world.connections(1) == 1);
+        // Endpoint 1 has accepted, and learns of the break in the same call as its next sweep.
+        for node in [0, 1] {
+            job.world.set_stopped(node, true);
+        }
+        job.world.break_connections(1);
+        job.run_for(1500 * MILLISECOND);
+        job.world.set_stopped(1, false);
+        job.run_for(MILLISECOND);
+        job.world.set_stopped(0, false);
+        assert_eq!(job.wait(message, SECOND), None);
+        job
+    });
+}
+
+#[test]
 fn closing_lingers_until_injected_messages_have_arrived() {
     with_breaks(&ALL, |case| {
         let mut job = Job::new(case, 2, 1);
