@@ -16,6 +16,7 @@ mod direct;
 mod emit;
 mod fail;
 mod frames;
+mod idle;
 mod peers;
 mod places;
 mod quick;

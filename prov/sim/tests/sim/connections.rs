@@ -48,7 +48,7 @@ fn crossed_dials_leave_one_connection() {
         job.settle();
         job.run_for(100 * MILLISECOND);
         let connections = [0, 1].map(|process| job.world.connections(process));
-        assert!(connections == [1, 1] || case.fault.is_some() && connections <= [1, 1], "{connections:?}");
+        assert!(connections == [1, 1] || case.fault.is_some() && connections == [0, 0], "{connections:?}");
         job
     });
 }
@@ -107,6 +107,26 @@ fn a_message_arrives_before_its_sender_is_known_and_a_bare_name_is_the_same_peer
         assert!(job.world.engine(1).knows(&job.world.name(0)));
         // Both receives are directed, this one at the bare name.
         job.message((1, 0), 100, SENT);
+        job
+    });
+}
+
+#[test]
+fn a_sweep_does_not_give_up_on_a_peer_whose_name_has_not_arrived() {
+    undisturbed(4, &CONNECTED, |case| {
+        let mut job = Job::new(case, 2, 1);
+        let message = job.send((0, 1), 100, DELIVERED);
+        job.run_until(MILLISECOND, |job| job.world.connections(1) == 1);
+        // Endpoint 1 has accepted, and learns of the break in the same call as its next sweep.
+        for node in [0, 1] {
+            job.world.set_stopped(node, true);
+        }
+        job.world.break_connections(1);
+        job.run_for(1500 * MILLISECOND);
+        job.world.set_stopped(1, false);
+        job.run_for(MILLISECOND);
+        job.world.set_stopped(0, false);
+        assert_eq!(job.wait(message, SECOND), None);
         job
     });
 }
