@@ -226,6 +226,8 @@ static void close_after_inject(bool has_met)
 	if (rank == 1)
 		return;
 	idle(0.2);
+	if (has_met)
+		ENDS(FI_ECONNRESET, fi_send(net.ep, NULL, 0, NULL, peers[1], &op));
 	POST(fi_inject(net.ep, "late", 4, peers[1]));
 	double start = now();
 	close_port(&net);

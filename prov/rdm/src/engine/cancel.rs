@@ -50,7 +50,7 @@ impl<L: Links> Engine<L> {
     /// Cancels one outgoing operation whose token `wanted` picks, and returns whether there was one to try.
     /// One that has begun goes on. An announced message is cancelled only if its receiver has not matched it.
     pub fn cancel_outgoing(&mut self, wanted: impl Fn(Token) -> bool) -> bool {
-        let found = self.busy_peers().into_iter().any(|id| self.cancel_waiting(id, &|token, _| wanted(token)));
+        let found = self.peers_with_work().into_iter().any(|id| self.cancel_waiting(id, &|token, _| wanted(token)));
         let offered = |op: &Op<L::Pin>| matches!(op.stage, Stage::Offered) && wanted(op.report.token);
         let offer = self.ops.iter().find(|(_, op)| !found && offered(op)).map(|(slot, _)| slot as u32);
         if let Some(slot) = offer {
@@ -60,7 +60,7 @@ impl<L: Links> Engine<L> {
         found || offer.is_some()
     }
 
-    fn busy_peers(&self) -> Vec<PeerId> {
+    fn peers_with_work(&self) -> Vec<PeerId> {
         self.peers.iter().filter(|(_, peer)| peer.busy).map(|(id, _)| PeerId(id as u32)).collect()
     }
 
@@ -138,7 +138,7 @@ impl<L: Links> Engine<L> {
                 || work.sink.as_deref().is_some_and(filling)
                 || work.deferred.iter().any(|(common, ..)| wanted(common.token))
         };
-        let mut peers = self.busy_peers();
+        let mut peers = self.peers_with_work();
         peers.retain(|id| self.peer(*id).work.as_deref().is_some_and(in_work));
         peers.extend(self.ops.iter().filter(|(_, op)| wanted(op.report.token)).map(|(_, op)| op.peer));
         let shorts = self.conns.iter().filter(|(_, conn)| conn.shorts.iter().any(|short| wanted(short.token)));

@@ -19,7 +19,10 @@ impl<L: Links> Engine<L> {
             (work(|work| work.datagrams.as_ref().is_some_and(|state| !state.assembly.is_empty())), "a partial frame"),
             (work(|work| work.dial.step != Step::Idle), "a dial"),
             (work(|work| !work.is_idle() || !work.direct.is_empty() || work.fence.is_some()), "unfinished work"),
-            (work(|work| work.own_ops > 0 || work.injected > 0), "a count of operations that have ended"),
+            (
+                work(|work| work.own_ops > 0 || work.abandoned > 0 || work.injected > 0),
+                "a count of operations that have ended",
+            ),
             (conn(|conn| conn.state != State::Open), "a connection that is opening or closing"),
             (conn(|conn| !conn.transfers.is_empty() || !conn.shorts.is_empty()), "a direct transfer"),
             (conn(|conn| !conn.pipe.all_sent()), "unsent frames"),

@@ -1,6 +1,7 @@
 //! An application over a world. It keeps a record of every operation for [`model`] to check.
 
 mod model;
+mod taking_back;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Range;
@@ -47,6 +48,16 @@ enum Check {
     Add { fetch: bool },
 }
 
+/// What the application has done to an operation since it was posted.
+#[derive(Clone, Copy, PartialEq)]
+enum Fate {
+    Ordinary,
+    MayBeCancelled,
+    /// Its buffer was taken back: before a message had matched it, or while it was under way.
+    Unposted,
+    Abandoned,
+}
+
 struct Record {
     /// The endpoint that posted it, and its peer.
     pair: Pair,
@@ -57,6 +68,7 @@ struct Record {
     bytes: Vec<u8>,
     outcome: Option<Option<Error>>,
     noticed: bool,
+    fate: Fate,
 }
 
 struct Lane {
@@ -194,7 +206,16 @@ impl Job {
         let (id, block) = (self.records.len(), Block::from(buffer));
         let whole = span(&block);
         let cut = if style.split { whole.len() / 3 } else { 0 };
-        self.records.push(Record { pair, style, check, block, bytes, outcome: None, noticed: false });
+        self.records.push(Record {
+            pair,
+            style,
+            check,
+            block,
+            bytes,
+            outcome: None,
+            noticed: false,
+            fate: Fate::Ordinary,
+        });
         if style.level == Level::Silent {
             self.unflushed.insert(pair);
         } else {
@@ -242,15 +263,18 @@ impl Job {
     /// Posts the receives for what has been sent, and returns the last.
     pub fn receive(&mut self, (from, to): Pair) -> Option<usize> {
         let messages = self.unposted.remove(&(from, to))?;
-        messages.into_iter().map(|message| self.post_receive((from, to), message)).reduce(|_, last| last)
+        messages.into_iter().map(|message| self.post_receive((from, to), message, from as u64)).reduce(|_, last| last)
     }
 
-    fn post_receive(&mut self, (from, to): Pair, message: usize) -> usize {
+    fn post_receive(&mut self, (from, to): Pair, message: usize, tag: u64) -> usize {
         let (bytes, split) = (self.records[message].bytes.clone(), message % 5 == 4);
         let buffer = vec![0; bytes.len()];
         let (id, buffers) = self.record((to, from), Style { split, ..SENT }, Check::Receive { message }, buffer, bytes);
-        let filter = Filter { tag: from as u64, ignore: 0, source: self.peer((to, from)) };
+        let filter = Filter { tag, ignore: 0, source: self.peer((to, from)) };
         let token = Token { context: id as u64, label: 0 };
+        if self.records[message].fate != Fate::Ordinary {
+            self.records[id].fate = Fate::MayBeCancelled;
+        }
         self.world.receive(to, QUEUE, filter, buffers, token);
         self.harvest(to);
         id

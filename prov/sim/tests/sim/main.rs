@@ -8,6 +8,7 @@ mod datagrams;
 mod failures;
 mod job;
 mod memory;
+mod places;
 mod quick;
 mod random;
 mod replay;

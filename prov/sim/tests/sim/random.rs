@@ -185,3 +185,34 @@ fn closing_at_a_random_time_delivers_all_that_was_reported_sent() {
         assert!(sent.iter().all(|(.., receive)| job.outcome(*receive) == Some(None)));
     });
 }
+
+#[test]
+fn operations_that_are_taken_back_at_random_times_disturb_no_others() {
+    each_seed(runs().div_ceil(2), |seed| {
+        let rng = &mut Rng::with_seed(!seed);
+        let (mut job, count) = build(seed, rng);
+        let (pair, mut messages, mut reads) = ((0, rng.usize(..count)), Vec::new(), Vec::new());
+        for _ in 0..rng.u32(5..40) {
+            let style = Style { fence: rng.u8(..8) == 0, split: rng.u8(..4) == 0, ..DELIVERED };
+            let pick = rng.usize(..messages.len().max(1)).max(messages.len().saturating_sub(2));
+            match (rng.u8(..12), messages.get_mut(pick)) {
+                (0..3, _) => {
+                    let len = rng.choice([200, 20_000, 100_000]).unwrap();
+                    messages.push(job.send_doomed(pair, len, style));
+                }
+                (3 | 4, Some(doomed)) => job.receive_doomed(doomed),
+                (5, Some(doomed)) => job.cancel(doomed.send),
+                (6, Some(doomed)) => job.abandon(doomed.send),
+                (7, Some(doomed)) => job.abandon(doomed.receive.unwrap_or(doomed.send)),
+                (8, _) => reads.push(job.read(pair, 0..size(rng, LANE).clamp(1, LANE), SENT)),
+                (9, _) if !reads.is_empty() => job.abandon(reads[reads.len() - 1]),
+                _ => _ = job.message(pair, size(rng, 100_000), SENT),
+            }
+            let node = if rng.bool() { pair.0 } else { pair.1 };
+            disturb(&mut job, rng, node);
+        }
+        (0..count).for_each(|node| heal(&mut job, node));
+        messages.iter_mut().for_each(|doomed| job.conclude(doomed));
+        job.finish();
+    });
+}

@@ -24,13 +24,13 @@ fn two_full_rings_do_not_deadlock() {
 fn a_stopped_receiver_never_runs_out_of_receives() {
     let profiles = [4, MAX_WINDOW as u8 - 1].map(|window| Profile { window, ..Profile::IWARP });
     with_faults(2, &profiles, &[Fault::Break], |case| {
-        let (mut job, window) = (Job::new(case, 2, 1), usize::from(case.profile.window));
+        let (mut job, window) = (Job::new(case, 3, 1), usize::from(case.profile.window));
         // Both windows start empty.
         for pair in [(0, 1), (1, 0)] {
             job.message(pair, 8, DELIVERED);
             job.settle();
         }
-        // Each of 1's writes earns a bare note, and 0 then fills its own window and closes.
+        // Each of 1's writes earns a bare note, and 0 then fills its own window and evicts the connection.
         for (from, to, count) in [(1, 0, window + 2), (0, 1, window)] {
             job.world.set_stopped(to, true);
             job.world.set_stopped(from, false);
@@ -41,8 +41,8 @@ fn a_stopped_receiver_never_runs_out_of_receives() {
             }
             job.run_for(MILLISECOND);
         }
-        job.world.call(0, |engine| engine.is_closed());
-        job.run_for(MILLISECOND);
+        job.message((0, 2), 8, DELIVERED);
+        job.run_for(20 * MILLISECOND);
         // The link checks each note against the receives that verbs posts. This shows that the test came that far.
         let used = job.world.peak_receives();
         assert!(case.fault.is_some() || used > 2 * window, "only {used} receives were needed");

@@ -34,13 +34,20 @@ impl Job {
 
     fn check(&mut self, node: usize, completion: Completion) {
         let id = completion.token.context as usize;
-        let may_fail = self.lenient || !self.survives(self.records[id].pair);
+        let Record { pair, fate, .. } = self.records[id];
+        let excused = fate == Fate::Abandoned || fate != Fate::Ordinary && completion.error == Some(Error::Cancelled);
+        let may_fail = self.lenient || !self.survives(pair) || excused;
         assert!(may_fail || completion.error.is_none(), "operation {id} failed: {:?}", completion.error);
         assert!(self.pending.remove(&id) || completion.error.is_some(), "operation {id} is reported unduly");
         assert!(self.records[id].outcome.replace(completion.error).is_none(), "operation {id} completes twice");
         let record = &self.records[id];
         assert_eq!(record.pair.0, node);
-        if completion.error.is_some() {
+        if fate == Fate::Abandoned {
+            return assert!(
+                record.block.to_vec().iter().all(|byte| *byte == 0xee),
+                "{id} has used a buffer that is gone"
+            );
+        } else if completion.error.is_some() {
             return self.scribble(id);
         }
         if record.style.fence {

@@ -1,0 +1,73 @@
+//! Peers that are known only by their place, or not at all.
+
+use weft_rdm::{Error, MILLISECOND, SECOND};
+
+use crate::job::*;
+use crate::seeds::*;
+
+#[test]
+fn a_place_leads_to_the_successor_of_an_endpoint_that_has_ended() {
+    for len in [10, 1000] {
+        with_breaks(&ALL, |case| {
+            let mut job = Job::new(case, 2, 1);
+            job.use_bare_name((0, 1));
+            job.message((0, 1), len, DELIVERED);
+            job.settle();
+            job.run_for(20 * MILLISECOND);
+            let successor = job.restart(1);
+            job.run_for(3 * SECOND);
+            job.use_bare_name((0, successor));
+            job.message((0, successor), 200, DELIVERED);
+            job.message((successor, 0), 300, DELIVERED);
+            job
+        });
+    }
+}
+
+#[test]
+fn what_an_endpoint_may_have_seen_does_not_go_to_its_successor() {
+    undisturbed(5, &ALL, |case| {
+        let mut job = Job::new(case, 2, 1);
+        job.use_bare_name((0, 1));
+        job.message((0, 1), 10, DELIVERED);
+        job.settle();
+        job.world.set_stopped(1, true);
+        let old = job.send((0, 1), 100, DELIVERED);
+        job.restart(1);
+        assert_eq!(job.wait(old, 5 * SECOND), Some(Error::PeerGone));
+        job
+    });
+}
+
+#[test]
+fn a_receive_directed_at_the_place_of_a_known_sender_matches_at_once() {
+    for pause in [0, 5 * SECOND] {
+        undisturbed(5, &ALL, |case| {
+            let mut job = Job::new(case, 2, 1);
+            let first = job.send((1, 0), 10, DELIVERED);
+            job.wait(first, SECOND);
+            job.run_for(pause);
+            job.use_bare_name((0, 1));
+            job.send((1, 0), 10, DELIVERED);
+            let second = job.receive((1, 0)).unwrap();
+            assert_eq!(job.wait(second, 10 * MILLISECOND), None);
+            job
+        });
+    }
+}
+
+#[test]
+fn a_sender_that_is_never_held_is_forgotten_once_it_has_gone_and_not_before() {
+    undisturbed(5, &ALL, |case| {
+        let mut job = Job::new(case, 3, 1);
+        for client in [1, 2] {
+            job.write((client, 0), 0..10, DELIVERED);
+            job.settle();
+        }
+        job.kill(2);
+        job.run_for(10 * SECOND);
+        assert_eq!([1, 2].map(|client| job.world.engine(0).knows(&job.world.name(client))), [true, false]);
+        job.read((1, 0), 0..10, SENT);
+        job
+    });
+}
