@@ -1,9 +1,41 @@
-/* Buffers whose pages change behind weft's back. Raw system calls slip past any hook in libc. */
+/* Buffers whose pages change behind weft's back, and what else a program does with them. Raw system calls slip past any hook in libc. */
 #include "harness.h"
+#include <fcntl.h>
+#include <infiniband/verbs.h>
+#include <linux/capability.h>
+#include <linux/userfaultfd.h>
+#include <sys/ioctl.h>
+#include <sys/resource.h>
+#include <sys/shm.h>
 #include <sys/syscall.h>
 
+#define PAGE ((size_t)getpagesize())
 enum { LEN = 512 * KIB };
 enum change { UNMAP, MAP_OVER, MAP_OVER_PART, REMAP_ONTO, REMAP_AWAY, ADVISE, BREAK, FREE, CHANGES };
+
+static bool privileged = true;
+
+static void give_up(int capability)
+{
+	struct __user_cap_data_struct held[2];
+	struct __user_cap_header_struct self = { .version = _LINUX_CAPABILITY_VERSION_3 };
+	OK(syscall(SYS_capget, &self, held));
+	held[CAP_TO_INDEX(capability)].effective &= ~CAP_TO_MASK(capability);
+	OK(syscall(SYS_capset, &self, held));
+}
+
+/* With CAP_SYS_ADMIN the cache compares frame numbers, and without it the cache takes events from userfaultfd. */
+#define UNPRIVILEGED(id, function, ...)     \
+	static void unprivileged_##id(void) \
+	{                                   \
+		give_up(CAP_SYS_ADMIN);     \
+		privileged = false;         \
+		function();                 \
+	}                                   \
+	VARIANT(id##_unprivileged, unprivileged_##id, .on = VERBS, __VA_ARGS__)
+#define BOTH_WAYS(id, function, ...)                    \
+	VARIANT(id, function, .on = VERBS, __VA_ARGS__) \
+	UNPRIVILEGED(id, function, __VA_ARGS__)
 
 static char *map(void *at, size_t len)
 {
@@ -45,14 +77,24 @@ static char *replace_pages(enum change change, char *buffer)
 	}
 }
 
-static void move(char *buffer, int sender, uint64_t seed)
+static void move_part(char *buffer, size_t len, int sender, uint64_t seed)
 {
 	if (rank == sender) {
-		RUN(fi_tsend(net.ep, fill(buffer, LEN, seed), LEN, NULL, peers[!rank], seed, &op));
+		RUN(fi_tsend(net.ep, fill(buffer, len, seed), len, NULL, peers[!rank], seed, &op));
 	} else {
-		RUN(fi_trecv(net.ep, buffer, LEN, NULL, ANY, seed, 0, &op));
-		VERIFY(buffer, LEN, seed);
+		RUN(fi_trecv(net.ep, buffer, len, NULL, ANY, seed, 0, &op));
+		VERIFY(buffer, len, seed);
 	}
+}
+
+static void move(char *buffer, int sender, uint64_t seed)
+{
+	move_part(buffer, LEN, sender, seed);
+}
+
+static void went_direct(void)
+{
+	COMPARE(counter("verbs", "direct_bytes"), >, 0);
 }
 
 static void never_stale(void)
@@ -68,12 +110,66 @@ static void never_stale(void)
 	}
 }
 VARIANT(memory_is_never_stale, never_stale)
+UNPRIVILEGED(memory_is_never_stale, never_stale)
 VARIANT(memory_is_never_stale_uncached, never_stale, .on = VERBS, .env = "FI_WEFT_MR_CACHE=0")
+
+enum silent_change { SEGMENT, THEN_MAPPING, THEN_WATCHED_MAPPING, THEN_MOVED_MAPPING, GUARD, SILENT_CHANGES };
+enum { SHORT_PAGES = 9 };
+
+/* Gives `at` another page, with no event from userfaultfd. Both ranks call this together. */
+static void replace_silently(enum silent_change change, char *at, bool sends)
+{
+	enum { GUARD_INSTALL = 102, GUARD_REMOVE = 103 };
+	size_t len = (SHORT_PAGES + 1) * PAGE;
+	if (change == GUARD) {
+		/* Without frame numbers, a page that is written after its guard has gone looks like the old one. */
+		if (sends && !privileged)
+			return;
+		/* Linux has guards since 6.13. */
+		if (madvise(at, PAGE, GUARD_INSTALL))
+			EQUAL(errno, EINVAL);
+		else
+			OK(madvise(at, PAGE, GUARD_REMOVE));
+		return;
+	}
+	char *watched = map(NULL, len);
+	move_part(watched, len, 0, 1);
+	int segment = shmget(IPC_PRIVATE, PAGE, 0600);
+	CHECK(shmat(segment, at, SHM_REMAP) == at);
+	OK(shmctl(segment, IPC_RMID, NULL));
+	if (change == SEGMENT)
+		return;
+	OK(shmdt(at));
+	if (change == THEN_MOVED_MAPPING)
+		CHECK(mremap(watched, PAGE, PAGE, MREMAP_MAYMOVE | MREMAP_FIXED, at) == at);
+	else
+		*map(at, PAGE) = 1;
+	if (change == THEN_WATCHED_MAPPING)
+		move_part(at, len, 0, 2);
+}
+
+static void never_stale_without_events(void)
+{
+	size_t len = SHORT_PAGES * PAGE;
+	uint64_t seed = 100;
+	JOIN();
+	warm_up();
+	EACH(change, SILENT_CHANGES) EACH(third, 3) EACH(sender, 2) {
+		char *buffer = map(NULL, 3 * len);
+		move_part(buffer, len, sender, seed++);
+		replace_silently(change, buffer + third * (SHORT_PAGES / 2) * PAGE, sender == (size_t)rank);
+		EACH(turn, 2)
+			move_part(buffer, len, sender, seed++);
+	}
+}
+BOTH_WAYS(memory_replaced_with_no_event, never_stale_without_events, .after = went_direct)
 
 static long registrations_after(size_t sends)
 {
 	static long earlier;
 	char *buffer = map(NULL, LEN);
+	/* This makes two mappings of it, as NumPy does with its large arrays. */
+	OK(madvise(buffer + PAGE, LEN - PAGE, MADV_RANDOM));
 	JOIN();
 	EACH(i, sends)
 		move(buffer, 0, i);
@@ -85,10 +181,223 @@ static long registrations_after(size_t sends)
 	return total;
 }
 
-CASE(memory_is_registered_once, .on = VERBS, .env = "FI_WEFT_DATAGRAMS=0")
+static void registered_once(void)
 {
 	long first = registrations_after(1), second = registrations_after(1), third = registrations_after(30);
 	COMPARE(second - first, >=, 1);
 	/* On iWARP the target of a read must be open to remote writes, so it is registered for that read alone. */
 	EQUAL(third - second, second - first + (rank == 1 && is_iwarp() ? 29 : 0));
+}
+BOTH_WAYS(memory_is_registered_once, registered_once, .env = "FI_WEFT_DATAGRAMS=0")
+
+/* Closes the port. Only rank 0 is judged, because on iWARP a receiver registers for each read. */
+static void sender_registered(long times)
+{
+	barrier();
+	close_port(&net);
+	if (rank == 0)
+		EQUAL(own_counter(NULL, "registrations"), times);
+}
+
+static void cached_after_a_shortage(void)
+{
+	struct rlimit usual;
+	char *buffer = map(NULL, LEN);
+	JOIN();
+	warm_up();
+	OK(getrlimit(RLIMIT_NOFILE, &usual));
+	int lowest = dup(STDOUT_FILENO);
+	OK(close(lowest));
+	/* One spare descriptor is enough for the pagemap, but not for userfaultfd too. */
+	EACH(spare, 2) {
+		OK(setrlimit(RLIMIT_NOFILE, &(struct rlimit){ lowest + spare, usual.rlim_max }));
+		move(buffer, 0, spare);
+	}
+	OK(setrlimit(RLIMIT_NOFILE, &usual));
+	EACH(i, 10)
+		move(buffer, 0, 2 + i);
+	sender_registered(privileged ? 2 : 3);
+}
+BOTH_WAYS(memory_is_cached_after_a_shortage_of_descriptors, cached_after_a_shortage, .env = "FI_WEFT_DATAGRAMS=0")
+
+/* Rank 1 takes a lease on that much of rank 0's memory. */
+static void lend_region(size_t len)
+{
+	struct window windows[2];
+	char *memory = map(NULL, len);
+	JOIN();
+	warm_up();
+	expose(rank ? memory : fill(memory, LEN, 7), len, windows);
+	if (rank) {
+		RUN(fi_read(net.ep, memory, LEN, NULL, peers[0], windows[0].address, windows[0].key, &op));
+		VERIFY(memory, LEN, 7);
+	}
+	barrier();
+}
+
+CASE(memory_is_cached_beside_a_lease_of_1_gib, .on = VERBS, .env = "FI_WEFT_DATAGRAMS=0", .seconds = 180)
+{
+	char *buffers = map(NULL, 2 * LEN);
+	lend_region(1024 * MIB);
+	EACH(i, 10)
+		move(buffers + i % 2 * LEN, 0, i);
+	sender_registered(1 + 2);
+}
+
+CASE(memory_is_not_evicted_in_vain, .on = VERBS, .env = "FI_WEFT_DATAGRAMS=0")
+{
+	char *buffer = map(NULL, LEN), *too_long = map(NULL, 2 * MIB);
+	/* The application's quarter is 4 MiB. */
+	OK(setrlimit(RLIMIT_MEMLOCK, &(struct rlimit){ 16 * MIB, 16 * MIB }));
+	give_up(CAP_IPC_LOCK);
+	lend_region(3 * MIB);
+	EACH(i, 3) {
+		move(buffer, 0, i);
+		move_part(too_long, 2 * MIB, 0, 10 + i);
+	}
+	sender_registered(1 + 1);
+}
+
+/* Forks, and returns the wait status of a child that checks the data. */
+static int verified_in_child(const char *buffer, size_t len, uint64_t seed)
+{
+	int status;
+	pid_t child = spawn();
+	if (!child) {
+		/* Unlike a load, this reports a missing mapping without a crash. */
+		if (msync((void *)((uintptr_t)buffer / PAGE * PAGE), len, MS_ASYNC))
+			_exit(ENOMEM);
+		VERIFY(buffer, len, seed);
+		_exit(0);
+	}
+	EQUAL(waitpid(child, &status, 0), child);
+	return status;
+}
+
+/* libibverbs makes the same call when it finds RDMAV_FORK_SAFE or IBV_FORK_SAFE. */
+static void inherited_with_fork_protection(void)
+{
+	enum { SIZE = 40000 };
+	struct window windows[2];
+	char *buffer = malloc(SIZE), *leased = map(NULL, LEN);
+	OK(ibv_fork_init());
+	JOIN();
+	warm_up();
+	EACH(turn, 4) {
+		move_part(buffer, SIZE, turn / 2, turn);
+		OK(verified_in_child(buffer, SIZE, turn));
+	}
+	expose(fill(leased, LEN, 10 + rank), LEN, windows);
+	RUN(fi_read(net.ep, buffer, SIZE, NULL, peers[!rank], windows[!rank].address, windows[!rank].key, &op));
+	VERIFY(buffer, SIZE, 10 + !rank);
+	barrier();
+	OK(verified_in_child(leased, LEN, 10 + rank));
+}
+BOTH_WAYS(memory_is_inherited_with_fork_protection, inherited_with_fork_protection, .after = went_direct)
+
+CASE(memory_stays_hidden_from_children, .on = VERBS, .after = went_direct)
+{
+	char *buffer = map(NULL, LEN);
+	OK(madvise(buffer, LEN, MADV_DONTFORK));
+	JOIN();
+	warm_up();
+	move(buffer, 0, 1);
+	EQUAL(WEXITSTATUS(verified_in_child(buffer, LEN, 1)), ENOMEM);
+}
+
+static int open_userfaultfd(void)
+{
+	int fd = syscall(SYS_userfaultfd, O_CLOEXEC | UFFD_USER_MODE_ONLY);
+	OK(ioctl(fd, UFFDIO_API, &(struct uffdio_api){ .api = UFFD_API }));
+	return fd;
+}
+
+static void claim(int fd, char *memory, size_t len)
+{
+	struct uffdio_register request = { { (uintptr_t)memory, len }, UFFDIO_REGISTER_MODE_MISSING };
+	if (ioctl(fd, UFFDIO_REGISTER, &request))
+		FAIL("the program cannot register its own userfaultfd: %m");
+}
+
+static void beside_own_userfaultfd(void)
+{
+	char *buffer = map(NULL, 2 * LEN), *page = map(NULL, PAGE);
+	JOIN();
+	warm_up();
+	/* A cache that needs userfaultfd itself can only make way for one that is open by then. */
+	int fd = privileged ? -1 : open_userfaultfd();
+	move(buffer, 0, 1);
+	if (privileged)
+		fd = open_userfaultfd();
+	claim(fd, buffer + LEN, LEN);
+	move(buffer, 1, 2);
+	barrier();
+	close_port(&net);
+	/* This needs the registration, so weft has left it in place. */
+	OK(ioctl(fd, UFFDIO_COPY, &(struct uffdio_copy){ (uintptr_t)buffer + LEN, (uintptr_t)fill(page, PAGE, 3), PAGE }));
+	VERIFY(buffer + LEN, PAGE, 3);
+}
+BOTH_WAYS(memory_takes_the_programs_userfaultfd, beside_own_userfaultfd, .after = went_direct)
+
+static void resized_and_released(void)
+{
+	char *buffer = map(NULL, 3 * LEN), *block = malloc(3 * LEN);
+	JOIN();
+	warm_up();
+	move(buffer + LEN, 0, 1);
+	buffer = mremap(buffer, 3 * LEN, 4 * LEN, MREMAP_MAYMOVE);
+	CHECK(buffer != MAP_FAILED);
+	VERIFY(buffer + LEN, LEN, 1);
+	move(buffer + LEN, 0, 2);
+	move(block + LEN, 1, 3);
+	block = realloc(block, 20 * LEN);
+	VERIFY(block + LEN, LEN, 3);
+	move(block + LEN, 1, 4);
+	buffer = mremap(buffer, 4 * LEN, 5 * LEN, MREMAP_MAYMOVE | MREMAP_FIXED, map(NULL, 5 * LEN));
+	CHECK(buffer != MAP_FAILED);
+	barrier();
+	close_port(&net);
+	claim(open_userfaultfd(), buffer, 5 * LEN);
+	VERIFY(buffer + LEN, LEN, 2);
+}
+BOTH_WAYS(memory_is_resized_and_then_released, resized_and_released, .after = went_direct)
+
+enum { REFRESHES = 4 };
+
+static void used_new_leases(void)
+{
+	/* The first read after a refresh may meet the old lease, and then goes by the target. */
+	if (place == VERBS)
+		COMPARE(counter("verbs", "direct_bytes"), >=, (REFRESHES + 1) * LEN);
+}
+
+/* Rank 0 owns the region, and rank 1 reads and writes it. */
+CASE(memory_is_refreshed, .after = used_new_leases)
+{
+	struct fid_mr *mr;
+	struct window windows[2];
+	char *memory = map(NULL, LEN);
+	JOIN();
+	warm_up();
+	struct window mine = region(memory, LEN, FI_REMOTE_READ | FI_REMOTE_WRITE, &mr);
+	own(&mr->fid);
+	gather(&mine, sizeof mine, windows);
+	EACH(turn, REFRESHES + 1) {
+		if (rank == 0 && turn) {
+			struct iovec changed = turn % 2 ? (struct iovec){ memory, LEN } : (struct iovec){ memory + LEN / 2, LEN / 4 };
+			map(changed.iov_base, changed.iov_len);
+			OK(fi_mr_refresh(mr, &changed, 1, 0));
+			EQUAL(fi_mr_key(mr), mine.key);
+		}
+		fill(memory, LEN, rank ? 99 : 2 * turn);
+		barrier();
+		if (rank) {
+			RUN(fi_read(net.ep, memory, LEN, NULL, peers[0], windows[0].address, windows[0].key, &op));
+			VERIFY(memory, LEN, 2 * turn);
+			RUN(fi_write(net.ep, fill(memory, LEN, 2 * turn + 1), LEN, NULL, peers[0], windows[0].address, windows[0].key, &op));
+			RUN(fi_read(net.ep, memory, LEN, NULL, peers[0], windows[0].address, windows[0].key, &op));
+		}
+		barrier();
+		VERIFY(memory, LEN, 2 * turn + 1);
+	}
 }

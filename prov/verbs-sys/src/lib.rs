@@ -43,6 +43,9 @@ fn symbol(library: &CStr, name: &str, version: &CStr) -> Result<*mut c_void, Str
 
 functions! {
     c"libibverbs.so.1" c"IBVERBS_1.1" {
+        fn ibv_open_device(*mut ibv_device) -> *mut ibv_context;
+        fn ibv_close_device(*mut ibv_context) -> c_int;
+        fn ibv_dontfork_range(*mut c_void, usize) -> c_int;
         fn ibv_query_device(*mut ibv_context, *mut ibv_device_attr) -> c_int;
         fn ibv_query_port(*mut ibv_context, u8, *mut ibv_port_attr) -> c_int;
         fn ibv_query_gid(*mut ibv_context, u8, c_int, *mut ibv_gid) -> c_int;
@@ -87,6 +90,15 @@ functions! {
         fn rdma_get_cm_event(*mut rdma_event_channel, *mut *mut rdma_cm_event) -> c_int;
         fn rdma_ack_cm_event(*mut rdma_cm_event) -> c_int;
     }
+}
+
+/// Whether a forked child gets its own copy of each pinned page. A libibverbs that cannot tell counts as a no.
+pub fn kernel_copies_pinned_pages() -> bool {
+    const IBV_FORK_UNNEEDED: c_int = 2;
+    symbol(c"libibverbs.so.1", "ibv_is_fork_initialized\0", c"IBVERBS_1.13").is_ok_and(|address| {
+        // SAFETY: at that version the function takes nothing and returns an enum.
+        unsafe { std::mem::transmute::<*mut c_void, unsafe extern "C" fn() -> c_int>(address)() == IBV_FORK_UNNEEDED }
+    })
 }
 
 /// Loads both libraries on the first call.

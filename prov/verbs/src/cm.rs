@@ -10,6 +10,7 @@ use verbs_sys::*;
 use weft_os::Private;
 
 use crate::Ptr;
+use crate::fork::without_forks;
 
 /// How long address and route resolution may take, in milliseconds.
 const RESOLVE_TIME: i32 = 4000;
@@ -51,7 +52,8 @@ pub struct CmEvent {
 impl Channel {
     pub fn new(api: &'static Api) -> io::Result<Channel> {
         // SAFETY: the call takes nothing, and its result is checked.
-        let raw = unsafe { (api.rdma_create_event_channel)().as_mut() }.ok_or_else(io::Error::last_os_error)?;
+        let raw = without_forks(|| unsafe { (api.rdma_create_event_channel)().as_mut() })
+            .ok_or_else(io::Error::last_os_error)?;
         let channel = Channel { api, private: Some(Private::new(raw.fd)), raw: Ptr(raw) };
         set_nonblocking(channel.fd())?;
         Ok(channel)
@@ -66,7 +68,7 @@ impl Channel {
         let mut raw = null_mut();
         // SAFETY: the event, its id and its private data are valid until the acknowledgement.
         unsafe {
-            check((self.api.rdma_get_cm_event)(self.raw.0, &mut raw)).ok()?;
+            check(without_forks(|| (self.api.rdma_get_cm_event)(self.raw.0, &mut raw))).ok()?;
             let (event, conn) = (&*raw, (*raw).param.conn);
             let mut private = [0; PRIVATE_LEN];
             if !conn.private_data.is_null() {
@@ -106,14 +108,16 @@ impl Id {
     pub fn new(channel: &Channel) -> io::Result<Id> {
         let mut raw = null_mut();
         // SAFETY: the channel is open and the output is valid.
-        check(unsafe { (channel.api.rdma_create_id)(channel.raw.0, &mut raw, null_mut(), RDMA_PS_TCP) })?;
+        check(without_forks(|| unsafe {
+            (channel.api.rdma_create_id)(channel.raw.0, &mut raw, null_mut(), RDMA_PS_TCP)
+        }))?;
         Ok(Id { api: channel.api, raw: Ptr(raw) })
     }
 
     pub fn bound(channel: &Channel, place: SocketAddr) -> io::Result<Id> {
         let id = Id::new(channel)?;
         // SAFETY: the id is open, and the address lasts for the call.
-        check(unsafe { (id.api.rdma_bind_addr)(id.raw.0, place.as_any().as_ptr().cast()) })?;
+        check(without_forks(|| unsafe { (id.api.rdma_bind_addr)(id.raw.0, place.as_any().as_ptr().cast()) }))?;
         Ok(id)
     }
 
@@ -127,7 +131,7 @@ impl Id {
         unsafe { (*self.raw.0).context = label as _ }
     }
 
-    /// Null until the id is bound or resolved.
+    /// librdmacm's context for the device, and the port. Null until the id is bound or resolved.
     pub fn device(&self) -> (*mut ibv_context, u8) {
         (self.get().verbs, self.get().port_num)
     }
@@ -173,8 +177,14 @@ impl Id {
     /// The protection domain and the queues in `attr` must be of the id's device, and outlive the id.
     pub unsafe fn create_qp(&self, pd: *mut ibv_pd, attr: &mut ibv_qp_init_attr) -> bool {
         self.set(RDMA_OPTION_ID_ACK_TIMEOUT, ACK_TIMEOUT);
-        // SAFETY: the caller's promise.
-        unsafe { (self.api.rdma_create_qp)(self.raw.0, pd, attr) == 0 }
+        // SAFETY: the caller's promise. librdmacm makes the queue pair in the context that this field names, which must
+        // be the domain's. It keeps its own context elsewhere, and later calls go through the queue pair.
+        unsafe {
+            let shared = std::mem::replace(&mut (*self.raw.0).verbs, (*pd).context);
+            let created = (self.api.rdma_create_qp)(self.raw.0, pd, attr) == 0;
+            (*self.raw.0).verbs = shared;
+            created
+        }
     }
 
     /// Whether the dialler has given up. That can happen at any moment, and the id then takes no queue pair.
@@ -218,7 +228,7 @@ impl Drop for Id {
             if !self.qp().is_null() {
                 (self.api.rdma_destroy_qp)(self.raw.0);
             }
-            (self.api.rdma_destroy_id)(self.raw.0);
+            without_forks(|| (self.api.rdma_destroy_id)(self.raw.0));
         }
     }
 }

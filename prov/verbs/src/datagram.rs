@@ -61,7 +61,7 @@ fn find_gid(api: &Api, rail: &Rail) -> Option<u8> {
         let mut gid = ibv_gid::default();
         // SAFETY: the context is open, and both variants of the union are plain bytes.
         let same = unsafe {
-            (api.ibv_query_gid)(rail.context.0, rail.port, (*index).into(), &mut gid) == 0
+            (api.ibv_query_gid)(rail.context.raw(), rail.port, (*index).into(), &mut gid) == 0
                 && gid.raw == gid_of(rail.interface.ip)
         };
         same && sysfs::read(&rail.device, &format!("ports/{}/gid_attrs/types/{index}", rail.port))

@@ -1,8 +1,8 @@
 //! What all of a process's endpoints share: its rails, their protection domains and the pin budget.
 
 use std::ffi::CStr;
+use std::sync::Weak;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
-use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 use verbs_sys::*;
@@ -11,6 +11,7 @@ use weft_rdm::name::MAX_RAILS;
 
 use crate::cache::Cache;
 use crate::cm::{Channel, Id};
+use crate::context::Context;
 use crate::memory::Pinned;
 use crate::pool::Pool;
 use crate::{Ptr, conn, sysfs};
@@ -51,7 +52,9 @@ pub struct Rail {
     pub device: String,
     pub port: u8,
     pub interface: Interface,
-    pub(crate) context: Ptr<ibv_context>,
+    pub(crate) context: Context,
+    /// What rdma_cm ids on this device point to.
+    cm_context: Ptr<ibv_context>,
     pub(crate) pd: Ptr<ibv_pd>,
     pub(crate) attr: ibv_device_attr,
     pub(crate) port_attr: ibv_port_attr,
@@ -71,8 +74,6 @@ pub struct Host {
     pub(crate) cache: Cache,
     /// The datagram buffers, while any endpoint uses them.
     pub(crate) pool: Mutex<Weak<Pool>>,
-    /// Counts the open endpoints.
-    pub(crate) users: Arc<()>,
 }
 
 impl Host {
@@ -108,16 +109,7 @@ impl Host {
             });
         }
         let (pinned, cache) = (Pinned::new(), Cache::new(options.cache_registrations));
-        let host = Host {
-            api,
-            options,
-            rails,
-            pinned,
-            registrations: 0.into(),
-            cache,
-            pool: Mutex::default(),
-            users: Arc::default(),
-        };
+        let host = Host { api, options, rails, pinned, registrations: 0.into(), cache, pool: Mutex::default() };
         if host.pinned.limit < 2 * conn::block_size() {
             return Err(host.pinned.refusal(2 * conn::block_size()));
         }
@@ -165,24 +157,35 @@ impl Host {
 }
 
 impl Rail {
-    fn open(api: &Api, options: &Options, context: *mut ibv_context, port: u8, interface: Interface) -> Option<Rail> {
+    fn open(
+        api: &'static Api,
+        options: &Options,
+        cm_context: *mut ibv_context,
+        port: u8,
+        interface: Interface,
+    ) -> Option<Rail> {
+        // SAFETY: librdmacm keeps the context of a present device open, and the name is a C string.
+        let (raw_device, device, iwarp) = unsafe {
+            let raw = (*cm_context).device;
+            let name: String = CStr::from_ptr((*raw).name.as_ptr()).to_string_lossy().into();
+            (raw, name, (*raw).transport_type == IBV_TRANSPORT_IWARP)
+        };
+        if !options.allows(&device, port) {
+            return None;
+        }
         let mut attr = ibv_device_attr::default();
         // A newer library may write a longer structure than our headers declare.
         let mut port_attr = [ibv_port_attr::default(); 2];
-        // SAFETY: librdmacm keeps the context of a present device open. The outputs are valid, and the name is a C string.
-        let (device, iwarp, pd) = unsafe {
-            let device = &*(*context).device;
-            let name: String = CStr::from_ptr(device.name.as_ptr()).to_string_lossy().into();
-            let queried = (api.ibv_query_device)(context, &mut attr) == 0
-                && (api.ibv_query_port)(context, port, port_attr.as_mut_ptr()) == 0;
-            if !queried
-                || port_attr[0].state != IBV_PORT_ACTIVE
-                || !options.allows(&name, port)
-                || attr.max_qp_rd_atom == 0
-            {
+        // SAFETY: the device is present, its context is open once that has succeeded, and the outputs are valid.
+        let (context, pd) = unsafe {
+            let context = Context::open(api, raw_device).ok()?;
+            let queried = (api.ibv_query_device)(context.raw(), &mut attr) == 0
+                && (api.ibv_query_port)(context.raw(), port, port_attr.as_mut_ptr()) == 0;
+            if !queried || port_attr[0].state != IBV_PORT_ACTIVE || attr.max_qp_rd_atom == 0 {
                 return None;
             }
-            (name, device.transport_type == IBV_TRANSPORT_IWARP, (api.ibv_alloc_pd)(context))
+            let pd = (api.ibv_alloc_pd)(context.raw());
+            (context, pd)
         };
         let (iwarp, inline) = match options.profile {
             Profile::Native => (iwarp, 256),
@@ -196,7 +199,8 @@ impl Rail {
             device,
             port,
             interface,
-            context: Ptr(context),
+            context,
+            cm_context: Ptr(cm_context),
             pd: Ptr(pd),
             attr,
             port_attr: port_attr[0],
@@ -207,7 +211,7 @@ impl Rail {
     }
 
     fn is(&self, context: *mut ibv_context, port: u8) -> bool {
-        self.context.0 == context && self.port == port
+        self.cm_context.0 == context && self.port == port
     }
 
     /// Calls `create` with smaller and smaller inline sizes, since no query gives the limit.

@@ -5,10 +5,15 @@
 mod cache;
 mod cm;
 mod conn;
+mod context;
 mod datagram;
+mod fork;
 mod host;
 mod lanes;
+mod mappings;
 mod memory;
+mod monitor;
+mod pagemap;
 mod pool;
 mod port;
 mod qp;
@@ -77,7 +82,7 @@ pub struct Verbs {
     ports: Vec<port::Port>,
     channel: cm::Channel,
     host: &'static Host,
-    _user: Arc<()>,
+    _user: cache::User,
     traffic_class: Option<u8>,
     generation: u16,
     /// Connections that have a read to post or a failure to report at the next poll.
@@ -256,9 +261,6 @@ impl Drop for Verbs {
         if let Some(datagrams) = &self.datagrams {
             datagrams.stop();
             (0..64).for_each(|_| self.poll(&mut Vec::new()));
-        }
-        if Arc::strong_count(&self.host.users) == 2 {
-            self.host.cache.flush();
         }
     }
 }

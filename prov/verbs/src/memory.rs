@@ -9,6 +9,7 @@ use weft_rdm::Span;
 use weft_rdm::link::Window;
 
 use crate::Ptr;
+use crate::fork::{Protection, let_children_inherit, without_forks};
 use crate::host::Host;
 
 /// Marks a window as ours. The low bits of its first key say which rails have a key in the other two.
@@ -71,11 +72,19 @@ impl Mr {
         if borrowed && !pinned.can_lend(charge) {
             return None;
         }
-        // SAFETY: the kernel checks the range, and the result is checked before it is read.
-        let (raw, mr) = unsafe {
-            let raw = (host.api.ibv_reg_mr)(host.rails[rail].pd.0, memory.ptr().cast(), memory.len(), access as _);
-            (raw, raw.as_ref()?)
-        };
+        let protection = Protection::of(host.api);
+        let raw = without_forks(|| {
+            // SAFETY: the kernel checks the range.
+            let raw =
+                unsafe { (host.api.ibv_reg_mr)(host.rails[rail].pd.0, memory.ptr().cast(), memory.len(), access as _) };
+            // The application does not know that its memory is registered, and may well use it in a child.
+            if borrowed && protection == Protection::Needless {
+                let_children_inherit(memory);
+            }
+            raw
+        });
+        // SAFETY: the result is null or a registration.
+        let mr = unsafe { raw.as_ref() }?;
         pinned.peak.fetch_max(pinned.now.fetch_add(charge, Relaxed) + charge, Relaxed);
         pinned.borrowed.fetch_add(if borrowed { charge } else { 0 }, Relaxed);
         Some(Mr { host, raw: Ptr(raw), charge, borrowed, lkey: mr.lkey, rkey: mr.rkey })
@@ -93,7 +102,7 @@ impl Mr {
 impl Drop for Mr {
     fn drop(&mut self) {
         // SAFETY: this owns the registration.
-        unsafe { (self.host.api.ibv_dereg_mr)(self.raw.0) };
+        without_forks(|| unsafe { (self.host.api.ibv_dereg_mr)(self.raw.0) });
         self.host.pinned.now.fetch_sub(self.charge, Relaxed);
         self.host.pinned.borrowed.fetch_sub(if self.borrowed { self.charge } else { 0 }, Relaxed);
     }
@@ -102,7 +111,6 @@ impl Drop for Mr {
 /// Application memory, registered on every rail.
 pub struct Registration {
     pub(crate) memory: Span<'static>,
-    pub(crate) access: u32,
     pub(crate) mrs: Vec<Mr>,
 }
 
@@ -110,7 +118,7 @@ impl Registration {
     pub(crate) fn new(host: &'static Host, memory: Span<'static>, access: u32) -> Option<Registration> {
         let mrs = (0..host.rails.len()).map(|rail| Mr::new(host, rail, memory, access, true)).collect::<Option<_>>()?;
         host.registrations.fetch_add(1, Relaxed);
-        Some(Registration { memory, access, mrs })
+        Some(Registration { memory, mrs })
     }
 
     pub(crate) fn window(&self, addr: u64) -> Window {

@@ -6,6 +6,7 @@ use std::os::fd::BorrowedFd;
 use std::ptr::null_mut;
 
 use verbs_sys::*;
+use weft_os::Private;
 
 use crate::host::Host;
 use crate::qp::{RECEIVES, SENDS};
@@ -24,6 +25,7 @@ pub fn conns_for(entries: usize) -> usize {
 pub struct Port {
     api: &'static Api,
     channel: Ptr<ibv_comp_channel>,
+    private: Option<Private>,
     pub cq: Ptr<ibv_cq>,
     poll: unsafe extern "C" fn(*mut ibv_cq, i32, *mut ibv_wc) -> i32,
     pub post_send: unsafe extern "C" fn(*mut ibv_qp, *mut ibv_send_wr, *mut *mut ibv_send_wr) -> i32,
@@ -38,16 +40,18 @@ impl Port {
         let entries = (slots * (RECEIVES + SENDS) + SPARE).min(rail.attr.max_cqe as usize);
         // SAFETY: the context is open, each result is checked, and `drop` copes with a null queue.
         unsafe {
-            let ops = &(*rail.context.0).ops;
+            let ops = &(*rail.context.raw()).ops;
             let (Some(poll), Some(post_send), Some(post_recv), Some(notify)) =
                 (ops.poll_cq, ops.post_send, ops.post_recv, ops.req_notify_cq)
             else {
                 return Err(io::ErrorKind::Unsupported.into());
             };
-            let channel = Ptr::checked((api.ibv_create_comp_channel)(rail.context.0))?;
-            let mut port = Port { api, channel, cq: Ptr(null_mut()), poll, post_send, post_recv, notify, armed: false };
+            let channel = Ptr::checked((api.ibv_create_comp_channel)(rail.context.raw()))?;
+            let private = Some(Private::new((*channel.0).fd));
+            let mut port =
+                Port { api, channel, private, cq: Ptr(null_mut()), poll, post_send, post_recv, notify, armed: false };
             cm::set_nonblocking(port.fd())?;
-            port.cq = Ptr::checked((api.ibv_create_cq)(rail.context.0, entries as _, null_mut(), channel.0, 0))?;
+            port.cq = Ptr::checked((api.ibv_create_cq)(rail.context.raw(), entries as _, null_mut(), channel.0, 0))?;
             Ok(port)
         }
     }
@@ -84,6 +88,7 @@ impl Port {
 
 impl Drop for Port {
     fn drop(&mut self) {
+        self.private = None;
         // SAFETY: this owns both, and has acknowledged every event that it took.
         unsafe {
             if !self.cq.0.is_null() {

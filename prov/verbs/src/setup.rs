@@ -79,7 +79,7 @@ impl Verbs {
             ports,
             channel,
             host,
-            _user: host.users.clone(),
+            _user: host.cache.add_user(),
             // On InfiniBand over rdma_cm the same option selects the service level.
             traffic_class: traffic_class
                 .or(host.options.traffic_class)

@@ -1,0 +1,125 @@
+//! Leaving a forked child its memory, and verbs libraries that it can still call.
+
+use std::sync::Once;
+use std::sync::atomic::{AtomicU8, AtomicU32, Ordering::SeqCst};
+use std::time::Duration;
+
+use rustix::mm::{Advice, madvise};
+use verbs_sys::Api;
+use weft_rdm::{SECOND, Span, Time};
+
+use crate::pagemap::whole_pages;
+
+/// After `ibv_fork_init`, `RDMAV_FORK_SAFE` or `IBV_FORK_SAFE`, libibverbs keeps registered pages out of children.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Protection {
+    Off,
+    /// On, although the kernel gives a child its own copy of each pinned page.
+    Needless,
+    Needed,
+}
+
+impl Protection {
+    /// libibverbs lets nobody switch it on after this call, or after the first registration.
+    pub fn of(api: &Api) -> Protection {
+        const ALL: [Protection; 3] = [Protection::Off, Protection::Needless, Protection::Needed];
+        // Not a `OnceLock`, which a fork could leave locked.
+        static KNOWN: AtomicU8 = AtomicU8::new(u8::MAX);
+        if let Some(known) = ALL.get(usize::from(KNOWN.load(SeqCst))) {
+            return *known;
+        }
+        // `ibv_is_fork_initialized` says "unneeded" on such a kernel whether it is on or not. But a request to protect
+        // a page that is not mapped fails only if it is on.
+        let unmapped = std::ptr::without_provenance_mut(rustix::param::page_size());
+        // SAFETY: the address is only passed to `madvise`, and nothing is mapped that low.
+        let protection = match without_forks(|| unsafe { (api.ibv_dontfork_range)(unmapped, 1) }) {
+            0 => Protection::Off,
+            _ if verbs_sys::kernel_copies_pinned_pages() => Protection::Needless,
+            _ => Protection::Needed,
+        };
+        KNOWN.store(protection as u8, SeqCst);
+        protection
+    }
+}
+
+/// Lets children inherit application memory that libibverbs has just hidden from them.
+pub fn let_children_inherit(memory: Span) {
+    let pages = whole_pages(&(memory.addr()..memory.addr() + memory.len() as u64));
+    // SAFETY: this advice changes nothing that the process itself can see.
+    _ = unsafe { madvise(pages.start as _, (pages.end - pages.start) as usize, Advice::LinuxDoFork) };
+}
+
+/// A call that hangs in the kernel delays a fork for no longer than this.
+const FORK_PATIENCE: Time = SECOND;
+const PAUSE: Duration = Duration::from_micros(50);
+
+static CALLS: AtomicU32 = AtomicU32::new(0);
+static FORKS: AtomicU32 = AtomicU32::new(0);
+
+extern "C" fn before_fork() {
+    FORKS.fetch_add(1, SeqCst);
+    let deadline = weft_os::now() + FORK_PATIENCE;
+    while CALLS.load(SeqCst) != 0 && weft_os::now() < deadline {
+        std::thread::sleep(PAUSE);
+    }
+}
+
+extern "C" fn in_parent() {
+    FORKS.fetch_sub(1, SeqCst);
+}
+
+extern "C" fn in_child() {
+    FORKS.store(0, SeqCst);
+    CALLS.store(0, SeqCst);
+}
+
+/// Runs a call that takes a process-wide lock of librdmacm or libibverbs. A child that was forked meanwhile would
+/// find that lock held for ever. `call` must not come here again.
+pub fn without_forks<R>(call: impl FnOnce() -> R) -> R {
+    static HANDLERS: Once = Once::new();
+    // SAFETY: the child's handler only stores to atomics, which is safe after a fork.
+    HANDLERS.call_once(|| _ = unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) });
+    CALLS.fetch_add(1, SeqCst);
+    while FORKS.load(SeqCst) != 0 {
+        CALLS.fetch_sub(1, SeqCst);
+        std::thread::sleep(PAUSE);
+        CALLS.fetch_add(1, SeqCst);
+    }
+    let result = call();
+    CALLS.fetch_sub(1, SeqCst);
+    result
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::AtomicBool;
+
+    use super::*;
+
+    #[test]
+    fn a_child_never_inherits_a_call_in_progress() {
+        static INSIDE: AtomicBool = AtomicBool::new(false);
+        let (entered, wait) = std::sync::mpsc::channel();
+        let caller = std::thread::spawn(move || {
+            without_forks(|| {
+                INSIDE.store(true, SeqCst);
+                entered.send(()).unwrap();
+                std::thread::sleep(Duration::from_millis(50));
+                INSIDE.store(false, SeqCst);
+            })
+        });
+        wait.recv_timeout(Duration::from_secs(60)).unwrap();
+        let mut status = -1;
+        // SAFETY: the child only uses atomics, `alarm` and `_exit`, and `status` is valid for the wait.
+        unsafe {
+            let child = libc::fork();
+            if child == 0 {
+                libc::alarm(60);
+                libc::_exit(without_forks(|| INSIDE.load(SeqCst)).into());
+            }
+            libc::waitpid(child, &mut status, 0);
+        }
+        assert_eq!(status, 0);
+        caller.join().unwrap();
+    }
+}

@@ -1,0 +1,79 @@
+//! The memory monitor: whether a registration still has the pages that the application sees.
+//!
+//! For a new registration call `admit`, register, then keep the `snapshot`. Before each reuse ask `is_unchanged`,
+//! and then take the `changes`: one that is no longer under way is among those.
+
+use std::io;
+use std::ops::Range;
+
+use verbs_sys::IBV_ACCESS_LOCAL_WRITE;
+
+use crate::pagemap::{Pagemap, Pages};
+use crate::watch::Watch;
+
+pub enum Monitor {
+    /// Compares frame numbers, which is exact and leaves the application's mappings alone.
+    Frames(Pagemap),
+    /// Takes events from userfaultfd. A process that is not dumpable cannot open its pagemap.
+    Events(Watch, Option<Pagemap>),
+}
+
+/// Whether the same call may well succeed later.
+pub fn is_passing(error: &io::Error) -> bool {
+    matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM | libc::EAGAIN))
+}
+
+impl Monitor {
+    pub fn start() -> io::Result<Monitor> {
+        match Pagemap::open() {
+            Ok(pagemap) if pagemap.shows_frames() => Ok(Monitor::Frames(pagemap)),
+            Err(error) if is_passing(&error) => Err(error),
+            pagemap => Ok(Monitor::Events(Watch::start()?, pagemap.ok())),
+        }
+    }
+
+    fn pagemap(&self) -> Option<&Pagemap> {
+        match self {
+            Monitor::Frames(pagemap) => Some(pagemap),
+            Monitor::Events(_, pagemap) => pagemap.as_ref(),
+        }
+    }
+
+    /// If `range` can be monitored, the access that its registration must add. `changed` is as for `changes`.
+    pub fn admit(&mut self, range: &Range<u64>, changed: impl FnMut(&Range<u64>)) -> Option<u32> {
+        match self {
+            Monitor::Frames(pagemap) => (!pagemap.read(&(range.start..range.start + 1))?.any_is_shared()).then_some(0),
+            // Write access makes the kernel give the process its own pages now, not at its next store.
+            Monitor::Events(watch, _) => watch.cover(range, changed).then_some(IBV_ACCESS_LOCAL_WRITE),
+        }
+    }
+
+    /// The pages that have just been pinned, if they may stay so. A file's must not: the kernel would not learn of
+    /// the device's later writes to them.
+    pub fn snapshot(&self, range: &Range<u64>) -> Option<Pages> {
+        self.pagemap().map_or(Some(Pages::default()), |pagemap| pagemap.read(range).filter(Pages::are_private))
+    }
+
+    /// `range` is any part of the snapshot's.
+    pub fn is_unchanged(&self, snapshot: &Pages, range: &Range<u64>) -> bool {
+        let is_watched = match self {
+            Monitor::Frames(_) => true,
+            Monitor::Events(watch, _) => watch.is_steady(range),
+        };
+        is_watched && self.pagemap().is_none_or(|pagemap| pagemap.read(range).is_some_and(|now| snapshot.contain(&now)))
+    }
+
+    /// Calls `changed` with each range whose pages are known to have changed since the last call.
+    pub fn changes(&mut self, changed: impl FnMut(&Range<u64>)) {
+        if let Monitor::Events(watch, _) = self {
+            watch.changes(changed);
+        }
+    }
+
+    /// Lets go of the application's mappings. No earlier snapshot may be used again.
+    pub fn release(&mut self) {
+        if let Monitor::Events(watch, _) = self {
+            watch.release();
+        }
+    }
+}
