@@ -13,6 +13,7 @@ use crate::{cntr, cq, domain, eq, sets};
 /// Whatever is opened from the fabric holds a clone.
 pub struct Fabric {
     pub api_version: u32,
+    pub generation: u32,
 }
 
 /// An event queue's or a wait set's hold on its fabric. A forked child may open new ones from an inherited fabric.
@@ -70,11 +71,11 @@ entry! {
             return Err(Errno(libc::ENODATA));
         }
         let fid = fid_fabric { fid: header(FI_CLASS_FABRIC, context, &FID_OPS), ops: table(&OPS), api_version };
-        This::publish(out, fid, Arc::new(Fabric { api_version }))
+        This::publish(out, fid, Arc::new(Fabric { api_version, generation: weft_os::generation() }))
     }
 
     fn close(this: *mut fid) -> c_int {
-        require!(Arc::strong_count(This::of(this)) == 1 || weft_os::generation() != 0, libc::EBUSY, "the fabric still has domains or event queues");
+        require!(Arc::strong_count(This::of(this)) == 1 || This::of(this).generation != weft_os::generation(), libc::EBUSY, "the fabric still has domains or event queues");
         This::free(this)
     }
 

@@ -218,6 +218,18 @@ CASE(limit_that_passes_lowers_the_cap_only_for_a_while, .ranks = 3, .cap = 2, .o
 	EQUAL(own_counter(NULL, "max_conns"), 2);
 }
 
+CASE(limit_that_passes_at_the_start_does_not_hide_the_device, .on = VERBS)
+{
+	struct rlimit usual;
+	capture_errors();
+	open_port(&net, (struct wants){ .disabled = true });
+	OK(getrlimit(RLIMIT_NOFILE, &usual) || setrlimit(RLIMIT_NOFILE, &(struct rlimit){ 4, usual.rlim_max }));
+	COMPARE(fi_enable(net.ep), <, 0);
+	OK(setrlimit(RLIMIT_NOFILE, &usual) || fi_enable(net.ep));
+	introduce(net.ep, peers);
+	checked_mix(3);
+}
+
 CASE(limit_of_64_kib_locked_is_named, .ranks = 1, .on = VERBS, .links = "")
 {
 	limit_locked_memory(64 * KIB);

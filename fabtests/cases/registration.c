@@ -117,14 +117,11 @@ enum silent_change { SEGMENT, THEN_MAPPING, THEN_WATCHED_MAPPING, THEN_MOVED_MAP
 enum { SHORT_PAGES = 9 };
 
 /* Gives `at` another page, with no event from userfaultfd. Both ranks call this together. */
-static void replace_silently(enum silent_change change, char *at, bool sends)
+static void replace_silently(enum silent_change change, char *at)
 {
 	enum { GUARD_INSTALL = 102, GUARD_REMOVE = 103 };
 	size_t len = (SHORT_PAGES + 1) * PAGE;
 	if (change == GUARD) {
-		/* Without frame numbers, a page that is written after its guard has gone looks like the old one. */
-		if (sends && !privileged)
-			return;
 		/* Linux has guards since 6.13. */
 		if (madvise(at, PAGE, GUARD_INSTALL))
 			EQUAL(errno, EINVAL);
@@ -157,7 +154,7 @@ static void never_stale_without_events(void)
 	EACH(change, SILENT_CHANGES) EACH(third, 3) EACH(sender, 2) {
 		char *buffer = map(NULL, 3 * len);
 		move_part(buffer, len, sender, seed++);
-		replace_silently(change, buffer + third * (SHORT_PAGES / 2) * PAGE, sender == (size_t)rank);
+		replace_silently(change, buffer + third * (SHORT_PAGES / 2) * PAGE);
 		EACH(turn, 2)
 			move_part(buffer, len, sender, seed++);
 	}

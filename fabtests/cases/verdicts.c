@@ -28,21 +28,21 @@ static void await_notices(size_t count)
 			FAIL("%zu of %zu entries with no context have come", notice_count, count);
 }
 
-CASE(verdict_on_another_job_key_is_printed_once, .links = "self")
+CASE(verdict_on_another_job_key_is_printed_once, .ranks = 3)
 {
-	setenv("FI_WEFT_JOB_KEY", rank ? "theirs" : "ours", 1);
+	setenv("FI_WEFT_JOB_KEY", rank == 2 ? "theirs" : "ours", 1);
 	capture_errors();
 	JOIN();
-	if (rank == 1)
+	warm_up();
+	if (rank)
 		return;
-	POST(fi_tinject(net.ep, "x", 1, peers[1], 1));
+	POST(fi_tinject(net.ep, "x", 1, peers[2], 1));
 	await_notices(1);
 	EQUAL(notices[0].error, FI_ECONNREFUSED);
-	check_line(peers[1], this_host(), "FI_WEFT_JOB_KEY");
-	ENDS(FI_ECONNREFUSED, fi_tsend(net.ep, NULL, 0, NULL, peers[1], 1, &op));
-	EQUAL(fi_tinject(net.ep, "x", 1, peers[1], 1), -FI_ECONNREFUSED);
+	check_line(peers[2], this_host(), "FI_WEFT_JOB_KEY");
+	ENDS(FI_ECONNREFUSED, fi_tsend(net.ep, NULL, 0, NULL, peers[2], 1, &op));
+	EQUAL(fi_tinject(net.ep, "x", 1, peers[2], 1), -FI_ECONNREFUSED);
 	EQUAL(errors_with("weft: "), 1);
-	send_checked(peers[0], 8, 1);
 }
 
 static void after_the_end(bool killed, bool connected)
@@ -86,10 +86,11 @@ CASE(verdicts_on_many_peers_are_limited, .ranks = 1, .links = "", .env = "FI_WEF
 	EQUAL(errors_with("further failures"), 1);
 }
 
-CASE(verdict_reaches_each_injected_operation, .victims = 2, .links = "self")
+CASE(verdict_reaches_each_injected_operation, .victims = 2)
 {
 	static uint64_t word;
 	JOIN();
+	warm_up();
 	if (rank == 1)
 		raise(SIGKILL);
 	await_death(1);
@@ -112,7 +113,6 @@ CASE(verdict_reaches_each_injected_operation, .victims = 2, .links = "self")
 		kinds |= notices[i].entry.flags;
 	}
 	EQUAL(kinds, FI_MSG | FI_SEND | FI_RMA | FI_ATOMIC | FI_WRITE);
-	send_checked(peers[0], 8, 1);
 }
 
 /* Each rank has a network of its own, and rank 1 pulls the cable between them. */

@@ -111,7 +111,7 @@ impl Domain {
             "close the failed endpoint first"
         );
         let settings = &self.traits.settings;
-        let (process, index) = (Process::get(settings), state.nodes.vacant_key());
+        let (process, index) = (Process::get(settings)?, state.nodes.vacant_key());
         let (links, name) = AllLinks::open(&self.traits, process, spec)?;
         links.register(&self.signals.poller, index as u64)?;
         let config = Config {

@@ -10,7 +10,7 @@ use crate::ffi::guard;
 /// A domain with two endpoints on shm, each with a queue of its own.
 fn open(serialised: bool) -> (Arc<Domain>, [usize; 2]) {
     let settings = Settings::read(|name| (name == "links").then(|| "shm".into())).unwrap();
-    let (fabric, format) = (Arc::new(Fabric { api_version: version(1, 17) }), Format::Native);
+    let (fabric, format) = (Arc::new(Fabric { api_version: version(1, 17), generation: 0 }), Format::Native);
     let (virtual_addresses, provider_keys) = (false, false);
     let traits =
         Traits { fabric, settings, format, virtual_addresses, provider_keys, serialised, tclass: 0, key: None };

@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::rc::Rc;
 
-use hashbrown::HashMap;
+use hashbrown::{HashMap, HashSet};
 use weft_rdm::link::{Kind, Purpose, Window};
 use weft_rdm::{Buffers, Span};
 
@@ -42,6 +42,7 @@ struct Pinned {
 struct Table {
     last_key: u64,
     pinned: HashMap<u64, Pinned>,
+    ended_offers: HashSet<u64>,
 }
 
 /// Everything that is pinned, by key. No key is used twice.
@@ -55,7 +56,10 @@ pub struct Pin {
 
 impl Drop for Pin {
     fn drop(&mut self) {
-        self.pins.0.borrow_mut().pinned.remove(&self.key);
+        let table = &mut *self.pins.0.borrow_mut();
+        if table.pinned.remove(&self.key).is_some_and(|pinned| pinned.purpose == Purpose::Offer) {
+            table.ended_offers.insert(self.key);
+        }
     }
 }
 
@@ -71,6 +75,11 @@ impl Pins {
 
     pub fn holds(&self, key: u64) -> bool {
         self.0.borrow().pinned.contains_key(&key)
+    }
+
+    /// Such memory can still be read: shm pins nothing, and verbs keeps the registration in its cache.
+    pub fn is_ended_offer(&self, window: Window) -> bool {
+        self.0.borrow().ended_offers.contains(&window.keys[0])
     }
 
     pub fn len(&self) -> usize {

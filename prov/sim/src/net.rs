@@ -352,6 +352,7 @@ impl Net {
                 Event::Note(end.conn, note)
             }
             Packet::Transfer(mut movement) if !initiator_closed => {
+                assert!(!self.pins.is_ended_offer(movement.remote), "a read of a buffer that its owner has back");
                 let Some(memory) = self.pins.remote(end.node, movement.remote, movement.local.len(), movement.write)
                 else {
                     self.break_wire(to.wire as usize);

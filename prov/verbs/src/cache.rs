@@ -10,8 +10,7 @@ use weft_rdm::{SECOND, Span, Time};
 use crate::fork::Protection;
 use crate::host::Host;
 use crate::memory::{Registration, footprint};
-use crate::monitor::{Monitor, is_passing};
-use crate::pagemap::Pages;
+use crate::monitor::{Monitor, Snapshot, is_passing};
 use crate::watch::overlap;
 
 const MAX_ENTRIES: usize = 1024;
@@ -44,7 +43,7 @@ type Key = (u64, usize, u32);
 
 struct Entry {
     registration: Arc<Registration>,
-    snapshot: Pages,
+    snapshot: Snapshot,
     /// What it pins, on all rails together.
     charge: usize,
     last_used: u64,

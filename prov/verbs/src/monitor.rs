@@ -5,6 +5,7 @@
 
 use std::io;
 use std::ops::Range;
+use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 
 use verbs_sys::IBV_ACCESS_LOCAL_WRITE;
 
@@ -16,6 +17,34 @@ pub enum Monitor {
     Frames(Pagemap),
     /// Takes events from userfaultfd. A process that is not dumpable cannot open its pagemap.
     Events(Watch, Option<Pagemap>),
+}
+
+/// What the monitor knew of a range when it was pinned.
+pub struct Snapshot {
+    pages: Pages,
+    faults: Option<u64>,
+}
+
+/// How many page faults the process has had, on a kernel with `MADV_GUARD_INSTALL`. That drops a page with no
+/// event, and once the guard is gone and the page is written, its fault is the only trace that it leaves.
+fn faults_if_guards_exist() -> Option<u64> {
+    const MADV_GUARD_INSTALL: libc::c_int = 102;
+    // Unknown, no, yes. Not a `OnceLock`, which a fork could leave locked.
+    static GUARDS: AtomicU8 = AtomicU8::new(0);
+    if GUARDS.load(Relaxed) == 0 {
+        // SAFETY: with a length of 0 the kernel only checks that it knows the advice.
+        let known = unsafe { libc::madvise(std::ptr::null_mut(), 0, MADV_GUARD_INSTALL) } == 0;
+        GUARDS.store(1 + u8::from(known), Relaxed);
+    }
+    (GUARDS.load(Relaxed) == 2).then(|| {
+        // SAFETY: the structure is plain data, and the call fills it.
+        let usage = unsafe {
+            let mut usage = std::mem::zeroed::<libc::rusage>();
+            libc::getrusage(libc::RUSAGE_SELF, &mut usage);
+            usage
+        };
+        (usage.ru_minflt + usage.ru_majflt) as u64
+    })
 }
 
 /// Whether the same call may well succeed later.
@@ -50,17 +79,21 @@ impl Monitor {
 
     /// The pages that have just been pinned, if they may stay so. A file's must not: the kernel would not learn of
     /// the device's later writes to them.
-    pub fn snapshot(&self, range: &Range<u64>) -> Option<Pages> {
-        self.pagemap().map_or(Some(Pages::default()), |pagemap| pagemap.read(range).filter(Pages::are_private))
+    pub fn snapshot(&self, range: &Range<u64>) -> Option<Snapshot> {
+        let pages =
+            self.pagemap().map_or(Some(Pages::default()), |pagemap| pagemap.read(range).filter(Pages::are_private))?;
+        let faults = if let Monitor::Events(..) = self { faults_if_guards_exist() } else { None };
+        Some(Snapshot { pages, faults })
     }
 
     /// `range` is any part of the snapshot's.
-    pub fn is_unchanged(&self, snapshot: &Pages, range: &Range<u64>) -> bool {
+    pub fn is_unchanged(&self, snapshot: &Snapshot, range: &Range<u64>) -> bool {
         let is_watched = match self {
             Monitor::Frames(_) => true,
-            Monitor::Events(watch, _) => watch.is_steady(range),
+            Monitor::Events(watch, _) => watch.is_steady(range) && snapshot.faults == faults_if_guards_exist(),
         };
-        is_watched && self.pagemap().is_none_or(|pagemap| pagemap.read(range).is_some_and(|now| snapshot.contain(&now)))
+        is_watched
+            && self.pagemap().is_none_or(|pagemap| pagemap.read(range).is_some_and(|now| snapshot.pages.contain(&now)))
     }
 
     /// Calls `changed` with each range whose pages are known to have changed since the last call.

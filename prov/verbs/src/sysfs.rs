@@ -51,3 +51,8 @@ pub(crate) fn is_nearby(device: &str) -> bool {
     read(device, "device/numa_node")
         .is_some_and(|node| fs::exists(format!("/sys/devices/system/node/node{node}/cpu{cpu}")).unwrap_or(false))
 }
+
+/// Whether the kernel has RDMA support loaded. Unlike `ports`, this needs no descriptor.
+pub fn has_rdma() -> bool {
+    PathBuf::from(ROOT).exists()
+}

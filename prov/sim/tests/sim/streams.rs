@@ -30,6 +30,7 @@ fn a_stopped_receiver_never_runs_out_of_receives() {
             job.message(pair, 8, DELIVERED);
             job.settle();
         }
+        job.run_for(20 * MILLISECOND);
         // Each of 1's writes earns a bare note, and 0 then fills its own window and evicts the connection.
         for (from, to, count) in [(1, 0, window + 2), (0, 1, window)] {
             job.world.set_stopped(to, true);
