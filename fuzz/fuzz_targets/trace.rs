@@ -9,5 +9,6 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     for message in &trace.messages {
         (used[message.from as usize], used[message.to as usize]) = (true, true);
     }
+    assert!(trace.links.keys().all(|[low, high]| low <= high && (*high as usize) < used.len()));
     assert!(!used.contains(&false) && trace.process_of.iter().all(|process| (*process as usize) < used.len()));
 });

@@ -112,7 +112,7 @@ impl Domain {
             regions: state.regions.clone(),
             ..Config::new(name, process.budget.clone())
         };
-        let trace = settings.trace.as_ref().map(|folder| Trace::create(folder, process.id, &name)).transpose()?;
+        let trace = settings.trace.as_ref().map(|folder| Trace::create(folder, process.id, &config)).transpose()?;
         super::reports::prepare(settings)?;
         self.start()?;
         let signals = self.signals.clone();

@@ -1,5 +1,6 @@
 //! What an endpoint tells about itself: statistics at close, the same live for `weft top`, and traces.
 
+use std::collections::HashMap;
 use std::fs::File;
 use std::io::{BufWriter, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -11,8 +12,9 @@ use std::time::{Duration, SystemTime};
 
 use rustix::net::{SendFlags, SocketFlags};
 use weft_os::Fd;
-use weft_rdm::stats::{LIVE_PREFIX, Report, TRACE_MAGIC};
-use weft_rdm::{Name, SECOND, Time};
+use weft_rdm::link::{Kind, Links};
+use weft_rdm::stats::{LIVE_PREFIX, Report, TRACE_DATAGRAMS, TRACE_FORMAT, TRACE_MAGIC};
+use weft_rdm::{Config, Engine, Name, SECOND, Time};
 use weft_settings::{Output, Settings};
 
 use super::{Node, State};
@@ -37,6 +39,8 @@ pub fn prepare(settings: &Settings) -> Result {
 pub struct Trace {
     file: BufWriter<File>,
     flushed: Time,
+    /// The link to each socket address. Working it out takes system calls.
+    links: HashMap<std::net::SocketAddr, Option<&'static str>>,
 }
 
 /// How a trace refers to an endpoint: by incarnation, or by place if that is all that the sender has.
@@ -44,19 +48,33 @@ fn trace_id(name: &Name) -> String {
     if name.is_bare() { name.place().to_string() } else { format!("{:016x}", name.id()) }
 }
 
+/// The trace's word for the first link that leads to a peer, if one does.
+fn trace_link(engine: &Engine<impl Links>, to: &Name) -> Option<&'static str> {
+    // A socket address does not show whether its owner has datagrams, so take it to be set up as this end is.
+    let known = if to.is_bare() { engine.name() } else { to };
+    Some(match engine.links.routes(to).next()?.kind {
+        Kind::Verbs if engine.links.datagram_limit(known).is_some() => TRACE_DATAGRAMS,
+        kind => kind.label(),
+    })
+}
+
 impl Trace {
-    pub fn create(folder: &Path, process: u64, name: &Name) -> Result<Trace> {
+    pub fn create(folder: &Path, process: u64, config: &Config) -> Result<Trace> {
+        let Config { name, policy, .. } = config;
         make_folder("TRACE", folder)?;
         let mut file =
             BufWriter::with_capacity(1 << 16, File::create(folder.join(format!("{:016x}.trace", name.id())))?);
-        writeln!(file, "{TRACE_MAGIC} 1 {process:016x} {} {}", trace_id(name), name.place())?;
+        writeln!(file, "{TRACE_MAGIC} {TRACE_FORMAT} {process:016x} {} {} {policy}", trace_id(name), name.place())?;
         file.flush()?;
-        Ok(Trace { file, flushed: 0 })
+        Ok(Trace { file, flushed: 0, links: HashMap::new() })
     }
 
-    pub fn record(&mut self, to: &Name, len: usize) {
+    pub fn record(&mut self, engine: &Engine<impl Links>, to: &Name, len: usize) {
+        let find = || trace_link(engine, to);
+        let link = if to.is_bare() { *self.links.entry(to.place()).or_insert_with(find) } else { find() };
+        let Some(link) = link else { return };
         let time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos();
-        Trace::check(writeln!(self.file, "{time} {} {len}", trace_id(to)));
+        Trace::check(writeln!(self.file, "{time} {} {len} {link}", trace_id(to)));
     }
 
     /// So that a job that is killed loses at most its last seconds.

@@ -1,7 +1,7 @@
 //! Files, folders and standard input, as numbered lines of bounded length.
 
 use std::fs::File;
-use std::io::{BufRead, BufReader, Read};
+use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
@@ -32,7 +32,26 @@ pub fn files(folder: &Path, extension: &str, setting: &str) -> Result<Vec<PathBu
     Ok(files)
 }
 
-/// Calls `take` with each trimmed line, and whether it ends in a line feed. Errors gain the line's number.
+/// Reads up to a LF, CRLF or CR, which is left out, or until `line` is longer than `longest`. Returns whether it
+/// found the line's end.
+fn read_line(input: &mut impl BufRead, longest: usize, line: &mut Vec<u8>) -> std::io::Result<bool> {
+    while line.len() <= longest {
+        let bytes = input.fill_buf()?;
+        let len = bytes.iter().position(|byte| b"\r\n".contains(byte)).unwrap_or(bytes.len());
+        let end = bytes.get(len).copied();
+        line.extend_from_slice(&bytes[..len]);
+        input.consume(len + usize::from(end.is_some()));
+        if end == Some(b'\r') && input.fill_buf()?.starts_with(b"\n") {
+            input.consume(1);
+        }
+        if end.is_some() || len == 0 {
+            return Ok(end.is_some());
+        }
+    }
+    Ok(false)
+}
+
+/// Calls `take` with each line, and whether it has a line ending. Errors gain the line's number.
 pub fn lines(mut input: impl BufRead, longest: usize, mut take: impl FnMut(&str, bool) -> Result<()>) -> Result<()> {
     let start = input.fill_buf()?;
     if let Some((_, tool)) = PACKED.iter().find(|(magic, _)| start.starts_with(magic)) {
@@ -43,14 +62,13 @@ pub fn lines(mut input: impl BufRead, longest: usize, mut take: impl FnMut(&str,
     let mut line = Vec::new();
     for number in 1u64.. {
         line.clear();
-        if input.by_ref().take(longest as u64 + 1).read_until(b'\n', &mut line)? == 0 {
+        let whole = read_line(&mut input, longest, &mut line)?;
+        if line.len() > longest {
+            bail!("line {number} is longer than the limit of {longest} bytes");
+        } else if line.is_empty() && !whole {
             break;
         }
-        let whole = line.ends_with(b"\n");
-        if !whole && line.len() > longest {
-            bail!("line {number} is longer than the limit of {longest} bytes; lines must end in LF or CRLF");
-        }
-        take(String::from_utf8_lossy(&line).trim_start_matches('\u{feff}').trim(), whole)
+        take(String::from_utf8_lossy(&line).trim_start_matches('\u{feff}'), whole)
             .with_context(|| format!("line {number}"))?;
     }
     Ok(())

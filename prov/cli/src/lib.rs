@@ -11,6 +11,7 @@ pub mod ping;
 pub mod probe;
 pub mod replay;
 pub mod reports;
+pub mod rows;
 pub mod stats;
 pub mod summary;
 pub mod svg;

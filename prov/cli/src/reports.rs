@@ -4,31 +4,61 @@ use std::io::BufRead;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use serde_json::{Deserializer, Value};
 use weft_rdm::stats::{FORMAT, Report};
 
 use crate::input;
+use crate::text::printable;
 
 pub const LONGEST_LINE: usize = 64 << 20;
-const START: &str = "{\"weft_stats\":";
+const KEY: &str = "\"weft_stats\":";
 
-/// The report in a line, whatever a launcher has put before or after it.
-fn parse(line: &str) -> Result<Option<Report>> {
-    let Some(at) = line.find(START) else { return Ok(None) };
+fn from_json(report: Value) -> Result<Report> {
     // The number comes first, since a newer report may not parse.
-    let digits = line[at + START.len()..].trim_start().split(|one: char| !one.is_ascii_digit()).next();
-    let format: u64 = digits.unwrap_or_default().parse().context("the report has no format number")?;
+    let format = &report["weft_stats"];
+    let format = format.as_u64().with_context(|| format!("the report has {format} for its format number"))?;
     ensure!(
         format == u64::from(FORMAT),
         "the report is in format {format}, but this weft reads format {FORMAT}; use the weft that came with the job's plugin"
     );
-    let report = serde_json::Deserializer::from_str(&line[at..]).into_iter().next().transpose();
-    report.context("the report is cut or mixed with other output; set FI_WEFT_STATS to a folder to avoid that")
+    serde_json::from_value(report).context("the report has been altered; use it as weft wrote it")
+}
+
+/// The reports in a line, whatever a launcher has put before, between or after them.
+fn in_line(line: &str) -> impl Iterator<Item = Result<Report>> {
+    line.match_indices(KEY).filter(|(at, _)| line[..*at].ends_with('{')).map(|(at, _)| {
+        let report = Deserializer::from_str(&line[at - 1..]).into_iter().next().transpose();
+        let cut = "the report is cut or mixed with other output; set FI_WEFT_STATS to a folder to avoid that";
+        from_json(report.context(cut)?.unwrap_or_default())
+    })
+}
+
+/// The reports in JSON that a tool has indented, sorted or gathered into an array.
+fn in_document(text: &str) -> Result<Vec<Report>> {
+    let mut reports = Vec::new();
+    for value in Deserializer::from_str(text).into_iter() {
+        match value? {
+            Value::Array(values) => reports.extend(values),
+            value => reports.push(value),
+        }
+    }
+    reports.into_iter().filter(|value| value.get("weft_stats").is_some()).map(from_json).collect()
 }
 
 pub fn read(input: impl BufRead) -> Result<Vec<Report>> {
-    let mut reports = Vec::new();
-    input::lines(input, LONGEST_LINE, |line, _| Ok(reports.extend(parse(line)?)))?;
-    Ok(reports)
+    let (mut reports, mut keys, mut document) = (Vec::new(), 0, Some(String::new()));
+    input::lines(input, LONGEST_LINE, |line, _| {
+        keys += line.matches(KEY).count();
+        document =
+            document.take().filter(|text| text.len() + line.len() <= LONGEST_LINE).map(|text| text + line + "\n");
+        in_line(line).try_for_each(|report| Ok(reports.push(report?)))
+    })?;
+    if reports.len() == keys {
+        return Ok(reports);
+    }
+    let advice = "keep each report on one line, as weft wrote it";
+    let document = document.with_context(|| format!("it has reformatted reports, and is over 64 MiB; {advice}"))?;
+    in_document(&document).with_context(|| format!("it has reformatted reports that cannot be read; {advice}"))
 }
 
 /// The reports in a folder, a log or standard input.
@@ -36,7 +66,11 @@ pub fn load(path: &Path) -> Result<Vec<Report>> {
     let files = if path.is_dir() { input::files(path, "json", "FI_WEFT_STATS")? } else { vec![path.into()] };
     let mut reports = Vec::new();
     for file in files {
-        reports.extend(read(input::open(&file)?).with_context(|| input::name(&file))?);
+        let found = read(input::open(&file)?).with_context(|| input::name(&file))?;
+        if found.is_empty() && file != path {
+            eprintln!("weft: skipping {}, which has no report", printable(&input::name(&file)));
+        }
+        reports.extend(found);
     }
     ensure!(
         !reports.is_empty(),

@@ -3,29 +3,65 @@
 use std::io::BufRead;
 use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use hashbrown::HashMap;
-use weft_rdm::stats::TRACE_MAGIC;
+use weft_rdm::Policy;
+use weft_rdm::link::Kind;
+use weft_rdm::stats::{TRACE_DATAGRAMS, TRACE_FORMAT, TRACE_MAGIC};
 use weft_sim::replay::Message;
 
 use crate::input;
+use crate::rows::{self, Layout};
 
 pub const MOST_ENDPOINTS: usize = 1 << 16;
 pub const LONGEST_LINE: usize = 4096;
-const FORMAT: u64 = 1;
-/// What a spreadsheet writes in place of a value. Such a row must not pass for a comment.
-const LOST_CELLS: [&str; 6] = ["#N/A", "#REF!", "#VALUE!", "#DIV/0!", "#NAME?", "#NUM!"];
-/// What a header row may call each column.
-const COLUMNS: [&[&str]; 3] = [
-    &["src", "source", "from", "sender"],
-    &["dst", "dest", "destination", "to", "receiver"],
-    &["bytes", "size", "length"],
-];
+
+/// What a recording says joined two endpoints. If the two ends disagree, the later one here holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Link {
+    Shm,
+    VerbsWithDatagrams,
+    Verbs,
+    Tcp,
+}
+
+impl Link {
+    fn parse(word: &str) -> Result<Link> {
+        let words = [
+            (Kind::Shm.label(), Link::Shm),
+            (TRACE_DATAGRAMS, Link::VerbsWithDatagrams),
+            (Kind::Verbs.label(), Link::Verbs),
+            (Kind::Tcp.label(), Link::Tcp),
+        ];
+        let found = words.iter().find(|(known, _)| *known == word).map(|(_, link)| *link);
+        found.with_context(|| {
+            format!("the link is {word:?}, but it takes one of {}", words.map(|(known, _)| known).join(", "))
+        })
+    }
+}
+
+/// Two endpoints, the lower first.
+pub type Pair = [u32; 2];
+
+pub fn pair_of(message: &Message) -> Pair {
+    [message.from.min(message.to), message.from.max(message.to)]
+}
+
+fn note_link(links: &mut HashMap<Pair, Link>, pair: Pair, link: Link) {
+    let noted = links.entry(pair).or_insert(link);
+    *noted = link.max(*noted);
+}
 
 /// Endpoints and processes are numbered from 0 with no gaps.
 pub struct Trace {
     pub process_of: Vec<u32>,
     pub messages: Vec<Message>,
+    /// Text and format 1 give neither links nor policies.
+    pub links: HashMap<Pair, Link>,
+    /// Each that an endpoint used.
+    pub policies: Vec<Policy>,
+    /// How many recordings ended in a line that was dropped because it may be cut.
+    pub cut_lines: usize,
 }
 
 impl Trace {
@@ -56,11 +92,20 @@ struct Reader {
     /// The process of each recorded incarnation.
     owners: HashMap<u32, String>,
     /// Whose recorded sends are being read.
-    sender: Option<u32>,
-    /// Where a text's source, destination and size stand, once its first row is past.
-    columns: Option<[usize; 3]>,
+    sender: Option<Sender>,
+    layout: Layout,
+    /// By pair of labels.
+    links: HashMap<Pair, Link>,
+    policies: Vec<Policy>,
+    cut_lines: usize,
     /// With their times. The endpoints are labels.
     messages: Vec<(u64, Message)>,
+}
+
+#[derive(Clone, Copy)]
+struct Sender {
+    label: u32,
+    format: u64,
 }
 
 fn number(what: &str, text: &str) -> Result<u64> {
@@ -73,22 +118,18 @@ impl Reader {
     fn read(&mut self, input: impl BufRead) -> Result<()> {
         self.sender = None;
         input::lines(input, LONGEST_LINE, |line, whole| {
-            ensure!(!line.contains('\r'), "it has a carriage return inside it; lines must end in LF or CRLF");
-            let is_lost_cell = LOST_CELLS.iter().any(|cell| line.starts_with(cell));
-            let line = if is_lost_cell { line } else { line.split('#').next().unwrap_or_default() };
-            let mut fields: Vec<_> = match line.chars().find(|one| [',', ';'].contains(one)) {
-                Some(separator) => line.split(separator).collect(),
-                None => line.split_whitespace().collect(),
-            };
-            fields.iter_mut().for_each(|field| *field = field.trim().trim_matches('"'));
-            while fields.pop_if(|field| field.is_empty()).is_some() {}
-            match (&fields[..], self.sender) {
+            match (&rows::fields(line)[..], self.sender) {
                 ([], _) => Ok(()),
-                // A process that is killed leaves its last line cut.
-                (_, Some(_)) if !whole => Ok(()),
+                // A process that is killed leaves its last line cut. Only a link at its end shows that it is not.
+                (fields, Some(sender)) if !whole => {
+                    if sender.format == 1 || self.recorded(sender, fields).is_err() {
+                        self.cut_lines += 1;
+                    }
+                    Ok(())
+                }
                 ([TRACE_MAGIC, rest @ ..], _) => self.header(rest),
-                (_, Some(from)) => self.recorded(from, &fields),
-                (_, None) => self.row(&fields),
+                (fields, Some(sender)) => self.recorded(sender, fields),
+                (_, None) => self.row(line),
             }
         })
     }
@@ -104,50 +145,54 @@ impl Reader {
     fn header(&mut self, fields: &[&str]) -> Result<()> {
         let format = number("format number", fields.first().unwrap_or(&""))?;
         ensure!(
-            format == FORMAT,
-            "the trace is in format {format}, but this weft reads format {FORMAT}; use the weft that came with the job's plugin"
+            (1..=TRACE_FORMAT).contains(&format),
+            "the trace is in format {format}, but this weft reads formats 1 to {TRACE_FORMAT}; use the weft that came with the job's plugin"
         );
-        ensure!(self.columns.is_none(), "a recorded trace follows plain text; replay them one at a time");
-        let [_, process, endpoint, place] = fields else {
-            bail!("the header is damaged: it takes `{TRACE_MAGIC} {FORMAT} process endpoint place`")
+        ensure!(
+            matches!(self.layout, Layout::Unknown),
+            "a recorded trace follows plain text; replay them one at a time"
+        );
+        let (process, endpoint, place) = match (format, &fields[1..]) {
+            (1, [process, endpoint, place]) => (process, endpoint, place),
+            (1, _) => bail!("the header is damaged: it takes `{TRACE_MAGIC} 1 process endpoint place`"),
+            (_, [process, endpoint, place, policy]) => {
+                let policy = policy.parse().map_err(|cause| anyhow!("the policy is {policy:?}, but {cause}"))?;
+                if !self.policies.contains(&policy) {
+                    self.policies.push(policy);
+                }
+                (process, endpoint, place)
+            }
+            _ => bail!("the header is damaged: it takes `{TRACE_MAGIC} {format} process endpoint place policy`"),
         };
         let (endpoint, place) = (self.label(endpoint)?, self.label(place)?);
         self.aliases.insert(place, endpoint);
         self.owners.insert(endpoint, process.to_string());
-        Ok(self.sender = Some(endpoint))
+        Ok(self.sender = Some(Sender { label: endpoint, format }))
     }
 
-    fn recorded(&mut self, from: u32, fields: &[&str]) -> Result<()> {
-        let [time, to, bytes] = fields else {
-            bail!("it takes the 3 fields `time destination bytes`, but has {}", fields.len())
+    fn recorded(&mut self, sender: Sender, fields: &[&str]) -> Result<()> {
+        let (time, to, bytes, link) = match (sender.format, fields) {
+            (1, [time, to, bytes]) => (time, to, bytes, None),
+            (1, _) => bail!("it takes the 3 fields `time destination bytes`, but has {}", fields.len()),
+            (_, [time, to, bytes, link]) => (time, to, bytes, Some(Link::parse(link)?)),
+            _ => bail!("it takes the 4 fields `time destination bytes link`, but has {}", fields.len()),
         };
-        let message = Message { from, to: self.label(to)?, bytes: number("size", bytes)? };
-        Ok(self.messages.push((number("time", time)?, message)))
+        let (time, bytes) = (number("time", time)?, number("size", bytes)?);
+        let message = Message { from: sender.label, to: self.label(to)?, bytes };
+        if let Some(link) = link {
+            note_link(&mut self.links, pair_of(&message), link);
+        }
+        Ok(self.messages.push((time, message)))
     }
 
-    fn row(&mut self, fields: &[&str]) -> Result<()> {
+    fn row(&mut self, line: &str) -> Result<()> {
         ensure!(
             self.owners.is_empty(),
             "the file does not start with a {TRACE_MAGIC} header, as the folder's others do"
         );
-        ensure!(
-            fields.len() == 3,
-            "it takes the 3 fields `src dst bytes`, but has {}; start a comment with #",
-            fields.len()
-        );
-        if self.columns.is_none() && fields.iter().all(|field| field.starts_with(char::is_alphabetic)) {
-            let find = |names: &[&str]| fields.iter().position(|field| names.contains(&field.to_lowercase().as_str()));
-            let named = COLUMNS.map(find);
-            let columns = [0, 1, 2].map(|usual| named[usual].unwrap_or(usual));
-            ensure!(
-                (0..3).all(|at| columns.contains(&at)),
-                "the order of the columns is unclear; call them src, dst and bytes"
-            );
-            return Ok(self.columns = Some(columns));
-        }
-        let [from, to, bytes] = self.columns.get_or_insert([0, 1, 2]).map(|at| fields[at]);
+        let Some([from, to, bytes]) = self.layout.read(line)? else { return Ok(()) };
         let mut rank = |what, text| {
-            let rank = number(what, text)?;
+            let rank = rows::whole_number(what, text)?;
             ensure!(
                 rank < MOST_ENDPOINTS as u64,
                 "the {what} is {rank}, but the limit on ranks is {}",
@@ -155,8 +200,11 @@ impl Reader {
             );
             self.label(&rank.to_string())
         };
-        let message =
-            Message { from: rank("source", from)?, to: rank("destination", to)?, bytes: number("size", bytes)? };
+        let message = Message {
+            from: rank("source", from)?,
+            to: rank("destination", to)?,
+            bytes: rows::whole_number("size", bytes)?,
+        };
         Ok(self.messages.push((0, message)))
     }
 
@@ -178,7 +226,13 @@ impl Reader {
         };
         let renumber = |(_, old): (u64, Message)| Message { from: endpoint(old.from), to: endpoint(old.to), ..old };
         let messages = self.messages.into_iter().map(renumber).collect();
+        let mut links = HashMap::new();
+        for (labels, link) in self.links {
+            let mut pair = labels.map(&mut endpoint);
+            pair.sort();
+            note_link(&mut links, pair, link);
+        }
         ensure!(process_of.len() <= MOST_ENDPOINTS, "the trace passes the limit of {MOST_ENDPOINTS} endpoints");
-        Ok(Trace { process_of, messages })
+        Ok(Trace { process_of, messages, links, policies: self.policies, cut_lines: self.cut_lines })
     }
 }

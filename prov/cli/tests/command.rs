@@ -1,19 +1,23 @@
 //! The parts of the command that need neither the plugin nor a network.
 
 use std::io::Write;
-use std::process::{Command, Stdio};
+use std::process::{Command, Output, Stdio};
 
 use serde_json::{Value, json};
 
 const LOG: &str = "tests/samples/stats-format-1.log";
 
-/// Standard output, or standard error if the command reports bad input.
-fn weft(arguments: &[&str], input: &str) -> Result<String, String> {
+fn run(arguments: &[&str], input: &str) -> Output {
     let mut command = Command::new(env!("CARGO_BIN_EXE_weft"));
     let mut child =
         command.args(arguments).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
     _ = child.stdin.take().unwrap().write_all(input.as_bytes());
-    let output = child.wait_with_output().unwrap();
+    child.wait_with_output().unwrap()
+}
+
+/// Standard output, or standard error if the command reports bad input.
+fn weft(arguments: &[&str], input: &str) -> Result<String, String> {
+    let output = run(arguments, input);
     match output.status.code() {
         Some(0) => Ok(String::from_utf8(output.stdout).unwrap()),
         Some(2) => Err(String::from_utf8(output.stderr).unwrap()),
@@ -34,6 +38,127 @@ fn picture(arguments: &[&str], input: &str) -> String {
 /// Rank 0 sends to six others in turn, ten times.
 fn rounds() -> String {
     (0..60).map(|index| format!("0 {} 8\n", 1 + index % 6)).collect()
+}
+
+/// The same sends as a recording, with the links to the six peers.
+fn recorded_rounds(policy: &str, links: [&str; 6]) -> String {
+    let sends = (0..60).map(|index| format!("{index} peer{} 8 {}\n", index % 6, links[index % 6]));
+    format!("weft-trace 2 p a 10.0.0.1:1 {policy}\n") + &sends.collect::<String>()
+}
+
+fn at_cap_2(flags: &[&str], trace: &str) -> Value {
+    object(&[&["replay", "-", "--max-conns", "2"], flags].concat(), trace)
+}
+
+fn logged_reports() -> Vec<Value> {
+    let log = std::fs::read_to_string(LOG).unwrap();
+    log.lines().filter_map(|line| serde_json::from_str(line.split_once("weft: ")?.1).ok()).collect()
+}
+
+#[test]
+fn every_report_is_read_however_the_log_was_saved() {
+    let (log, reports) = (std::fs::read_to_string(LOG).unwrap(), logged_reports());
+    let clean = object(&["stats", LOG], "");
+    for text in [
+        log.replace('\n', "\r"),
+        log.replace('\n', "\r\n"),
+        log.replace('\n', ""),
+        // These have their keys in the order of the alphabet.
+        reports.iter().map(|report| format!("{report}\n")).collect(),
+        reports.iter().map(|report| format!("{report:#}\n")).collect(),
+        format!("{:#}", json!(reports)),
+    ] {
+        assert_eq!(object(&["stats", "-"], &text), clean, "{text}");
+    }
+    let error = weft(&["stats", "-"], &format!("{log}{:#}", reports[0])).unwrap_err();
+    assert!(error.contains("keep each report on one line"), "{error}");
+}
+
+#[test]
+fn no_file_of_a_folder_is_passed_over_in_silence() {
+    let folder = format!("{}/reports", env!("CARGO_TARGET_TMPDIR"));
+    std::fs::create_dir_all(&folder).unwrap();
+    for (index, report) in logged_reports().iter().enumerate() {
+        std::fs::write(format!("{folder}/{index}.json"), format!("{report:#}")).unwrap();
+    }
+    std::fs::write(format!("{folder}/empty.json"), "").unwrap();
+    assert_eq!(object(&["stats", &folder], ""), object(&["stats", LOG], ""));
+    let warnings = String::from_utf8(run(&["stats", &folder], "").stderr).unwrap();
+    assert_eq!(warnings, format!("weft: skipping {folder}/empty.json, which has no report\n"));
+}
+
+#[test]
+fn a_dropped_last_line_is_mentioned() {
+    let output = run(&["replay", "-"], "weft-trace 1 p a x:1\n1 b 8\n2 b 8");
+    assert!(output.stdout.starts_with(b"1 message "));
+    assert!(String::from_utf8(output.stderr).unwrap().contains("dropping the last line of 1 recording"));
+}
+
+#[test]
+fn a_format_1_recording_replays_as_it_always_has() {
+    let expected = json!({
+        "max_conns": 1,
+        "policy": "lru-m",
+        "datagrams": true,
+        "endpoints": 3,
+        "messages": 12,
+        "bytes": 48,
+        "pairs": 2,
+        "connections_opened": 0,
+        "evictions": 0,
+        "peak_conns": 0,
+        "datagram_message_share": 1.0,
+        "datagram_byte_share": 1.0,
+        "reconnects": 0,
+        "pinned_bytes": 1331200
+    });
+    assert_eq!(object(&["replay", "tests/samples/trace-format-1", "--max-conns", "1"], ""), expected);
+}
+
+#[test]
+fn a_replay_follows_the_recorded_link_and_policy() {
+    let text = |flags| at_cap_2(flags, &rounds());
+    assert_eq!(at_cap_2(&[], &recorded_rounds("lru-m", ["datagram+verbs"; 6])), text(&[]));
+    assert_eq!(at_cap_2(&[], &recorded_rounds("lru-m", ["verbs"; 6])), text(&["--no-datagrams"]));
+    let tcp = at_cap_2(&[], &recorded_rounds("lru", ["tcp"; 6]));
+    assert_eq!((&tcp["connections_opened"], &tcp["policy"]), (&json!(60), &json!("lru")));
+    assert_eq!((&tcp["datagrams"], &tcp["pinned_bytes"]), (&json!(false), &json!(0)));
+}
+
+#[test]
+fn flags_go_before_the_recording() {
+    for (link, flags) in [
+        ("tcp", &["--datagrams"][..]),
+        ("datagram+verbs", &["--no-datagrams"]),
+        ("shm", &["--all-remote"]),
+        ("shm", &["--all-remote", "--no-datagrams"]),
+    ] {
+        let flags = [flags, &["--policy", "lru-m"]].concat();
+        assert_eq!(at_cap_2(&flags, &recorded_rounds("lru", [link; 6])), at_cap_2(&flags, &rounds()), "{flags:?}");
+    }
+    let two_policies = recorded_rounds("lru", ["tcp"; 6]) + "weft-trace 2 q b 10.0.0.2:1 lru-m\n";
+    assert!(weft(&["replay", "-"], &two_policies).unwrap_err().contains("pick one with --policy"));
+    assert_eq!(at_cap_2(&["--policy", "lru"], &two_policies)["connections_opened"], 60);
+}
+
+#[test]
+fn peers_on_shm_take_no_slot() {
+    let trace = recorded_rounds("lru", ["shm", "shm", "tcp", "shm", "shm", "tcp"]);
+    let run = at_cap_2(&[], &trace);
+    let counts = ["messages", "pairs", "shm_pairs", "connections_opened"].map(|field| run[field].as_u64().unwrap());
+    assert_eq!(counts, [60, 2, 4, 2]);
+    let sweep = weft(&["replay", "-"], &trace).unwrap();
+    assert!(sweep.contains("FI_WEFT_MAX_CONNS=2,") && sweep.contains("4 pairs on shm"), "{sweep}");
+    assert_eq!(at_cap_2(&["--all-remote"], &trace), at_cap_2(&[], &recorded_rounds("lru", ["tcp"; 6])));
+}
+
+#[test]
+fn each_pair_keeps_its_own_link() {
+    let by_datagram = "datagram+verbs";
+    let run =
+        at_cap_2(&[], &recorded_rounds("lru", ["tcp", by_datagram, by_datagram, "tcp", by_datagram, by_datagram]));
+    assert_eq!((&run["connections_opened"], &run["evictions"]), (&json!(2), &json!(0)));
+    assert_eq!(run["datagram_message_share"], 40.0 / 60.0);
 }
 
 #[test]
@@ -71,6 +196,7 @@ fn bad_input_names_the_cause() {
         (&["stats", "-"][..], "hello\n", "FI_WEFT_STATS=1"),
         (&["stats", "-"], "\nweft: {\"weft_stats\":2,\"links\":7}\n", "line 2: the report is in format 2"),
         (&["stats", "-"], "weft: {\"weft_stats\":1,\"na\n", "line 1: the report is cut"),
+        (&["stats", "-"], "{\"weft_stats\":1,\"pid\":\"7\"}", "line 1: the report has been altered"),
         (&["stats", "tests/samples"], "", "no .json files"),
         (&["replay", "absent"], "", "cannot open absent"),
         (&["replay", "-", "--max-conns", "0"], "", "from 1 to 65536"),

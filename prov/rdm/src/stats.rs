@@ -14,6 +14,11 @@ pub const FORMAT: u32 = 1;
 pub const LIVE_PREFIX: &str = "weft-live-";
 /// The first word of a recorded trace. Its format number follows.
 pub const TRACE_MAGIC: &str = "weft-trace";
+/// The format in which traces are recorded.
+pub const TRACE_FORMAT: u64 = 2;
+/// A trace's word for verbs with datagrams. Other links go by [`Kind::label`]. No word starts with another, so a
+/// line that is cut does not read as a whole one.
+pub const TRACE_DATAGRAMS: &str = "datagram+verbs";
 
 macro_rules! counters {
     ($(#[$about:meta])* $name:ident { $($(#[doc = $doc:literal])* $field:ident,)* }) => {

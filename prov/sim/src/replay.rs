@@ -26,6 +26,16 @@ pub struct Options {
     pub datagrams: bool,
 }
 
+/// What joins two endpoints.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Path {
+    /// It takes no slot, so its messages are only counted.
+    SharedMemory,
+    /// Connections, and datagrams if the options have them.
+    Any,
+    ConnectionsOnly,
+}
+
 /// `from` and `to` are endpoint numbers.
 #[derive(Clone, Copy, Debug)]
 pub struct Message {
@@ -38,7 +48,7 @@ pub struct Message {
 pub struct Outcome {
     pub messages: u64,
     pub bytes: u64,
-    /// Pairs of different endpoints with a message in either direction.
+    /// Pairs of different endpoints with a message in either direction, except those on shared memory.
     pub pairs: u64,
     /// Each connection counts once.
     pub connections_opened: u64,
@@ -50,12 +60,23 @@ pub struct Outcome {
     pub datagram_byte_share: f64,
 }
 
-/// Endpoint `i` belongs to process `process_of[i]`, whose endpoints share one cap. `progress` is told from time
-/// to time how many messages have arrived.
+/// As [`run_over`], with every pair on [`Path::Any`].
 pub fn run(
     process_of: &[u32],
     messages: &[Message],
     options: Options,
+    progress: impl FnMut(usize),
+) -> Result<Outcome, String> {
+    run_over(process_of, messages, options, |_| Path::Any, progress)
+}
+
+/// Endpoint `i` belongs to process `process_of[i]`, whose endpoints share one cap. `path_of` must give the same for
+/// all messages of a pair. `progress` is told from time to time how many messages have arrived.
+pub fn run_over(
+    process_of: &[u32],
+    messages: &[Message],
+    options: Options,
+    path_of: impl Fn(&Message) -> Path,
     mut progress: impl FnMut(usize),
 ) -> Result<Outcome, String> {
     if options.max_conns == 0 {
@@ -72,7 +93,11 @@ pub fn run(
             return Err(format!("message {} names endpoint {}, which does not exist", index + 1, from.max(to)));
         }
         bytes += u128::from(message.bytes);
-        if from != to {
+        let path = path_of(message);
+        if from != to && path != Path::SharedMemory {
+            // Only one pair has traffic at a time, so the whole network can take on its path.
+            let datagram = Profile::ROCE.datagram.filter(|_| options.datagrams && path == Path::Any);
+            world.adjust(|profile| profile.datagram = datagram);
             let (low, high) = (from.min(to), from.max(to));
             let records = pairs.entry((low, high)).or_insert_with(|| {
                 [(low, high), (high, low)].map(|(node, other)| {
@@ -111,9 +136,7 @@ pub fn run(
 }
 
 fn build(process_of: &[u32], options: Options) -> World {
-    let datagram = Profile::ROCE.datagram.filter(|_| options.datagrams);
-    let mut world =
-        World::new(1, Profile { latency: 0, jitter: 0, control_latency: 0, datagram, ..Profile::ROCE.compact() });
+    let mut world = World::new(1, Profile { latency: 0, jitter: 0, control_latency: 0, ..Profile::ROCE.compact() });
     let (mut processes, cap) = (HashMap::new(), options.max_conns.min(u32::MAX as usize));
     for process in process_of {
         let process = *processes.entry(*process).or_insert_with(|| world.add_process(cap));
