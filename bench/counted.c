@@ -3,10 +3,13 @@
  *
  * Work for callgrind to count, between endpoints of one process. Counting is on for the last ROUNDS only.
  *   message     post a receive, inject 8 bytes, poll both ends; with SCALE peers connected
+ *   datagram    the same, from a peer whose rival keeps the only connection; needs FI_WEFT_MAX_CONNS=2.
+ *               Each round is a burst of messages, and gets a profile of its own
  *   poll        one empty poll, with SCALE peers connected
  *   posted      one match, with SCALE receives posted and messages arriving in reverse order
  *   unexpected  one match, with SCALE messages waiting and receives posted in reverse order
- * It prints how many operations were counted, and how often this thread called the allocator meanwhile.
+ * It prints how many operations were counted, and how often this thread called the allocator meanwhile. Only the
+ * sender and the receiver are closed, so only they report to FI_WEFT_STATS.
  */
 #include "fabric.h"
 
@@ -14,8 +17,9 @@
 #include <valgrind/callgrind.h>
 
 #define WARM_UP 600
+#define BURST 20
 
-static struct side sender, receiver;
+static struct side sender, receiver, rival;
 static struct fi_context2 *contexts;
 static uint64_t word;
 static void *desc;
@@ -68,12 +72,58 @@ static void message(struct side *from, uint64_t tag)
 	arrive(from, tag);
 }
 
+static void send_unexpected(long count)
+{
+	for (long tag = 0; tag < count; tag++) {
+		inject(&sender, tag);
+		poll_once(&receiver);
+	}
+}
+
+/* Uncounted traffic that keeps the rival as busy as the sender, so that it keeps its slot. */
+static void rival_burst(void)
+{
+	long before = allocations;
+
+	CALLGRIND_TOGGLE_COLLECT;
+	for (int i = 0; i < BURST; i++)
+		message(&rival, 0);
+	/* Takes the sender back from the service thread. */
+	poll_once(&sender);
+	CALLGRIND_TOGGLE_COLLECT;
+	allocations = before;
+}
+
+/* A transfer this long waits for its connection, whose two ends fill the cap. */
+static void connect_rival(void)
+{
+	size_t len = 1 << 20;
+	char *buffer = calloc(2, len);
+
+	rival = receiver;
+	open_side(&rival, FI_TAGGED);
+	insert(&rival, receiver.name);
+	MUST(fi_trecv(receiver.ep, buffer, len, NULL, FI_ADDR_UNSPEC, 0, 0, &contexts[0]));
+	MUST(fi_tsend(rival.ep, buffer + len, len, NULL, 0, 0, &contexts[1]));
+	while (!receiver.received || !rival.done) {
+		poll_once(&rival);
+		poll_once(&receiver);
+	}
+	receiver.received--;
+}
+
 static long round_of(char work, long scale)
 {
 	switch (work) {
 	case 'm':
 		message(&sender, 0);
 		return 1;
+	case 'd':
+		rival_burst();
+		for (int i = 0; i < BURST; i++)
+			message(&sender, 0);
+		CALLGRIND_DUMP_STATS;
+		return BURST;
 	case 'e':
 		poll_once(&receiver);
 		return 1;
@@ -86,10 +136,7 @@ static long round_of(char work, long scale)
 		}
 		return scale;
 	default:
-		for (long tag = 0; tag < scale; tag++) {
-			inject(&sender, tag);
-			poll_once(&receiver);
-		}
+		send_unexpected(scale);
 		for (long tag = scale; tag--;) {
 			post(tag);
 			arrive(&sender, tag);
@@ -121,6 +168,8 @@ int main(int argc, char **argv)
 		message(&other, 0);
 		POST(&other, fi_tinject(other.ep, &word, 8, 1, 0));
 	}
+	if (work == 'd')
+		connect_rival();
 	for (int i = 0; i < WARM_UP; i++)
 		message(&sender, 0);
 	round_of(work, scale);
@@ -133,6 +182,9 @@ int main(int argc, char **argv)
 	rounds = allocations;
 	printf("%ld %ld\n", operations, rounds);
 	fflush(stdout);
+	/* The first half of one more round, so that the receiver's report shows where such messages wait. */
+	if (work == 'u')
+		send_unexpected(scale);
 	/* Stock shm leaves a file behind otherwise. */
 	fi_close(&sender.ep->fid);
 	fi_close(&receiver.ep->fid);

@@ -17,11 +17,17 @@ import report
 PARTS = ("counts", "shm", "tcp", "mpi", "verbs", "cache", "paths")
 HAS_RDMA = any(Path("/sys/class/infiniband").glob("*"))
 ROOT = Path(__file__).resolve().parent.parent
-# What --check allows. Instructions depend a little on the compiler and the C library.
-MOST_ON_SHM = 1200
-MOST_ON_VERBS = 1800
+# What --check allows, by part, row and column. Instructions depend a little on the compiler and the C library.
+MOST_INSTRUCTIONS = {
+    ("counts", "instructions:message", "small"): 1134,
+    ("counts", "instructions:one unexpected", "weft"): 2674,
+    ("counts", "instructions:posted", "small"): 2185,
+    ("counts", "instructions:unexpected", "small"): 3232,
+    ("verbs", "instructions", "weft"): 1705,
+    ("verbs", "instructions:datagram", "weft"): 10455,
+}
 # Of rxm in libfabric 2.6.
-MOST_OF_RXM = 1 / 2
+MOST_OF_RXM = 0.472
 MOST_GROWTH = 1.5
 MOST_ALLOCATIONS = 0.001
 
@@ -65,12 +71,11 @@ def collect(part: str, results: report.Results) -> None:
 
 def excesses(results: report.Results) -> Iterator[str]:
     counts, verbs = results["counts"], results["verbs"]
-    if counts["instructions:message"]["small"][0] > MOST_ON_SHM:
-        yield f"a message on shm takes over {MOST_ON_SHM} instructions"
-    if verbs["instructions"]["weft"][0] > MOST_ON_VERBS:
-        yield f"a message on verbs takes over {MOST_ON_VERBS} instructions"
+    for (part, row, who), most in MOST_INSTRUCTIONS.items():
+        if (count := results[part][row][who][0]) > most:
+            yield f"{part}, {row}: {count:.0f} is over the limit of {most}"
     if measure.MPICH and verbs["instructions"]["weft"][0] > MOST_OF_RXM * verbs["instructions"]["rxm"][0]:
-        yield f"a message on verbs takes over {MOST_OF_RXM:.2f} of rxm's instructions"
+        yield f"a message on verbs takes over {MOST_OF_RXM} of rxm's instructions"
     if max(counts["allocations"]["weft"] + verbs["allocations"]["weft"]) > MOST_ALLOCATIONS:
         yield "a small message allocates"
     if verbs["packets"]["weft"][0] < 1:

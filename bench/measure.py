@@ -10,8 +10,10 @@ import socket
 import subprocess
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
+from statistics import quantiles
 
 Sample = tuple[str, str, float]
 Settings = dict[str, str]
@@ -20,6 +22,8 @@ PROGRAMS = Path(os.environ["WEFT_BENCH_PROGRAMS"])
 MPICH = os.environ.get("WEFT_BENCH_MPICH")
 OSU = Path(os.environ.get("WEFT_BENCH_OSU", ""))
 PORT = "47611"
+# The messages that counted.c sends before it counts.
+WARM_UP = 601
 SIZES = [size for bit in range(27) for size in (1 << bit, 3 << bit >> 1) if size <= 64 << 20]
 # rxm gets its collectives from the off_coll provider.
 RXM: Settings = {"FI_PROVIDER": "verbs;ofi_rxm,off_coll", "FI_UNIVERSE_SIZE": "16"}
@@ -75,14 +79,45 @@ def timed(who: str, settings: Settings, works: list[str], peer: str | None = Non
         yield work, who, float(seconds)
 
 
+def check_path(folder: Path, work: str, scale: int, operations: int, link: str) -> None:
+    """Exits unless weft's own counters show that the messages went the way that the count is said to measure."""
+    reports = [json.loads(file.read_text()) for file in folder.glob("*.json")]
+    sent: Counter[str] = Counter()
+    for report in reports:
+        sent.update({name: traffic["messages_sent"] for name, traffic in report["links"].items()})
+    # On verbs, the messages that earn the connection go by datagram.
+    strays = sent.total() - sent[link] - (min(sent["datagram"], WARM_UP) if link == "verbs" else 0)
+    if strays or sent[link] < (1 if work == "poll" else operations):
+        raise SystemExit(f"bench: {work} should use {link}, but weft's counters say {dict(sent)}")
+    waiting = sum(report["unexpected_messages"] for report in reports)
+    if work == "unexpected" and waiting != scale:
+        raise SystemExit(f"bench: {work} at a scale of {scale} left {waiting} unexpected messages")
+
+
+def instructions_in(profile: Path) -> float:
+    return int(re.findall(r"^totals: (\d+)", profile.read_text(), re.MULTILINE)[0])
+
+
 def counted(settings: Settings, work: str, scale: int, rounds: int) -> tuple[float, float]:
-    """Instructions of all threads, and allocations, per operation."""
-    with tempfile.NamedTemporaryFile("r") as profile:
-        tool = ["valgrind", "-q", "--tool=callgrind", "--instr-atstart=no", f"--callgrind-out-file={profile.name}"]
-        text = run(command(settings, *tool, PROGRAMS / "counted", work, str(scale), str(rounds)))
-        operations, allocations = map(int, text.split())
-        totals = re.findall(r"^totals: (\d+)", Path(profile.name).read_text(), re.MULTILINE)
-    return int(totals[0]) / operations, allocations / operations
+    """Instructions of all threads, and allocations, per operation.
+
+    In a guest, the service thread adds several percent to datagrams with its timers, and takes over a share of the
+    work that depends on the host's load. So their count is the calling thread's, in the round at the ninth decile.
+    """
+    with tempfile.TemporaryDirectory() as folder:
+        profile = Path(folder, "profile")
+        tool = ["valgrind", "-q", "--tool=callgrind", "--instr-atstart=no", f"--callgrind-out-file={profile}"]
+        if work == "datagram":
+            tool.append("--separate-threads=yes")
+        words: list[str | Path] = [*tool, PROGRAMS / "counted", work, str(scale), str(rounds)]
+        operations, allocations = map(int, run(command(settings | {"FI_WEFT_STATS": folder}, *words)).split())
+        if work == "datagram":
+            total = rounds * quantiles(map(instructions_in, Path(folder).glob("profile.*-01")), n=10)[-1]
+        else:
+            total = instructions_in(profile)
+        if link := settings.get("FI_WEFT_LINKS"):
+            check_path(Path(folder), work, scale, operations, "datagram" if work == "datagram" else link)
+    return total / operations, allocations / operations
 
 
 def counts(peers: int) -> Iterator[Sample]:
@@ -98,6 +133,7 @@ def counts(peers: int) -> Iterator[Sample]:
             yield f"instructions:{work}", who, instructions
             if (work, who) == ("message", "small"):
                 yield "allocations", "weft", allocations
+    yield "instructions:one unexpected", "weft", counted(weft("shm"), "unexpected", 1, 100_000)[0]
 
 
 def shm() -> Iterator[Sample]:
@@ -157,14 +193,20 @@ def perftest(peer: str | None, name: str, size: int, rounds: int) -> list[float]
     return [float(word) for word in "".join(re.findall(rf"^ *{size} .*", text, re.MULTILINE)).split()]
 
 
+def datagram_count() -> float:
+    # valgrind has no userfaultfd, and warns if the registration cache asks for one.
+    settings = weft("verbs") | {"FI_WEFT_MAX_CONNS": "2", "FI_WEFT_MR_CACHE": "0"}
+    return counted(settings, "datagram", 2, 51)[0]
+
+
 def verbs_counts() -> Iterator[Sample]:
     for who, settings in [("weft", weft("verbs")), ("rxm", RXM)]:
         before = packets()
         instructions, allocations = counted(settings, "message", 2, 3000)
         yield "instructions", who, instructions
         yield "allocations", who, allocations
-        # The program also sends 601 messages to warm up.
-        yield "packets", who, (packets() - before) / 3601
+        yield "packets", who, (packets() - before) / (3000 + WARM_UP)
+    yield "instructions:datagram", "weft", datagram_count()
 
 
 def verbs(peer: str | None) -> Iterator[Sample]:
