@@ -122,7 +122,7 @@ impl Domain {
             atomics: process.atomics.clone(),
             ..Config::new(name, process.budget.clone())
         };
-        let trace = settings.trace.as_ref().map(|folder| Trace::create(folder, process.id, &name)).transpose()?;
+        let trace = settings.trace.as_ref().map(|folder| Trace::create(folder, process.id, &config)).transpose()?;
         super::reports::prepare(settings)?;
         self.start()?;
         let signals = self.signals.clone();
