@@ -28,15 +28,9 @@ static OPS: fi_ops_cntr = fi_ops_cntr {
     seterr: Some(set_errors),
 };
 
-/// Whether the counter has changed since this was last asked.
-fn take_change(cntr: &mut Cntr) -> bool {
-    let sum = cntr.value.wrapping_add(cntr.errors);
-    std::mem::replace(&mut cntr.seen, sum) != sum
-}
-
 pub fn has_news(state: &mut State, index: usize) -> bool {
     state.poll_cntr(index);
-    take_change(&mut state.cntrs[index])
+    std::mem::take(&mut state.cntrs[index].news_for_poll)
 }
 
 pub fn may_block(fid: Arg<fid>) -> Option<Result<bool>> {
@@ -50,7 +44,7 @@ pub fn may_block(fid: Arg<fid>) -> Option<Result<bool>> {
 pub fn arm(state: &mut State, index: usize) -> bool {
     state.park_all(state.cntrs[index].nodes.clone());
     state.cntrs[index].waker.arm();
-    !take_change(&mut state.cntrs[index])
+    !std::mem::take(&mut state.cntrs[index].news_for_wait)
 }
 
 fn show_errors(cntr: &mut Cntr) -> u64 {
@@ -74,6 +68,7 @@ fn change(this: Arg<fid_cntr>, change: impl FnOnce(&mut Cntr)) -> Result<c_int> 
     let Handle { domain, index } = This::of(this);
     domain.interrupt(|state| {
         state.count(*index, change);
+        state.cntrs[*index].news_for_poll = false;
         state.needs_follow_up();
         state.wake_sleepers();
         Ok(0)

@@ -57,9 +57,9 @@ static struct fid_eq *eq;
 static struct fid_av_set *set;
 static struct fid_mc *group;
 
-static void open_member(void)
+static void open_member(const char *service)
 {
-	open_port(&net, (struct wants){ .caps = FI_COLLECTIVE, .disabled = true });
+	open_port(&net, (struct wants){ .caps = FI_COLLECTIVE, .service = service, .disabled = true });
 	OK(fi_eq_open(net.fabric, &(struct fi_eq_attr){ .wait_obj = FI_WAIT_UNSPEC }, &eq, NULL));
 	OK(fi_ep_bind(net.ep, &eq->fid, 0));
 	OK(fi_enable(net.ep));
@@ -88,7 +88,7 @@ static void close_member(void)
 
 CASE(collectives_match_serial_results, .ranks = MEMBERS, .cap = 2, .seconds = 180)
 {
-	open_member();
+	open_member(NULL);
 	srand(rank);
 	for (size_t size = rank + 1; size <= MEMBERS; size++) {
 		join_first(size);
@@ -101,11 +101,11 @@ CASE(collectives_match_serial_results, .ranks = MEMBERS, .cap = 2, .seconds = 18
 }
 
 /* Rank 0 never talks to rank 3 in an allreduce of four, so only the others can tell it. */
-CASE(collectives_fail_on_every_survivor, .ranks = 4, .victims = 8)
+static void lose_a_member(const char *service)
 {
 	struct op ops[4] = { 0 };
 	capture_errors();
-	open_member();
+	open_member(service);
 	join_first(4);
 	fi_addr_t all = fi_mc_addr(group);
 	barrier();
@@ -118,9 +118,14 @@ CASE(collectives_fail_on_every_survivor, .ranks = 4, .victims = 8)
 	POST(fi_broadcast(net.ep, out, 1, NULL, all, peers[3], FI_INT64, 0, &ops[3]));
 	EACH(i, COUNT(ops))
 		EQUAL(outcome_within(15, &ops[i]), FI_ECONNRESET);
+	POST(fi_barrier(net.ep, all, &ops[0]));
+	EQUAL(outcome_within(15, &ops[0]), FI_ECONNRESET);
 	OK(fi_close(&group->fid) || fi_close(&set->fid));
 	join_first(3);
 	check_group(fi_mc_addr(group), 3, 37);
 	OK(fi_close(&group->fid) || fi_close(&set->fid));
 	close_member();
 }
+
+CASE(collectives_fail_on_every_survivor, .ranks = 4, .victims = 8) { lose_a_member(NULL); }
+CASE(collectives_fail_on_every_survivor_by_socket_address, .ranks = 4, .victims = 8) { lose_a_member("0"); }

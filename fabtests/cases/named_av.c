@@ -245,3 +245,53 @@ CASE(named_av_keeps_its_entries_if_one_user_is_killed, .ranks = 3, .victims = 1 
 	}
 	expect_entry(net.av, 1, mine);
 }
+
+CASE(named_av_of_a_killed_job_does_not_open_for_reading, .ranks = 1, .links = "")
+{
+	struct fid_av *av;
+	leave_a_killed_jobs_vector();
+	open_domain(&net, (struct wants){ 0 });
+	int result = open_named(net.domain, &(struct fi_av_attr){ .flags = FI_READ }, &av);
+	if (!result)
+		OK(fi_close(&av->fid));
+	/* A writer takes the file over, and removes it. */
+	OK(open_named(net.domain, &(struct fi_av_attr){ 0 }, &av));
+	OK(fi_close(&av->fid));
+	EQUAL(result, -FI_ENOENT);
+}
+
+CASE(named_av_outlives_its_creator, .ranks = 1, .links = "")
+{
+	char name[NAME_ROOM];
+	struct fid_av *creator, *user, *latecomer;
+	JOIN();
+	name_of(net.ep, name);
+	OK(open_named(net.domain, &(struct fi_av_attr){ 0 }, &creator));
+	OK(open_named(net.domain, &(struct fi_av_attr){ 0 }, &user));
+	EQUAL(fi_av_insert(creator, name, 1, NULL, 0, NULL), 1);
+	OK(fi_close(&creator->fid));
+	OK(open_named(net.domain, &(struct fi_av_attr){ .flags = FI_READ }, &latecomer));
+	expect_entry(latecomer, 0, name);
+	OK(fi_close(&user->fid));
+	OK(fi_close(&latecomer->fid));
+	EQUAL(open_named(net.domain, &(struct fi_av_attr){ .flags = FI_READ }, &latecomer), -FI_ENOENT);
+}
+
+CASE(named_av_names_a_source_that_another_process_inserted)
+{
+	struct op op = { 0 };
+	char data[8];
+	open_shared_port((struct fi_av_attr){ .type = FI_AV_TABLE });
+	if (rank == 0)
+		EQUAL(insert_self(), 0);
+	barrier();
+	if (rank == 1) {
+		EQUAL(insert_self(), 1);
+		send_checked(0, sizeof data, TAG);
+		return;
+	}
+	POST(fi_trecv(net.ep, data, sizeof data, NULL, ANY, TAG, 0, &op));
+	FINISH(&op);
+	VERIFY(data, sizeof data, TAG);
+	EQUAL(op.source, 1);
+}

@@ -80,7 +80,7 @@ CASE(process_exits_without_closing)
 
 static void *send_for_ever(void *unused)
 {
-	char data[4000];
+	char data[1000];
 	for (;;)
 		POST(fi_tinject(net.ep, fill(data, sizeof data, 1), sizeof data, peers[0], 1));
 	return NULL;
@@ -88,7 +88,7 @@ static void *send_for_ever(void *unused)
 
 CASE(process_exits_while_threads_send)
 {
-	static char data[4000];
+	static char data[1000];
 	static struct op op;
 	pthread_t thread;
 	JOIN(.threads = true);

@@ -325,3 +325,41 @@ CASE(sets_refuse_what_cannot_be_a_member, .ranks = 1, .links = "")
 	OK(fi_close(&polled->fid));
 	close_port(&other);
 }
+
+/* fi_poll(3) has fi_trywait followed by fi_poll, to learn which member needs attention. */
+CASE(poll_set_names_the_counter_that_ended_a_wait)
+{
+	JOIN();
+	struct fid_wait *waited = open_wait_set(FI_WAIT_UNSPEC);
+	open_members(waited);
+	struct fid_poll *polled = poll_set_of_members();
+	start_message(&members[THE_COUNTER], 1, sizeof members->buffer, 0);
+	if (rank == 0) {
+		OK(fi_wait(waited, LONG_WAIT_MS));
+		EQUAL(ready_members(polled, MEMBERS), 1u << THE_COUNTER);
+		CHECK(take_message(&members[THE_COUNTER], 1, 1));
+	}
+	close_poll_set(polled);
+	close_members();
+	OK(fi_close(&waited->fid));
+}
+
+/* A change counts from the last fi_poll, fi_cntr_set or fi_cntr_add. */
+CASE(poll_set_names_a_counter_that_was_reset)
+{
+	struct member *member = &members[THE_COUNTER];
+	JOIN();
+	open_members(NULL);
+	struct fid_poll *set = poll_set_of_members();
+	EACH(round, 2) {
+		start_message(member, round, sizeof member->buffer, 0);
+		if (rank == 1)
+			continue;
+		while (!take_message(member, round, 1))
+			usleep(100);
+		EQUAL(ready_members(set, MEMBERS), 1u << THE_COUNTER);
+		OK(fi_cntr_set(member->cntr, 0));
+	}
+	close_poll_set(set);
+	close_members();
+}

@@ -85,6 +85,8 @@ struct Running {
     run: Run,
     in_flight: usize,
     error: Option<Error>,
+    /// The ranks that this run could not reach. Each further step with one would take another timeout.
+    unreachable: Vec<usize>,
 }
 
 #[derive(Default)]
@@ -95,20 +97,23 @@ pub struct Active {
     pub joins: hashbrown::HashMap<(usize, u64), u64>,
 }
 
-/// A step's context is its run, then 0 for a send or one more than a receive's box.
-fn token(run: usize, step: usize) -> Token {
-    Token { context: (run as u64) << 32 | step as u64, label: Label::INTERNAL }
+/// A step's context is its run, then 0 for a send or one more than a receive's box. Its label has the other rank.
+fn token(run: usize, step: usize, rank: usize) -> Token {
+    Token { context: (run as u64) << 32 | step as u64, label: Label::INTERNAL | rank as u64 }
 }
 
 impl Active {
     pub fn start(&mut self, run: Run) {
-        self.ready.push(self.runs.insert(Running { run, in_flight: 0, error: None }));
+        self.ready.push(self.runs.insert(Running { run, in_flight: 0, error: None, unreachable: Vec::new() }));
     }
 
     pub fn on_step(&mut self, completion: &Completion) {
         let (index, step) = ((completion.token.context >> 32) as usize, completion.token.context as u32 as usize);
         let running = &mut self.runs[index];
         running.in_flight -= 1;
+        if completion.error.is_some_and(Error::is_about_peer) {
+            running.unreachable.push(completion.token.label as u32 as usize);
+        }
         running.error = running.error.or(completion.error).or(completion.data.and_then(Error::from_code));
         if let Some(step) = step.checked_sub(1) {
             let (data, full) = &mut running.run.wire.mail.lock().boxes[step];
@@ -138,7 +143,7 @@ impl State {
     }
 
     fn advance(&mut self, index: usize) -> bool {
-        let Running { run, in_flight, error } = &mut self.collectives.runs[index];
+        let Running { run, in_flight, error, unreachable } = &mut self.collectives.runs[index];
         self.current = run.node;
         let node = &mut self.nodes[run.node];
         if let Some(Poll::Ready(result)) =
@@ -150,21 +155,26 @@ impl State {
             }
         }
         let mut mail = run.wire.mail.lock();
-        while let Some(Step::Send(rank, _) | Step::Receive(rank, _)) = mail.steps.front() {
-            // A member that has left the address vector is a step that fails at once.
-            let Ok((peer, _)) = node.peer(run.members[*rank], &mut self.tables) else {
-                let step = if let Some(Step::Receive(_, at)) = mail.steps.pop_front() { at + 1 } else { 0 };
-                node.engine.completions.push_back(Completion::of(token(index, step), Some(Error::NoRoute)));
-                *in_flight += 1;
-                continue;
+        while let Some(&(Step::Send(rank, _) | Step::Receive(rank, _))) = mail.steps.front() {
+            let peer = match node.peer(run.members[rank], &mut self.tables) {
+                Ok((peer, _)) if !unreachable.contains(&rank) => peer,
+                _ => {
+                    let step = if let Some(Step::Receive(_, at)) = mail.steps.pop_front() { at + 1 } else { 0 };
+                    node.engine.completions.push_back(Completion::of(token(index, step, rank), Some(Error::NoRoute)));
+                    *in_flight += 1;
+                    continue;
+                }
             };
+            if let Ending::Complete(..) = run.ending {
+                node.engine.assume_started(peer);
+            }
             if node.engine.is_crowded(peer, false) {
                 return false;
             }
             *in_flight += 1;
             match mail.steps.pop_front() {
                 Some(Step::Send(_, data)) => {
-                    let common = Common::new(token(index, 0), Level::Sent, QUEUE);
+                    let common = Common::new(token(index, 0, rank), Level::Sent, QUEUE);
                     let (data, payload) = error.map_or((None, data), |error| (Some(error as u64), Vec::new()));
                     _ = node.engine.send(peer, Common { data, ..common }, run.tag, payload.into());
                 }
@@ -176,7 +186,7 @@ impl State {
                         QUEUE,
                         Filter { tag: run.tag, ignore: 0, source: peer },
                         buffer,
-                        token(index, at + 1),
+                        token(index, at + 1, rank),
                     );
                 }
                 None => {}

@@ -228,6 +228,10 @@ impl Links for AllLinks {
         }
     }
 
+    fn comes_from(&self, conn: ConnId, kind: Kind, name: &Name) -> bool {
+        kind != Kind::Tcp || self.tcp.as_ref().is_some_and(|tcp| tcp.comes_from(conn, name.place().ip()))
+    }
+
     fn pin(&mut self, kind: Kind, memory: Span<'static>, purpose: Purpose) -> Option<(Pin, Window)> {
         match kind {
             Kind::Verbs => self.verbs.as_mut()?.pin(memory, purpose).map(|(pin, window)| (Pin::Verbs(pin), window)),

@@ -223,7 +223,7 @@ impl State {
     ) -> Result {
         let node = &mut self.nodes[index];
         match (outcome, &mut node.trace, node.engine.identity(peer)) {
-            (Ok(()), Some(trace), Some((name, _))) => trace.record(&node.engine, name, len),
+            (Ok(()), Some(trace), Some((name, _))) => trace.record(&node.engine, (peer, name), len),
             // A caller that only retries must still get somewhere.
             (Err(Error::Again), ..) => self.poll_nodes(|_| Some(index), 1),
             (Err(error), ..) => node.explain(node.engine.resolve(peer), error),

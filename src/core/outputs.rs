@@ -152,8 +152,9 @@ pub struct Cntr {
     pub triggers: BTreeMap<u64, Vec<Trigger>>,
     pub can_wait: bool,
     pub waker: Waker,
-    /// The sum of both values when a wait or poll set last looked.
-    pub seen: u64,
+    /// It has changed since a wait last looked, and since a poll set did or the application wrote it.
+    pub news_for_wait: bool,
+    pub news_for_poll: bool,
     /// `errors` when the application last learnt of it.
     pub errors_shown: u64,
     /// Operations that are in flight may count on it although it is bound to nothing.
@@ -270,7 +271,7 @@ impl State {
         let mut stranger = None;
         if let Some((name, alias)) = node.engine.identity(completion.source).filter(|_| label.0 & Label::SOURCE != 0) {
             entry.source =
-                alias.or_else(|| self.tables.get(node.table)?.find(name)).map_or(FI_ADDR_NOTAVAIL, u64::from);
+                alias.or_else(|| self.tables.get_mut(node.table)?.find(name)).map_or(FI_ADDR_NOTAVAIL, u64::from);
             stranger = Some(*name).filter(|_| entry.source == FI_ADDR_NOTAVAIL && label.0 & Label::SOURCE_ERR != 0);
         }
         let code = completion.error.map(|error| Errno::from(error).0).or(stranger.map(|_| libc::EADDRNOTAVAIL));
@@ -325,7 +326,11 @@ impl State {
     /// Changes a counter. What that triggers is started by `follow_up`.
     pub fn count(&mut self, index: usize, change: impl FnOnce(&mut Cntr)) {
         let cntr = &mut self.cntrs[index];
+        let before = (cntr.value, cntr.errors);
         change(cntr);
+        if before != (cntr.value, cntr.errors) {
+            (cntr.news_for_wait, cntr.news_for_poll) = (true, true);
+        }
         cntr.waker.wake();
         while let Some(first) =
             cntr.triggers.first_entry().filter(|first| *first.key() <= cntr.value.saturating_add(cntr.errors))

@@ -14,7 +14,7 @@ use rustix::net::{SendFlags, SocketFlags};
 use weft_os::Fd;
 use weft_rdm::link::{Kind, Links};
 use weft_rdm::stats::{LIVE_PREFIX, Report, TRACE_DATAGRAMS, TRACE_FORMAT, TRACE_MAGIC};
-use weft_rdm::{Config, Engine, Name, SECOND, Time};
+use weft_rdm::{Config, Engine, Name, PeerId, SECOND, Time};
 use weft_settings::{Output, Settings};
 
 use super::{Node, State};
@@ -69,9 +69,11 @@ impl Trace {
         Ok(Trace { file, flushed: 0, links: HashMap::new() })
     }
 
-    pub fn record(&mut self, engine: &Engine<impl Links>, to: &Name, len: usize) {
+    pub fn record(&mut self, engine: &Engine<impl Links>, (peer, to): (PeerId, &Name), len: usize) {
         let find = || trace_link(engine, to);
         let link = if to.is_bare() { *self.links.entry(to.place()).or_insert_with(find) } else { find() };
+        // A peer whose best route has failed ends up on tcp.
+        let link = if engine.carrier(peer) == Some(Kind::Tcp) { Some(Kind::Tcp.label()) } else { link };
         let Some(link) = link else { return };
         let time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos();
         Trace::check(writeln!(self.file, "{time} {} {len} {link}", trace_id(to)));

@@ -15,17 +15,61 @@ use weft_rdm::name::NAME_LEN;
 
 use crate::error::Result;
 
-/// A named table's entries, in order, in a file that all its users append to.
+/// A named table's entries, in order, in a file that all its users append to. Each holds a read lock on it, so a file
+/// with none is what a killed job left. They come, go and insert under `flock`, which is a separate lock.
 struct Shared {
     file: File,
-    /// Set in the process that made the file, which also removes it.
-    created: Option<PathBuf>,
+    path: PathBuf,
     read_only: bool,
+}
+
+impl Shared {
+    fn open(name: &str, read_only: bool) -> Result<Shared> {
+        let user = rustix::process::geteuid().as_raw();
+        let path = PathBuf::from(format!("/dev/shm/weft-av-{user}-{:016x}", FixedState::default().hash_one(name)));
+        let mut options = File::options();
+        options.read(true).append(!read_only).create(!read_only).mode(0o600).custom_flags(libc::O_NOFOLLOW);
+        let file = loop {
+            let file = options.open(&path)?;
+            let owner = file.metadata()?.uid();
+            require!(owner == user, libc::EACCES, "{path:?} belongs to another user; pick another name");
+            flock(&file, FlockOperation::LockExclusive).map_err(std::io::Error::from)?;
+            // Its last user may have removed it meanwhile.
+            if file.metadata()?.nlink() > 0 {
+                break file;
+            }
+        };
+        if !has_other_users(&file) {
+            require!(!read_only, libc::ENOENT, "no process has the address vector {name:?} open");
+            file.set_len(0)?;
+        }
+        lock_range(&file, libc::F_OFD_SETLK, libc::F_RDLCK);
+        _ = flock(&file, FlockOperation::Unlock);
+        Ok(Shared { file, path, read_only })
+    }
+}
+
+/// Returns the kind of lock that the kernel leaves in the request.
+fn lock_range(file: &File, command: i32, kind: i32) -> i32 {
+    let mut range = libc::flock { l_type: kind as _, l_whence: 0, l_start: 0, l_len: 0, l_pid: 0 };
+    // SAFETY: the command reads and writes one `flock`.
+    unsafe { libc::fcntl(file.as_raw_fd(), command, &mut range) };
+    range.l_type.into()
+}
+
+fn has_other_users(file: &File) -> bool {
+    lock_range(file, libc::F_OFD_GETLK, libc::F_WRLCK) != libc::F_UNLCK
 }
 
 impl Drop for Shared {
     fn drop(&mut self) {
-        self.created.iter().for_each(|path| _ = std::fs::remove_file(path));
+        _ = flock(&self.file, FlockOperation::LockExclusive);
+        if !has_other_users(&self.file) {
+            _ = std::fs::remove_file(&self.path);
+        }
+        // A forked child may share the open file, so closing it is not enough.
+        lock_range(&self.file, libc::F_OFD_SETLK, libc::F_UNLCK);
+        _ = flock(&self.file, FlockOperation::Unlock);
     }
 }
 
@@ -49,33 +93,9 @@ fn hash(name: &Name) -> u64 {
 
 impl Table {
     pub fn new(context_bits: u32, name: Option<&str>, read_only: bool) -> Result<Table> {
-        let mut table = Table { context_bits, ..Table::default() };
-        if let Some(name) = name {
-            let user = rustix::process::geteuid().as_raw();
-            let path = PathBuf::from(format!("/dev/shm/weft-av-{user}-{:016x}", FixedState::default().hash_one(name)));
-            let mut options = File::options();
-            options.read(true).append(!read_only).mode(0o600).custom_flags(libc::O_NOFOLLOW);
-            let file = options.create(!read_only).open(&path)?;
-            require!(
-                file.metadata()?.uid() == user,
-                libc::EACCES,
-                "{path:?} belongs to another user; pick another name"
-            );
-            // Every user holds a read lock. If there is none, the file is what a killed job left.
-            let lock = |kind: i32, command: i32| {
-                let range = libc::flock { l_type: kind as _, l_whence: 0, l_start: 0, l_len: 0, l_pid: 0 };
-                // SAFETY: the command reads one `flock`.
-                unsafe { libc::fcntl(file.as_raw_fd(), command, &range) == 0 }
-            };
-            let alone = !read_only && lock(libc::F_WRLCK, libc::F_OFD_SETLK);
-            if alone {
-                file.set_len(0)?;
-            }
-            lock(libc::F_RDLCK, libc::F_OFD_SETLKW);
-            let created = alone.then_some(path);
-            table.shared = Some(Shared { file, created, read_only });
-            table.refresh();
-        }
+        let shared = name.map(|name| Shared::open(name, read_only)).transpose()?;
+        let mut table = Table { context_bits, shared, ..Table::default() };
+        table.refresh();
         Ok(table)
     }
 
@@ -148,7 +168,14 @@ impl Table {
     }
 
     /// The entry for an endpoint, under its whole name or a bare one.
-    pub fn find(&self, name: &Name) -> Option<u32> {
+    pub fn find(&mut self, name: &Name) -> Option<u32> {
+        self.find_known(name).or_else(|| {
+            self.refresh();
+            self.shared.as_ref().and_then(|_| self.find_known(name))
+        })
+    }
+
+    fn find_known(&self, name: &Name) -> Option<u32> {
         let index = self.index_of(name).or_else(|| name.places().find_map(|place| self.index_of(&Name::bare(place))));
         index.filter(|index| self.present[*index as usize])
     }

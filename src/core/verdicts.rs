@@ -1,6 +1,8 @@
 //! Saying on standard error why operations with a peer fail. MPI libraries report an error entry badly or not at all.
 
-use std::time::Duration;
+use std::net::IpAddr;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use weft_os::PerProcess;
@@ -12,6 +14,18 @@ use super::Node;
 const MAX_LINES: usize = 8;
 /// How long the endpoint waits for the name of the peer's host.
 const LOOKUP_TIME: Duration = Duration::from_millis(250);
+
+/// A resolver that has kept the domain waiting once is not asked again.
+fn host_name(ip: IpAddr) -> Option<String> {
+    static SLOW: AtomicBool = AtomicBool::new(false);
+    if SLOW.load(Relaxed) {
+        return None;
+    }
+    let start = Instant::now();
+    let name = weft_os::host_name(ip, LOOKUP_TIME);
+    SLOW.store(start.elapsed() >= LOOKUP_TIME, Relaxed);
+    name
+}
 
 impl Node {
     /// Prints each cause once for each peer, and nothing about a peer that has closed its endpoint.
@@ -32,7 +46,7 @@ impl Node {
         let own = rustix::system::uname().nodename().to_string_lossy().into_owned();
         let ip = name.target().ip();
         let local = weft_os::is_own_address(ip) && (name.is_bare() || name.host == self.engine.name().host);
-        let host = if local { Some(own.clone()) } else { weft_os::host_name(ip, LOOKUP_TIME) };
+        let host = if local { Some(own.clone()) } else { host_name(ip) };
         let (host, pid) = (host.unwrap_or_else(|| ip.to_string()), std::process::id());
         log::error!("process {pid} on {own}: operations with {name} on {host} failed: {error}{last}");
     }

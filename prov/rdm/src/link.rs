@@ -204,6 +204,11 @@ pub trait Links {
     /// Makes a connection to a host that has vanished report [`Event::Broken`].
     fn check(&mut self, conn: ConnId, kind: Kind);
 
+    /// Whether an accepted connection comes from the address in its dialler's name, and not through a forward or NAT.
+    fn comes_from(&self, _conn: ConnId, _kind: Kind, _name: &Name) -> bool {
+        true
+    }
+
     /// `None` means that the data must be copied instead.
     fn pin(&mut self, kind: Kind, memory: Span<'static>, purpose: Purpose) -> Option<(Self::Pin, Window)>;
     fn reach(&self, conn: ConnId, kind: Kind, window: &Window) -> Option<Reach>;

@@ -11,7 +11,7 @@ use weft_verbs::Profile;
 use weft_verbs::sysfs::PortStatus;
 
 /// Each setting's name after `FI_WEFT_`, and its help text.
-pub const HELP: [(&str, &str); 15] = [
+pub const HELP: [(&str, &str); 16] = [
     ("links", "Links that may be used, from shm, verbs and tcp, separated by commas (default: all)"),
     ("devices", "RDMA devices that may be used, as NAME or NAME:PORT, separated by commas (default: all)"),
     (
@@ -27,7 +27,11 @@ pub const HELP: [(&str, &str); 15] = [
     ("timeout", "Seconds for which an unreachable host is retried before its operations fail (default: 300)"),
     ("job_key", "A secret that all of a job's processes share; peers without it are turned away (default: none)"),
     ("shm_dir", "A folder for shm's sockets, so that containers which share it can use shm (default: none)"),
-    ("mr_cache", "Whether memory registrations are cached while userfaultfd vouches for them (default: yes)"),
+    ("mr_cache", "Whether memory registrations are cached for reuse (default: yes)"),
+    (
+        "guard_pages",
+        "Whether the program may use MADV_GUARD_INSTALL on its buffers; no gives more cache hits (default: yes)",
+    ),
     ("tclass", "RoCE traffic class, 0 to 255 (default: the system's)"),
     (
         "service_level",
@@ -170,6 +174,7 @@ impl Settings {
                 devices: list(&parse!("devices", text).unwrap_or_default()),
                 datagrams: parse!("datagrams", switch).unwrap_or(true),
                 cache_registrations: parse!("mr_cache", switch).unwrap_or(true),
+                guard_pages: parse!("guard_pages", switch).unwrap_or(true),
                 traffic_class: parse!("tclass", |text| count(text, 0..=255)).map(|class| class as u8),
                 service_level: parse!("service_level", |text| count(text, 0..=15)).map(|level| level as u8),
                 profile,

@@ -6,6 +6,7 @@ mod setup;
 mod stream;
 
 use std::collections::{HashMap, VecDeque};
+use std::net::IpAddr;
 use std::sync::{Arc, Weak};
 
 use slab::Slab;
@@ -73,6 +74,12 @@ impl Tcp {
 
     pub fn check(&mut self, id: ConnId) {
         self.with_stream(id, |stream, _| Ok(stream.ping()));
+    }
+
+    /// A process of this host calls a loopback address from a loopback address, whichever it listens at.
+    pub fn comes_from(&self, id: ConnId, ip: IpAddr) -> bool {
+        let source = self.streams.get(id as usize).and_then(Option::as_ref).and_then(|stream| stream.remote_ip);
+        source.is_some_and(|source| source == ip || source.is_loopback() && weft_os::is_own_address(ip))
     }
 
     /// About once a second, finds the connections whose other host has vanished.

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::io;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Weak;
 
@@ -55,6 +56,7 @@ struct Outgoing {
 
 pub struct Stream {
     pub socket: Fd,
+    pub remote_ip: Option<IpAddr>,
     /// The two rings, then the stage.
     memory: Mapping,
     outgoing: VecDeque<Outgoing>,
@@ -96,7 +98,9 @@ impl Stream {
         let memory = Mapping::private(2 * RING_LEN + STAGE)?;
         let [tx, rx] = [0, RING_LEN].map(|at| memory.span().slice(at, RING_LEN));
         let (outgoing, reads, header) = (VecDeque::new(), VecDeque::new(), Header::new_zeroed());
+        let remote = rustix::net::getpeername(&socket).ok().flatten().and_then(|any| SocketAddr::try_from(any).ok());
         let stream = Stream {
+            remote_ip: remote.map(|remote| remote.ip().to_canonical()),
             socket,
             memory,
             outgoing,

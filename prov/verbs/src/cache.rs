@@ -159,7 +159,7 @@ impl State {
             self.enabled = false;
             return;
         }
-        match Monitor::start() {
+        match Monitor::start(&host.options) {
             Ok(monitor) => self.monitor = Some(monitor),
             Err(error) if is_passing(&error) => log::debug!("the registration cache cannot start yet: {error}"),
             Err(error) => {

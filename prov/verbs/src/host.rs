@@ -32,6 +32,8 @@ pub struct Options {
     pub devices: Vec<String>,
     pub datagrams: bool,
     pub cache_registrations: bool,
+    /// The program may put guard pages on memory that it has transferred.
+    pub guard_pages: bool,
     pub traffic_class: Option<u8>,
     pub service_level: Option<u8>,
     pub profile: Profile,

@@ -5,10 +5,10 @@
 
 use std::io;
 use std::ops::Range;
-use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 
 use verbs_sys::IBV_ACCESS_LOCAL_WRITE;
 
+use crate::host::Options;
 use crate::pagemap::{Pagemap, Pages};
 use crate::watch::Watch;
 
@@ -16,7 +16,7 @@ pub enum Monitor {
     /// Compares frame numbers, which is exact and leaves the application's mappings alone.
     Frames(Pagemap),
     /// Takes events from userfaultfd. A process that is not dumpable cannot open its pagemap.
-    Events(Watch, Option<Pagemap>),
+    Events { watch: Watch, pagemap: Option<Pagemap>, counts_faults: bool },
 }
 
 /// What the monitor knew of a range when it was pinned.
@@ -25,26 +25,22 @@ pub struct Snapshot {
     faults: Option<u64>,
 }
 
-/// How many page faults the process has had, on a kernel with `MADV_GUARD_INSTALL`. That drops a page with no
-/// event, and once the guard is gone and the page is written, its fault is the only trace that it leaves.
-fn faults_if_guards_exist() -> Option<u64> {
+fn kernel_has_guards() -> bool {
     const MADV_GUARD_INSTALL: libc::c_int = 102;
-    // Unknown, no, yes. Not a `OnceLock`, which a fork could leave locked.
-    static GUARDS: AtomicU8 = AtomicU8::new(0);
-    if GUARDS.load(Relaxed) == 0 {
-        // SAFETY: with a length of 0 the kernel only checks that it knows the advice.
-        let known = unsafe { libc::madvise(std::ptr::null_mut(), 0, MADV_GUARD_INSTALL) } == 0;
-        GUARDS.store(1 + u8::from(known), Relaxed);
-    }
-    (GUARDS.load(Relaxed) == 2).then(|| {
-        // SAFETY: the structure is plain data, and the call fills it.
-        let usage = unsafe {
-            let mut usage = std::mem::zeroed::<libc::rusage>();
-            libc::getrusage(libc::RUSAGE_SELF, &mut usage);
-            usage
-        };
-        (usage.ru_minflt + usage.ru_majflt) as u64
-    })
+    // SAFETY: with a length of 0 the kernel only checks that it knows the advice.
+    unsafe { libc::madvise(std::ptr::null_mut(), 0, MADV_GUARD_INSTALL) == 0 }
+}
+
+/// `MADV_GUARD_INSTALL` drops a page with no event. Once the guard is gone and the page is written, the fault is the
+/// only trace of that.
+fn page_faults() -> u64 {
+    // SAFETY: the structure is plain data, and the call fills it.
+    let usage = unsafe {
+        let mut usage = std::mem::zeroed::<libc::rusage>();
+        libc::getrusage(libc::RUSAGE_SELF, &mut usage);
+        usage
+    };
+    (usage.ru_minflt + usage.ru_majflt) as u64
 }
 
 /// Whether the same call may well succeed later.
@@ -53,18 +49,21 @@ pub fn is_passing(error: &io::Error) -> bool {
 }
 
 impl Monitor {
-    pub fn start() -> io::Result<Monitor> {
+    pub fn start(options: &Options) -> io::Result<Monitor> {
         match Pagemap::open() {
             Ok(pagemap) if pagemap.shows_frames() => Ok(Monitor::Frames(pagemap)),
             Err(error) if is_passing(&error) => Err(error),
-            pagemap => Ok(Monitor::Events(Watch::start()?, pagemap.ok())),
+            pagemap => {
+                let counts_faults = options.guard_pages && kernel_has_guards();
+                Ok(Monitor::Events { watch: Watch::start()?, pagemap: pagemap.ok(), counts_faults })
+            }
         }
     }
 
     fn pagemap(&self) -> Option<&Pagemap> {
         match self {
             Monitor::Frames(pagemap) => Some(pagemap),
-            Monitor::Events(_, pagemap) => pagemap.as_ref(),
+            Monitor::Events { pagemap, .. } => pagemap.as_ref(),
         }
     }
 
@@ -73,7 +72,7 @@ impl Monitor {
         match self {
             Monitor::Frames(pagemap) => (!pagemap.read(&(range.start..range.start + 1))?.any_is_shared()).then_some(0),
             // Write access makes the kernel give the process its own pages now, not at its next store.
-            Monitor::Events(watch, _) => watch.cover(range, changed).then_some(IBV_ACCESS_LOCAL_WRITE),
+            Monitor::Events { watch, .. } => watch.cover(range, changed).then_some(IBV_ACCESS_LOCAL_WRITE),
         }
     }
 
@@ -82,15 +81,18 @@ impl Monitor {
     pub fn snapshot(&self, range: &Range<u64>) -> Option<Snapshot> {
         let pages =
             self.pagemap().map_or(Some(Pages::default()), |pagemap| pagemap.read(range).filter(Pages::are_private))?;
-        let faults = if let Monitor::Events(..) = self { faults_if_guards_exist() } else { None };
-        Some(Snapshot { pages, faults })
+        Some(Snapshot { pages, faults: self.faults() })
+    }
+
+    fn faults(&self) -> Option<u64> {
+        matches!(self, Monitor::Events { counts_faults: true, .. }).then(page_faults)
     }
 
     /// `range` is any part of the snapshot's.
     pub fn is_unchanged(&self, snapshot: &Snapshot, range: &Range<u64>) -> bool {
         let is_watched = match self {
             Monitor::Frames(_) => true,
-            Monitor::Events(watch, _) => watch.is_steady(range) && snapshot.faults == faults_if_guards_exist(),
+            Monitor::Events { watch, .. } => watch.is_steady(range) && snapshot.faults == self.faults(),
         };
         is_watched
             && self.pagemap().is_none_or(|pagemap| pagemap.read(range).is_some_and(|now| snapshot.pages.contain(&now)))
@@ -98,14 +100,14 @@ impl Monitor {
 
     /// Calls `changed` with each range whose pages are known to have changed since the last call.
     pub fn changes(&mut self, changed: impl FnMut(&Range<u64>)) {
-        if let Monitor::Events(watch, _) = self {
+        if let Monitor::Events { watch, .. } = self {
             watch.changes(changed);
         }
     }
 
     /// Lets go of the application's mappings. No earlier snapshot may be used again.
     pub fn release(&mut self) {
-        if let Monitor::Events(watch, _) = self {
+        if let Monitor::Events { watch, .. } = self {
             watch.release();
         }
     }

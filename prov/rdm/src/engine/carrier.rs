@@ -250,11 +250,29 @@ impl<L: Links> Engine<L> {
         }
     }
 
+    /// Takes what the end of a connection says about its peer. A drain says nothing, and a break may be its death.
+    fn note_departure(&mut self, number: ConnId) {
+        let conn = &self.conns[number as usize];
+        let (id, kind, broke) = (conn.peer, conn.route.kind, conn.state == State::Open);
+        let peer = self.peer(id);
+        // RDMA and shm have no forwards, and no firewall refuses for them.
+        if kind == Kind::Tcp && !peer.route_proven && !(broke && self.links.comes_from(number, kind, &peer.name)) {
+            self.unverified.insert(id);
+        } else {
+            self.unverified.remove(&id);
+        }
+        if broke || self.leaving.contains(&id) {
+            self.vacate(id);
+        }
+    }
+
     /// Closes the connection at once. What it had not delivered waits for the next carrier.
     pub(super) fn disconnect(&mut self, number: ConnId) {
         let conn = &self.conns[number as usize];
         let (id, kind) = (conn.peer, conn.route.kind);
         if conn.carries() {
+            self.note_departure(number);
+            let conn = &self.conns[number as usize];
             let mut held = Tape::default();
             conn.pipe.written_since(conn.pipe.acked.max(OPEN_LEN)).into_iter().for_each(|run| held.push(run));
             self.peer_mut(id).acked = self.acked(id);
@@ -274,9 +292,6 @@ impl<L: Links> Engine<L> {
         let dial = &mut peer.work().dial;
         if let Step::Dialling(_) = dial.step {
             dial.step = Step::Idle;
-        }
-        if conn.carries() {
-            self.vacate(id);
         }
         self.interrupt_transfers(conn);
     }

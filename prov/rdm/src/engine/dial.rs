@@ -17,6 +17,8 @@ const PATIENCE: Time = 2 * SECOND;
 const ATTEMPTS_PER_LINK: u32 = 4;
 /// How long a process may stay out of resources before its operations fail.
 const EXHAUSTION_TIME: Time = 10 * SECOND;
+/// How long the occupant of a bare name has to answer a ping, before a probe looks for a successor.
+const PING_TIME: Time = 20 * MILLISECOND;
 /// How long an endpoint that is closing waits for a server to start.
 const LAST_CALL: Time = SECOND / 2;
 
@@ -33,9 +35,24 @@ impl<L: Links> Engine<L> {
         if closing && !work.is_owing() && work.direct.is_empty() {
             // A goodbye is not worth a connection.
         } else if bare && !work.deferred.is_empty() {
+            self.ping_last_occupant(id);
             self.want(id, Verb::Probe);
         } else if work.has_output() || !work.direct.is_empty() {
             self.want(id, Verb::Connect);
+        }
+    }
+
+    /// Puts off the probe of a bare name while a datagram, which costs far less, asks whether its occupant is there.
+    fn ping_last_occupant(&mut self, bare: PeerId) {
+        let reachable = |id: &PeerId| !self.leaving.contains(id) && self.datagram_limit(*id).is_some();
+        let Some(occupant) = self.last_occupant(bare).filter(reachable) else { return };
+        let resume_at = self.links.now() + PING_TIME;
+        let dial = &mut self.work(bare).dial;
+        if dial.step == Step::Idle {
+            (dial.step, dial.resume_at) = (Step::Paused(Verb::Probe), resume_at);
+            self.set_timer(resume_at, Timer::Dial(bare));
+            self.work(occupant).datagrams().ping_due = true;
+            self.pump(occupant);
         }
     }
 
@@ -150,6 +167,7 @@ impl<L: Links> Engine<L> {
             };
         }
         let now = self.links.now();
+        self.unverified.remove(&id);
         let peer = self.peer_mut(id);
         (peer.route_proven, peer.quiet_sweeps) = (true, 0);
         let dial = &mut peer.work().dial;
@@ -245,8 +263,15 @@ impl<L: Links> Engine<L> {
         }
         dial.tried = 0;
         let (error, limit) = match (dial.unanswered.take(), dial.refused.take()) {
-            // Silence proves nothing, and a later sweep asks again.
-            (Some(_), _) if verb == Verb::Probe && !bare && self.is_stray(id) => return self.stop_dialling(id),
+            // Nothing waits for a verdict on a stray, so it gets one only with proof. A later sweep asks again.
+            outcome
+                if verb == Verb::Probe
+                    && !bare
+                    && self.is_stray(id)
+                    && (outcome != (None, Some(Error::PeerGone)) || self.unverified.contains(&id)) =>
+            {
+                return self.stop_dialling(id);
+            }
             (Some(Error::Exhausted), _) => (Error::Exhausted, EXHAUSTION_TIME.min(self.config.timeout)),
             (Some(error), _) => (error, self.config.timeout),
             // A server may not have started yet.

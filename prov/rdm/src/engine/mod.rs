@@ -110,6 +110,8 @@ pub struct Engine<L: Links> {
     places: Places,
     /// Peers that have said goodbye.
     leaving: HashSet<PeerId>,
+    /// Clients that may live although a dial to them is refused, as behind NAT or a firewall.
+    unverified: HashSet<PeerId>,
     /// Peers that have something to send.
     dirty: VecDeque<PeerId>,
     /// Idle peers that keep their [`Work`] for a while.
@@ -169,6 +171,7 @@ impl<L: Links> Engine<L> {
             by_incarnation: HashTable::new(),
             places: Places::default(),
             leaving: HashSet::new(),
+            unverified: HashSet::new(),
             dirty: VecDeque::new(),
             resting: VecDeque::new(),
             unwanted: Vec::new(),

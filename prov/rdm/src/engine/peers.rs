@@ -8,7 +8,7 @@ use hashbrown::HashSet;
 
 use super::Engine;
 use super::state::*;
-use crate::link::{ConnId, Links};
+use crate::link::{ConnId, Kind, Links};
 use crate::name::Name;
 use crate::op::PeerId;
 use crate::stats::{FORMAT, PeerLine, Report};
@@ -178,6 +178,7 @@ impl<L: Links> Engine<L> {
         for id in freed {
             self.forget_places(id);
             self.leaving.remove(&id);
+            self.unverified.remove(&id);
             let name = self.peers.remove(id.0 as usize).name;
             if let Ok(entry) = self.by_incarnation.find_entry(hash(name.id()), |other| *other == id.0) {
                 entry.remove();
@@ -193,6 +194,7 @@ impl<L: Links> Engine<L> {
             self.peers.shrink_to_fit();
             self.by_incarnation.shrink_to_fit(|id| hash(self.peers[*id as usize].name.id()));
             self.leaving.shrink_to_fit();
+            self.unverified.shrink_to_fit();
         }
     }
 
@@ -235,6 +237,11 @@ impl<L: Links> Engine<L> {
             peers: self.peers.iter().map(line).collect(),
             ..Report::default()
         }
+    }
+
+    /// The link of the connection that carries the peer's stream.
+    pub fn carrier(&self, id: PeerId) -> Option<Kind> {
+        self.conn_of(self.resolve(id)).filter(|(_, conn)| conn.carries()).map(|(_, conn)| conn.route.kind)
     }
 
     /// Whether the peer has an open connection.

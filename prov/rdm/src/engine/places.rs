@@ -32,6 +32,8 @@ pub struct Places {
     unlisted: HashMap<PeerId, Vec<(SocketAddr, Kind)>>,
     /// Tenants whose bare records are vacant.
     doubted: HashSet<PeerId>,
+    /// Vacant bare records whose servers the caller knows to have started.
+    started: HashSet<PeerId>,
 }
 
 impl<L: Links> Engine<L> {
@@ -104,7 +106,7 @@ impl<L: Links> Engine<L> {
     /// Whether the peer's end would have shown by now, or it has been in use since the last sweep.
     fn is_present(&self, id: PeerId) -> bool {
         let peer = self.peer(id);
-        let in_use = peer.usage.stamp > self.swept && self.datagram_limit(id).is_some();
+        let in_use = peer.usage.stamp > self.swept && peer.dead.is_none();
         let own = peer.name.id() == self.name().id();
         own || !self.leaving.contains(&id) && (in_use || self.conn_of(id).is_some_and(|(_, conn)| conn.carries()))
     }
@@ -151,6 +153,10 @@ impl<L: Links> Engine<L> {
         if std::mem::replace(&mut self.peer_mut(bare).occupant, occupant) == occupant {
             return;
         }
+        self.places.started.remove(&bare);
+        if self.peer(bare).conn == NO_CONN {
+            self.stop_dialling(bare);
+        }
         let work = self.work(bare);
         let (deferred, injected) = (std::mem::take(&mut work.deferred), std::mem::take(&mut work.injected));
         let work = self.work(occupant);
@@ -178,10 +184,18 @@ impl<L: Links> Engine<L> {
         }
     }
 
+    /// Tells the engine that the peer has started, so that what is posted next does not wait for a server at its place.
+    pub fn assume_started(&mut self, id: PeerId) {
+        if self.peer(self.resolve(id)).name.is_bare() {
+            self.places.started.insert(id);
+        }
+    }
+
     /// Whether a refusal at a bare record's place is the first news of its occupant's end. If not, a server may be
     /// about to start there.
     pub(super) fn expects_occupant(&self, bare: PeerId) -> bool {
-        self.tenant(self.peer(bare).name.target()).is_some_and(|tenant| !tenant.ended)
+        self.places.started.contains(&bare)
+            || self.tenant(self.peer(bare).name.target()).is_some_and(|tenant| !tenant.ended)
     }
 
     /// The caller has been told that the peer, or a bare record's occupant, is gone.
@@ -191,7 +205,12 @@ impl<L: Links> Engine<L> {
             None => (id, self.places_of(id).collect()),
         };
         self.vacate(id);
+        self.places.started.remove(&id);
         for place in places {
+            // What waits in the bare record was posted before this verdict, and gets its own from a probe.
+            if self.places.bare.get(&place).is_some_and(|bare| *bare != id && self.is_waited_on(*bare)) {
+                continue;
+            }
             let tenant = self.places.tenants.as_mut().and_then(|tenants| tenants.get_mut(&place));
             if let Some(tenant) = tenant.filter(|tenant| tenant.peer == peer) {
                 tenant.ended = true;
@@ -199,11 +218,18 @@ impl<L: Links> Engine<L> {
         }
     }
 
+    fn is_waited_on(&self, bare: PeerId) -> bool {
+        let mut receives = self.inboxes.iter().flat_map(|inbox| inbox.posted.iter());
+        self.peer(bare).work.as_ref().is_some_and(|work| !work.deferred.is_empty())
+            || receives.any(|receive| receive.filter.source == bare)
+    }
+
     /// Removes a record that is about to be freed.
     pub(super) fn forget_places(&mut self, id: PeerId) {
         let name = self.peer(id).name;
         if name.is_bare() {
             self.places.bare.remove(&name.target());
+            self.places.started.remove(&id);
             return;
         }
         self.vacate(id);

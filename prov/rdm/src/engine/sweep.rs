@@ -102,6 +102,7 @@ impl<L: Links> Engine<L> {
                 stored.chain(self.claimed.values_mut()).map(|message| message.source).collect();
             named.extend(self.completions.iter().map(|completion| completion.source));
             named.extend(awaited);
+            named.extend(awaited.iter().filter_map(|id| self.last_occupant(*id)));
             let freed: HashSet<_> = unwanted.extract_if(.., |id| gone(self, *id) && !named.contains(id)).collect();
             self.forget(&freed);
         }
