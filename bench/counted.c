@@ -3,7 +3,8 @@
  *
  * Work for callgrind to count, between endpoints of one process. Counting is on for the last ROUNDS only.
  *   message     post a receive, inject 8 bytes, poll both ends; with SCALE peers connected
- *   datagram    the same, from a peer whose rival keeps the only connection; needs FI_WEFT_MAX_CONNS=2.
+ *   datagram    the same, from a peer whose rival keeps the only connection; needs FI_WEFT_MAX_CONNS=2
+ *               and FI_WEFT_IMITATE=busy.
  *               Each round is a burst of messages, and gets a profile of its own
  *   poll        one empty poll, with SCALE peers connected
  *   posted      one match, with SCALE receives posted and messages arriving in reverse order

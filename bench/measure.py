@@ -195,7 +195,7 @@ def perftest(peer: str | None, name: str, size: int, rounds: int) -> list[float]
 
 def datagram_count() -> float:
     # valgrind has no userfaultfd, and warns if the registration cache asks for one.
-    settings = weft("verbs") | {"FI_WEFT_MAX_CONNS": "2", "FI_WEFT_MR_CACHE": "0"}
+    settings = weft("verbs") | {"FI_WEFT_MAX_CONNS": "2", "FI_WEFT_MR_CACHE": "0", "FI_WEFT_IMITATE": "busy"}
     return counted(settings, "datagram", 2, 51)[0]
 
 

@@ -6,11 +6,12 @@ enum acquaintance { CONNECTED, BRIEF, EVICTED, DATAGRAMS, NONE };
 /* Ranks 0 and 1 meet. Later traffic with rank 2 takes the slot, if there is only one. */
 static void meet(enum acquaintance how)
 {
-	JOIN();
+	if (how == DATAGRAMS)
+		join_by_datagram();
+	else
+		JOIN();
 	if (how == CONNECTED)
 		warm_up();
-	if (how == DATAGRAMS)
-		take_the_only_slot();
 	EACH(other, how == EVICTED ? 2 : how == BRIEF || how == DATAGRAMS) {
 		int partner = rank ? 0 : other + 1;
 		if (rank == 0 || rank == (int)other + 1) {
@@ -64,7 +65,7 @@ static void stopped(enum acquaintance how)
 }
 
 #define ONE_SLOT .env = "FI_WEFT_DATAGRAMS=0 FI_WEFT_MAX_CONNS=1", .on = TCP | VERBS
-#define DATAGRAM_ONLY .env = "FI_WEFT_MAX_CONNS=1", .on = VERBS, .after = used_datagrams
+#define DATAGRAM_ONLY .on = VERBS, .after = used_datagrams
 CASE(peer_killed_connected, .ranks = 3, .victims = 2) { killed(CONNECTED); }
 CASE(peer_killed_after_one_message, .ranks = 3, .victims = 2) { killed(BRIEF); }
 CASE(peer_killed_unmet, .ranks = 3, .victims = 2) { killed(NONE); }

@@ -21,11 +21,10 @@ CASE(network_loses_packets, .on = TWO_GUESTS, .env = "FI_WEFT_DEVICES=rxe0", .af
 	mix_over_a_bad_cable();
 }
 
-CASE(network_loses_datagrams, .on = TWO_GUESTS, .env = "FI_WEFT_DEVICES=rxe0 FI_WEFT_MAX_CONNS=1", .seconds = 120)
+CASE(network_loses_datagrams, .on = TWO_GUESTS, .env = "FI_WEFT_DEVICES=rxe0", .seconds = 120)
 {
 	const char *kinds[] = { "messages_sent", "writes", "reads", "atomics" };
-	JOIN();
-	take_the_only_slot();
+	join_by_datagram();
 	mix_over_a_bad_cable();
 	/* The first report is this endpoint's alone. */
 	OK(fi_close(&net.ep->fid));

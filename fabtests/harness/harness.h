@@ -198,7 +198,7 @@ void warm_up(void); /* enough traffic between ranks 0 and 1 to earn a connection
 /* traffic.c: workloads that several topics share. */
 void all_to_all(size_t rounds);
 void checked_mix(size_t rounds);
-/* At a cap of 1: connects ranks 0 and 1, then gives net another endpoint, for which no slot is left. */
-void take_the_only_slot(void);
+/* Joins at a cap of 1, connects ranks 0 and 1, then gives net another endpoint, which never gets a slot. */
+void join_by_datagram(void);
 /* In a rank's own network namespace: gives the interface `wire` an address, and has weft use it. */
 void raise_wire(void);

@@ -70,8 +70,11 @@ void checked_mix(size_t rounds)
 	EQUAL(memory.count, rounds);
 }
 
-void take_the_only_slot(void)
+void join_by_datagram(void)
 {
+	setenv("FI_WEFT_MAX_CONNS", "1", 1);
+	setenv("FI_WEFT_IMITATE", "busy", 0);
+	JOIN();
 	warm_up();
 	own(&net.ep->fid);
 	net.ep = open_endpoint(&net);

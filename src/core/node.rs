@@ -118,6 +118,7 @@ impl Domain {
             key: JobKey::new(spec.key.as_ref().or(self.traits.key.as_ref()).unwrap_or(&settings.job_key)),
             policy: settings.policy,
             timeout: settings.timeout,
+            takes_others_slots: !settings.busy_endpoints,
             regions: state.regions.clone(),
             atomics: process.atomics.clone(),
             ..Config::new(name, process.budget.clone())

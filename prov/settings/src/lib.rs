@@ -44,7 +44,7 @@ pub const HELP: [(&str, &str); 16] = [
     ("trace", "A folder in which to record every send, for weft replay (default: none)"),
     (
         "imitate",
-        "For tests: impose the limits of erdma, siw or irdma, or faults:N to break a queue pair every N writes (default: none)",
+        "For tests: impose the limits of erdma, siw or irdma, faults:N to break a queue pair every N writes, or busy to keep each endpoint from taking the slots of others (default: none)",
     ),
 ];
 
@@ -62,6 +62,8 @@ pub struct Settings {
     pub max_conns: Option<usize>,
     pub policy: Policy,
     pub timeout: Time,
+    /// For tests: the process's other endpoints always count as too busy to give up a slot.
+    pub busy_endpoints: bool,
     pub job_key: Vec<u8>,
     pub shm_dir: Option<PathBuf>,
     pub stats: Option<Output>,
@@ -117,16 +119,26 @@ fn links(text: &str) -> Result<Vec<Kind>, String> {
         .ok_or("it takes one or more of shm, verbs and tcp, separated by commas".into())
 }
 
-fn imitation(text: &str) -> Result<(Profile, u32), String> {
-    list(&text.to_lowercase()).iter().try_fold((Profile::Native, 0), |(profile, faults), item| match item.as_str() {
-        "erdma" => Ok((Profile::Erdma, faults)),
-        "siw" => Ok((Profile::Siw, faults)),
-        "irdma" => Ok((Profile::Irdma, faults)),
-        other => match other.strip_prefix("faults:") {
-            Some(interval) => Ok((profile, count(interval, 16..=1 << 30)? as u32)),
-            None => Err("it takes erdma, siw, irdma or faults:N".into()),
-        },
-    })
+#[derive(Default)]
+struct Imitation {
+    profile: Profile,
+    fault_interval: u32,
+    busy_endpoints: bool,
+}
+
+fn imitation(text: &str) -> Result<Imitation, String> {
+    let mut imitation = Imitation::default();
+    for item in list(&text.to_lowercase()) {
+        match (item.as_str(), item.strip_prefix("faults:")) {
+            ("erdma", _) => imitation.profile = Profile::Erdma,
+            ("siw", _) => imitation.profile = Profile::Siw,
+            ("irdma", _) => imitation.profile = Profile::Irdma,
+            ("busy", _) => imitation.busy_endpoints = true,
+            (_, Some(interval)) => imitation.fault_interval = count(interval, 16..=1 << 30)? as u32,
+            _ => return Err("it takes erdma, siw, irdma, busy or faults:N".into()),
+        }
+    }
+    Ok(imitation)
 }
 
 fn subnet(text: &str) -> Option<Interface> {
@@ -159,13 +171,14 @@ impl Settings {
                 folder.map(Some).ok_or("it takes yes, no, or a folder with a slash in it, such as ./stats")
             })
         };
-        let (profile, fault_interval) = parse!("imitate", imitation).unwrap_or_default();
+        let Imitation { profile, fault_interval, busy_endpoints } = parse!("imitate", imitation).unwrap_or_default();
         Ok(Settings {
             links: parse!("links", links),
             iface: list(&parse!("iface", text).unwrap_or_default()),
             max_conns: parse!("max_conns", |text| count(text, 1..=1 << 16)),
             policy: parse!("policy", str::parse::<Policy>).unwrap_or_default(),
             timeout: parse!("timeout", duration).unwrap_or(300 * SECOND),
+            busy_endpoints,
             job_key: parse!("job_key", text).unwrap_or_default().into(),
             shm_dir: parse!("shm_dir", text).map(PathBuf::from),
             stats: parse!("stats", output).flatten(),

@@ -59,6 +59,8 @@ pub struct Config {
     pub timeout: Time,
     /// Connect while the victim drains. Only experiments turn this off.
     pub overlap: bool,
+    /// A busy peer may earn the slot of another endpoint. Only tests turn this off, to keep a peer on datagrams.
+    pub takes_others_slots: bool,
     /// Past this many bytes of unexpected messages, senders are asked to announce instead.
     pub unexpected_budget: usize,
     /// Report every remote access, to any region.
@@ -77,6 +79,7 @@ impl Config {
             policy: Policy::default(),
             timeout: 300 * SECOND,
             overlap: true,
+            takes_others_slots: true,
             unexpected_budget: 64 << 20,
             count_remote: false,
             budget,

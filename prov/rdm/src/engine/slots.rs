@@ -198,6 +198,7 @@ impl<L: Links> Engine<L> {
             self.cache.clock() - victim.opened >= TENURE
                 && heat / MARGIN > self.cache.heat(&self.peer(victim.peer).usage)
         };
-        victim.is_some_and(is_colder) || self.share.outbids(self.recent_messages() / MARGIN)
+        victim.is_some_and(is_colder)
+            || self.share.outbids(self.recent_messages() / MARGIN) && self.config.takes_others_slots
     }
 }
