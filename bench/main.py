@@ -23,11 +23,12 @@ MOST_INSTRUCTIONS = {
     ("counts", "instructions:one unexpected", "weft"): 2674,
     ("counts", "instructions:posted", "small"): 2185,
     ("counts", "instructions:unexpected", "small"): 3232,
-    ("verbs", "instructions", "weft"): 1705,
+    ("verbs", "instructions", "weft"): 1800,
+    ("verbs", "instructions:calling thread", "weft"): 1697,
     ("verbs", "instructions:datagram", "weft"): 10455,
 }
 # Of rxm in libfabric 2.6.
-MOST_OF_RXM = 0.472
+MOST_OF_RXM = 0.467
 MOST_GROWTH = 1.5
 MOST_ALLOCATIONS = 0.001
 
@@ -74,7 +75,8 @@ def excesses(results: report.Results) -> Iterator[str]:
     for (part, row, who), most in MOST_INSTRUCTIONS.items():
         if (count := results[part][row][who][0]) > most:
             yield f"{part}, {row}: {count:.0f} is over the limit of {most}"
-    if measure.MPICH and verbs["instructions"]["weft"][0] > MOST_OF_RXM * verbs["instructions"]["rxm"][0]:
+    callers = verbs["instructions:calling thread"]
+    if measure.MPICH and callers["weft"][0] > MOST_OF_RXM * callers["rxm"][0]:
         yield f"a message on verbs takes over {MOST_OF_RXM} of rxm's instructions"
     if max(counts["allocations"]["weft"] + verbs["allocations"]["weft"]) > MOST_ALLOCATIONS:
         yield "a small message allocates"

@@ -14,6 +14,7 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from statistics import quantiles
+from typing import NamedTuple
 
 Sample = tuple[str, str, float]
 Settings = dict[str, str]
@@ -98,26 +99,29 @@ def instructions_in(profile: Path) -> float:
     return int(re.findall(r"^totals: (\d+)", profile.read_text(), re.MULTILINE)[0])
 
 
-def counted(settings: Settings, work: str, scale: int, rounds: int) -> tuple[float, float]:
-    """Instructions of all threads, and allocations, per operation.
+class Count(NamedTuple):
+    """For one operation. In a guest, the service thread's share depends on the speed and the load of the host."""
 
-    In a guest, the service thread adds several percent to datagrams with its timers, and takes over a share of the
-    work that depends on the host's load. So their count is the calling thread's, in the round at the ninth decile.
-    """
+    instructions: float
+    of_caller: float
+    allocations: float
+
+
+def counted(settings: Settings, work: str, scale: int, rounds: int) -> Count:
     with tempfile.TemporaryDirectory() as folder:
-        profile = Path(folder, "profile")
-        tool = ["valgrind", "-q", "--tool=callgrind", "--instr-atstart=no", f"--callgrind-out-file={profile}"]
+        tool = ["valgrind", "-q", "--tool=callgrind", "--instr-atstart=no", "--separate-threads=yes"]
+        words: list[str | Path] = [*tool, f"--callgrind-out-file={folder}/profile", PROGRAMS / "counted", work]
+        text = run(command(settings | {"FI_WEFT_STATS": folder}, *words, str(scale), str(rounds)))
+        operations, allocations = map(int, text.split())
+        total = sum(map(instructions_in, Path(folder).glob("profile*-[0-9]*")))
         if work == "datagram":
-            tool.append("--separate-threads=yes")
-        words: list[str | Path] = [*tool, PROGRAMS / "counted", work, str(scale), str(rounds)]
-        operations, allocations = map(int, run(command(settings | {"FI_WEFT_STATS": folder}, *words)).split())
-        if work == "datagram":
-            total = rounds * quantiles(map(instructions_in, Path(folder).glob("profile.*-01")), n=10)[-1]
+            # The service thread takes over some rounds' work, so this is the round at the ninth decile.
+            of_caller = rounds * quantiles(map(instructions_in, Path(folder).glob("profile.*-01")), n=10)[-1]
         else:
-            total = instructions_in(profile)
+            of_caller = instructions_in(Path(folder, "profile-01"))
         if link := settings.get("FI_WEFT_LINKS"):
             check_path(Path(folder), work, scale, operations, "datagram" if work == "datagram" else link)
-    return total / operations, allocations / operations
+    return Count(total / operations, of_caller / operations, allocations / operations)
 
 
 def counts(peers: int) -> Iterator[Sample]:
@@ -129,11 +133,11 @@ def counts(peers: int) -> Iterator[Sample]:
     ]:
         for who, scale in [("large", large), ("small", small)]:
             rounds = 100_000 // (scale if small == 10 else 1)
-            instructions, allocations = counted(weft("shm"), work, scale, rounds)
+            instructions, _, allocations = counted(weft("shm"), work, scale, rounds)
             yield f"instructions:{work}", who, instructions
             if (work, who) == ("message", "small"):
                 yield "allocations", "weft", allocations
-    yield "instructions:one unexpected", "weft", counted(weft("shm"), "unexpected", 1, 100_000)[0]
+    yield "instructions:one unexpected", "weft", counted(weft("shm"), "unexpected", 1, 100_000).instructions
 
 
 def shm() -> Iterator[Sample]:
@@ -196,14 +200,15 @@ def perftest(peer: str | None, name: str, size: int, rounds: int) -> list[float]
 def datagram_count() -> float:
     # valgrind has no userfaultfd, and warns if the registration cache asks for one.
     settings = weft("verbs") | {"FI_WEFT_MAX_CONNS": "2", "FI_WEFT_MR_CACHE": "0", "FI_WEFT_IMITATE": "busy"}
-    return counted(settings, "datagram", 2, 51)[0]
+    return counted(settings, "datagram", 2, 51).of_caller
 
 
 def verbs_counts() -> Iterator[Sample]:
     for who, settings in [("weft", weft("verbs")), ("rxm", RXM)]:
         before = packets()
-        instructions, allocations = counted(settings, "message", 2, 3000)
+        instructions, of_caller, allocations = counted(settings, "message", 2, 3000)
         yield "instructions", who, instructions
+        yield "instructions:calling thread", who, of_caller
         yield "allocations", who, allocations
         yield "packets", who, (packets() - before) / (3000 + WARM_UP)
     yield "instructions:datagram", "weft", datagram_count()

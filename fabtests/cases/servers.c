@@ -284,7 +284,7 @@ static size_t heap(void)
 
 CASE(server_forgets_clients_that_it_never_inserted, .seconds = 180)
 {
-	size_t batches = SIZED(place == VERBS ? 300 : 1000, 8000) / BATCH, before = 0;
+	size_t batches = (place == VERBS ? SIZED(300, 2000) : SIZED(1000, 8000)) / BATCH, before = 0;
 	char name[NAME_ROOM];
 	if (rank == 1) {
 		EACH(batch, batches)

@@ -41,6 +41,8 @@ pub struct Datagrams {
     gid_index: Option<u8>,
     /// A handle, or until when there is none to be had.
     handles: HashMap<Place, Result<Arc<Handle>, Time>>,
+    /// Some entry of `handles` has been an error.
+    has_failed: bool,
     /// The keys of `handles`, oldest first.
     places: VecDeque<Place>,
     sending: VecDeque<(u16, Arc<Handle>)>,
@@ -84,8 +86,8 @@ impl Datagrams {
             ibv_qp_init_attr { send_cq, recv_cq, srq, cap, qp_type: IBV_QPT_UD, sq_sig_all: 1, ..Default::default() };
         // SAFETY: the domain is never freed, this holds the pool, and the link drops ports last.
         let qp = Ptr::checked(unsafe { (api.ibv_create_qp)(rail.pd.0, &mut init) }).ok()?;
-        let (handles, places, sending, lent) = Default::default();
-        let datagrams = Datagrams { host, qp, pool, gid_index, handles, places, sending, lent };
+        let (handles, has_failed, places, sending, lent) = Default::default();
+        let datagrams = Datagrams { host, qp, pool, gid_index, handles, has_failed, places, sending, lent };
         let steps = [
             (IBV_QPS_INIT, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_QKEY),
             (IBV_QPS_RTR, 0),
@@ -110,7 +112,8 @@ impl Datagrams {
         let place = place(to).filter(|_| {
             to.datagram_qp != 0 && to.datagram_mtu > 0 && (to.datagram_lid == 0) == self.gid_index.is_some()
         })?;
-        let unreachable = matches!(self.handles.get(&place), Some(Err(until)) if *until > weft_os::now());
+        let unreachable =
+            self.has_failed && matches!(self.handles.get(&place), Some(Err(until)) if *until > weft_os::now());
         (!unreachable).then(|| mtu_bytes(self.host.rails[0].port_attr.active_mtu.min(to.datagram_mtu.into())))
     }
 
@@ -133,6 +136,7 @@ impl Datagrams {
         // SAFETY: the domain is never freed, and the attributes last for the call.
         let raw = Ptr::checked(unsafe { (self.host.api.ibv_create_ah)(rail.pd.0, &mut attr) });
         let handle = raw.map(|raw| Arc::new(Handle(self.host.api, raw))).map_err(|_| weft_os::now() + UNREACHABLE_TIME);
+        self.has_failed |= handle.is_err();
         if self.handles.insert(place, handle.clone()).is_none() {
             self.places.push_back(place);
         }

@@ -55,35 +55,37 @@ impl<L: Links> Engine<L> {
         self.inboxes.resize_with(count, Inbox::default);
     }
 
-    /// The filter with its source resolved.
-    #[inline]
-    fn aim(&mut self, queue: Queue, filter: Filter) -> Filter {
-        let filter = Filter { source: self.resolve(filter.source), ..filter };
-        let vacant = self.peers.get(filter.source.0 as usize).is_some_and(|peer| peer.name.is_bare());
-        if vacant { self.aim_at_vacancy(queue, filter) } else { filter }
+    /// The filter with its source resolved. `vacancy` handles a bare name with no occupant.
+    #[inline(always)]
+    fn aim(&mut self, queue: Queue, filter: Filter, vacancy: fn(&mut Self, Queue, Filter) -> Filter) -> Filter {
+        if filter.source == PeerId::ANY || !self.peer(filter.source).name.is_bare() {
+            return filter;
+        }
+        match self.peer(filter.source).occupant {
+            PeerId::ANY => vacancy(self, queue, filter),
+            source => Filter { source, ..filter },
+        }
     }
 
     /// The latest occupant's messages still count as the place's, even if it has exited.
     #[cold]
-    fn aim_at_vacancy(&mut self, queue: Queue, filter: Filter) -> Filter {
+    fn look_back(&mut self, queue: Queue, filter: Filter) -> Filter {
         let former = self.last_occupant(filter.source).map(|source| Filter { source, ..filter });
         former.filter(|former| self.has_match(queue, former)).unwrap_or(filter)
     }
 
-    /// As `aim`, for a receive that may wait. If nobody is known at its place, a probe finds out who is there.
-    #[inline]
-    fn aim_and_ask(&mut self, queue: Queue, filter: Filter) -> Filter {
-        let filter = self.aim(queue, filter);
-        let vacant = self.peers.get(filter.source.0 as usize).is_some_and(|peer| peer.name.is_bare());
-        if vacant && self.last_occupant(filter.source).is_none() {
+    /// For a receive that may wait. If nobody is known at its place, a probe finds out who is there.
+    #[cold]
+    fn look_back_or_ask(&mut self, queue: Queue, filter: Filter) -> Filter {
+        if self.last_occupant(filter.source).is_none() {
             self.want(filter.source, Verb::Probe);
             self.catch_up();
         }
-        filter
+        self.look_back(queue, Filter { source: self.resolve(filter.source), ..filter })
     }
 
     pub fn receive(&mut self, queue: Queue, filter: Filter, buffers: Buffers, token: Token) {
-        let filter = self.aim_and_ask(queue, filter);
+        let filter = self.aim(queue, filter, Self::look_back_or_ask);
         let lives = self.peers.get(filter.source.0 as usize).is_none_or(|peer| peer.dead.is_none());
         let inbox = self.inbox(queue);
         if lives && inbox.unexpected.is_empty() {
@@ -95,7 +97,7 @@ impl<L: Links> Engine<L> {
 
     /// Posts a buffer that takes messages until less than `minimum` of it is free.
     pub fn receive_many(&mut self, queue: Queue, filter: Filter, free: Span<'static>, minimum: usize, token: Token) {
-        let filter = self.aim_and_ask(queue, filter);
+        let filter = self.aim(queue, filter, Self::look_back_or_ask);
         let multi = Multi { queue, filter, token, free, minimum, used: false, retired: false, pieces: 0 };
         let multi = Some(self.multis.insert(multi) as u32);
         self.post(queue, Receive { multi, ..Receive::new(filter, Buffers::EMPTY, token) });
@@ -134,7 +136,7 @@ impl<L: Links> Engine<L> {
 
     /// Reports the oldest message that `filter` accepts, or [`Error::NoMessage`].
     pub fn peek(&mut self, queue: Queue, filter: Filter, then: Peek, token: Token) {
-        let filter = self.aim(queue, filter);
+        let filter = self.aim(queue, filter, Self::look_back);
         let unexpected = &mut self.inbox(queue).unexpected;
         let Some(found) = unexpected.find(&filter) else {
             // Probing a dead peer for ever would be a hang.

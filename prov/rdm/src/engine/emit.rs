@@ -38,10 +38,11 @@ impl Job {
 impl<L: Links> Engine<L> {
     /// Moves everything of one peer's as far as it can go now.
     pub(super) fn pump(&mut self, id: PeerId) {
-        let outlet = self.outlet(id);
         if self.peer(id).busy {
             let work = self.work(id);
-            if !work.deferred.is_empty() || !work.direct.is_empty() {
+            let waiting = !work.deferred.is_empty() || !work.direct.is_empty();
+            let outlet = if waiting || work.has_output() { self.outlet(id) } else { None };
+            if waiting {
                 self.release_deferred(id);
                 self.start_transfers(id);
             }
