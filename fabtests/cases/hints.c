@@ -1,5 +1,6 @@
 /* fi_getinfo gives at least what was asked for, or no match. */
 #include "harness.h"
+#include <dlfcn.h>
 #include <netinet/in.h>
 #include <stddef.h>
 
@@ -43,10 +44,12 @@ CASE(hints_for_sizes_are_met_or_refused, .ranks = 1, .links = "")
 {
 	const size_t values[] = { 1, 4, 1000, 4096, 100000 };
 	size_t known = COUNT(sizes) - (fi_version() < FI_VERSION(2, 0)) - (fi_version() < FI_VERSION(1, 20)), matches = 0;
+	/* The version that this program is linked to may drop the later fields. */
+	typeof(fi_getinfo) *newest_getinfo = dlsym(RTLD_DEFAULT, "fi_getinfo");
 	EACH(i, known) EACH(j, COUNT(values)) {
 		struct fi_info *hints = plain_hints(), *info = NULL;
 		*field_of(hints, &sizes[i]) = values[j];
-		int result = fi_getinfo(fi_version(), NULL, NULL, 0, hints, &info);
+		int result = newest_getinfo(fi_version(), NULL, NULL, 0, hints, &info);
 		if (result ? result != -FI_ENODATA : *field_of(info, &sizes[i]) < values[j])
 			FAIL("%s of %zu gives %d and %zu", sizes[i].name, values[j], result, info ? *field_of(info, &sizes[i]) : 0);
 		matches += !result;

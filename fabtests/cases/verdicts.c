@@ -143,3 +143,20 @@ static void host_vanishes(bool sending)
 
 CASE(verdict_on_a_host_that_vanishes_under_a_send, .on = TCP, .env = "FI_WEFT_TIMEOUT=1") { host_vanishes(true); }
 CASE(verdict_on_a_host_that_vanishes_under_a_receive, .on = TCP, .env = "FI_WEFT_TIMEOUT=1") { host_vanishes(false); }
+
+CASE(verdict_on_a_pulled_cable_names_the_host, .on = TWO_GUESTS, .env = "FI_WEFT_DEVICES=rxe0 FI_WEFT_TIMEOUT=1")
+{
+	struct op op = { 0 };
+	struct iovec data = { pattern(100, 1), 100 };
+	capture_errors();
+	JOIN();
+	warm_up();
+	if (rank == 1)
+		return;
+	shell("tc qdisc replace dev rail0 root netem loss 100%%");
+	POST(fi_tsendmsg(net.ep, &(struct fi_msg_tagged){ &data, NULL, 1, peers[1], 1, 0, &op, 0 }, FI_DELIVERY_COMPLETE));
+	int error = outcome(&op);
+	shell("tc qdisc del dev rail0 root");
+	EQUAL(error, FI_ETIMEDOUT);
+	check_line(peers[1], "guest1", "check the network");
+}

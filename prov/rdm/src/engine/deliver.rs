@@ -78,10 +78,10 @@ impl<L: Links> Engine<L> {
     #[cold]
     fn look_back_or_ask(&mut self, queue: Queue, filter: Filter) -> Filter {
         if self.last_occupant(filter.source).is_none() {
+            // It leaves with the next poll, so its verdict finds the receive posted.
             self.want(filter.source, Verb::Probe);
-            self.catch_up();
         }
-        self.look_back(queue, Filter { source: self.resolve(filter.source), ..filter })
+        self.look_back(queue, filter)
     }
 
     pub fn receive(&mut self, queue: Queue, filter: Filter, buffers: Buffers, token: Token) {
