@@ -17,6 +17,8 @@ const RESOLVE_TIME: i32 = 4000;
 const BACKLOG: i32 = 1024;
 /// A packet is resent after 4.096 µs × 2^16, a quarter of a second, so a dead path shows within seconds.
 const ACK_TIMEOUT: u8 = 16;
+/// The most is 7, but soft-RoCE takes that for no limit, and would never report a host that has vanished.
+const RETRIES: u8 = 6;
 /// The private data that an accept can hold.
 pub const PRIVATE_LEN: usize = 196;
 
@@ -201,7 +203,7 @@ impl Id {
             private_data_len: private.len() as u8,
             responder_resources: depths.0,
             initiator_depth: depths.1,
-            retry_count: 7,
+            retry_count: RETRIES,
             ..Default::default()
         };
         // SAFETY: the id is open, and the private data lasts for the call.
