@@ -81,12 +81,16 @@ CASE(process_exits_without_closing)
 static void *send_for_ever(void *unused)
 {
 	char data[1000];
-	for (;;)
-		POST(fi_tinject(net.ep, fill(data, sizeof data, 1), sizeof data, peers[0], 1));
+	fill(data, sizeof data, 1);
+	for (;;) {
+		ssize_t result = fi_tinject(net.ep, data, sizeof data, peers[0], 1);
+		CHECK(!result || result == -FI_EAGAIN);
+	}
 	return NULL;
 }
 
-CASE(process_exits_while_threads_send)
+/* Rank 2 lets the receiver run only now and then, so the threads keep the queue to it full. */
+CASE(process_exits_while_threads_send, .ranks = 3)
 {
 	static char data[1000];
 	static struct op op;
@@ -96,15 +100,22 @@ CASE(process_exits_while_threads_send)
 	if (rank == 1) {
 		EACH(i, 3)
 			OK(pthread_create(&thread, NULL, send_for_ever, NULL));
-		hear(0, 0, NULL, 0);
+		hear(2, 0, NULL, 0);
 		excuse(rank), exit(0);
+	}
+	if (rank == 2) {
+		hear(0, 0, NULL, 0);
+		for (double end = now() + 20 * patience; !kill(*pid_of(1), 0); tell(0, NULL, 0)) {
+			CHECK(now() < end);
+			OK(kill(*pid_of(0), SIGSTOP) || usleep(40000) || kill(*pid_of(0), SIGCONT) || usleep(2000));
+		}
+		return;
 	}
 	EACH(i, 200)
 		receive_checked(ANY, sizeof data, 1);
 	tell(0, NULL, 0);
 	POST(fi_trecv(net.ep, data, sizeof data, NULL, ANY, 1, 0, &op));
-	for (double end = now() + 10 * patience; !kill(*pid_of(1), 0); progress()) {
-		CHECK(now() < end);
+	for (; !kill(*pid_of(1), 0); progress()) {
 		if (!op.done)
 			continue;
 		FINISH(&op);

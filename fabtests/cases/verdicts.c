@@ -92,20 +92,17 @@ CASE(verdict_reaches_each_injected_operation, .victims = 2)
 	JOIN();
 	warm_up();
 	if (rank == 1)
-		raise(SIGKILL);
-	await_death(1);
+		pause();
 	capture_errors();
-	/* FI_MORE keeps them queued until all are posted. */
-	struct iovec part = { &word, 8 };
-	struct fi_ioc element = { &word, 1 };
-	struct fid_ep *quiet;
-	OK(fi_endpoint(net.domain, net.info, &quiet, NULL) || fi_ep_bind(quiet, &net.av->fid, 0));
-	OK(fi_ep_bind(quiet, &net.cq->fid, FI_TRANSMIT | FI_RECV | FI_SELECTIVE_COMPLETION) || fi_enable(quiet));
-	own(&quiet->fid);
-	OK(fi_sendmsg(quiet, &(struct fi_msg){ &part, NULL, 1, peers[1] }, FI_INJECT | FI_MORE));
-	OK(fi_writemsg(quiet, &(struct fi_msg_rma){ &part, NULL, 1, peers[1], &(struct fi_rma_iov){ 0, 8, 1 }, 1 }, FI_INJECT | FI_MORE));
-	OK(fi_atomicmsg(quiet, &(struct fi_msg_atomic){ &element, NULL, 1, peers[1], &(struct fi_rma_ioc){ 0, 1, 1 }, 1, FI_UINT64, FI_SUM },
-			FI_INJECT));
+	/* A new endpoint has no connection yet, and a stopped peer gives it none. */
+	struct fid_ep *ep = open_endpoint(&net);
+	own(&ep->fid);
+	OK(kill(*pid_of(1), SIGSTOP) || usleep(100000));
+	OK(fi_inject(ep, &word, 8, peers[1]));
+	OK(fi_inject_write(ep, &word, 8, peers[1], 0, 1));
+	OK(fi_inject_atomic(ep, &word, 1, peers[1], 0, 1, FI_UINT64, FI_SUM));
+	OK(kill(*pid_of(1), SIGKILL));
+	await_death(1);
 	await_notices(3);
 	uint64_t kinds = 0;
 	EACH(i, 3) {

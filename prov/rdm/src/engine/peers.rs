@@ -170,6 +170,7 @@ impl<L: Links> Engine<L> {
         let lines = [&mut self.dials, &mut self.probes, &mut self.stray_probes, &mut self.free_dials];
         for list in lines.into_iter().chain([&mut self.dirty, &mut self.resting]) {
             list.retain(|id| !freed.contains(id));
+            list.shrink_to(64);
         }
         self.throttled.retain(|id| !freed.contains(id));
         // The highest goes first, so that new records fill the table from its start and its end can be given back.
