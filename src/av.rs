@@ -25,7 +25,10 @@ struct Ops([*const (); later::AV_OPS_WORDS]);
 // SAFETY: it holds a size and functions, and nothing writes it.
 unsafe impl Sync for Ops {}
 
-static FID_OPS: fi_ops = fi_ops { bind: missing(), ..fid_ops(close) };
+static FID_OPS: fi_ops = fi_ops {
+    bind: missing(),
+    ..fid_ops(close)
+};
 static OPS: Ops = Ops([
     std::ptr::without_provenance(size_of::<Ops>()),
     insert as _,
@@ -55,7 +58,9 @@ fn insert_all(
             let index = name.and_then(|name| state.tables[table].insert(name));
             out.put(at, index.map_or(FI_ADDR_NOTAVAIL, u64::from));
             if flags & FI_SYNC_ERR != 0 {
-                context.cast().put(at, index.err().map_or(0, |Errno(code)| code));
+                context
+                    .cast()
+                    .put(at, index.err().map_or(0, |Errno(code)| code));
             }
             inserted += c_int::from(index.is_ok());
         }
@@ -68,7 +73,12 @@ fn place(format: Format, node: &str, service: Option<&str>) -> Result<SocketAddr
     places
         .into_iter()
         .find(|place| format.holds(place.ip()))
-        .ok_or_else(|| fault!(libc::EINVAL, "{node:?} has no address of the domain's family"))
+        .ok_or_else(|| {
+            fault!(
+                libc::EINVAL,
+                "{node:?} has no address of the domain's family"
+            )
+        })
 }
 
 /// The node that is `step` after `first`: the next IP address, or the name with its final number raised.
@@ -82,8 +92,15 @@ fn nth_node(first: &str, step: usize) -> Result<String> {
         (Ok(IpAddr::V6(ip)), _) => {
             Ok(std::net::Ipv6Addr::from_bits(ip.to_bits().wrapping_add(step as u128)).to_string())
         }
-        (_, Ok(number)) => Ok(format!("{stem}{:01$}", number.saturating_add(step), first.len() - stem.len())),
-        _ => Err(fault!(libc::EINVAL, "cannot count up from the node {first:?}; it must end in a number")),
+        (_, Ok(number)) => Ok(format!(
+            "{stem}{:01$}",
+            number.saturating_add(step),
+            first.len() - stem.len()
+        )),
+        _ => Err(fault!(
+            libc::EINVAL,
+            "cannot count up from the node {first:?}; it must end in a number"
+        )),
     }
 }
 

@@ -16,7 +16,10 @@ pub fn of<'a, P>(other: Arg<P>) -> Option<&'a Handle> {
     This::checked(other, &FID_OPS)
 }
 
-static FID_OPS: fi_ops = fi_ops { control: Some(control), ..fid_ops(close) };
+static FID_OPS: fi_ops = fi_ops {
+    control: Some(control),
+    ..fid_ops(close)
+};
 static OPS: fi_ops_cntr = fi_ops_cntr {
     size: size_of::<fi_ops_cntr>(),
     read: Some(read),
@@ -35,7 +38,11 @@ pub fn has_news(state: &mut State, index: usize) -> bool {
 
 pub fn may_block(fid: Arg<fid>) -> Option<Result<bool>> {
     Some(of(fid)?.with(|state, index| {
-        require!(state.cntrs[index].can_wait, libc::EINVAL, "the counter was opened with FI_WAIT_NONE");
+        require!(
+            state.cntrs[index].can_wait,
+            libc::EINVAL,
+            "the counter was opened with FI_WAIT_NONE"
+        );
         Ok(arm(state, index))
     }))
 }
@@ -77,7 +84,11 @@ fn change(this: Arg<fid_cntr>, change: impl FnOnce(&mut Cntr)) -> Result<c_int> 
 
 fn remove(state: &mut State, index: usize) -> Result {
     let unbound = state.cntrs[index].binds == 0;
-    require!(unbound, libc::EBUSY, "the counter is still bound to an endpoint or a region, or in a poll set");
+    require!(
+        unbound,
+        libc::EBUSY,
+        "the counter is still bound to an endpoint or a region, or in a poll set"
+    );
     state.take_triggers(|trigger| trigger.counter() == Some(index));
     if state.cntrs[index].counts_deferred_work {
         state.stop_counting(index);

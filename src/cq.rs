@@ -19,7 +19,10 @@ pub fn of<'a, P>(other: Arg<P>) -> Option<&'a Handle> {
     This::checked(other, &FID_OPS)
 }
 
-static FID_OPS: fi_ops = fi_ops { control: Some(control), ..fid_ops(close) };
+static FID_OPS: fi_ops = fi_ops {
+    control: Some(control),
+    ..fid_ops(close)
+};
 static OPS: fi_ops_cq = fi_ops_cq {
     size: size_of::<fi_ops_cq>(),
     read: Some(read),
@@ -47,7 +50,11 @@ fn put(out: Arg<c_void>, at: usize, words: usize, entry: [u64; 6]) {
 #[inline(always)]
 fn take(cq: &mut Cq, out: Arg<c_void>, count: usize, sources: Arg<fi_addr_t>) -> Result<isize> {
     let mut taken = 0;
-    while let Some(entry) = cq.entries.front().filter(|entry| taken < count && !entry.failed) {
+    while let Some(entry) = cq
+        .entries
+        .front()
+        .filter(|entry| taken < count && !entry.failed)
+    {
         put(out, taken, cq.words, entry.words);
         sources.put(taken, entry.source);
         cq.entries.pop_front();
@@ -62,7 +69,13 @@ fn take(cq: &mut Cq, out: Arg<c_void>, count: usize, sources: Arg<fi_addr_t>) ->
 
 /// Returns what `fi_cq_read` does.
 #[inline(never)]
-fn finish_read(state: &mut State, index: usize, node: usize, out: Arg<c_void>, count: usize) -> isize {
+fn finish_read(
+    state: &mut State,
+    index: usize,
+    node: usize,
+    out: Arg<c_void>,
+    count: usize,
+) -> isize {
     let words = state.cqs[index].words;
     match state.finish_read(
         index,
@@ -71,15 +84,29 @@ fn finish_read(state: &mut State, index: usize, node: usize, out: Arg<c_void>, c
         #[inline(always)]
         |at, entry| put(out, at, words, entry),
     ) {
-        0 => take(&mut state.cqs[index], out, count, out.inner(std::ptr::null()))
-            .unwrap_or_else(|Errno(code)| -code as isize),
+        0 => take(
+            &mut state.cqs[index],
+            out,
+            count,
+            out.inner(std::ptr::null()),
+        )
+        .unwrap_or_else(|Errno(code)| -code as isize),
         taken => taken as isize,
     }
 }
 
 #[inline(never)]
-fn poll(this: Arg<fid_cq>, out: Arg<c_void>, count: usize, sources: Arg<fi_addr_t>) -> Result<isize> {
-    require!(count == 0 || !out.raw().is_null(), libc::EINVAL, "fi_cq_read needs a buffer");
+fn poll(
+    this: Arg<fid_cq>,
+    out: Arg<c_void>,
+    count: usize,
+    sources: Arg<fi_addr_t>,
+) -> Result<isize> {
+    require!(
+        count == 0 || !out.raw().is_null(),
+        libc::EINVAL,
+        "fi_cq_read needs a buffer"
+    );
     let mut yields = false;
     let outcome = This::of(this).with(
         #[inline(always)]
@@ -106,12 +133,29 @@ fn block(
     timeout: c_int,
 ) -> Result<isize> {
     let Handle { domain, index } = This::of(this);
-    require!(count == 0 || !out.raw().is_null(), libc::EINVAL, "fi_cq_sread needs a buffer");
-    let (can_wait, by_threshold, signals) = domain
-        .with(|state| Ok((state.cqs[*index].can_wait, state.cqs[*index].threshold_waits, state.cqs[*index].signals)))?;
-    require!(can_wait, libc::ENOSYS, "the completion queue was opened with FI_WAIT_NONE");
+    require!(
+        count == 0 || !out.raw().is_null(),
+        libc::EINVAL,
+        "fi_cq_sread needs a buffer"
+    );
+    let (can_wait, by_threshold, signals) = domain.with(|state| {
+        Ok((
+            state.cqs[*index].can_wait,
+            state.cqs[*index].threshold_waits,
+            state.cqs[*index].signals,
+        ))
+    })?;
+    require!(
+        can_wait,
+        libc::ENOSYS,
+        "the completion queue was opened with FI_WAIT_NONE"
+    );
     // fi_cq(3) has the pointer itself carry the threshold.
-    let threshold = if by_threshold { condition.raw().addr().clamp(1, count.max(1)) } else { 1 };
+    let threshold = if by_threshold {
+        condition.raw().addr().clamp(1, count.max(1))
+    } else {
+        1
+    };
     let taken = domain.wait(
         timeout,
         |state| &state.cqs[*index].nodes,
@@ -139,7 +183,11 @@ pub fn has_news(state: &mut State, index: usize) -> bool {
 
 pub fn may_block(fid: Arg<fid>) -> Option<Result<bool>> {
     Some(of(fid)?.with(|state, index| {
-        require!(state.cqs[index].can_wait, libc::EINVAL, "the completion queue was opened with FI_WAIT_NONE");
+        require!(
+            state.cqs[index].can_wait,
+            libc::EINVAL,
+            "the completion queue was opened with FI_WAIT_NONE"
+        );
         Ok(arm(state, index))
     }))
 }
@@ -154,7 +202,11 @@ pub fn arm(state: &mut State, index: usize) -> bool {
 
 fn remove(state: &mut State, index: usize) -> Result {
     let cq = &mut state.cqs[index];
-    require!(cq.binds == 0, libc::EBUSY, "the completion queue is still bound to an endpoint or in a poll set");
+    require!(
+        cq.binds == 0,
+        libc::EBUSY,
+        "the completion queue is still bound to an endpoint or in a poll set"
+    );
     (cq.closed, cq.waker) = (true, Default::default());
     if cq.nodes.is_empty() {
         state.cqs.remove(index);
@@ -165,11 +217,23 @@ fn remove(state: &mut State, index: usize) -> Result {
 /// The text for a `prov_errno`, which is an engine's error or 0.
 pub fn describe(code: c_int, out: Arg<c_char>, len: usize) -> *const c_char {
     static TEXTS: OnceLock<Vec<CString>> = OnceLock::new();
-    let texts = TEXTS.get_or_init(|| Error::ALL.iter().map(|error| c_string(&error.to_string())).collect());
+    let texts = TEXTS.get_or_init(|| {
+        Error::ALL
+            .iter()
+            .map(|error| c_string(&error.to_string()))
+            .collect()
+    });
     let at = Error::ALL.iter().position(|error| *error as c_int == code);
-    let text = at.map_or(c"weft has nothing to add to the error code; FI_LOG_LEVEL=warn shows more", |at| &texts[at]);
+    let text = at.map_or(
+        c"weft has nothing to add to the error code; FI_LOG_LEVEL=warn shows more",
+        |at| &texts[at],
+    );
     out.put_text(&text.to_string_lossy(), len);
-    if out.raw().is_null() || len == 0 { text.as_ptr() } else { out.raw() }
+    if out.raw().is_null() || len == 0 {
+        text.as_ptr()
+    } else {
+        out.raw()
+    }
 }
 
 entry! {

@@ -19,12 +19,22 @@ pub fn of<'a, P>(this: Arg<P>) -> &'a Handle {
 }
 
 /// Adds an entry to the domain's state, and returns its handle.
-pub fn add<P>(this: Arg<P>, insert: impl FnOnce(&mut crate::core::State) -> Result<usize>) -> Result<Handle> {
+pub fn add<P>(
+    this: Arg<P>,
+    insert: impl FnOnce(&mut crate::core::State) -> Result<usize>,
+) -> Result<Handle> {
     let domain = of(this).domain.clone();
-    Ok(Handle { index: domain.with(insert)?, domain })
+    Ok(Handle {
+        index: domain.with(insert)?,
+        domain,
+    })
 }
 
-static FID_OPS: fi_ops = fi_ops { bind: Some(bind), control: Some(control), ..fid_ops(close) };
+static FID_OPS: fi_ops = fi_ops {
+    bind: Some(bind),
+    control: Some(control),
+    ..fid_ops(close)
+};
 static OPS: fi_ops_domain = fi_ops_domain {
     size: size_of::<fi_ops_domain>(),
     av_open: Some(av::open),
@@ -47,22 +57,37 @@ fn create(
     context: Arg<c_void>,
 ) -> Result<c_int> {
     let hints = info.need().and_then(|_| Hints::read(info))?;
-    hints.objection().map_or(Ok(()), |what| Err(fault!(libc::EINVAL, "the domain's fi_info asks for {what}")))?;
+    hints.objection().map_or(Ok(()), |what| {
+        Err(fault!(libc::EINVAL, "the domain's fi_info asks for {what}"))
+    })?;
     let mode = hints.domain.mr_mode;
     let traits = Traits {
         fabric: fabric::of(fabric),
         settings: provider::settings()?,
-        format: Format::from_code(hints.info.addr_format, hints.source.is_some_and(|name| name.place().is_ipv6()))
-            .unwrap_or(Format::Native),
+        format: Format::from_code(
+            hints.info.addr_format,
+            hints.source.is_some_and(|name| name.place().is_ipv6()),
+        )
+        .unwrap_or(Format::Native),
         virtual_addresses: mode & (FI_MR_VIRT_ADDR | FI_MR_BASIC) != 0,
         provider_keys: mode & (FI_MR_PROV_KEY | FI_MR_BASIC) != 0,
         serialised: hints.domain.threading == FI_THREAD_DOMAIN,
         tclass: hints.domain.tclass,
         key: hints.key,
     };
-    let fid =
-        fid_domain { fid: header(FI_CLASS_DOMAIN, context, &FID_OPS), ops: table(&OPS), mr: table(&mr::DOMAIN_OPS) };
-    This::publish(out, fid, Handle { domain: Domain::new(traits)?, index: 0 })
+    let fid = fid_domain {
+        fid: header(FI_CLASS_DOMAIN, context, &FID_OPS),
+        ops: table(&OPS),
+        mr: table(&mr::DOMAIN_OPS),
+    };
+    This::publish(
+        out,
+        fid,
+        Handle {
+            domain: Domain::new(traits)?,
+            index: 0,
+        },
+    )
 }
 
 entry! {

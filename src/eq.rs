@@ -51,7 +51,10 @@ impl Queue {
     /// Reports that the group at address `fid` has been joined, or why not.
     pub fn report_join(&self, fid: u64, context: u64, error: Option<weft_rdm::Error>) {
         self.update(|contents| match error {
-            None => contents.events.push_back((FI_JOIN_COMPLETE, [fid, context, 0].map(u64::to_ne_bytes).concat())),
+            None => contents.events.push_back((
+                FI_JOIN_COMPLETE,
+                [fid, context, 0].map(u64::to_ne_bytes).concat(),
+            )),
             Some(error) => contents.failures.push_back((fid, context, error)),
         });
     }
@@ -69,13 +72,23 @@ impl Contents {
         self.events.is_empty() && self.failures.is_empty()
     }
 
-    fn take(&mut self, event: Arg<u32>, out: Arg<c_void>, room: usize, flags: u64) -> Result<isize> {
+    fn take(
+        &mut self,
+        event: Arg<u32>,
+        out: Arg<c_void>,
+        room: usize,
+        flags: u64,
+    ) -> Result<isize> {
         if !self.failures.is_empty() {
             return Err(Errno(FI_EAVAIL));
         }
         let (kind, bytes) = self.events.front().ok_or(Errno(libc::EAGAIN))?;
         let len = bytes.len();
-        require!(len <= room, FI_ETOOSMALL, "the event has {len} bytes, and the buffer {room}");
+        require!(
+            len <= room,
+            FI_ETOOSMALL,
+            "the event has {len} bytes, and the buffer {room}"
+        );
         event.put(0, *kind);
         out.put_bytes(bytes, room);
         if flags & FI_PEEK == 0 {
@@ -94,7 +107,10 @@ pub fn may_block(fid: Arg<fid>) -> Option<Result<bool>> {
     Some(queue.origin.check_owner().map(|()| queue.arm()))
 }
 
-static FID_OPS: fi_ops = fi_ops { control: Some(control), ..fid_ops(close) };
+static FID_OPS: fi_ops = fi_ops {
+    control: Some(control),
+    ..fid_ops(close)
+};
 static OPS: fi_ops_eq = fi_ops_eq {
     size: size_of::<fi_ops_eq>(),
     read: Some(read),

@@ -54,7 +54,9 @@ impl From<std::io::Error> for Errno {
     fn from(error: std::io::Error) -> Errno {
         let code = error.raw_os_error().unwrap_or(libc::EIO);
         if matches!(code, libc::EMFILE | libc::ENFILE) {
-            log::error!("out of file descriptors: RLIMIT_NOFILE is too low; raise it with ulimit -n");
+            log::error!(
+                "out of file descriptors: RLIMIT_NOFILE is too low; raise it with ulimit -n"
+            );
         }
         fault!(code, "{error}")
     }

@@ -24,7 +24,10 @@ pub struct Origin {
 
 impl Origin {
     pub fn new(fabric: Arc<Fabric>) -> Origin {
-        Origin { _fabric: fabric, generation: weft_os::generation() }
+        Origin {
+            _fabric: fabric,
+            generation: weft_os::generation(),
+        }
     }
 
     /// Whether this is a forked child's copy, whose locks the parent's threads may have held.
@@ -33,7 +36,11 @@ impl Origin {
     }
 
     pub fn check_owner(&self) -> Result {
-        require!(!self.is_inherited(), FI_EOPBADSTATE, "this object belongs to the parent process");
+        require!(
+            !self.is_inherited(),
+            FI_EOPBADSTATE,
+            "this object belongs to the parent process"
+        );
         Ok(())
     }
 }
@@ -61,7 +68,12 @@ fn may_block(fid: Arg<fid>) -> Result<bool> {
         .or_else(|| cntr::may_block(fid))
         .or_else(|| eq::may_block(fid))
         .or_else(|| sets::may_block(fid));
-    answer.unwrap_or_else(|| Err(fault!(libc::EINVAL, "fi_trywait takes weft's queues, counters and wait sets")))
+    answer.unwrap_or_else(|| {
+        Err(fault!(
+            libc::EINVAL,
+            "fi_trywait takes weft's queues, counters and wait sets"
+        ))
+    })
 }
 
 entry! {

@@ -94,7 +94,9 @@ impl<T> Arg<T> {
         match count {
             0 => Ok(&[]),
             // SAFETY: the caller's promise.
-            _ => self.need().map(|_| unsafe { std::slice::from_raw_parts(self.0, count) }),
+            _ => self
+                .need()
+                .map(|_| unsafe { std::slice::from_raw_parts(self.0, count) }),
         }
     }
 
@@ -111,7 +113,8 @@ impl<T> Arg<T> {
 impl Arg<c_char> {
     pub fn text(self) -> Option<String> {
         // SAFETY: the caller's promise.
-        self.get().map(|_| unsafe { CStr::from_ptr(self.0) }.to_string_lossy().into())
+        self.get()
+            .map(|_| unsafe { CStr::from_ptr(self.0) }.to_string_lossy().into())
     }
 
     /// Writes as much of `text` as fits in `room` bytes, with a final zero.
@@ -125,7 +128,12 @@ impl Arg<c_char> {
 impl Arg<c_void> {
     /// Writes as many of `bytes` as fit, and returns how many that was.
     pub fn put_bytes(self, bytes: &[u8], room: usize) -> usize {
-        bytes.iter().take(room).enumerate().map(|(index, byte)| self.cast().put(index, *byte)).count()
+        bytes
+            .iter()
+            .take(room)
+            .enumerate()
+            .map(|(index, byte)| self.cast().put(index, *byte))
+            .count()
     }
 
     /// A data buffer, which the caller keeps valid until its operation completes or its region is closed.
@@ -241,7 +249,11 @@ pub const fn fid_ops(close: unsafe extern "C" fn(*mut fid) -> c_int) -> fi_ops {
 }
 
 pub fn header(class: u32, context: Arg<c_void>, ops: &'static fi_ops) -> fid {
-    fid { fclass: class as usize, context: context.raw(), ops: table(ops) }
+    fid {
+        fclass: class as usize,
+        context: context.raw(),
+        ops: table(ops),
+    }
 }
 
 /// An object as C holds it: libfabric's structure `F`, which starts with a `fid`, and then our `T`.
@@ -267,7 +279,11 @@ impl<F, T> Object<F, T> {
 
     /// The object behind any `fid`, if that has the given calls.
     pub fn checked<'a, P>(other: Arg<P>, ops: &'static fi_ops) -> Option<&'a T> {
-        other.cast::<fid>().get().filter(|header| header.ops == table(ops)).map(|_| Self::of(other))
+        other
+            .cast::<fid>()
+            .get()
+            .filter(|header| header.ops == table(ops))
+            .map(|_| Self::of(other))
     }
 
     /// Frees the object, from its own `close`.
@@ -296,12 +312,19 @@ impl Handle {
 
     /// The index of `other`, which must be of this domain.
     pub fn sibling(&self, other: &Handle) -> Result<usize> {
-        require!(Arc::ptr_eq(&self.domain, &other.domain), FI_EDOMAIN, "the two objects belong to different domains");
+        require!(
+            Arc::ptr_eq(&self.domain, &other.domain),
+            FI_EDOMAIN,
+            "the two objects belong to different domains"
+        );
         Ok(other.index)
     }
 
     /// Closes the object if `remove` agrees. In a forked child it only says so: the state is the parent's.
-    pub fn close<F>(this: Arg<fid>, remove: impl FnOnce(&mut State, usize) -> Result) -> Result<c_int> {
+    pub fn close<F>(
+        this: Arg<fid>,
+        remove: impl FnOnce(&mut State, usize) -> Result,
+    ) -> Result<c_int> {
         let handle = Object::<F, Handle>::of(this);
         if handle.domain.is_inherited() {
             return Ok(0);
@@ -314,6 +337,11 @@ impl Handle {
 /// Refuses flags outside `allowed`.
 #[inline]
 pub fn allow_flags(flags: u64, allowed: u64, call: &str) -> Result {
-    require!(flags & !allowed == 0, FI_EBADFLAGS, "{call} does not take the flags {:#x}", flags & !allowed);
+    require!(
+        flags & !allowed == 0,
+        FI_EBADFLAGS,
+        "{call} does not take the flags {:#x}",
+        flags & !allowed
+    );
     Ok(())
 }

@@ -29,13 +29,36 @@ const ONE_SIDED: u64 = FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE;
 const TRANSFERS: u64 = FI_MSG | FI_TAGGED | FI_RMA | FI_ATOMIC;
 const REACH: u64 = FI_LOCAL_COMM | FI_REMOTE_COMM;
 /// Offered only when asked for: MPICH and Open MPI switch on whatever they are shown.
-const ON_REQUEST: u64 =
-    FI_SOURCE | FI_SOURCE_ERR | FI_RMA_EVENT | FI_TRIGGER | FI_FENCE | FI_NAMED_RX_CTX | FI_COLLECTIVE | FI_SHARED_AV;
-const ALL_CAPS: u64 = TRANSFERS | FI_SEND | FI_RECV | ONE_SIDED | FI_MULTI_RECV | FI_DIRECTED_RECV | REACH | ON_REQUEST;
-const TX_CAPS: u64 = TRANSFERS | FI_SEND | FI_READ | FI_WRITE | FI_TRIGGER | FI_FENCE | FI_NAMED_RX_CTX | FI_COLLECTIVE;
-const RX_CAPS: u64 = ALL_CAPS & !(FI_SEND | FI_READ | FI_WRITE | FI_FENCE | FI_NAMED_RX_CTX | FI_SHARED_AV | REACH);
-const ATOMIC_ORDER: u64 = FI_ORDER_ATOMIC_RAR | FI_ORDER_ATOMIC_RAW | FI_ORDER_ATOMIC_WAR | FI_ORDER_ATOMIC_WAW;
-pub const LEVELS: u64 = FI_INJECT_COMPLETE | FI_TRANSMIT_COMPLETE | FI_DELIVERY_COMPLETE | FI_MATCH_COMPLETE;
+const ON_REQUEST: u64 = FI_SOURCE
+    | FI_SOURCE_ERR
+    | FI_RMA_EVENT
+    | FI_TRIGGER
+    | FI_FENCE
+    | FI_NAMED_RX_CTX
+    | FI_COLLECTIVE
+    | FI_SHARED_AV;
+const ALL_CAPS: u64 = TRANSFERS
+    | FI_SEND
+    | FI_RECV
+    | ONE_SIDED
+    | FI_MULTI_RECV
+    | FI_DIRECTED_RECV
+    | REACH
+    | ON_REQUEST;
+const TX_CAPS: u64 = TRANSFERS
+    | FI_SEND
+    | FI_READ
+    | FI_WRITE
+    | FI_TRIGGER
+    | FI_FENCE
+    | FI_NAMED_RX_CTX
+    | FI_COLLECTIVE;
+const RX_CAPS: u64 =
+    ALL_CAPS & !(FI_SEND | FI_READ | FI_WRITE | FI_FENCE | FI_NAMED_RX_CTX | FI_SHARED_AV | REACH);
+const ATOMIC_ORDER: u64 =
+    FI_ORDER_ATOMIC_RAR | FI_ORDER_ATOMIC_RAW | FI_ORDER_ATOMIC_WAR | FI_ORDER_ATOMIC_WAW;
+pub const LEVELS: u64 =
+    FI_INJECT_COMPLETE | FI_TRANSMIT_COMPLETE | FI_DELIVERY_COMPLETE | FI_MATCH_COMPLETE;
 pub const TX_DEFAULTS: u64 = FI_COMPLETION | FI_INJECT | LEVELS;
 pub const RX_DEFAULTS: u64 = FI_COMPLETION | FI_MULTI_RECV;
 /// libfabric's own flags for a utility provider that looks for something to layer on.
@@ -65,7 +88,11 @@ fn copy<T: Copy + Default>(arg: Arg<T>) -> T {
 /// A field of `fi_domain_attr` that came with release `since`, or 0 for a caller that is written for an older one.
 fn later_field<T: Copy + Default>(attr: Arg<fi_domain_attr>, api: u32, since: u32, at: usize) -> T {
     let present = api >= since && !attr.raw().is_null();
-    if present { copy(attr.inner(attr.raw().wrapping_byte_add(at).cast())) } else { T::default() }
+    if present {
+        copy(attr.inner(attr.raw().wrapping_byte_add(at).cast()))
+    } else {
+        T::default()
+    }
 }
 
 impl Hints {
@@ -75,9 +102,17 @@ impl Hints {
 
     /// `info` is a copy of `arg`, perhaps with some fields cleared.
     fn read_from(arg: Arg<fi_info>, info: fi_info) -> Result<Hints> {
-        let (ep, domain) = (copy(arg.inner(info.ep_attr)), copy(arg.inner(info.domain_attr)));
-        let keys = [(ep.auth_key, ep.auth_key_size), (domain.auth_key, domain.auth_key_size)];
-        let key = keys.into_iter().find(|(key, len)| !key.is_null() && *len > 0);
+        let (ep, domain) = (
+            copy(arg.inner(info.ep_attr)),
+            copy(arg.inner(info.domain_attr)),
+        );
+        let keys = [
+            (ep.auth_key, ep.auth_key_size),
+            (domain.auth_key, domain.auth_key_size),
+        ];
+        let key = keys
+            .into_iter()
+            .find(|(key, len)| !key.is_null() && *len > 0);
         require!(
             key.is_none_or(|(_, len)| len <= MAX_AUTH_KEY),
             libc::EINVAL,
@@ -88,7 +123,9 @@ impl Hints {
             rx: copy(arg.inner(info.rx_attr)),
             source: address::read_any(arg.inner(info.src_addr), info.src_addrlen)?,
             destination: address::read_any(arg.inner(info.dest_addr), info.dest_addrlen)?,
-            key: key.map(|(key, len)| arg.inner(key).array(len).map(Vec::from)).transpose()?,
+            key: key
+                .map(|(key, len)| arg.inner(key).array(len).map(Vec::from))
+                .transpose()?,
             domain_name: arg.inner(domain.name).text(),
             fabric_name: arg.inner(copy(arg.inner(info.fabric_attr)).name).text(),
             info,
@@ -99,20 +136,38 @@ impl Hints {
 
     /// The first thing that is asked for and that weft cannot give.
     pub fn objection(&self) -> Option<&'static str> {
-        let Hints { info, tx, rx, ep, domain, .. } = self;
-        let contexts = [ep.tx_ctx_cnt, ep.rx_ctx_cnt].map(|count| if count == FI_SHARED_CONTEXT { 1 } else { count });
+        let Hints {
+            info,
+            tx,
+            rx,
+            ep,
+            domain,
+            ..
+        } = self;
+        let contexts = [ep.tx_ctx_cnt, ep.rx_ctx_cnt]
+            .map(|count| if count == FI_SHARED_CONTEXT { 1 } else { count });
         let refusals = [
-            (![FI_EP_UNSPEC, FI_EP_RDM].contains(&ep.type_), "an endpoint type other than FI_EP_RDM"),
+            (
+                ![FI_EP_UNSPEC, FI_EP_RDM].contains(&ep.type_),
+                "an endpoint type other than FI_EP_RDM",
+            ),
             (
                 (info.caps | tx.caps | rx.caps | domain.caps) & !ALL_CAPS != 0,
                 "a capability that weft lacks, such as FI_HMEM",
             ),
-            ((info.caps | rx.caps) & (FI_SOURCE | FI_SOURCE_ERR) == FI_SOURCE_ERR, "FI_SOURCE_ERR without FI_SOURCE"),
             (
-                ep.rx_ctx_cnt == FI_SHARED_CONTEXT && (info.caps | rx.caps) & (FI_DIRECTED_RECV | FI_MULTI_RECV) != 0,
+                (info.caps | rx.caps) & (FI_SOURCE | FI_SOURCE_ERR) == FI_SOURCE_ERR,
+                "FI_SOURCE_ERR without FI_SOURCE",
+            ),
+            (
+                ep.rx_ctx_cnt == FI_SHARED_CONTEXT
+                    && (info.caps | rx.caps) & (FI_DIRECTED_RECV | FI_MULTI_RECV) != 0,
                 "directed or multi-receive on a shared context",
             ),
-            (tx.op_flags & !TX_DEFAULTS != 0 || rx.op_flags & !RX_DEFAULTS != 0, "unsupported default flags"),
+            (
+                tx.op_flags & !TX_DEFAULTS != 0 || rx.op_flags & !RX_DEFAULTS != 0,
+                "unsupported default flags",
+            ),
             (
                 (tx.msg_order | rx.msg_order) & !(FI_ORDER_SAS | ATOMIC_ORDER) != 0,
                 "an order other than sends and atomics",
@@ -120,12 +175,18 @@ impl Hints {
             (tx.comp_order | rx.comp_order != 0, "ordered completions"),
             (tx.inject_size > INJECT_SIZE, "too large an inject_size"),
             (
-                tx.iov_limit.max(rx.iov_limit) > IOV_LIMIT || tx.rma_iov_limit > MAX_TARGETS || domain.mr_iov_limit > 1,
+                tx.iov_limit.max(rx.iov_limit) > IOV_LIMIT
+                    || tx.rma_iov_limit > MAX_TARGETS
+                    || domain.mr_iov_limit > 1,
                 "too many iovs",
             ),
-            (ep.max_msg_size > MAX_MSG_SIZE || ep.msg_prefix_size > 0, "a message size or prefix"),
             (
-                ![FI_PROTO_UNSPEC, PROTOCOL].contains(&ep.protocol) || ep.protocol_version > VERSION.into(),
+                ep.max_msg_size > MAX_MSG_SIZE || ep.msg_prefix_size > 0,
+                "a message size or prefix",
+            ),
+            (
+                ![FI_PROTO_UNSPEC, PROTOCOL].contains(&ep.protocol)
+                    || ep.protocol_version > VERSION.into(),
                 "another protocol",
             ),
             (
@@ -136,9 +197,14 @@ impl Hints {
                 "too many contexts",
             ),
             (
-                [domain.cq_cnt, domain.cntr_cnt, domain.max_ep_stx_ctx, domain.max_ep_srx_ctx]
-                    .iter()
-                    .any(|count| *count > MAX_OBJECTS)
+                [
+                    domain.cq_cnt,
+                    domain.cntr_cnt,
+                    domain.max_ep_stx_ctx,
+                    domain.max_ep_srx_ctx,
+                ]
+                .iter()
+                .any(|count| *count > MAX_OBJECTS)
                     || domain.cq_data_size.max(domain.mr_key_size) > 8,
                 "too many queues, or too long keys or data",
             ),
@@ -156,10 +222,16 @@ impl Hints {
                 Format::from_code(info.addr_format, false).is_none(),
                 "an address format other than weft's own or a socket address",
             ),
-            (ep.auth_key_size.max(domain.auth_key_size) > MAX_AUTH_KEY, "too long an auth_key, or FI_AV_AUTH_KEY"),
+            (
+                ep.auth_key_size.max(domain.auth_key_size) > MAX_AUTH_KEY,
+                "too long an auth_key, or FI_AV_AUTH_KEY",
+            ),
             (!info.handle.is_null(), "a passive endpoint"),
         ];
-        refusals.into_iter().find(|(refused, _)| *refused).map(|(_, what)| what)
+        refusals
+            .into_iter()
+            .find(|(refused, _)| *refused)
+            .map(|(_, what)| what)
     }
 
     /// What `fi_getinfo` answers with: all that any of the attributes asks for.
@@ -174,8 +246,12 @@ impl Hints {
             caps |= (self.tx.caps | self.rx.caps) & ALL_CAPS;
         }
         if caps & (TRANSFERS | FI_COLLECTIVE) == 0 {
-            caps |=
-                TRANSFERS | if self.ep.rx_ctx_cnt == FI_SHARED_CONTEXT { 0 } else { FI_DIRECTED_RECV | FI_MULTI_RECV };
+            caps |= TRANSFERS
+                | if self.ep.rx_ctx_cnt == FI_SHARED_CONTEXT {
+                    0
+                } else {
+                    FI_DIRECTED_RECV | FI_MULTI_RECV
+                };
         }
         with_directions(caps) | REACH
     }
@@ -187,7 +263,12 @@ impl Hints {
         match offered {
             FI_MR_BASIC | FI_MR_SCALABLE => offered,
             // The target's CPU serves counted regions anyway, and such programs tend to choose their own keys.
-            _ if caps & (FI_RMA | FI_ATOMIC) != 0 && caps & FI_RMA_EVENT == 0 && offered & basic == basic => basic,
+            _ if caps & (FI_RMA | FI_ATOMIC) != 0
+                && caps & FI_RMA_EVENT == 0
+                && offered & basic == basic =>
+            {
+                basic
+            }
             _ if caps & (FI_RMA | FI_ATOMIC) != 0 => offered & FI_MR_ALLOCATED,
             _ => 0,
         }
@@ -206,11 +287,20 @@ fn with_directions(mut caps: u64) -> u64 {
 
 /// Names the links that an endpoint would have, such as `mlx5_0+shm+tcp`. It opens no device.
 fn domain_name(settings: &Settings) -> Result<String> {
-    let ports = settings.check().map_err(|cause| unusable(libc::EINVAL, &cause))?;
-    let mut links: Vec<String> = ports.into_iter().filter(|port| port.active).map(|port| port.device).collect();
+    let ports = settings
+        .check()
+        .map_err(|cause| unusable(libc::EINVAL, &cause))?;
+    let mut links: Vec<String> = ports
+        .into_iter()
+        .filter(|port| port.active)
+        .map(|port| port.device)
+        .collect();
     links.dedup();
     links.extend(
-        [Kind::Shm, Kind::Tcp].into_iter().filter(|kind| settings.allows(*kind)).map(|kind| kind.label().into()),
+        [Kind::Shm, Kind::Tcp]
+            .into_iter()
+            .filter(|kind| settings.allows(*kind))
+            .map(|kind| kind.label().into()),
     );
     if links.is_empty() {
         return Err(unusable(
@@ -233,21 +323,49 @@ fn allocated(bytes: &[u8]) -> *mut c_void {
     }
 }
 
-fn answer(hints: &Hints, format: Format, settings: &Settings, domain_name: &str) -> Result<*mut fi_info> {
-    let (caps, or) = (hints.offered_caps(), |hint: u32, default: u32| if hint == 0 { default } else { hint });
+fn answer(
+    hints: &Hints,
+    format: Format,
+    settings: &Settings,
+    domain_name: &str,
+) -> Result<*mut fi_info> {
+    let (caps, or) = (
+        hints.offered_caps(),
+        |hint: u32, default: u32| if hint == 0 { default } else { hint },
+    );
     let asked_order = hints.tx.msg_order | hints.rx.msg_order;
-    let asked_sizes = hints.ep.max_order_raw_size | hints.ep.max_order_war_size | hints.ep.max_order_waw_size;
-    let order = FI_ORDER_SAS | if caps & FI_ATOMIC != 0 || asked_sizes != 0 { ATOMIC_ORDER } else { asked_order };
-    let asked_contexts =
-        [hints.ep.tx_ctx_cnt, hints.ep.rx_ctx_cnt, hints.domain.max_ep_tx_ctx, hints.domain.max_ep_rx_ctx];
-    let scalable = caps & FI_NAMED_RX_CTX != 0 || asked_contexts.iter().any(|count| (2..=MAX_CONTEXTS).contains(count));
+    let asked_sizes =
+        hints.ep.max_order_raw_size | hints.ep.max_order_war_size | hints.ep.max_order_waw_size;
+    let order = FI_ORDER_SAS
+        | if caps & FI_ATOMIC != 0 || asked_sizes != 0 {
+            ATOMIC_ORDER
+        } else {
+            asked_order
+        };
+    let asked_contexts = [
+        hints.ep.tx_ctx_cnt,
+        hints.ep.rx_ctx_cnt,
+        hints.domain.max_ep_tx_ctx,
+        hints.domain.max_ep_rx_ctx,
+    ];
+    let scalable = caps & FI_NAMED_RX_CTX != 0
+        || asked_contexts
+            .iter()
+            .any(|count| (2..=MAX_CONTEXTS).contains(count));
     let contexts = if scalable { MAX_CONTEXTS } else { 1 };
-    let shared = |count: usize, asked: usize| if count == FI_SHARED_CONTEXT || asked > 0 { MAX_OBJECTS } else { 0 };
+    let shared = |count: usize, asked: usize| {
+        if count == FI_SHARED_CONTEXT || asked > 0 {
+            MAX_OBJECTS
+        } else {
+            0
+        }
+    };
     // Only shm, which cannot leave the host. MPI libraries ask for FI_REMOTE_COMM on one host too.
     let local = !settings.allows(Kind::Verbs)
         && !settings.allows(Kind::Tcp)
         && hints.info.caps != 0
-        && (hints.info.caps | hints.domain.caps | hints.tx.caps | hints.rx.caps) & FI_REMOTE_COMM == 0;
+        && (hints.info.caps | hints.domain.caps | hints.tx.caps | hints.rx.caps) & FI_REMOTE_COMM
+            == 0;
     let caps = if local { caps & !FI_REMOTE_COMM } else { caps };
     let text = |text: &str| allocated(c_string(text).as_bytes_with_nul()).cast();
     let key = |given: *mut u8, len: usize| {
@@ -255,32 +373,58 @@ fn answer(hints: &Hints, format: Format, settings: &Settings, domain_name: &str)
             .key
             .as_ref()
             .filter(|key| !given.is_null() && key.len() == len)
-            .map_or((std::ptr::null_mut(), len), |key| (allocated(key).cast(), len))
+            .map_or((std::ptr::null_mut(), len), |key| {
+                (allocated(key).cast(), len)
+            })
     };
     let address = |name: Option<Name>| {
-        name.map_or((std::ptr::null_mut(), 0), |name| (allocated(&format.encode(&name)), format.len()))
+        name.map_or((std::ptr::null_mut(), 0), |name| {
+            (allocated(&format.encode(&name)), format.len())
+        })
     };
 
     // SAFETY: libfabric allocates the result and each attribute, zeroed, at the sizes of its own release.
     unsafe {
-        let info = (library().dupinfo)(std::ptr::null()).as_mut().ok_or(Errno(libc::ENOMEM))?;
+        let info = (library().dupinfo)(std::ptr::null())
+            .as_mut()
+            .ok_or(Errno(libc::ENOMEM))?;
         (info.caps, info.addr_format) = (caps, format.code());
         (info.src_addr, info.src_addrlen) = address(hints.source);
         (info.dest_addr, info.dest_addrlen) = address(hints.destination);
         let tx = &mut *info.tx_attr;
-        (tx.caps, tx.op_flags, tx.msg_order, tx.tclass) =
-            (caps & TX_CAPS | hints.tx.caps, hints.tx.op_flags, order, hints.tx.tclass);
-        (tx.inject_size, tx.size, tx.iov_limit, tx.rma_iov_limit) =
-            (INJECT_SIZE, hints.tx.size.max(QUEUE_LIMIT), hints.tx.iov_limit.max(USUAL_IOV_LIMIT), MAX_TARGETS);
+        (tx.caps, tx.op_flags, tx.msg_order, tx.tclass) = (
+            caps & TX_CAPS | hints.tx.caps,
+            hints.tx.op_flags,
+            order,
+            hints.tx.tclass,
+        );
+        (tx.inject_size, tx.size, tx.iov_limit, tx.rma_iov_limit) = (
+            INJECT_SIZE,
+            hints.tx.size.max(QUEUE_LIMIT),
+            hints.tx.iov_limit.max(USUAL_IOV_LIMIT),
+            MAX_TARGETS,
+        );
         let rx = &mut *info.rx_attr;
-        (rx.caps, rx.op_flags, rx.msg_order) = (caps & RX_CAPS | hints.rx.caps, hints.rx.op_flags, order);
+        (rx.caps, rx.op_flags, rx.msg_order) =
+            (caps & RX_CAPS | hints.rx.caps, hints.rx.op_flags, order);
         rx.total_buffered_recv = hints.rx.total_buffered_recv;
-        (rx.size, rx.iov_limit) = (hints.rx.size.max(QUEUE_LIMIT), hints.rx.iov_limit.max(USUAL_IOV_LIMIT));
+        (rx.size, rx.iov_limit) = (
+            hints.rx.size.max(QUEUE_LIMIT),
+            hints.rx.iov_limit.max(USUAL_IOV_LIMIT),
+        );
         let ep = &mut *info.ep_attr;
         (ep.type_, ep.protocol, ep.protocol_version, ep.max_msg_size) =
             (FI_EP_RDM, PROTOCOL, VERSION.into(), MAX_MSG_SIZE);
-        let ordered = if order & ATOMIC_ORDER != 0 { usize::MAX } else { 0 };
-        (ep.max_order_raw_size, ep.max_order_war_size, ep.max_order_waw_size) = (ordered, ordered, ordered);
+        let ordered = if order & ATOMIC_ORDER != 0 {
+            usize::MAX
+        } else {
+            0
+        };
+        (
+            ep.max_order_raw_size,
+            ep.max_order_war_size,
+            ep.max_order_waw_size,
+        ) = (ordered, ordered, ordered);
         // All 64 bits are matched, whatever their layout.
         ep.mem_tag_format = match hints.ep.mem_tag_format {
             0..=0xffff => 0xaaaa_aaaa_aaaa_aaaa,
@@ -319,10 +463,16 @@ fn answer(hints: &Hints, format: Format, settings: &Settings, domain_name: &str)
             tclass: hints.domain.tclass,
         };
         if library().version >= version(1, 20) {
-            info.domain_attr.byte_add(later::MAX_EP_AUTH_KEY_AT).cast::<usize>().write(1);
+            info.domain_attr
+                .byte_add(later::MAX_EP_AUTH_KEY_AT)
+                .cast::<usize>()
+                .write(1);
         }
         if library().version >= version(2, 5) {
-            info.domain_attr.byte_add(later::COUNTER_LIMITS_AT).cast::<[u64; 2]>().write([u64::MAX; 2]);
+            info.domain_attr
+                .byte_add(later::COUNTER_LIMITS_AT)
+                .cast::<[u64; 2]>()
+                .write([u64::MAX; 2]);
         }
         (*info.fabric_attr).name = text(FABRIC_NAME);
         Ok(info)

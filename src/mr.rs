@@ -20,20 +20,43 @@ pub static DOMAIN_OPS: fi_ops_mr = fi_ops_mr {
     regv: Some(register_vector),
     regattr: Some(register_attr),
 };
-static FID_OPS: fi_ops = fi_ops { bind: Some(bind), control: Some(control), ..fid_ops(close) };
+static FID_OPS: fi_ops = fi_ops {
+    bind: Some(bind),
+    control: Some(control),
+    ..fid_ops(close)
+};
 
-fn create(domain: Arg<fid>, attr: fi_mr_attr, parts: &[iovec], flags: u64, out: Arg<*mut fid_mr>) -> Result<c_int> {
+fn create(
+    domain: Arg<fid>,
+    attr: fi_mr_attr,
+    parts: &[iovec],
+    flags: u64,
+    out: Arg<*mut fid_mr>,
+) -> Result<c_int> {
     allow_flags(flags, FI_RMA_EVENT, "fi_mr_reg")?;
-    let local = FI_SEND | FI_RECV | FI_READ | FI_WRITE | FI_COLLECTIVE | FI_MSG | FI_TAGGED | FI_RMA | FI_ATOMIC;
+    let local = FI_SEND
+        | FI_RECV
+        | FI_READ
+        | FI_WRITE
+        | FI_COLLECTIVE
+        | FI_MSG
+        | FI_TAGGED
+        | FI_RMA
+        | FI_ATOMIC;
     require!(
         attr.access & !(local | FI_REMOTE_READ | FI_REMOTE_WRITE) == 0,
         libc::EINVAL,
         "unknown access flags {:#x}",
         attr.access
     );
-    require!(parts.len() <= 1 && attr.offset == 0, libc::EINVAL, "a region is one buffer, and its offset must be 0");
-    let memory =
-        parts.first().map_or(Ok(weft_rdm::Span::EMPTY), |part| domain.inner(part.iov_base).buffer(part.iov_len))?;
+    require!(
+        parts.len() <= 1 && attr.offset == 0,
+        libc::EINVAL,
+        "a region is one buffer, and its offset must be 0"
+    );
+    let memory = parts.first().map_or(Ok(weft_rdm::Span::EMPTY), |part| {
+        domain.inner(part.iov_base).buffer(part.iov_len)
+    })?;
     let when = |flag: u64, access: Access| if attr.access & flag != 0 { access.0 } else { 0 };
     let access = Access(when(FI_REMOTE_READ, Access::READ) | when(FI_REMOTE_WRITE, Access::WRITE));
     let traits = &domain::of(domain).domain.traits;
@@ -44,8 +67,20 @@ fn create(domain: Arg<fid>, attr: fi_mr_attr, parts: &[iovec], flags: u64, out: 
             state.next_key += 1;
             key = state.next_key;
         }
-        let region = Region::new(memory, if traits.virtual_addresses { memory.addr() } else { 0 }, access);
-        require!(state.regions.insert(key, region), FI_ENOKEY, "the key {key:#x} is in use; request another");
+        let region = Region::new(
+            memory,
+            if traits.virtual_addresses {
+                memory.addr()
+            } else {
+                0
+            },
+            access,
+        );
+        require!(
+            state.regions.insert(key, region),
+            FI_ENOKEY,
+            "the key {key:#x} is in use; request another"
+        );
         state.region_counters.insert(key, None);
         Ok(key as usize)
     })?;
@@ -66,7 +101,8 @@ fn describe_raw(region: &Handle, arg: Arg<fi_mr_raw_attr>) -> Result<c_int> {
     if room < size_of_val(&key) {
         return Err(Errno(FI_ETOOSMALL));
     }
-    let base = region.with(|state, _| Ok(state.regions.get(key).map_or(0, |region| region.base)))?;
+    let base =
+        region.with(|state, _| Ok(state.regions.get(key).map_or(0, |region| region.base)))?;
     arg.inner(attr.base_addr).put(0, base);
     arg.inner(attr.raw_key).cast().put(0, key.to_le_bytes());
     Ok(0)
@@ -76,7 +112,8 @@ pub fn map_raw(arg: Arg<fi_mr_map_raw>) -> Result<c_int> {
     let map = arg.need()?;
     allow_flags(map.flags, 0, "fi_mr_map_raw")?;
     let bytes = arg.inner(map.raw_key).array(map.key_size)?.try_into();
-    let bytes = bytes.map_err(|_| fault!(libc::EINVAL, "a raw key has 8 bytes, not {}", map.key_size))?;
+    let bytes =
+        bytes.map_err(|_| fault!(libc::EINVAL, "a raw key has 8 bytes, not {}", map.key_size))?;
     arg.inner(map.key).put(0, u64::from_le_bytes(bytes));
     Ok(0)
 }

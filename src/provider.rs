@@ -26,15 +26,23 @@ unsafe impl Sync for Provider {}
 static PROVIDER: OnceLock<Provider> = OnceLock::new();
 
 pub fn library() -> &'static Library {
-    &PROVIDER.get().expect("libfabric calls fi_prov_ini first").libfabric
+    &PROVIDER
+        .get()
+        .expect("libfabric calls fi_prov_ini first")
+        .libfabric
 }
 
 pub fn describe() -> *mut fi_provider {
-    let Some(libfabric) = Library::find() else { return std::ptr::null_mut() };
+    let Some(libfabric) = Library::find() else {
+        return std::ptr::null_mut();
+    };
     let number = |text: &str| text.parse().unwrap_or(0);
     let provider = PROVIDER.get_or_init(|| {
         let raw = Box::into_raw(Box::new(fi_provider {
-            version: version(number(env!("CARGO_PKG_VERSION_MAJOR")), number(env!("CARGO_PKG_VERSION_MINOR"))),
+            version: version(
+                number(env!("CARGO_PKG_VERSION_MAJOR")),
+                number(env!("CARGO_PKG_VERSION_MINOR")),
+            ),
             // libfabric hides a provider from applications that ask for a newer version than it declares.
             fi_version: libfabric.version.min(version(2, 0xffff)),
             context: Default::default(),
@@ -46,7 +54,15 @@ pub fn describe() -> *mut fi_provider {
         for (name, help) in HELP.map(|(name, help)| (c_string(name), c_string(help))) {
             // SAFETY: the format takes one C string, and libfabric copies both. Numbers are declared as
             // strings, because libfabric would read nonsense as 0.
-            unsafe { (libfabric.param_define)(raw, name.as_ptr(), FI_PARAM_STRING, c"%s".as_ptr(), help.as_ptr()) };
+            unsafe {
+                (libfabric.param_define)(
+                    raw,
+                    name.as_ptr(),
+                    FI_PARAM_STRING,
+                    c"%s".as_ptr(),
+                    help.as_ptr(),
+                )
+            };
         }
         Provider { libfabric, raw }
     });
@@ -74,9 +90,13 @@ pub fn settings() -> Result<Settings> {
         let (provider, mut value) = (PROVIDER.get()?, std::ptr::null::<c_char>());
         // SAFETY: a string parameter is returned as a borrowed C string.
         unsafe {
-            let found =
-                (provider.libfabric.param_get)(provider.raw, c_string(name).as_ptr(), (&raw mut value).cast()) == 0;
-            (found && !value.is_null()).then(|| CStr::from_ptr(value).to_string_lossy().into_owned())
+            let found = (provider.libfabric.param_get)(
+                provider.raw,
+                c_string(name).as_ptr(),
+                (&raw mut value).cast(),
+            ) == 0;
+            (found && !value.is_null())
+                .then(|| CStr::from_ptr(value).to_string_lossy().into_owned())
         }
     };
     // libfabric logs each value that it returns, which must not happen to the secret.
@@ -102,13 +122,18 @@ fn level_of(level: log::Level) -> u32 {
 impl log::Log for Provider {
     fn enabled(&self, metadata: &log::Metadata) -> bool {
         // SAFETY: the description is valid for ever.
-        unsafe { (self.libfabric.log_enabled)(self.raw, level_of(metadata.level()), FI_LOG_CORE) != 0 }
+        unsafe {
+            (self.libfabric.log_enabled)(self.raw, level_of(metadata.level()), FI_LOG_CORE) != 0
+        }
     }
 
     fn log(&self, record: &log::Record) {
         static SHOWN: PerProcess<Mutex<Vec<String>>> = PerProcess::new();
         if self.enabled(record.metadata()) {
-            let (place, text) = (c_string(record.target()), c_string(&record.args().to_string()));
+            let (place, text) = (
+                c_string(record.target()),
+                c_string(&record.args().to_string()),
+            );
             let (level, line) = (level_of(record.level()), record.line().unwrap_or(0) as _);
             // SAFETY: the format takes one C string.
             unsafe {
@@ -123,7 +148,10 @@ impl log::Log for Provider {
                 )
             };
         } else if record.level() == log::Level::Error {
-            let (text, mut shown) = (format!("weft: {}\n", record.args()), SHOWN.get(Mutex::default).lock());
+            let (text, mut shown) = (
+                format!("weft: {}\n", record.args()),
+                SHOWN.get(Mutex::default).lock(),
+            );
             if shown.len() < 64 && !shown.contains(&text) {
                 print_error(&text);
                 shown.push(text);

@@ -43,25 +43,39 @@ pub struct Signal {
 
 impl Signal {
     fn new(is_set: bool) -> Result<Arc<Signal>> {
-        Ok(Arc::new(Signal { bell: Bell::new()?, members: Mutex::default(), is_set }))
+        Ok(Arc::new(Signal {
+            bell: Bell::new()?,
+            members: Mutex::default(),
+            is_set,
+        }))
     }
 
     /// Arms every member of a set, and returns whether none has news.
     fn arm(&self) -> Result<bool> {
         self.bell.clear();
         let quiet = |member: &Member| match member {
-            Member::Cq(handle) => handle.domain.interrupt(|state| Ok(cq::arm(state, handle.index))),
-            Member::Cntr(handle) => handle.domain.interrupt(|state| Ok(cntr::arm(state, handle.index))),
+            Member::Cq(handle) => handle
+                .domain
+                .interrupt(|state| Ok(cq::arm(state, handle.index))),
+            Member::Cntr(handle) => handle
+                .domain
+                .interrupt(|state| Ok(cntr::arm(state, handle.index))),
             Member::Eq(queue) => Ok(queue.upgrade().is_none_or(|queue| queue.arm())),
         };
-        self.members.lock().iter().try_fold(true, |all, member| Ok(quiet(member)? && all))
+        self.members
+            .lock()
+            .iter()
+            .try_fold(true, |all, member| Ok(quiet(member)? && all))
     }
 }
 
 impl Waker {
     /// The object's own descriptor.
     pub fn bell(&self) -> Option<&Bell> {
-        self.signal.as_ref().filter(|signal| !signal.is_set).map(|signal| &signal.bell)
+        self.signal
+            .as_ref()
+            .filter(|signal| !signal.is_set)
+            .map(|signal| &signal.bell)
     }
 
     /// Makes the descriptor unreadable until the next event. A set clears its own, once for all members.
@@ -91,7 +105,10 @@ pub fn waker(kind: fi_wait_obj, set: Arg<fid_wait>) -> Result<Waker> {
             ));
         }
     };
-    Ok(Waker { armed: signal.is_some(), signal })
+    Ok(Waker {
+        armed: signal.is_some(),
+        signal,
+    })
 }
 
 pub fn join(kind: fi_wait_obj, set: Arg<fid_wait>, member: Member) {
@@ -101,7 +118,11 @@ pub fn join(kind: fi_wait_obj, set: Arg<fid_wait>, member: Member) {
 }
 
 /// Closes an object by `close`, and takes it out of its wait set. A thread that waits there sees both or neither.
-pub fn leave(signal: Option<Arc<Signal>>, member: &Member, close: impl FnOnce() -> Result<c_int>) -> Result<c_int> {
+pub fn leave(
+    signal: Option<Arc<Signal>>,
+    member: &Member,
+    close: impl FnOnce() -> Result<c_int>,
+) -> Result<c_int> {
     let mut members = signal.as_ref().map(|signal| signal.members.lock());
     close()?;
     if let Some(members) = &mut members {
@@ -115,9 +136,19 @@ pub fn control(bell: Option<&Bell>, command: c_int, argument: Arg<c_void>) -> Re
     match (command as u32, bell) {
         (FI_GETWAIT, Some(bell)) => argument.cast().put(0, bell.as_fd().as_raw_fd()),
         (FI_GETWAIT, None) => {
-            return Err(fault!(libc::ENODATA, "the object has no descriptor; open it with FI_WAIT_FD"));
+            return Err(fault!(
+                libc::ENODATA,
+                "the object has no descriptor; open it with FI_WAIT_FD"
+            ));
         }
-        (FI_GETWAITOBJ, _) => argument.cast().put(0, if bell.is_some() { FI_WAIT_FD } else { FI_WAIT_NONE }),
+        (FI_GETWAITOBJ, _) => argument.cast().put(
+            0,
+            if bell.is_some() {
+                FI_WAIT_FD
+            } else {
+                FI_WAIT_NONE
+            },
+        ),
         _ => return Err(Errno(libc::ENOSYS)),
     }
     Ok(0)
@@ -138,7 +169,10 @@ fn poll_member(set: &Handle, fid: Arg<fid>) -> Result<Member> {
     match (cq::of(fid), cntr::of(fid)) {
         (Some(cq), _) => set.sibling(cq).map(|_| Member::Cq(cq.clone())),
         (_, Some(cntr)) => set.sibling(cntr).map(|_| Member::Cntr(cntr.clone())),
-        _ => Err(fault!(libc::EINVAL, "a poll set takes completion queues and counters")),
+        _ => Err(fault!(
+            libc::EINVAL,
+            "a poll set takes completion queues and counters"
+        )),
     }
 }
 
@@ -150,11 +184,21 @@ fn binds<'a>(state: &'a mut State, member: &Member) -> &'a mut usize {
     }
 }
 
-static WAIT_FID_OPS: fi_ops = fi_ops { control: Some(control_wait_set), ..fid_ops(close_wait_set) };
-static WAIT_OPS: fi_ops_wait = fi_ops_wait { size: size_of::<fi_ops_wait>(), wait: Some(wait) };
+static WAIT_FID_OPS: fi_ops = fi_ops {
+    control: Some(control_wait_set),
+    ..fid_ops(close_wait_set)
+};
+static WAIT_OPS: fi_ops_wait = fi_ops_wait {
+    size: size_of::<fi_ops_wait>(),
+    wait: Some(wait),
+};
 static POLL_FID_OPS: fi_ops = fid_ops(close_poll_set);
-static POLL_OPS: fi_ops_poll =
-    fi_ops_poll { size: size_of::<fi_ops_poll>(), poll: Some(poll), poll_add: Some(add), poll_del: Some(delete) };
+static POLL_OPS: fi_ops_poll = fi_ops_poll {
+    size: size_of::<fi_ops_poll>(),
+    poll: Some(poll),
+    poll_add: Some(add),
+    poll_del: Some(delete),
+};
 
 entry! {
     pub fn open_wait_set(fabric: *mut fid_fabric, attr: *mut fi_wait_attr, out: *mut *mut fid_wait) -> c_int {

@@ -5,7 +5,9 @@ use weft_rdm::Name;
 use weft_rdm::name::MAX_RAILS;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    let Ok(mut name) = Name::parse(bytes) else { return };
+    let Ok(mut name) = Name::parse(bytes) else {
+        return;
+    };
     assert_eq!(name.bytes(), bytes);
     assert_eq!(name.places().next(), Some(name.place()));
     assert!(name.rails().count() <= MAX_RAILS && name.to_string().starts_with("weft://"));

@@ -9,7 +9,9 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         assert_eq!(hello.seal(&key), bytes[..HELLO_LEN]);
     }
     // The signature is the last word, and covers the hello with that word zero.
-    let Some(mut signed) = bytes.first_chunk::<HELLO_LEN>().copied() else { return };
+    let Some(mut signed) = bytes.first_chunk::<HELLO_LEN>().copied() else {
+        return;
+    };
     signed[HELLO_LEN - 8..].fill(0);
     let signature = key.sign(&signed);
     signed[HELLO_LEN - 8..].copy_from_slice(&signature.to_le_bytes());

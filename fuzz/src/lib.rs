@@ -31,17 +31,42 @@ pub fn survive(datagrams: impl IntoIterator<Item = Vec<u8>>) {
     let mut world = World::new(0, Profile::ROCE);
     for _ in 0..3 {
         let process = world.add_process(4);
-        world.add_endpoint(process, |config| _ = config.regions.insert(0, Region::new(region, 0, Access::BOTH)));
+        world.add_endpoint(process, |config| {
+            _ = config
+                .regions
+                .insert(0, Region::new(region, 0, Access::BOTH))
+        });
     }
     let names = [0, 1, 2].map(|node| world.name(node));
     let common = |level| Common::new(Token::default(), level, QUEUE);
     world.set_stopped(1, true);
     world.call(0, |engine| {
         let peer = engine.hold(&names[1], 1);
-        let targets = Targets::one(Target { addr: 0, len: ROOM as u64, key: 0 });
-        engine.receive(QUEUE, Filter { source: peer, ..Filter::ALL }, Buffers::One(inbox), Token::default());
-        engine.access(peer, common(Level::Sent), Action::Read { targets }, Buffers::One(sink)).unwrap();
-        engine.send(peer, common(Level::Matched), 0, Buffers::One(region)).unwrap();
+        let targets = Targets::one(Target {
+            addr: 0,
+            len: ROOM as u64,
+            key: 0,
+        });
+        engine.receive(
+            QUEUE,
+            Filter {
+                source: peer,
+                ..Filter::ALL
+            },
+            Buffers::One(inbox),
+            Token::default(),
+        );
+        engine
+            .access(
+                peer,
+                common(Level::Sent),
+                Action::Read { targets },
+                Buffers::One(sink),
+            )
+            .unwrap();
+        engine
+            .send(peer, common(Level::Matched), 0, Buffers::One(region))
+            .unwrap();
     });
     for mut datagram in datagrams {
         sign(&mut datagram, &names[1], &names[0]);
@@ -52,9 +77,26 @@ pub fn survive(datagrams: impl IntoIterator<Item = Vec<u8>>) {
 
     world.call(2, |engine| {
         let peer = engine.hold(&names[0], 0);
-        engine.send(peer, common(Level::Delivered), GOOD_TAG, Buffers::EMPTY).unwrap();
+        engine
+            .send(peer, common(Level::Delivered), GOOD_TAG, Buffers::EMPTY)
+            .unwrap();
     });
     world.run_for(MILLISECOND);
-    assert_eq!(world.engine(2).completions.front().map(|completion| completion.error), Some(None));
-    assert!(block.to_vec().chunks(ROOM).step_by(2).flatten().all(|byte| *byte == 0), "a guard is overwritten");
+    assert_eq!(
+        world
+            .engine(2)
+            .completions
+            .front()
+            .map(|completion| completion.error),
+        Some(None)
+    );
+    assert!(
+        block
+            .to_vec()
+            .chunks(ROOM)
+            .step_by(2)
+            .flatten()
+            .all(|byte| *byte == 0),
+        "a guard is overwritten"
+    );
 }

@@ -36,7 +36,10 @@ include!("src/grown.rs");
 
 fn main() {
     let out = PathBuf::from(std::env::var_os("OUT_DIR").expect("Cargo sets OUT_DIR"));
-    let includes: String = HEADERS.iter().map(|header| format!("#include <rdma/{header}.h>\n")).collect();
+    let includes: String = HEADERS
+        .iter()
+        .map(|header| format!("#include <rdma/{header}.h>\n"))
+        .collect();
     bindgen::Builder::default()
         .header_contents("libfabric.h", &includes)
         .allowlist_type("fid?(_.*)?")
@@ -58,11 +61,24 @@ fn main() {
         .write_to_file(out.join("types.rs"))
         .expect("cannot write to OUT_DIR");
 
-    let values = CONSTANTS.iter().map(|(name, value)| format!("(unsigned long long)({name}) == {value}ull"));
-    let sizes = SIZES.iter().map(|(name, size)| format!("sizeof(struct {name}) >= {size}"));
-    let offsets = OFFSETS.iter().map(|(name, field, offset)| format!("offsetof(struct {name}, {field}) == {offset}"));
-    let checks: String =
-        values.chain(sizes).chain(offsets).map(|check| format!("_Static_assert({check}, \"{check}\");\n")).collect();
+    let values = CONSTANTS
+        .iter()
+        .map(|(name, value)| format!("(unsigned long long)({name}) == {value}ull"));
+    let sizes = SIZES
+        .iter()
+        .map(|(name, size)| format!("sizeof(struct {name}) >= {size}"));
+    let offsets = OFFSETS
+        .iter()
+        .map(|(name, field, offset)| format!("offsetof(struct {name}, {field}) == {offset}"));
+    let checks: String = values
+        .chain(sizes)
+        .chain(offsets)
+        .map(|check| format!("_Static_assert({check}, \"{check}\");\n"))
+        .collect();
     std::fs::write(out.join("check.c"), includes + &checks).expect("cannot write to OUT_DIR");
-    cc::Build::new().file(out.join("check.c")).warnings(false).cargo_metadata(false).compile("check");
+    cc::Build::new()
+        .file(out.join("check.c"))
+        .warnings(false)
+        .cargo_metadata(false)
+        .compile("check");
 }

@@ -66,14 +66,21 @@ struct Call {
 }
 
 /// The size of an element, and the reduction if the collective has one.
-fn arithmetic(kind: fi_collective_op, datatype: fi_datatype, op: fi_op) -> Result<(usize, Option<Operation>)> {
+fn arithmetic(
+    kind: fi_collective_op,
+    datatype: fi_datatype,
+    op: fi_op,
+) -> Result<(usize, Option<Operation>)> {
     match kind {
         FI_BARRIER => Ok((0, None)),
         FI_ALLREDUCE | FI_REDUCE | FI_REDUCE_SCATTER => {
-            ep::atomic::operation(datatype, op, false, false).map(|operation| (operation.size(), Some(operation)))
+            ep::atomic::operation(datatype, op, false, false)
+                .map(|operation| (operation.size(), Some(operation)))
         }
         FI_BROADCAST | FI_ALLTOALL | FI_ALLGATHER | FI_SCATTER | FI_GATHER => {
-            Type::from_number(datatype).map(|kind| (kind.size(), None)).ok_or(Errno(libc::EOPNOTSUPP))
+            Type::from_number(datatype)
+                .map(|kind| (kind.size(), None))
+                .ok_or(Errno(libc::EOPNOTSUPP))
         }
         _ => Err(Errno(libc::EOPNOTSUPP)),
     }
@@ -86,8 +93,18 @@ fn plan(call: Call, group: &Group, wire: Wire) -> Result<(Schedule, Span<'static
         .map_err(|Errno(code)| fault!(code, "no such collective on that type"))?;
     let block = call.count.saturating_mul(element);
     let rooted = matches!(kind, FI_BROADCAST | FI_REDUCE | FI_SCATTER | FI_GATHER);
-    let root = if rooted { group.members.iter().position(|member| *member == call.root) } else { Some(0) };
-    let root = root.ok_or_else(|| fault!(libc::EINVAL, "the root {:#x} is not in the group", call.root))?;
+    let root = if rooted {
+        group.members.iter().position(|member| *member == call.root)
+    } else {
+        Some(0)
+    };
+    let root = root.ok_or_else(|| {
+        fault!(
+            libc::EINVAL,
+            "the root {:#x} is not in the group",
+            call.root
+        )
+    })?;
     let at_root = usize::from(wire.rank == root);
     let (blocks_in, blocks_out) = match kind {
         FI_BROADCAST => (at_root, 1 - at_root),
@@ -99,10 +116,20 @@ fn plan(call: Call, group: &Group, wire: Wire) -> Result<(Schedule, Span<'static
         FI_REDUCE_SCATTER => (size, 1),
         _ => (1, 1),
     };
-    let most = if matches!(kind, FI_BROADCAST | FI_REDUCE | FI_ALLREDUCE) { block } else { block.saturating_mul(size) };
-    require!(most <= MAX_BYTES, libc::EMSGSIZE, "a collective holds at most {MAX_BYTES} bytes");
-    let (data, result) =
-        (call.buffers[0].buffer(blocks_in * block)?.view().to_vec(), call.buffers[1].buffer(blocks_out * block)?);
+    let most = if matches!(kind, FI_BROADCAST | FI_REDUCE | FI_ALLREDUCE) {
+        block
+    } else {
+        block.saturating_mul(size)
+    };
+    require!(
+        most <= MAX_BYTES,
+        libc::EMSGSIZE,
+        "a collective holds at most {MAX_BYTES} bytes"
+    );
+    let (data, result) = (
+        call.buffers[0].buffer(blocks_in * block)?.view().to_vec(),
+        call.buffers[1].buffer(blocks_out * block)?,
+    );
     let schedule = async move {
         let wire = &wire;
         match kind {
@@ -113,7 +140,13 @@ fn plan(call: Call, group: &Group, wire: Wire) -> Result<(Schedule, Span<'static
             FI_ALLGATHER => schedules::allgather(wire, data).await,
             FI_ALLTOALL => schedules::alltoall(wire, data).await,
             FI_REDUCE_SCATTER => {
-                schedules::scatter(wire, 0, schedules::reduce(wire, 0, data, operation).await, block).await
+                schedules::scatter(
+                    wire,
+                    0,
+                    schedules::reduce(wire, 0, data, operation).await,
+                    block,
+                )
+                .await
             }
             _ => schedules::allreduce(wire, data, operation).await,
         }
@@ -128,9 +161,15 @@ fn launch(
     call: Call,
     ending: impl FnOnce(Span<'static>) -> Ending,
 ) -> Result {
-    let group = state.groups.get_mut(&call.group).filter(|group| group.context == context);
+    let group = state
+        .groups
+        .get_mut(&call.group)
+        .filter(|group| group.context == context);
     let group = group.ok_or_else(|| {
-        fault!(libc::EINVAL, "the address is not a group that this endpoint has joined; use fi_mc_addr")
+        fault!(
+            libc::EINVAL,
+            "the address is not a group that this endpoint has joined; use fi_mc_addr"
+        )
     })?;
     let wire = Wire::new(group.rank, group.members.len());
     let (schedule, result) = plan(call, group, wire.clone())?;
@@ -149,34 +188,76 @@ fn launch(
 }
 
 fn start(this: Arg<fid_ep>, call: Call, flags: u64, context: *mut c_void) -> Result<isize> {
-    allow_flags(flags, FI_COMPLETION | FI_INJECT | FI_MORE | FI_SEND | FI_RECV | LEVELS, "a collective")?;
-    ep::of(this).ok_or(Errno(libc::EINVAL))?.with(|state, index| {
-        let (node, label) = state.contexts[index].admit(Class::Collective, flags | ep::tx_defaults(this))?;
-        launch(state, index, node, call, |result| {
-            Ending::Complete(Token { context: context as u64, label: label.0 }, result)
+    allow_flags(
+        flags,
+        FI_COMPLETION | FI_INJECT | FI_MORE | FI_SEND | FI_RECV | LEVELS,
+        "a collective",
+    )?;
+    ep::of(this)
+        .ok_or(Errno(libc::EINVAL))?
+        .with(|state, index| {
+            let (node, label) =
+                state.contexts[index].admit(Class::Collective, flags | ep::tx_defaults(this))?;
+            launch(state, index, node, call, |result| {
+                Ending::Complete(
+                    Token {
+                        context: context as u64,
+                        label: label.0,
+                    },
+                    result,
+                )
+            })
+            .map(|()| 0)
         })
-        .map(|()| 0)
-    })
 }
 
 fn barrier_call(this: Arg<fid_ep>, group: fi_addr_t) -> Call {
-    Call { kind: FI_BARRIER, buffers: [this.cast(); 2], count: 0, group, root: 0, datatype: 0, op: 0 }
+    Call {
+        kind: FI_BARRIER,
+        buffers: [this.cast(); 2],
+        count: 0,
+        group,
+        root: 0,
+        datatype: 0,
+        op: 0,
+    }
 }
 
 /// Finds this endpoint among the members, and derives the first tag from their names.
-fn new_group(state: &mut State, context: usize, node: usize, members: Vec<fi_addr_t>) -> Result<Group> {
-    let (own, table) = (*state.nodes[node].engine.name(), &mut state.tables[state.nodes[node].table]);
-    let names: Option<Vec<_>> = members.iter().map(|member| table.get(*member).copied()).collect();
-    let names = names.ok_or_else(|| fault!(libc::EINVAL, "a member has left the address vector"))?;
+fn new_group(
+    state: &mut State,
+    context: usize,
+    node: usize,
+    members: Vec<fi_addr_t>,
+) -> Result<Group> {
+    let (own, table) = (
+        *state.nodes[node].engine.name(),
+        &mut state.tables[state.nodes[node].table],
+    );
+    let names: Option<Vec<_>> = members
+        .iter()
+        .map(|member| table.get(*member).copied())
+        .collect();
+    let names =
+        names.ok_or_else(|| fault!(libc::EINVAL, "a member has left the address vector"))?;
+    let rank = names.iter().position(|name| {
+        *name == own || name.is_bare() && own.places().any(|place| place == name.place())
+    });
     let rank =
-        names.iter().position(|name| *name == own || name.is_bare() && own.places().any(|place| place == name.place()));
-    let rank = rank.ok_or_else(|| fault!(libc::EINVAL, "the endpoint's own address is not in the set"))?;
+        rank.ok_or_else(|| fault!(libc::EINVAL, "the endpoint's own address is not in the set"))?;
     let identity = names.iter().fold(0u64, |sum, name| {
-        sum.rotate_left(7).wrapping_mul(0x9e37_79b9_7f4a_7c15) ^ name.id() ^ u64::from(name.port.get())
+        sum.rotate_left(7).wrapping_mul(0x9e37_79b9_7f4a_7c15)
+            ^ name.id()
+            ^ u64::from(name.port.get())
     });
     let earlier = state.collectives.joins.entry((node, identity)).or_default();
     *earlier += 1;
-    Ok(Group { context, members: members.into(), rank, next_tag: identity.wrapping_add(*earlier << 40) })
+    Ok(Group {
+        context,
+        members: members.into(),
+        rank,
+        next_tag: identity.wrapping_add(*earlier << 40),
+    })
 }
 
 entry! {

@@ -43,7 +43,11 @@ pub struct Wire {
 
 impl Wire {
     pub fn new(rank: usize, size: usize) -> Wire {
-        Wire { rank, size, mail: Arc::default() }
+        Wire {
+            rank,
+            size,
+            mail: Arc::default(),
+        }
     }
 
     pub fn send(&self, to: usize, data: Vec<u8>) {
@@ -99,26 +103,44 @@ pub struct Active {
 
 /// A step's context is its run, then 0 for a send or one more than a receive's box. Its label has the other rank.
 fn token(run: usize, step: usize, rank: usize) -> Token {
-    Token { context: (run as u64) << 32 | step as u64, label: Label::INTERNAL | rank as u64 }
+    Token {
+        context: (run as u64) << 32 | step as u64,
+        label: Label::INTERNAL | rank as u64,
+    }
 }
 
 impl Active {
     pub fn start(&mut self, run: Run) {
-        self.ready.push(self.runs.insert(Running { run, in_flight: 0, error: None, unreachable: Vec::new() }));
+        self.ready.push(self.runs.insert(Running {
+            run,
+            in_flight: 0,
+            error: None,
+            unreachable: Vec::new(),
+        }));
     }
 
     pub fn on_step(&mut self, completion: &Completion) {
-        let (index, step) = ((completion.token.context >> 32) as usize, completion.token.context as u32 as usize);
+        let (index, step) = (
+            (completion.token.context >> 32) as usize,
+            completion.token.context as u32 as usize,
+        );
         let running = &mut self.runs[index];
         running.in_flight -= 1;
         if completion.error.is_some_and(Error::is_about_peer) {
-            running.unreachable.push(completion.token.label as u32 as usize);
+            running
+                .unreachable
+                .push(completion.token.label as u32 as usize);
         }
-        running.error = running.error.or(completion.error).or(completion.data.and_then(Error::from_code));
+        running.error = running
+            .error
+            .or(completion.error)
+            .or(completion.data.and_then(Error::from_code));
         if let Some(step) = step.checked_sub(1) {
             let (data, full) = &mut running.run.wire.mail.lock().boxes[step];
             // Members that disagree on the count must not get a result.
-            running.error = running.error.or((completion.len != data.len()).then_some(Error::Truncated));
+            running.error = running
+                .error
+                .or((completion.len != data.len()).then_some(Error::Truncated));
             *full = true;
         }
         self.ready.push(index);
@@ -143,12 +165,19 @@ impl State {
     }
 
     fn advance(&mut self, index: usize) -> bool {
-        let Running { run, in_flight, error, unreachable } = &mut self.collectives.runs[index];
+        let Running {
+            run,
+            in_flight,
+            error,
+            unreachable,
+        } = &mut self.collectives.runs[index];
         self.current = run.node;
         let node = &mut self.nodes[run.node];
-        if let Some(Poll::Ready(result)) =
-            run.schedule.as_mut().map(|schedule| schedule.as_mut().poll(&mut Context::from_waker(Waker::noop())))
-        {
+        if let Some(Poll::Ready(result)) = run.schedule.as_mut().map(|schedule| {
+            schedule
+                .as_mut()
+                .poll(&mut Context::from_waker(Waker::noop()))
+        }) {
             run.schedule = None;
             if let (Ending::Complete(_, buffer), None) = (&run.ending, *error) {
                 buffer.fill(result[..].into());
@@ -159,8 +188,15 @@ impl State {
             let peer = match node.peer(run.members[rank], &mut self.tables) {
                 Ok((peer, _)) if !unreachable.contains(&rank) => peer,
                 _ => {
-                    let step = if let Some(Step::Receive(_, at)) = mail.steps.pop_front() { at + 1 } else { 0 };
-                    node.engine.completions.push_back(Completion::of(token(index, step, rank), Some(Error::NoRoute)));
+                    let step = if let Some(Step::Receive(_, at)) = mail.steps.pop_front() {
+                        at + 1
+                    } else {
+                        0
+                    };
+                    node.engine.completions.push_back(Completion::of(
+                        token(index, step, rank),
+                        Some(Error::NoRoute),
+                    ));
                     *in_flight += 1;
                     continue;
                 }
@@ -175,8 +211,11 @@ impl State {
             match mail.steps.pop_front() {
                 Some(Step::Send(_, data)) => {
                     let common = Common::new(token(index, 0, rank), Level::Sent, QUEUE);
-                    let (data, payload) = error.map_or((None, data), |error| (Some(error as u64), Vec::new()));
-                    _ = node.engine.send(peer, Common { data, ..common }, run.tag, payload.into());
+                    let (data, payload) =
+                        error.map_or((None, data), |error| (Some(error as u64), Vec::new()));
+                    _ = node
+                        .engine
+                        .send(peer, Common { data, ..common }, run.tag, payload.into());
                 }
                 Some(Step::Receive(_, at)) => {
                     let data = &mut mail.boxes[at].0;
@@ -184,7 +223,11 @@ impl State {
                     let buffer = Buffers::One(unsafe { Span::new(data.as_mut_ptr(), data.len()) });
                     node.engine.receive(
                         QUEUE,
-                        Filter { tag: run.tag, ignore: 0, source: peer },
+                        Filter {
+                            tag: run.tag,
+                            ignore: 0,
+                            source: peer,
+                        },
                         buffer,
                         token(index, at + 1, rank),
                     );
@@ -196,9 +239,11 @@ impl State {
         if *in_flight == 0 && run.schedule.is_none() {
             let Running { run, error, .. } = self.collectives.runs.remove(index);
             match run.ending {
-                Ending::Complete(token, _) => {
-                    self.conclude(token, error.map_or(Ok(()), |error| Err(Errno::from(error))), error)
-                }
+                Ending::Complete(token, _) => self.conclude(
+                    token,
+                    error.map_or(Ok(()), |error| Err(Errno::from(error))),
+                    error,
+                ),
                 Ending::Join(queue, group, context) => queue.report_join(group, context, error),
             }
         }

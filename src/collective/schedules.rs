@@ -19,7 +19,11 @@ struct Tree {
 
 impl Tree {
     fn new(wire: &Wire, root: usize) -> Tree {
-        Tree { size: wire.size, root, position: (wire.rank + wire.size - root) % wire.size }
+        Tree {
+            size: wire.size,
+            root,
+            position: (wire.rank + wire.size - root) % wire.size,
+        }
     }
 
     fn rank(&self, position: usize) -> usize {
@@ -28,7 +32,11 @@ impl Tree {
 
     /// How many members the subtree at `position` has.
     fn span(&self, position: usize) -> usize {
-        if position == 0 { self.size } else { (1 << position.trailing_zeros()).min(self.size - position) }
+        if position == 0 {
+            self.size
+        } else {
+            (1 << position.trailing_zeros()).min(self.size - position)
+        }
     }
 
     fn parent(&self) -> Option<usize> {
@@ -37,14 +45,20 @@ impl Tree {
 
     /// Each child's rank, and its subtree as a range of ours. The smallest comes first.
     fn children(&self) -> impl DoubleEndedIterator<Item = (usize, std::ops::Range<usize>)> {
-        doublings(self.span(self.position))
-            .map(|step| (self.rank(self.position + step), step..step + self.span(self.position + step)))
+        doublings(self.span(self.position)).map(|step| {
+            (
+                self.rank(self.position + step),
+                step..step + self.span(self.position + step),
+            )
+        })
     }
 }
 
 /// Folds `higher`, which comes from higher ranks, into `lower`. A barrier has no operation.
 fn combine(operation: Option<Operation>, mut lower: Vec<u8>, higher: &[u8]) -> Vec<u8> {
-    operation.iter().for_each(|operation| operation.combine(&mut lower, higher, &[]));
+    operation
+        .iter()
+        .for_each(|operation| operation.combine(&mut lower, higher, &[]));
     lower
 }
 
@@ -53,17 +67,29 @@ pub async fn broadcast(wire: &Wire, root: usize, mut data: Vec<u8>, len: usize) 
     if let Some(parent) = tree.parent() {
         data = wire.receive(parent, len).await;
     }
-    tree.children().rev().for_each(|(child, _)| wire.send(child, data.clone()));
+    tree.children()
+        .rev()
+        .for_each(|(child, _)| wire.send(child, data.clone()));
     data
 }
 
-pub async fn reduce(wire: &Wire, root: usize, mut data: Vec<u8>, operation: Option<Operation>) -> Vec<u8> {
+pub async fn reduce(
+    wire: &Wire,
+    root: usize,
+    mut data: Vec<u8>,
+    operation: Option<Operation>,
+) -> Vec<u8> {
     let tree = Tree::new(wire, root);
-    let parts: Vec<_> = tree.children().map(|(child, _)| wire.receive(child, data.len())).collect();
+    let parts: Vec<_> = tree
+        .children()
+        .map(|(child, _)| wire.receive(child, data.len()))
+        .collect();
     for part in parts {
         data = combine(operation, data, &part.await);
     }
-    tree.parent().into_iter().for_each(|parent| wire.send(parent, std::mem::take(&mut data)));
+    tree.parent()
+        .into_iter()
+        .for_each(|parent| wire.send(parent, std::mem::take(&mut data)));
     data
 }
 
@@ -81,15 +107,24 @@ pub async fn allreduce(wire: &Wire, mut data: Vec<u8>, operation: Option<Operati
     for partner in doublings(core).map(|bit| rank ^ bit) {
         wire.send(partner, data.clone());
         let theirs = wire.receive(partner, len).await;
-        data = if rank < partner { combine(operation, data, &theirs) } else { combine(operation, theirs, &data) };
+        data = if rank < partner {
+            combine(operation, data, &theirs)
+        } else {
+            combine(operation, theirs, &data)
+        };
     }
-    guest.into_iter().for_each(|guest| wire.send(guest, data.clone()));
+    guest
+        .into_iter()
+        .for_each(|guest| wire.send(guest, data.clone()));
     data
 }
 
 pub async fn gather(wire: &Wire, root: usize, mut data: Vec<u8>) -> Vec<u8> {
     let (tree, block) = (Tree::new(wire, root), data.len());
-    let parts: Vec<_> = tree.children().map(|(child, range)| wire.receive(child, range.len() * block)).collect();
+    let parts: Vec<_> = tree
+        .children()
+        .map(|(child, range)| wire.receive(child, range.len() * block))
+        .collect();
     for part in parts {
         data.extend(part.await);
     }
@@ -106,7 +141,9 @@ pub async fn scatter(wire: &Wire, root: usize, mut data: Vec<u8>, block: usize) 
         Some(parent) => data = wire.receive(parent, tree.span(tree.position) * block).await,
         None => data.rotate_left(root * block),
     }
-    tree.children().rev().for_each(|(child, range)| wire.send(child, data.split_off(range.start * block)));
+    tree.children()
+        .rev()
+        .for_each(|(child, range)| wire.send(child, data.split_off(range.start * block)));
     data
 }
 
@@ -129,9 +166,22 @@ pub async fn alltoall(wire: &Wire, mut data: Vec<u8>) -> Vec<u8> {
     data.rotate_left(rank * block);
     for step in doublings(size) {
         let moving = || (0..size).filter(move |distance| distance & step != 0);
-        wire.send((rank + step) % size, moving().map(|distance| &data[place(distance)]).collect::<Vec<_>>().concat());
-        let arrived = wire.receive((rank + size - step) % size, moving().count() * block).await;
-        moving().enumerate().for_each(|(at, distance)| data[place(distance)].copy_from_slice(&arrived[place(at)]));
+        wire.send(
+            (rank + step) % size,
+            moving()
+                .map(|distance| &data[place(distance)])
+                .collect::<Vec<_>>()
+                .concat(),
+        );
+        let arrived = wire
+            .receive((rank + size - step) % size, moving().count() * block)
+            .await;
+        moving()
+            .enumerate()
+            .for_each(|(at, distance)| data[place(distance)].copy_from_slice(&arrived[place(at)]));
     }
-    (0..size).map(|source| &data[place((rank + size - source) % size)]).collect::<Vec<_>>().concat()
+    (0..size)
+        .map(|source| &data[place((rank + size - source) % size)])
+        .collect::<Vec<_>>()
+        .concat()
 }

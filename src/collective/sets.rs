@@ -26,16 +26,21 @@ static OPS: fi_ops_av_set = fi_ops_av_set {
 
 /// The members of a set of the address vector `table`.
 pub fn members(set: Arg<fid_av_set>, table: &Handle) -> Result<Vec<fi_addr_t>> {
-    let (own, members) =
-        This::checked(set, &FID_OPS).ok_or_else(|| fault!(libc::EINVAL, "that is not one of weft's sets"))?;
-    require!(table.sibling(own)? == table.index, libc::EINVAL, "the set is of another address vector");
+    let (own, members) = This::checked(set, &FID_OPS)
+        .ok_or_else(|| fault!(libc::EINVAL, "that is not one of weft's sets"))?;
+    require!(
+        table.sibling(own)? == table.index,
+        libc::EINVAL,
+        "the set is of another address vector"
+    );
     Ok(members.lock().clone())
 }
 
 fn filter(this: Arg<fid_av_set>, other: Arg<fid_av_set>, keep_shared: bool) -> Result<c_int> {
     let (table, own) = This::of(this);
     let others: HashSet<_> = members(other, table)?.into_iter().collect();
-    own.lock().retain(|member| others.contains(member) == keep_shared);
+    own.lock()
+        .retain(|member| others.contains(member) == keep_shared);
     Ok(0)
 }
 

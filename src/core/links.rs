@@ -38,9 +38,24 @@ pub enum Pin {
 macro_rules! on {
     ($links:expr, $kind:expr, $link:ident => $call:expr, else $missing:expr) => {
         match ($kind, $links) {
-            (Kind::Shm, AllLinks { shm: Some($link), .. }) => $call,
-            (Kind::Verbs, AllLinks { verbs: Some($link), .. }) => $call,
-            (Kind::Tcp, AllLinks { tcp: Some($link), .. }) => $call,
+            (
+                Kind::Shm,
+                AllLinks {
+                    shm: Some($link), ..
+                },
+            ) => $call,
+            (
+                Kind::Verbs,
+                AllLinks {
+                    verbs: Some($link), ..
+                },
+            ) => $call,
+            (
+                Kind::Tcp,
+                AllLinks {
+                    tcp: Some($link), ..
+                },
+            ) => $call,
             _ => $missing,
         }
     };
@@ -48,19 +63,30 @@ macro_rules! on {
 
 impl AllLinks {
     /// Opens every link that is allowed and works, and returns the name under which they listen.
-    pub fn open(traits: &Traits, process: &'static Process, spec: &NodeSpec) -> Result<(AllLinks, Name)> {
+    pub fn open(
+        traits: &Traits,
+        process: &'static Process,
+        spec: &NodeSpec,
+    ) -> Result<(AllLinks, Name)> {
         let (settings, wanted) = (&traits.settings, spec.source.map(|name| name.place()));
         if let Err(cause) = &process.host
             && settings.allows(Kind::Verbs)
         {
             if !settings.allows(Kind::Shm) && !settings.allows(Kind::Tcp) {
-                return Err(unusable(libc::ENODEV, &format!("cannot use verbs: {cause}")));
+                return Err(unusable(
+                    libc::ENODEV,
+                    &format!("cannot use verbs: {cause}"),
+                ));
             } else if settings.links.is_some() || !weft_verbs::sysfs::ports().is_empty() {
-                log::error!("not using RDMA, so other hosts are reached more slowly or not at all: {cause}");
+                log::error!(
+                    "not using RDMA, so other hosts are reached more slowly or not at all: {cause}"
+                );
             }
         }
-        let chosen =
-            settings.interface().map_err(|cause| unusable(libc::EINVAL, &cause))?.map(|interface| interface.ip);
+        let chosen = settings
+            .interface()
+            .map_err(|cause| unusable(libc::EINVAL, &cause))?
+            .map(|interface| interface.ip);
         // A socket address has room for one IP address, which must then serve verbs too.
         let rail = process
             .host
@@ -68,8 +94,15 @@ impl AllLinks {
             .ok()
             .filter(|_| traits.format != Format::Native)
             .map(|host| host.rails[0].interface.ip);
-        let others = weft_os::interfaces().into_iter().map(|interface| interface.ip);
-        let mut candidates = wanted.map(|place| place.ip()).into_iter().chain(rail).chain(chosen).chain(others);
+        let others = weft_os::interfaces()
+            .into_iter()
+            .map(|interface| interface.ip);
+        let mut candidates = wanted
+            .map(|place| place.ip())
+            .into_iter()
+            .chain(rail)
+            .chain(chosen)
+            .chain(others);
         let ip = candidates.find(|ip| !ip.is_unspecified() && traits.format.holds(*ip));
 
         let port = wanted.map_or(0, |place| place.port());
@@ -91,16 +124,29 @@ impl AllLinks {
         port: u16,
     ) -> io::Result<(AllLinks, Name)> {
         let settings = &traits.settings;
-        let mut name = Name::new(weft_os::random()?, ip.unwrap_or(Ipv4Addr::LOCALHOST.into()), port);
+        let mut name = Name::new(
+            weft_os::random()?,
+            ip.unwrap_or(Ipv4Addr::LOCALHOST.into()),
+            port,
+        );
         let any_port = (EPHEMERAL.start + (name.id() % EPHEMERAL.len() as u64) as u16).into();
-        if spec.source.is_some_and(|source| Some(source.place().ip()) == ip) {
+        if spec
+            .source
+            .is_some_and(|source| Some(source.place().ip()) == ip)
+        {
             name.bind();
             name.port = if port == 0 { any_port } else { name.port };
         }
         name.host = weft_shm::host_id().into();
-        let host = process.host.as_ref().ok().filter(|_| settings.allows(Kind::Verbs));
+        let host = process
+            .host
+            .as_ref()
+            .ok()
+            .filter(|_| settings.allows(Kind::Verbs));
         let slots = process.budget.limit() + weft_rdm::RESERVE;
-        let verbs = host.map(|host| Verbs::open(host, &mut name, slots, spec.traffic_class)).transpose()?;
+        let verbs = host
+            .map(|host| Verbs::open(host, &mut name, slots, spec.traffic_class))
+            .transpose()?;
 
         let mut tcp = None;
         if let Some(ip) = ip.filter(|_| settings.allows(Kind::Tcp)) {
@@ -112,36 +158,61 @@ impl AllLinks {
             let place = SocketAddr::new(anywhere.unwrap_or(ip), name.port.get());
             tcp = Some(match Tcp::open(&mut name, place) {
                 // iWARP takes its ports from TCP's.
-                Err(error) if error.kind() == ErrorKind::AddrInUse && host.is_some_and(|host| host.is_iwarp()) => {
+                Err(error)
+                    if error.kind() == ErrorKind::AddrInUse
+                        && host.is_some_and(|host| host.is_iwarp()) =>
+                {
                     Tcp::open(&mut name, SocketAddr::new(ip, 0))?
                 }
                 other => other?,
             });
         }
         if name.port == 0 {
-            name.port = if tcp.is_some() { name.tcp_port } else { any_port };
+            name.port = if tcp.is_some() {
+                name.tcp_port
+            } else {
+                any_port
+            };
         }
-        let shm_allowed = settings.allows(Kind::Shm) && (spec.shared_memory || verbs.is_none() && tcp.is_none());
-        let shm = shm_allowed.then(|| Shm::open(&mut name, settings.shm_dir.clone())).transpose();
+        let shm_allowed =
+            settings.allows(Kind::Shm) && (spec.shared_memory || verbs.is_none() && tcp.is_none());
+        let shm = shm_allowed
+            .then(|| Shm::open(&mut name, settings.shm_dir.clone()))
+            .transpose();
         let shm = shm.inspect_err(|error| {
             settings
                 .shm_dir
                 .iter()
                 .filter(|_| error.kind() != ErrorKind::AddrInUse)
-                .for_each(|folder| log::error!("cannot listen in FI_WEFT_SHM_DIR, {folder:?}: {error}"))
+                .for_each(|folder| {
+                    log::error!("cannot listen in FI_WEFT_SHM_DIR, {folder:?}: {error}")
+                })
         })?;
         if shm.is_none() && verbs.is_none() && tcp.is_none() {
             log::error!("cannot use tcp: no interface is up");
             return Err(io::Error::from_raw_os_error(libc::ENETDOWN));
         }
-        Ok((AllLinks { shm, has_rdma: verbs.is_some(), verbs, tcp }, name))
+        Ok((
+            AllLinks {
+                shm,
+                has_rdma: verbs.is_some(),
+                verbs,
+                tcp,
+            },
+            name,
+        ))
     }
 
     /// Has `poller` report `key` for control events, and for data once the links are armed.
     pub fn register(&self, poller: &Poller, key: u64) -> io::Result<()> {
         let tcp = self.tcp.as_ref().map(Tcp::descriptors);
         let verbs = self.verbs.iter().flat_map(Verbs::descriptors);
-        let mut always = self.shm.iter().map(Shm::descriptor).chain(verbs).chain(tcp.map(|[control, _]| control));
+        let mut always = self
+            .shm
+            .iter()
+            .map(Shm::descriptor)
+            .chain(verbs)
+            .chain(tcp.map(|[control, _]| control));
         always.try_for_each(|fd| poller.add(fd, key, Interest::IN | Interest::ET))?;
         tcp.map_or(Ok(()), |[_, data]| poller.add(data, key, Interest::ONESHOT))
     }
@@ -172,13 +243,23 @@ impl Links for AllLinks {
             .chain(self.tcp.iter().filter_map(|tcp| tcp.route(to)))
     }
 
-    fn dial(&mut self, conn: ConnId, to: &Name, route: Route, greeting: &Greeting) -> std::result::Result<(), Failure> {
+    fn dial(
+        &mut self,
+        conn: ConnId,
+        to: &Name,
+        route: Route,
+        greeting: &Greeting,
+    ) -> std::result::Result<(), Failure> {
         on!(self, route.kind, link => link.dial(conn, to, route, greeting), else Err(Failure::Absent))
     }
 
-    fn accept(&mut self, conn: ConnId, request: Request, answer: &Answer) -> std::result::Result<Rings, Failure> {
-        let rings =
-            on!(&mut *self, request.route.kind, link => link.accept(conn, request, answer), else Err(Failure::Absent));
+    fn accept(
+        &mut self,
+        conn: ConnId,
+        request: Request,
+        answer: &Answer,
+    ) -> std::result::Result<Rings, Failure> {
+        let rings = on!(&mut *self, request.route.kind, link => link.accept(conn, request, answer), else Err(Failure::Absent));
         rings.inspect(|_| self.warn_if_slow(request.route.kind))
     }
 
@@ -229,16 +310,31 @@ impl Links for AllLinks {
     }
 
     fn comes_from(&self, conn: ConnId, kind: Kind, name: &Name) -> bool {
-        kind != Kind::Tcp || self.tcp.as_ref().is_some_and(|tcp| tcp.comes_from(conn, name.place().ip()))
+        kind != Kind::Tcp
+            || self
+                .tcp
+                .as_ref()
+                .is_some_and(|tcp| tcp.comes_from(conn, name.place().ip()))
     }
 
-    fn pin(&mut self, kind: Kind, memory: Span<'static>, purpose: Purpose) -> Option<(Pin, Window)> {
+    fn pin(
+        &mut self,
+        kind: Kind,
+        memory: Span<'static>,
+        purpose: Purpose,
+    ) -> Option<(Pin, Window)> {
         match kind {
-            Kind::Verbs => self.verbs.as_mut()?.pin(memory, purpose).map(|(pin, window)| (Pin::Verbs(pin), window)),
+            Kind::Verbs => self
+                .verbs
+                .as_mut()?
+                .pin(memory, purpose)
+                .map(|(pin, window)| (Pin::Verbs(pin), window)),
             _ if matches!(purpose, Purpose::Lease { .. }) => None,
-            Kind::Tcp if purpose == Purpose::Offer => {
-                self.tcp.as_mut().map(|tcp| tcp.pin(memory)).map(|(pin, window)| (Pin::Tcp(pin), window))
-            }
+            Kind::Tcp if purpose == Purpose::Offer => self
+                .tcp
+                .as_mut()
+                .map(|tcp| tcp.pin(memory))
+                .map(|(pin, window)| (Pin::Tcp(pin), window)),
             _ => Some((Pin::Shm, Shm::window(memory))),
         }
     }
@@ -250,8 +346,20 @@ impl Links for AllLinks {
 
     #[inline(always)]
     fn transfer(&mut self, conn: ConnId, kind: Kind, transfer: Transfer<Pin>) -> bool {
-        let Transfer { peer, local, remaining, pin, remote, write, visible } = transfer;
-        let pin = if let Some(Pin::Verbs(pin)) = pin { Some(pin) } else { None };
+        let Transfer {
+            peer,
+            local,
+            remaining,
+            pin,
+            remote,
+            write,
+            visible,
+        } = transfer;
+        let pin = if let Some(Pin::Verbs(pin)) = pin {
+            Some(pin)
+        } else {
+            None
+        };
         on!(self, kind, link => link.transfer(conn, Transfer { peer, local, remaining, pin, remote, write, visible }), else false)
     }
 
@@ -260,7 +368,9 @@ impl Links for AllLinks {
     }
 
     fn send_datagram(&mut self, to: &Name, head: &[u8], body: View) -> bool {
-        self.verbs.as_mut().is_some_and(|verbs| verbs.send_datagram(to, head, body))
+        self.verbs
+            .as_mut()
+            .is_some_and(|verbs| verbs.send_datagram(to, head, body))
     }
 }
 

@@ -39,7 +39,13 @@ impl<T> Lock<T> {
     /// `serialised` promises that no two threads are ever in `enter` or hold its guard at once.
     pub fn new(value: T, serialised: bool) -> Lock<T> {
         let biased = serialised && membarrier(MembarrierCommand::RegisterPrivateExpedited).is_ok();
-        Lock { mutex: Mutex::new(()), open: CLOSED.into(), inside: false.into(), biased, value: value.into() }
+        Lock {
+            mutex: Mutex::new(()),
+            open: CLOSED.into(),
+            inside: false.into(),
+            biased,
+            value: value.into(),
+        }
     }
 
     /// For the application's calls, while nobody has intruded.
@@ -47,7 +53,10 @@ impl<T> Lock<T> {
     pub fn slip_in(&self) -> Option<Guard<'_, T>> {
         self.inside.store(true, Relaxed);
         compiler_fence(SeqCst);
-        let guard = Guard { lock: self, mutex: None };
+        let guard = Guard {
+            lock: self,
+            mutex: None,
+        };
         (self.open.load(Acquire) == weft_os::generation()).then_some(guard)
     }
 
@@ -61,8 +70,18 @@ impl<T> Lock<T> {
         }
         let mutex = self.mutex.lock();
         // Holding the mutex, we know that no intruder is in, and the next one will close this again.
-        self.open.store(if self.biased { weft_os::generation() } else { CLOSED }, Relaxed);
-        Guard { lock: self, mutex: Some(mutex) }
+        self.open.store(
+            if self.biased {
+                weft_os::generation()
+            } else {
+                CLOSED
+            },
+            Relaxed,
+        );
+        Guard {
+            lock: self,
+            mutex: Some(mutex),
+        }
     }
 
     /// For every other thread. `None` if the lock is not free within `patience`.
@@ -83,7 +102,10 @@ impl<T> Lock<T> {
                 _ => std::thread::sleep(std::time::Duration::from_micros(20)),
             }
         }
-        Some(Guard { lock: self, mutex: Some(mutex) })
+        Some(Guard {
+            lock: self,
+            mutex: Some(mutex),
+        })
     }
 }
 
@@ -128,7 +150,10 @@ mod tests {
                 (0..20_000).for_each(|_| bump(&mut lock.intrude(Duration::from_secs(60)).unwrap()));
                 done.store(true, SeqCst);
             });
-            (0u64..).take_while(|_| !done.load(Relaxed)).map(|_| bump(&mut lock.enter())).count()
+            (0u64..)
+                .take_while(|_| !done.load(Relaxed))
+                .map(|_| bump(&mut lock.enter()))
+                .count()
         });
         assert_eq!(*lock.enter(), entered as u64 + 20_000);
     }

@@ -123,8 +123,17 @@ impl Domain {
             sleepers: 0,
             signals: signals.clone(),
         };
-        let (state, generation) = (lock::Lock::new(state, traits.serialised), weft_os::generation());
-        let domain = Arc::new(Domain { traits, generation, state, signals, thread: Mutex::new(None) });
+        let (state, generation) = (
+            lock::Lock::new(state, traits.serialised),
+            weft_os::generation(),
+        );
+        let domain = Arc::new(Domain {
+            traits,
+            generation,
+            state,
+            signals,
+            thread: Mutex::new(None),
+        });
         process::remember(&domain);
         Ok(domain)
     }
@@ -152,12 +161,20 @@ impl Domain {
         if let Some(mut state) = self.state.slip_in() {
             return state.shielded(act);
         }
-        if self.is_inherited() { None } else { self.state.enter().shielded(act) }
+        if self.is_inherited() {
+            None
+        } else {
+            self.state.enter().shielded(act)
+        }
     }
 
     /// As `with`, for calls that may come while another thread is in one, whatever the threading model.
     pub fn interrupt<R>(&self, act: impl FnOnce(&mut State) -> Result<R>) -> Result<R> {
-        require!(!self.is_inherited(), FI_EOPBADSTATE, "this object belongs to the parent process");
+        require!(
+            !self.is_inherited(),
+            FI_EOPBADSTATE,
+            "this object belongs to the parent process"
+        );
         self.state
             .intrude(std::time::Duration::from_secs(3600))
             .ok_or(Errno(libc::ETIMEDOUT))?
@@ -192,7 +209,11 @@ impl State {
     fn fail_current(&mut self) {
         self.following = false;
         let index = std::mem::replace(&mut self.current, NO_NODE);
-        let victim = if self.nodes.contains(index) { "an endpoint" } else { "a call" };
+        let victim = if self.nodes.contains(index) {
+            "an endpoint"
+        } else {
+            "a call"
+        };
         log::error!("an internal error has stopped {victim}; please report the message above");
         if self.nodes.contains(index) {
             _ = catch_unwind(AssertUnwindSafe(|| self.remove_node(index, true)));

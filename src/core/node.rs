@@ -54,12 +54,19 @@ impl Node {
     /// The peer of an address that has been used before.
     #[inline(always)]
     pub fn known_peer(&self, address: fi_addr_t) -> Option<PeerId> {
-        self.peers.get(address as usize).copied().filter(|peer| *peer != PeerId::ANY)
+        self.peers
+            .get(address as usize)
+            .copied()
+            .filter(|peer| *peer != PeerId::ANY)
     }
 
     /// The peer and receive context of an address.
     #[inline(always)]
-    pub fn peer(&mut self, address: fi_addr_t, tables: &mut slab::Slab<Table>) -> Result<(PeerId, u8)> {
+    pub fn peer(
+        &mut self,
+        address: fi_addr_t,
+        tables: &mut slab::Slab<Table>,
+    ) -> Result<(PeerId, u8)> {
         match (self.known_peer(address), tables.get_mut(self.table)) {
             (Some(peer), _) => Ok((peer, 0)),
             (None, Some(table)) => self.look_up(address, table),
@@ -71,9 +78,17 @@ impl Node {
     fn look_up(&mut self, address: fi_addr_t, table: &mut Table) -> Result<(PeerId, u8)> {
         let index = address & u64::MAX >> table.context_bits;
         let context = address.checked_shr(64 - table.context_bits).unwrap_or(0);
-        let name = table.get(index).filter(|_| context < crate::info::MAX_CONTEXTS as u64);
-        let name = name.ok_or_else(|| fault!(libc::EINVAL, "the address {address:#x} is not in the address vector"))?;
-        self.peers.resize(self.peers.len().max(index as usize + 1), PeerId::ANY);
+        let name = table
+            .get(index)
+            .filter(|_| context < crate::info::MAX_CONTEXTS as u64);
+        let name = name.ok_or_else(|| {
+            fault!(
+                libc::EINVAL,
+                "the address {address:#x} is not in the address vector"
+            )
+        })?;
+        self.peers
+            .resize(self.peers.len().max(index as usize + 1), PeerId::ANY);
         let peer = &mut self.peers[index as usize];
         if *peer == PeerId::ANY {
             *peer = self.engine.hold(name, index as u32);
@@ -92,7 +107,9 @@ impl Node {
     /// Holds the peers that have only ever sent to us, if they are in the address vector. The engine keeps asking
     /// after the others, to free their records when they are gone.
     pub(super) fn hold_senders(&mut self, tables: &mut slab::Slab<Table>, now: Time) {
-        let Some(table) = tables.get_mut(self.table) else { return };
+        let Some(table) = tables.get_mut(self.table) else {
+            return;
+        };
         for name in self.engine.unheld(now) {
             if let Some(index) = table.find(&name) {
                 _ = self.look_up(index.into(), table);
@@ -106,7 +123,10 @@ impl Domain {
     pub fn add_node(self: &Arc<Self>, state: &mut State, spec: &NodeSpec) -> Result<usize> {
         // Its endpoint still has the failed node's index, which a new node would get.
         require!(
-            state.contexts.iter().all(|(_, context)| context.role != Role::Failed),
+            state
+                .contexts
+                .iter()
+                .all(|(_, context)| context.role != Role::Failed),
             FI_EOPBADSTATE,
             "close the failed endpoint first"
         );
@@ -115,7 +135,12 @@ impl Domain {
         let (links, name) = AllLinks::open(&self.traits, process, spec)?;
         links.register(&self.signals.poller, index as u64)?;
         let config = Config {
-            key: JobKey::new(spec.key.as_ref().or(self.traits.key.as_ref()).unwrap_or(&settings.job_key)),
+            key: JobKey::new(
+                spec.key
+                    .as_ref()
+                    .or(self.traits.key.as_ref())
+                    .unwrap_or(&settings.job_key),
+            ),
             policy: settings.policy,
             timeout: settings.timeout,
             takes_others_slots: !settings.busy_endpoints,
@@ -123,7 +148,11 @@ impl Domain {
             atomics: process.atomics.clone(),
             ..Config::new(name, process.budget.clone())
         };
-        let trace = settings.trace.as_ref().map(|folder| Trace::create(folder, process.id, &config)).transpose()?;
+        let trace = settings
+            .trace
+            .as_ref()
+            .map(|folder| Trace::create(folder, process.id, &config))
+            .transpose()?;
         super::reports::prepare(settings)?;
         self.start()?;
         let signals = self.signals.clone();
@@ -158,19 +187,34 @@ impl State {
 
     /// The indexes of the nodes that `wanted` picks.
     pub fn nodes_where(&self, wanted: impl Fn(&Node) -> bool) -> Vec<usize> {
-        self.nodes.iter().filter(|(_, node)| wanted(node)).map(|(index, _)| index).collect()
+        self.nodes
+            .iter()
+            .filter(|(_, node)| wanted(node))
+            .map(|(index, _)| index)
+            .collect()
     }
 
     /// Destroys a node and its connections. If it has `failed`, its queues and counters say so.
     pub fn remove_node(&mut self, index: usize, failed: bool) {
-        for (_, context) in self.contexts.iter_mut().filter(|(_, context)| context.node == Some(index)) {
+        for (_, context) in self
+            .contexts
+            .iter_mut()
+            .filter(|(_, context)| context.node == Some(index))
+        {
             (context.node, context.enabled_caps, context.role) =
                 (None, 0, if failed { Role::Failed } else { context.role });
         }
-        let unlink = |nodes: &mut Vec<usize>| nodes.extract_if(.., |node| *node == index).count() > 0;
+        let unlink =
+            |nodes: &mut Vec<usize>| nodes.extract_if(.., |node| *node == index).count() > 0;
         self.cqs.retain(|_, cq| {
             if unlink(&mut cq.nodes) && failed {
-                cq.push_failure(Default::default(), Failure { code: FI_EOTHER, ..Failure::default() });
+                cq.push_failure(
+                    Default::default(),
+                    Failure {
+                        code: FI_EOTHER,
+                        ..Failure::default()
+                    },
+                );
             }
             !cq.closed || !cq.nodes.is_empty()
         });

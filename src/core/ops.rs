@@ -96,8 +96,14 @@ impl Context {
     /// The node and the label for an operation, if the context may carry it.
     #[inline(always)]
     pub fn allows(&self, class: Class, flags: u64) -> Option<(usize, Label)> {
-        let (needed, report) =
-            (Class::FLAGS[class as usize], if flags & FI_COMPLETION != 0 { Label::REPORT } else { 0 });
+        let (needed, report) = (
+            Class::FLAGS[class as usize],
+            if flags & FI_COMPLETION != 0 {
+                Label::REPORT
+            } else {
+                0
+            },
+        );
         Some((
             self.node.filter(|_| self.enabled_caps & needed == needed)?,
             Label(self.labels[class as usize].0 | report),
@@ -112,7 +118,10 @@ impl Context {
     fn refusal(&self, class: Class) -> Errno {
         match self.enabled_caps {
             0 => fault!(FI_EOPBADSTATE, "the endpoint is not enabled, or has failed"),
-            _ => fault!(libc::EOPNOTSUPP, "the endpoint lacks the capabilities for {class:?}; ask fi_getinfo for them"),
+            _ => fault!(
+                libc::EOPNOTSUPP,
+                "the endpoint lacks the capabilities for {class:?}; ask fi_getinfo for them"
+            ),
         }
     }
 }
@@ -149,7 +158,11 @@ pub struct Incoming {
 impl Incoming {
     #[inline(always)]
     fn class(&self) -> Class {
-        if self.tagged { Class::TaggedReceive } else { Class::Receive }
+        if self.tagged {
+            Class::TaggedReceive
+        } else {
+            Class::Receive
+        }
     }
 }
 
@@ -181,10 +194,21 @@ pub(super) fn level(class: Class, flags: u64, label: Label) -> Level {
 impl State {
     #[inline(always)]
     pub fn post(&mut self, context: usize, op: Outgoing) -> Result {
-        let Outgoing { class, address, action, buffers, data, flags, .. } = op;
+        let Outgoing {
+            class,
+            address,
+            action,
+            buffers,
+            data,
+            flags,
+            ..
+        } = op;
         let (index, label) = self.contexts[context].admit(class, flags)?;
-        let (label, inject, len) =
-            (adjust(label, flags, op.cntr), flags & FI_INJECT != 0 && class != Class::Read, buffers.len());
+        let (label, inject, len) = (
+            adjust(label, flags, op.cntr),
+            flags & FI_INJECT != 0 && class != Class::Read,
+            buffers.len(),
+        );
         require!(
             !inject || len <= INJECT_SIZE,
             libc::EMSGSIZE,
@@ -194,7 +218,10 @@ impl State {
         let node = &mut self.nodes[index];
         let (peer, receiver) = node.peer(address, &mut self.tables)?;
         let common = Common {
-            token: Token { context: op.context, label: label.0 },
+            token: Token {
+                context: op.context,
+                label: label.0,
+            },
             level: level(class, flags, label),
             queue: Queue::new(receiver, class == Class::TaggedSend),
             data: (flags & FI_REMOTE_CQ_DATA != 0).then_some(data),
@@ -240,16 +267,31 @@ impl State {
         }
         let (index, label) = this.admit(op.class(), op.flags)?;
         let label = adjust(label, op.flags, op.cntr);
-        require!(label.has_output(), FI_ENOCQ, "bind a completion queue or a counter with FI_RECV before fi_enable");
-        let token = Token { context: op.context, label: label.0 };
+        require!(
+            label.has_output(),
+            FI_ENOCQ,
+            "bind a completion queue or a counter with FI_RECV before fi_enable"
+        );
+        let token = Token {
+            context: op.context,
+            label: label.0,
+        };
         self.current = index;
         let (node, queue) = (&mut self.nodes[index], Queue::new(this.number, op.tagged));
         // The source that comes with a claim is not looked at, and Open MPI passes 0.
         let directed = this.caps & FI_DIRECTED_RECV != 0
             && op.address != FI_ADDR_NOTAVAIL
             && op.flags & (FI_PEEK | FI_CLAIM) != FI_CLAIM;
-        let source = if directed { node.peer(op.address, &mut self.tables)?.0 } else { PeerId::ANY };
-        let filter = Filter { tag: op.tag, ignore: op.ignore, source };
+        let source = if directed {
+            node.peer(op.address, &mut self.tables)?.0
+        } else {
+            PeerId::ANY
+        };
+        let filter = Filter {
+            tag: op.tag,
+            ignore: op.ignore,
+            source,
+        };
         if op.flags & (FI_PEEK | FI_CLAIM | FI_DISCARD | FI_MULTI_RECV) == 0 {
             node.engine.receive(queue, filter, op.buffers, token);
         } else {
@@ -260,11 +302,22 @@ impl State {
     }
 
     #[inline(never)]
-    fn receive_unusual(&mut self, context: usize, index: usize, filter: Filter, token: Token, op: Incoming) -> Result {
+    fn receive_unusual(
+        &mut self,
+        context: usize,
+        index: usize,
+        filter: Filter,
+        token: Token,
+        op: Incoming,
+    ) -> Result {
         let (this, has) = (&self.contexts[context], |flag: u64| op.flags & flag != 0);
         let (queue, minimum) = (Queue::new(this.number, op.tagged), this.min_multi_recv);
         if has(FI_PEEK) {
-            require!(!has(FI_CLAIM) || op.context != 0, libc::EINVAL, "FI_CLAIM needs a context");
+            require!(
+                !has(FI_CLAIM) || op.context != 0,
+                libc::EINVAL,
+                "FI_CLAIM needs a context"
+            );
             self.drive(index);
             let then = if has(FI_DISCARD) {
                 Peek::Discard
@@ -273,23 +326,47 @@ impl State {
             } else {
                 Peek::Leave
             };
-            self.nodes[index].engine.peek(queue, filter, then, Token { label: token.label | Label::PEEK, ..token });
+            self.nodes[index].engine.peek(
+                queue,
+                filter,
+                then,
+                Token {
+                    label: token.label | Label::PEEK,
+                    ..token
+                },
+            );
         } else if has(FI_CLAIM) {
             let engine = &mut self.nodes[index].engine;
-            require!(engine.has_claimed(op.context), libc::EINVAL, "no message was claimed with this context");
+            require!(
+                engine.has_claimed(op.context),
+                libc::EINVAL,
+                "no message was claimed with this context"
+            );
             engine.receive_claimed((!has(FI_DISCARD)).then_some(op.buffers), token);
         } else {
-            require!(!has(FI_DISCARD), FI_EBADFLAGS, "FI_DISCARD needs FI_PEEK or FI_CLAIM");
-            let buffer =
-                op.buffers.contiguous().ok_or_else(|| fault!(libc::EINVAL, "FI_MULTI_RECV takes one buffer"))?;
-            self.nodes[index].engine.receive_many(queue, filter, buffer, minimum, token);
+            require!(
+                !has(FI_DISCARD),
+                FI_EBADFLAGS,
+                "FI_DISCARD needs FI_PEEK or FI_CLAIM"
+            );
+            let buffer = op
+                .buffers
+                .contiguous()
+                .ok_or_else(|| fault!(libc::EINVAL, "FI_MULTI_RECV takes one buffer"))?;
+            self.nodes[index]
+                .engine
+                .receive_many(queue, filter, buffer, minimum, token);
         }
         Ok(())
     }
 
     #[inline(never)]
     fn receive_shared(&mut self, context: usize, op: Incoming) -> Result {
-        crate::ffi::allow_flags(op.flags, FI_COMPLETION | FI_MORE | Outgoing::QUIET, "a receive on a shared context")?;
+        crate::ffi::allow_flags(
+            op.flags,
+            FI_COMPLETION | FI_MORE | Outgoing::QUIET,
+            "a receive on a shared context",
+        )?;
         self.contexts[context].waiting.push_back(op);
         self.needs_follow_up();
         Ok(())
@@ -297,17 +374,27 @@ impl State {
 
     /// Gives each waiting receive of a shared context, in order, to the first of its endpoints that has a match.
     pub(super) fn match_shared(&mut self) {
-        let members = self.contexts.iter().filter(|(_, context)| context.enabled_caps != 0);
-        let members: Vec<_> =
-            members.filter_map(|(member, context)| Some((member, context.node?, context.shared_rx?))).collect();
+        let members = self
+            .contexts
+            .iter()
+            .filter(|(_, context)| context.enabled_caps != 0);
+        let members: Vec<_> = members
+            .filter_map(|(member, context)| Some((member, context.node?, context.shared_rx?)))
+            .collect();
         for (member, index, shared) in members {
             let mut at = 0;
             self.current = index;
             while self.nodes[index].engine.has_unexpected()
                 && let Some(op) = self.contexts[shared].waiting.get(at)
             {
-                let (queue, filter) =
-                    (Queue::new(0, op.tagged), Filter { tag: op.tag, ignore: op.ignore, source: PeerId::ANY });
+                let (queue, filter) = (
+                    Queue::new(0, op.tagged),
+                    Filter {
+                        tag: op.tag,
+                        ignore: op.ignore,
+                        source: PeerId::ANY,
+                    },
+                );
                 let engine = &mut self.nodes[index].engine;
                 if engine.has_match(queue, &filter)
                     && let Ok((_, label)) = self.contexts[member].admit(op.class(), op.flags)
@@ -317,7 +404,10 @@ impl State {
                         queue,
                         filter,
                         op.buffers,
-                        Token { context: op.context, label: adjust(label, op.flags, op.cntr).0 },
+                        Token {
+                            context: op.context,
+                            label: adjust(label, op.flags, op.cntr).0,
+                        },
                     );
                 } else {
                     at += 1;
@@ -331,32 +421,59 @@ impl State {
         while let Some(Trigger { id, action }) = self.fired.pop_front() {
             let (context, class, token, outcome) = match action {
                 Triggered::Counter { cntr, value, add } if self.cntrs.contains(cntr) => {
-                    self.count(cntr, |cntr| cntr.value = if add { cntr.value.wrapping_add(value) } else { value });
+                    self.count(cntr, |cntr| {
+                        cntr.value = if add {
+                            cntr.value.wrapping_add(value)
+                        } else {
+                            value
+                        }
+                    });
                     self.wake_sleepers();
                     continue;
                 }
                 Triggered::Counter { .. } => continue,
                 Triggered::Outgoing(context, op) if self.is_crowded(context, op.address) => {
-                    self.fired.push_front(Trigger { id, action: Triggered::Outgoing(context, op) });
+                    self.fired.push_front(Trigger {
+                        id,
+                        action: Triggered::Outgoing(context, op),
+                    });
                     return false;
                 }
-                Triggered::Outgoing(context, op) => (context, op.class, (op.context, op.cntr), self.post(context, op)),
-                Triggered::Incoming(context, op) => {
-                    (context, op.class(), (op.context, op.cntr), self.receive(context, op))
-                }
+                Triggered::Outgoing(context, op) => (
+                    context,
+                    op.class,
+                    (op.context, op.cntr),
+                    self.post(context, op),
+                ),
+                Triggered::Incoming(context, op) => (
+                    context,
+                    op.class(),
+                    (op.context, op.cntr),
+                    self.receive(context, op),
+                ),
             };
             if outcome.is_err() {
                 let label = adjust(self.contexts[context].labels[class as usize], 0, token.1);
-                self.conclude(Token { context: token.0, label: label.0 }, outcome, None);
+                self.conclude(
+                    Token {
+                        context: token.0,
+                        label: label.0,
+                    },
+                    outcome,
+                    None,
+                );
             }
         }
         true
     }
 
     fn is_crowded(&mut self, context: usize, address: fi_addr_t) -> bool {
-        let node = self.contexts[context].node.map(|node| &mut self.nodes[node]);
+        let node = self.contexts[context]
+            .node
+            .map(|node| &mut self.nodes[node]);
         node.is_some_and(|node| {
-            node.peer(address, &mut self.tables).is_ok_and(|(peer, _)| node.engine.is_crowded(peer, true))
+            node.peer(address, &mut self.tables)
+                .is_ok_and(|(peer, _)| node.engine.is_crowded(peer, true))
         })
     }
 
@@ -364,7 +481,11 @@ impl State {
     pub fn take_triggers(&mut self, wanted: impl Fn(&Trigger) -> bool) -> Vec<Trigger> {
         let (mut taken, kept): (Vec<_>, Vec<_>) = self.fired.drain(..).partition(&wanted);
         self.fired = kept.into();
-        for triggers in self.cntrs.iter_mut().flat_map(|(_, cntr)| cntr.triggers.values_mut()) {
+        for triggers in self
+            .cntrs
+            .iter_mut()
+            .flat_map(|(_, cntr)| cntr.triggers.values_mut())
+        {
             taken.extend(triggers.extract_if(.., |trigger| wanted(trigger)));
         }
         taken
@@ -372,7 +493,11 @@ impl State {
 
     /// Takes a counter that is being closed out of the deferred work that has begun. Another may get its index.
     pub fn stop_counting(&mut self, cntr: usize) {
-        for op in self.contexts.iter_mut().flat_map(|(_, context)| &mut context.waiting) {
+        for op in self
+            .contexts
+            .iter_mut()
+            .flat_map(|(_, context)| &mut context.waiting)
+        {
             op.cntr = op.cntr.map(|own| own.filter(|own| *own != cntr));
         }
         for index in self.nodes_where(|_| true) {
@@ -389,7 +514,10 @@ impl State {
     /// Cancels an operation that has not begun.
     pub fn cancel(&mut self, context: usize, target: u64) -> Result {
         let cancelled = |state: &mut State, context: usize, class: Class| {
-            let token = Token { context: target, label: state.contexts[context].labels[class as usize].0 };
+            let token = Token {
+                context: target,
+                label: state.contexts[context].labels[class as usize].0,
+            };
             state.conclude(token, Err(Errno(libc::ECANCELED)), Some(Error::Cancelled));
             Ok(())
         };
@@ -405,13 +533,21 @@ impl State {
         }
         let shared = self.contexts[context].shared_rx.unwrap_or(context);
         let waiting = &mut self.contexts[shared].waiting;
-        if let Some(op) = waiting.iter().position(|op| op.context == target).and_then(|at| waiting.remove(at)) {
+        if let Some(op) = waiting
+            .iter()
+            .position(|op| op.context == target)
+            .and_then(|at| waiting.remove(at))
+        {
             let member = self
                 .contexts
                 .iter()
                 .find(|(_, member)| member.shared_rx == Some(shared))
                 .map_or(context, |(member, _)| member);
-            return cancelled(self, if shared == context { member } else { context }, op.class());
+            return cancelled(
+                self,
+                if shared == context { member } else { context },
+                op.class(),
+            );
         }
         match self
             .take_triggers(|trigger| trigger.id == target && trigger.context() == Some(context))
@@ -430,7 +566,8 @@ impl Trigger {
     /// The counter that it names, to be changed when it runs or completes.
     pub fn counter(&self) -> Option<usize> {
         match self.action {
-            Triggered::Outgoing(_, Outgoing { cntr, .. }) | Triggered::Incoming(_, Incoming { cntr, .. }) => cntr?,
+            Triggered::Outgoing(_, Outgoing { cntr, .. })
+            | Triggered::Incoming(_, Incoming { cntr, .. }) => cntr?,
             Triggered::Counter { cntr, .. } => Some(cntr),
         }
     }

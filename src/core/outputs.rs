@@ -126,7 +126,10 @@ pub struct Cq {
 
 impl Cq {
     pub fn push_failure(&mut self, entry: Entry, failure: Failure) {
-        self.entries.push_back(Entry { failed: true, ..entry });
+        self.entries.push_back(Entry {
+            failed: true,
+            ..entry
+        });
         self.failures.push_back(failure);
         self.waker.wake();
     }
@@ -211,7 +214,10 @@ impl State {
         let mut completions = std::mem::take(&mut self.enter_node(index).engine.completions);
         for completion in &completions {
             let label = Label(completion.token.label);
-            if completion.cause == Cause::Own && completion.error.is_none() && label.0 & UNUSUAL == 0 {
+            if completion.cause == Cause::Own
+                && completion.error.is_none()
+                && label.0 & UNUSUAL == 0
+            {
                 self.succeed(label, entry(label, completion));
             } else {
                 self.hand_out_unusual(index, completion);
@@ -243,7 +249,10 @@ impl State {
         }
         let mut completion = *completion;
         // The program may end at the sight of the entry, so the reason comes first.
-        if let Some(error) = completion.error.filter(|error| error.is_about_peer() || label.0 == 0) {
+        if let Some(error) = completion
+            .error
+            .filter(|error| error.is_about_peer() || label.0 == 0)
+        {
             self.nodes[index].explain(completion.source, error);
         }
         match completion.cause {
@@ -254,52 +263,91 @@ impl State {
             Cause::Own if label.0 & Label::PEEK != 0 => label = label.counted_by(None),
             // A silent write or atomic has failed at the target, which knows no label.
             Cause::Own if label.0 == 0 => {
-                let sender = self.contexts.iter().find(|(_, context)| context.node == Some(index) && context.sends());
-                label = sender.map_or(Label::new(0, None, None), |(_, context)| context.labels[Class::Write as usize]);
+                let sender = self
+                    .contexts
+                    .iter()
+                    .find(|(_, context)| context.node == Some(index) && context.sends());
+                label = sender.map_or(Label::new(0, None, None), |(_, context)| {
+                    context.labels[Class::Write as usize]
+                });
             }
             Cause::Own => {}
             Cause::Last => label.0 |= Label::REPORT,
             Cause::Released => label = Label::new(Label::REPORT, Some(label.cq()), None),
             remote => {
-                let Some(found) = self.label_remote(index, remote, &completion) else { return };
+                let Some(found) = self.label_remote(index, remote, &completion) else {
+                    return;
+                };
                 (label, completion.token.context) = (found, 0);
             }
         }
         let mut entry = entry(label, &completion);
-        entry.words[1] |= if matches!(completion.cause, Cause::Last | Cause::Released) { FI_MULTI_RECV } else { 0 };
+        entry.words[1] |= if matches!(completion.cause, Cause::Last | Cause::Released) {
+            FI_MULTI_RECV
+        } else {
+            0
+        };
         let node = &self.nodes[index];
         let mut stranger = None;
-        if let Some((name, alias)) = node.engine.identity(completion.source).filter(|_| label.0 & Label::SOURCE != 0) {
-            entry.source =
-                alias.or_else(|| self.tables.get_mut(node.table)?.find(name)).map_or(FI_ADDR_NOTAVAIL, u64::from);
-            stranger = Some(*name).filter(|_| entry.source == FI_ADDR_NOTAVAIL && label.0 & Label::SOURCE_ERR != 0);
+        if let Some((name, alias)) = node
+            .engine
+            .identity(completion.source)
+            .filter(|_| label.0 & Label::SOURCE != 0)
+        {
+            entry.source = alias
+                .or_else(|| self.tables.get_mut(node.table)?.find(name))
+                .map_or(FI_ADDR_NOTAVAIL, u64::from);
+            stranger = Some(*name)
+                .filter(|_| entry.source == FI_ADDR_NOTAVAIL && label.0 & Label::SOURCE_ERR != 0);
         }
-        let code = completion.error.map(|error| Errno::from(error).0).or(stranger.map(|_| libc::EADDRNOTAVAIL));
+        let code = completion
+            .error
+            .map(|error| Errno::from(error).0)
+            .or(stranger.map(|_| libc::EADDRNOTAVAIL));
         match code {
             None => self.succeed(label, entry),
             Some(code) => self.fail(
                 label,
                 entry,
-                Failure { code, cause: completion.error, overflow: completion.overflow, stranger },
+                Failure {
+                    code,
+                    cause: completion.error,
+                    overflow: completion.overflow,
+                    stranger,
+                },
             ),
         }
     }
 
     /// Counts a peer's access to a region, and returns the label for the endpoint's part in reporting it.
-    fn label_remote(&mut self, index: usize, cause: Cause, completion: &Completion) -> Option<Label> {
+    fn label_remote(
+        &mut self,
+        index: usize,
+        cause: Cause,
+        completion: &Completion,
+    ) -> Option<Label> {
         let class = match cause {
             Cause::Written => Class::Written,
             Cause::Updated => Class::Updated,
             Cause::Fetched => Class::Fetched,
             _ => Class::WasRead,
         };
-        if let Some(Some(cntr)) = self.region_counters.get(&completion.token.context).filter(|_| cause != Cause::Read) {
+        if let Some(Some(cntr)) = self
+            .region_counters
+            .get(&completion.token.context)
+            .filter(|_| cause != Cause::Read)
+        {
             self.count(*cntr, |cntr| cntr.value = cntr.value.wrapping_add(1));
         }
         let receivers = &self.nodes[index].receivers;
         let context = (*receivers.get(Queue(completion.token.label as u8).context())?)?;
         Some(Label(
-            self.contexts[context].labels[class as usize].0 | if completion.data.is_some() { Label::REPORT } else { 0 },
+            self.contexts[context].labels[class as usize].0
+                | if completion.data.is_some() {
+                    Label::REPORT
+                } else {
+                    0
+                },
         ))
     }
 
@@ -308,17 +356,32 @@ impl State {
             cq.push_failure(entry, failure);
         }
         if self.cntrs.contains(label.cntr()) {
-            self.count(label.cntr(), |cntr| cntr.errors = cntr.errors.wrapping_add(1));
+            self.count(label.cntr(), |cntr| {
+                cntr.errors = cntr.errors.wrapping_add(1)
+            });
         }
     }
 
     /// Completes an operation that no engine has.
-    pub fn conclude(&mut self, token: weft_rdm::Token, outcome: Result<(), Errno>, cause: Option<Error>) {
+    pub fn conclude(
+        &mut self,
+        token: weft_rdm::Token,
+        outcome: Result<(), Errno>,
+        cause: Option<Error>,
+    ) {
         let label = Label(token.label);
         let entry = entry(label, &Completion::of(token, None));
         match outcome {
             Ok(()) => self.succeed(label, entry),
-            Err(Errno(code)) => self.fail(label, entry, Failure { code, cause, ..Failure::default() }),
+            Err(Errno(code)) => self.fail(
+                label,
+                entry,
+                Failure {
+                    code,
+                    cause,
+                    ..Failure::default()
+                },
+            ),
         }
         self.wake_sleepers();
     }
@@ -332,8 +395,10 @@ impl State {
             (cntr.news_for_wait, cntr.news_for_poll) = (true, true);
         }
         cntr.waker.wake();
-        while let Some(first) =
-            cntr.triggers.first_entry().filter(|first| *first.key() <= cntr.value.saturating_add(cntr.errors))
+        while let Some(first) = cntr
+            .triggers
+            .first_entry()
+            .filter(|first| *first.key() <= cntr.value.saturating_add(cntr.errors))
         {
             self.fired.extend(first.remove());
             self.unfinished = true;
@@ -370,7 +435,12 @@ impl State {
 
 #[inline(always)]
 pub(super) fn entry(label: Label, completion: &Completion) -> Entry {
-    let flags = label.0 & 0xffff | if completion.data.is_some() { FI_REMOTE_CQ_DATA } else { 0 };
+    let flags = label.0 & 0xffff
+        | if completion.data.is_some() {
+            FI_REMOTE_CQ_DATA
+        } else {
+            0
+        };
     let words = [
         completion.token.context,
         flags,
@@ -379,5 +449,9 @@ pub(super) fn entry(label: Label, completion: &Completion) -> Entry {
         completion.data.unwrap_or(0),
         completion.tag,
     ];
-    Entry { words, source: FI_ADDR_NOTAVAIL, failed: false }
+    Entry {
+        words,
+        source: FI_ADDR_NOTAVAIL,
+        failed: false,
+    }
 }

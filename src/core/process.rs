@@ -32,7 +32,9 @@ impl Process {
         let mut process = PROCESS.get(Mutex::default).lock();
         // The devices are looked for once, so a passing lack of descriptors must not hide them.
         if process.is_none() && settings.allows(Kind::Verbs) && weft_verbs::sysfs::has_rdma() {
-            (0..SPARE_DESCRIPTORS).map(|_| Bell::new()).collect::<io::Result<Vec<_>>>()?;
+            (0..SPARE_DESCRIPTORS)
+                .map(|_| Bell::new())
+                .collect::<io::Result<Vec<_>>>()?;
         }
         Ok(*process.get_or_insert_with(|| Box::leak(Box::new(Process::new(settings)))))
     }
@@ -44,15 +46,31 @@ impl Process {
             Err("FI_WEFT_LINKS leaves it out".into())
         };
         let datagrams = host.as_ref().is_ok_and(Host::has_datagrams);
-        let mut cap = settings.max_conns.unwrap_or(if datagrams { DEFAULT_CAP_WITH_DATAGRAMS } else { DEFAULT_CAP });
+        let mut cap = settings.max_conns.unwrap_or(if datagrams {
+            DEFAULT_CAP_WITH_DATAGRAMS
+        } else {
+            DEFAULT_CAP
+        });
         if let Ok((most, reason)) = host.as_ref().map(Host::max_conns)
             && most < cap
         {
-            let level = if settings.max_conns.is_some() { log::Level::Error } else { log::Level::Info };
-            log::log!(level, "lowering FI_WEFT_MAX_CONNS from {cap} to {most}: {reason}");
+            let level = if settings.max_conns.is_some() {
+                log::Level::Error
+            } else {
+                log::Level::Info
+            };
+            log::log!(
+                level,
+                "lowering FI_WEFT_MAX_CONNS from {cap} to {most}: {reason}"
+            );
             cap = most;
         }
-        Process { id: weft_os::random().unwrap_or(1), budget: Budget::new(cap), atomics: Arc::default(), host }
+        Process {
+            id: weft_os::random().unwrap_or(1),
+            budget: Budget::new(cap),
+            atomics: Arc::default(),
+            host,
+        }
     }
 }
 

@@ -20,16 +20,34 @@ pub struct Shortcut {
 impl Shortcut {
     pub fn new(context: &Context, traced: bool) -> Shortcut {
         let plain = context.role == Role::Endpoint && !traced;
-        let label = |class| context.allows(class, 0).filter(|_| plain).map_or(0, |(_, label)| label.0);
+        let label = |class| {
+            context
+                .allows(class, 0)
+                .filter(|_| plain)
+                .map_or(0, |(_, label)| label.0)
+        };
         let directed = context.caps & FI_DIRECTED_RECV != 0;
-        let receive = Some(label(Class::TaggedReceive)).filter(|label| Label(*label).has_output()).unwrap_or(0);
-        Shortcut { sends: [Class::Send, Class::TaggedSend].map(label), receive, directed }
+        let receive = Some(label(Class::TaggedReceive))
+            .filter(|label| Label(*label).has_output())
+            .unwrap_or(0);
+        Shortcut {
+            sends: [Class::Send, Class::TaggedSend].map(label),
+            receive,
+            directed,
+        }
     }
 }
 
 #[inline(always)]
 fn reporting(label: u64, flags: u64) -> Label {
-    Label(label | if flags & FI_COMPLETION != 0 { Label::REPORT } else { 0 })
+    Label(
+        label
+            | if flags & FI_COMPLETION != 0 {
+                Label::REPORT
+            } else {
+                0
+            },
+    )
 }
 
 impl State {
@@ -44,19 +62,40 @@ impl State {
         context: u64,
         flags: u64,
     ) -> Option<()> {
-        let node = self.nodes.get_mut(index).filter(|_| flags & (FI_TRIGGER | FI_FENCE | FI_MATCH_COMPLETE) == 0)?;
+        let node = self
+            .nodes
+            .get_mut(index)
+            .filter(|_| flags & (FI_TRIGGER | FI_FENCE | FI_MATCH_COMPLETE) == 0)?;
         let label = node.shortcut.sends[usize::from(tag.is_some())];
         // Leaving counted injects to the general code lets the compiler see that the others complete silently.
         if label == 0 || flags & Outgoing::QUIET != 0 && Label(label).is_counted() {
             return None;
         }
         let label = adjust(reporting(label, flags), flags, None);
-        let level = if flags & Outgoing::QUIET != 0 { Level::Silent } else { level(Class::Send, flags, label) };
-        let token = Token { context, label: label.0 };
-        let (queue, confirm) = (Queue::new(0, tag.is_some()), (level == Level::Delivered).then_some(token));
+        let level = if flags & Outgoing::QUIET != 0 {
+            Level::Silent
+        } else {
+            level(Class::Send, flags, label)
+        };
+        let token = Token {
+            context,
+            label: label.0,
+        };
+        let (queue, confirm) = (
+            Queue::new(0, tag.is_some()),
+            (level == Level::Delivered).then_some(token),
+        );
         self.current = index;
-        let envelope = Envelope { queue, tag: tag.unwrap_or(0), data, confirm, more: flags & FI_MORE != 0 };
-        let outcome = node.engine.send_quickly(node.known_peer(to)?, envelope, buffer.view());
+        let envelope = Envelope {
+            queue,
+            tag: tag.unwrap_or(0),
+            data,
+            confirm,
+            more: flags & FI_MORE != 0,
+        };
+        let outcome = node
+            .engine
+            .send_quickly(node.known_peer(to)?, envelope, buffer.view());
         if let Quick::Declined | Quick::Full = outcome {
             return None;
         } else if level == Level::Sent {
@@ -80,22 +119,49 @@ impl State {
         context: u64,
         flags: u64,
     ) -> Option<()> {
-        let node =
-            self.nodes.get_mut(index).filter(|node| node.shortcut.receive != 0 && flags & !FI_COMPLETION == 0)?;
-        let token = Token { context, label: reporting(node.shortcut.receive, flags).0 };
-        let source =
-            if from != FI_ADDR_NOTAVAIL && node.shortcut.directed { node.known_peer(from)? } else { PeerId::ANY };
+        let node = self
+            .nodes
+            .get_mut(index)
+            .filter(|node| node.shortcut.receive != 0 && flags & !FI_COMPLETION == 0)?;
+        let token = Token {
+            context,
+            label: reporting(node.shortcut.receive, flags).0,
+        };
+        let source = if from != FI_ADDR_NOTAVAIL && node.shortcut.directed {
+            node.known_peer(from)?
+        } else {
+            PeerId::ANY
+        };
         self.current = index;
         node.engine
-            .receive_quickly(Queue::new(0, true), Filter { tag: pattern.0, ignore: pattern.1, source }, buffer, token)
+            .receive_quickly(
+                Queue::new(0, true),
+                Filter {
+                    tag: pattern.0,
+                    ignore: pattern.1,
+                    source,
+                },
+                buffer,
+                token,
+            )
             .then_some(())
     }
 
     /// Polls the only node of an empty queue. `Some(None)` is nothing new; a node needs `finish_read`.
     #[inline(always)]
     pub fn start_read(&mut self, cq: usize) -> Option<Option<usize>> {
-        let &[index] = &self.cqs.get(cq).filter(|queue| queue.entries.is_empty())?.nodes[..] else { return None };
-        let node = &mut **self.nodes.get_mut(index).filter(|node| !node.parked && !self.unfinished)?;
+        let &[index] = &self
+            .cqs
+            .get(cq)
+            .filter(|queue| queue.entries.is_empty())?
+            .nodes[..]
+        else {
+            return None;
+        };
+        let node = &mut **self
+            .nodes
+            .get_mut(index)
+            .filter(|node| !node.parked && !self.unfinished)?;
         self.current = index;
         node.note_poll();
         if node.engine.start_poll() {
@@ -118,7 +184,10 @@ impl State {
         let take = |completion: &Completion| {
             let direct = taken < count && completion.token.label & !0xffff == plain;
             if direct {
-                put(taken, entry(Label(completion.token.label), completion).words);
+                put(
+                    taken,
+                    entry(Label(completion.token.label), completion).words,
+                );
                 taken += 1;
             }
             direct

@@ -24,7 +24,11 @@ use crate::error::{Result, unusable};
 const PEERS_ON_A_LINE: usize = 16;
 
 fn make_folder(setting: &str, folder: &Path) -> Result {
-    let cause = |error| format!("FI_WEFT_{setting} is {folder:?}, but it takes a folder that can be written: {error}");
+    let cause = |error| {
+        format!(
+            "FI_WEFT_{setting} is {folder:?}, but it takes a folder that can be written: {error}"
+        )
+    };
     let writable = || Ok(rustix::fs::access(folder, rustix::fs::Access::WRITE_OK)?);
     std::fs::create_dir_all(folder)
         .and_then(|()| writable())
@@ -33,7 +37,11 @@ fn make_folder(setting: &str, folder: &Path) -> Result {
 
 /// Fails now rather than lose the statistics at the end of the job.
 pub fn prepare(settings: &Settings) -> Result {
-    if let Some(Output::Folder(folder)) = &settings.stats { make_folder("STATS", folder) } else { Ok(()) }
+    if let Some(Output::Folder(folder)) = &settings.stats {
+        make_folder("STATS", folder)
+    } else {
+        Ok(())
+    }
 }
 
 pub struct Trace {
@@ -45,7 +53,11 @@ pub struct Trace {
 
 /// How a trace refers to an endpoint: by incarnation, or by place if that is all that the sender has.
 fn trace_id(name: &Name) -> String {
-    if name.is_bare() { name.place().to_string() } else { format!("{:016x}", name.id()) }
+    if name.is_bare() {
+        name.place().to_string()
+    } else {
+        format!("{:016x}", name.id())
+    }
 }
 
 /// The trace's word for the first link that leads to a peer, if one does.
@@ -62,20 +74,42 @@ impl Trace {
     pub fn create(folder: &Path, process: u64, config: &Config) -> Result<Trace> {
         let Config { name, policy, .. } = config;
         make_folder("TRACE", folder)?;
-        let mut file =
-            BufWriter::with_capacity(1 << 16, File::create(folder.join(format!("{:016x}.trace", name.id())))?);
-        writeln!(file, "{TRACE_MAGIC} {TRACE_FORMAT} {process:016x} {} {} {policy}", trace_id(name), name.place())?;
+        let mut file = BufWriter::with_capacity(
+            1 << 16,
+            File::create(folder.join(format!("{:016x}.trace", name.id())))?,
+        );
+        writeln!(
+            file,
+            "{TRACE_MAGIC} {TRACE_FORMAT} {process:016x} {} {} {policy}",
+            trace_id(name),
+            name.place()
+        )?;
         file.flush()?;
-        Ok(Trace { file, flushed: 0, links: HashMap::new() })
+        Ok(Trace {
+            file,
+            flushed: 0,
+            links: HashMap::new(),
+        })
     }
 
     pub fn record(&mut self, engine: &Engine<impl Links>, (peer, to): (PeerId, &Name), len: usize) {
         let find = || trace_link(engine, to);
-        let link = if to.is_bare() { *self.links.entry(to.place()).or_insert_with(find) } else { find() };
+        let link = if to.is_bare() {
+            *self.links.entry(to.place()).or_insert_with(find)
+        } else {
+            find()
+        };
         // A peer whose best route has failed ends up on tcp.
-        let link = if engine.carrier(peer) == Some(Kind::Tcp) { Some(Kind::Tcp.label()) } else { link };
+        let link = if engine.carrier(peer) == Some(Kind::Tcp) {
+            Some(Kind::Tcp.label())
+        } else {
+            link
+        };
         let Some(link) = link else { return };
-        let time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos();
+        let time = SystemTime::UNIX_EPOCH
+            .elapsed()
+            .unwrap_or_default()
+            .as_nanos();
         Trace::check(writeln!(self.file, "{time} {} {len} {link}", trace_id(to)));
     }
 
@@ -88,18 +122,28 @@ impl Trace {
     }
 
     fn check(outcome: std::io::Result<()>) {
-        outcome.unwrap_or_else(|error| log::error!("the trace in FI_WEFT_TRACE is incomplete: {error}"));
+        outcome.unwrap_or_else(|error| {
+            log::error!("the trace in FI_WEFT_TRACE is incomplete: {error}")
+        });
     }
 }
 
 impl Node {
     fn report(&self) -> Report {
         let host = self.process.host.as_ref().ok();
-        let rank = ["OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "SLURM_PROCID"]
-            .iter()
-            .find_map(|name| std::env::var(name).ok()?.parse().ok());
+        let rank = [
+            "OMPI_COMM_WORLD_RANK",
+            "PMI_RANK",
+            "PMIX_RANK",
+            "SLURM_PROCID",
+        ]
+        .iter()
+        .find_map(|name| std::env::var(name).ok()?.parse().ok());
         let mut report = Report {
-            program: std::fs::read_to_string("/proc/self/comm").unwrap_or_default().trim().into(),
+            program: std::fs::read_to_string("/proc/self/comm")
+                .unwrap_or_default()
+                .trim()
+                .into(),
             pid: std::process::id(),
             rank,
             pinned_bytes: host.map_or(0, |host| host.pinned.now()),
@@ -107,15 +151,25 @@ impl Node {
             registrations: host.map_or(0, |host| host.registrations.load(Relaxed)),
             ..self.engine.report()
         };
-        report.links.retain(|_, traffic| *traffic != Default::default());
-        report.peers.retain(|peer| peer.bytes_sent > 0 || !peer.waiting.is_empty() || !peer.link.is_empty());
-        report.peers.sort_by_key(|peer| std::cmp::Reverse(peer.bytes_sent));
+        report
+            .links
+            .retain(|_, traffic| *traffic != Default::default());
+        report.peers.retain(|peer| {
+            peer.bytes_sent > 0 || !peer.waiting.is_empty() || !peer.link.is_empty()
+        });
+        report
+            .peers
+            .sort_by_key(|peer| std::cmp::Reverse(peer.bytes_sent));
         report
     }
 
     pub(super) fn finish_reports(&mut self, settings: &Settings) {
-        self.trace.iter_mut().for_each(|trace| Trace::check(trace.file.flush()));
-        let Some(output) = &settings.stats else { return };
+        self.trace
+            .iter_mut()
+            .for_each(|trace| Trace::check(trace.file.flush()));
+        let Some(output) = &settings.stats else {
+            return;
+        };
         let mut report = self.report();
         match output {
             Output::StandardError => {
@@ -137,7 +191,10 @@ fn line(report: &Report) -> String {
 
 impl State {
     pub(super) fn reports(&self) -> String {
-        self.nodes.iter().map(|(_, node)| line(&node.report())).collect()
+        self.nodes
+            .iter()
+            .map(|(_, node)| line(&node.report()))
+            .collect()
     }
 }
 
@@ -153,9 +210,13 @@ impl Monitor {
     }
 
     pub fn answer(&self, reports: &str) {
-        while let Ok(socket) = rustix::net::accept_with(&self.0, SocketFlags::CLOEXEC).map(UnixStream::from) {
+        while let Ok(socket) =
+            rustix::net::accept_with(&self.0, SocketFlags::CLOEXEC).map(UnixStream::from)
+        {
             if weft_os::own_users_pid(&socket).is_some()
-                && socket.set_write_timeout(Some(Duration::from_millis(50))).is_ok()
+                && socket
+                    .set_write_timeout(Some(Duration::from_millis(50)))
+                    .is_ok()
             {
                 _ = rustix::net::send(&socket, reports.as_bytes(), SendFlags::NOSIGNAL);
             }

@@ -37,7 +37,13 @@ impl Signals {
     pub fn new() -> io::Result<Signals> {
         let (poller, kick) = (Poller::new()?, Bell::new()?);
         poller.add(&kick, KICK, Interest::IN | Interest::ET)?;
-        Ok(Signals { poller, kick, budget_changed: false.into(), stop: false.into(), news: 0.into() })
+        Ok(Signals {
+            poller,
+            kick,
+            budget_changed: false.into(),
+            stop: false.into(),
+            news: 0.into(),
+        })
     }
 
     pub fn wake_for_budget(&self) {
@@ -65,17 +71,27 @@ impl Domain {
 
     fn serve(&self) {
         let signals = &self.signals;
-        let monitor =
-            Monitor::open().filter(|monitor| signals.poller.add(monitor, MONITOR, Interest::IN | Interest::ET).is_ok());
+        let monitor = Monitor::open().filter(|monitor| {
+            signals
+                .poller
+                .add(monitor, MONITOR, Interest::IN | Interest::ET)
+                .is_ok()
+        });
         let (mut plan, mut keys) = (Plan::default(), Vec::new());
         while !signals.stop.load(SeqCst) {
             let mut now = weft_os::now();
-            keys.extend(signals.poller.ready::<64>(plan.next_look().saturating_sub(now)));
+            keys.extend(
+                signals
+                    .poller
+                    .ready::<64>(plan.next_look().saturating_sub(now)),
+            );
             now = weft_os::now();
             if keys.is_empty() && now < plan.visit_at && plan.skips_visit(now) {
                 continue;
             }
-            let Some(mut state) = self.state.intrude(Duration::from_secs(1)) else { continue };
+            let Some(mut state) = self.state.intrude(Duration::from_secs(1)) else {
+                continue;
+            };
             let everything = signals.budget_changed.swap(false, SeqCst);
             let visit = |state: &mut State| {
                 state.current = NO_NODE;
@@ -86,10 +102,14 @@ impl Domain {
                 keys.contains(&MONITOR).then(|| state.reports())
             };
             let reports =
-                std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| state.shielded(visit))).unwrap_or_default();
+                std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| state.shielded(visit)))
+                    .unwrap_or_default();
             drop(state);
             keys.clear();
-            monitor.iter().zip(reports).for_each(|(monitor, reports)| monitor.answer(&reports));
+            monitor
+                .iter()
+                .zip(reports)
+                .for_each(|(monitor, reports)| monitor.answer(&reports));
         }
     }
 }
@@ -108,7 +128,11 @@ struct Plan {
 
 impl Plan {
     fn next_look(&self) -> Time {
-        if self.driven.is_empty() { self.visit_at } else { self.visit_at.min(self.tick_at) }
+        if self.driven.is_empty() {
+            self.visit_at
+        } else {
+            self.visit_at.min(self.tick_at)
+        }
     }
 
     /// Starts the next tick if the application has kept polling.
@@ -121,8 +145,14 @@ impl Plan {
     }
 
     fn start_tick(&mut self, now: Time) {
-        self.driven.iter().for_each(|polled| polled.store(false, Relaxed));
-        self.tick = if self.driven.is_empty() { TICKS.0 / 2 } else { (2 * self.tick).clamp(TICKS.0, TICKS.1) };
+        self.driven
+            .iter()
+            .for_each(|polled| polled.store(false, Relaxed));
+        self.tick = if self.driven.is_empty() {
+            TICKS.0 / 2
+        } else {
+            (2 * self.tick).clamp(TICKS.0, TICKS.1)
+        };
         self.tick_at = now + self.tick;
     }
 }
@@ -144,15 +174,24 @@ impl State {
         let mut sleep = SECOND;
         self.wake_at = 0;
         for index in 0..self.nodes.capacity() {
-            let Some(node) = self.nodes.get_mut(index) else { continue };
+            let Some(node) = self.nodes.get_mut(index) else {
+                continue;
+            };
             self.current = index;
             if std::mem::take(&mut node.signalled) || node.engine.next_deadline() <= now {
                 node.hold_senders(&mut self.tables, now);
                 node.signalled = node.engine.service();
-                node.trace.iter_mut().for_each(|trace| trace.flush_if_stale(now));
+                node.trace
+                    .iter_mut()
+                    .for_each(|trace| trace.flush_if_stale(now));
                 node.armed = false;
             }
-            let was_driven = || !node.parked && earlier.iter().any(|polled| Arc::ptr_eq(polled, &node.polled));
+            let was_driven = || {
+                !node.parked
+                    && earlier
+                        .iter()
+                        .any(|polled| Arc::ptr_eq(polled, &node.polled))
+            };
             if node.polled.load(Relaxed) || early && was_driven() {
                 plan.driven.push(node.polled.clone());
                 node.parked = false;
@@ -167,8 +206,13 @@ impl State {
         }
         for (_, node) in &self.nodes {
             // A link that was busy may become free with no event.
-            let restless = node.parked && (!node.armed || node.engine.has_backlog()) || self.unfinished;
-            let due = if node.signalled { 0 } else { node.engine.next_deadline().saturating_sub(now) };
+            let restless =
+                node.parked && (!node.armed || node.engine.has_backlog()) || self.unfinished;
+            let due = if node.signalled {
+                0
+            } else {
+                node.engine.next_deadline().saturating_sub(now)
+            };
             sleep = sleep.min(due).min(if restless { TICKS.0 } else { SECOND });
         }
         if !early || earlier.is_empty() {

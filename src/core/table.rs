@@ -26,13 +26,25 @@ struct Shared {
 impl Shared {
     fn open(name: &str, read_only: bool) -> Result<Shared> {
         let user = rustix::process::geteuid().as_raw();
-        let path = PathBuf::from(format!("/dev/shm/weft-av-{user}-{:016x}", FixedState::default().hash_one(name)));
+        let path = PathBuf::from(format!(
+            "/dev/shm/weft-av-{user}-{:016x}",
+            FixedState::default().hash_one(name)
+        ));
         let mut options = File::options();
-        options.read(true).append(!read_only).create(!read_only).mode(0o600).custom_flags(libc::O_NOFOLLOW);
+        options
+            .read(true)
+            .append(!read_only)
+            .create(!read_only)
+            .mode(0o600)
+            .custom_flags(libc::O_NOFOLLOW);
         let file = loop {
             let file = options.open(&path)?;
             let owner = file.metadata()?.uid();
-            require!(owner == user, libc::EACCES, "{path:?} belongs to another user; pick another name");
+            require!(
+                owner == user,
+                libc::EACCES,
+                "{path:?} belongs to another user; pick another name"
+            );
             flock(&file, FlockOperation::LockExclusive).map_err(std::io::Error::from)?;
             // Its last user may have removed it meanwhile.
             if file.metadata()?.nlink() > 0 {
@@ -40,18 +52,32 @@ impl Shared {
             }
         };
         if !has_other_users(&file) {
-            require!(!read_only, libc::ENOENT, "no process has the address vector {name:?} open");
+            require!(
+                !read_only,
+                libc::ENOENT,
+                "no process has the address vector {name:?} open"
+            );
             file.set_len(0)?;
         }
         lock_range(&file, libc::F_OFD_SETLK, libc::F_RDLCK);
         _ = flock(&file, FlockOperation::Unlock);
-        Ok(Shared { file, path, read_only })
+        Ok(Shared {
+            file,
+            path,
+            read_only,
+        })
     }
 }
 
 /// Returns the kind of lock that the kernel leaves in the request.
 fn lock_range(file: &File, command: i32, kind: i32) -> i32 {
-    let mut range = libc::flock { l_type: kind as _, l_whence: 0, l_start: 0, l_len: 0, l_pid: 0 };
+    let mut range = libc::flock {
+        l_type: kind as _,
+        l_whence: 0,
+        l_start: 0,
+        l_len: 0,
+        l_pid: 0,
+    };
     // SAFETY: the command reads and writes one `flock`.
     unsafe { libc::fcntl(file.as_raw_fd(), command, &mut range) };
     range.l_type.into()
@@ -94,7 +120,11 @@ fn hash(name: &Name) -> u64 {
 impl Table {
     pub fn new(context_bits: u32, name: Option<&str>, read_only: bool) -> Result<Table> {
         let shared = name.map(|name| Shared::open(name, read_only)).transpose()?;
-        let mut table = Table { context_bits, shared, ..Table::default() };
+        let mut table = Table {
+            context_bits,
+            shared,
+            ..Table::default()
+        };
         table.refresh();
         Ok(table)
     }
@@ -106,18 +136,21 @@ impl Table {
             self.present.push(true);
         }
         (self.names[index as usize], self.present[index as usize]) = (name, true);
-        self.by_name.insert_unique(hash(&name), index, |other| hash(&self.names[*other as usize]));
+        self.by_name.insert_unique(hash(&name), index, |other| {
+            hash(&self.names[*other as usize])
+        });
         index
     }
 
     /// Reads what other processes have added.
     fn refresh(&mut self) {
         let mut bytes = [0; NAME_LEN];
-        while self
-            .shared
-            .as_ref()
-            .is_some_and(|shared| shared.file.read_exact_at(&mut bytes, (self.names.len() * NAME_LEN) as u64).is_ok())
-            && let Ok(name) = Name::parse(&bytes)
+        while self.shared.as_ref().is_some_and(|shared| {
+            shared
+                .file
+                .read_exact_at(&mut bytes, (self.names.len() * NAME_LEN) as u64)
+                .is_ok()
+        }) && let Ok(name) = Name::parse(&bytes)
         {
             self.add(name);
         }
@@ -126,7 +159,11 @@ impl Table {
     /// Entries get the lowest free index, so that every process that inserts the same gets the same.
     pub fn insert(&mut self, name: Name) -> Result<u32> {
         let Some(shared) = &self.shared else {
-            require!(self.names.len() < u32::MAX as usize, libc::ENOSPC, "the address vector is full");
+            require!(
+                self.names.len() < u32::MAX as usize,
+                libc::ENOSPC,
+                "the address vector is full"
+            );
             return Ok(self.add(name));
         };
         let (mut file, read_only) = (shared.file.try_clone()?, shared.read_only);
@@ -134,8 +171,14 @@ impl Table {
         self.refresh();
         let index = match self.index_of(&name) {
             Some(index) => Ok(index),
-            None if read_only => Err(fault!(libc::EPERM, "the address is not in a table that was opened with FI_READ")),
-            None => file.write_all(name.bytes()).map(|()| self.add(name)).map_err(Into::into),
+            None if read_only => Err(fault!(
+                libc::EPERM,
+                "the address is not in a table that was opened with FI_READ"
+            )),
+            None => file
+                .write_all(name.bytes())
+                .map(|()| self.add(name))
+                .map_err(Into::into),
         };
         _ = flock(&file, FlockOperation::Unlock);
         index.inspect(|index| self.present[*index as usize] = true)
@@ -145,7 +188,10 @@ impl Table {
         let name = *self.get(index)?;
         self.present[index as usize] = false;
         if self.shared.is_none() {
-            self.by_name.find_entry(hash(&name), |other| u64::from(*other) == index).ok()?.remove();
+            self.by_name
+                .find_entry(hash(&name), |other| u64::from(*other) == index)
+                .ok()?
+                .remove();
             self.free.insert(index as u32);
         }
         Some(name)
@@ -155,7 +201,9 @@ impl Table {
         if index >= self.len() {
             self.refresh();
         }
-        self.names.get(index as usize).filter(|_| self.present[index as usize])
+        self.names
+            .get(index as usize)
+            .filter(|_| self.present[index as usize])
     }
 
     /// One past the highest index.
@@ -164,7 +212,9 @@ impl Table {
     }
 
     fn index_of(&self, name: &Name) -> Option<u32> {
-        self.by_name.find(hash(name), |index| self.names[*index as usize] == *name).copied()
+        self.by_name
+            .find(hash(name), |index| self.names[*index as usize] == *name)
+            .copied()
     }
 
     /// The entry for an endpoint, under its whole name or a bare one.
@@ -176,7 +226,10 @@ impl Table {
     }
 
     fn find_known(&self, name: &Name) -> Option<u32> {
-        let index = self.index_of(name).or_else(|| name.places().find_map(|place| self.index_of(&Name::bare(place))));
+        let index = self.index_of(name).or_else(|| {
+            name.places()
+                .find_map(|place| self.index_of(&Name::bare(place)))
+        });
         index.filter(|index| self.present[*index as usize])
     }
 }

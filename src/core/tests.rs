@@ -10,15 +10,40 @@ use crate::ffi::guard;
 /// A domain with two endpoints on shm, each with a queue of its own.
 fn open(serialised: bool) -> (Arc<Domain>, [usize; 2]) {
     let settings = Settings::read(|name| (name == "links").then(|| "shm".into())).unwrap();
-    let (fabric, format) = (Arc::new(Fabric { api_version: version(1, 17), generation: 0 }), Format::Native);
+    let (fabric, format) = (
+        Arc::new(Fabric {
+            api_version: version(1, 17),
+            generation: 0,
+        }),
+        Format::Native,
+    );
     let (virtual_addresses, provider_keys) = (false, false);
-    let traits =
-        Traits { fabric, settings, format, virtual_addresses, provider_keys, serialised, tclass: 0, key: None };
+    let traits = Traits {
+        fabric,
+        settings,
+        format,
+        virtual_addresses,
+        provider_keys,
+        serialised,
+        tclass: 0,
+        key: None,
+    };
     let domain = Domain::new(traits).unwrap();
-    let spec = NodeSpec { source: None, key: None, traffic_class: None, shared_memory: true };
+    let spec = NodeSpec {
+        source: None,
+        key: None,
+        traffic_class: None,
+        shared_memory: true,
+    };
     let add = |state: &mut State| {
         let node = domain.add_node(state, &spec)?;
-        assert_eq!(state.cqs.insert(Cq { nodes: vec![node], ..Cq::default() }), node);
+        assert_eq!(
+            state.cqs.insert(Cq {
+                nodes: vec![node],
+                ..Cq::default()
+            }),
+            node
+        );
         Ok(node)
     };
     let nodes = [domain.with(add).unwrap(), domain.with(add).unwrap()];
@@ -39,14 +64,26 @@ fn call_that_panics(domain: &Domain, first: impl FnOnce(&mut State)) -> i32 {
 /// Sends the endpoint a message from itself, and returns what its queue then holds.
 fn exchange(domain: &Domain, node: usize) -> Vec<(u64, bool)> {
     let step = |state: &mut State| {
-        let token = |context| Token { context, label: Label::new(Label::REPORT, Some(node), None).0 };
+        let token = |context| Token {
+            context,
+            label: Label::new(Label::REPORT, Some(node), None).0,
+        };
         let (engine, queue) = (&mut state.enter_node(node).engine, Queue::new(0, false));
         let own = *engine.name();
         let own = engine.hold(&own, 0);
         engine.receive(queue, Filter::ALL, Buffers::EMPTY, token(7));
-        engine.send(own, Common::new(token(8), Level::Silent, queue), 0, Buffers::EMPTY)?;
+        engine.send(
+            own,
+            Common::new(token(8), Level::Silent, queue),
+            0,
+            Buffers::EMPTY,
+        )?;
         state.drive(node);
-        Ok(state.cqs[node].entries.drain(..).map(|entry| (entry.words[0], entry.failed)).collect())
+        Ok(state.cqs[node]
+            .entries
+            .drain(..)
+            .map(|entry| (entry.words[0], entry.failed))
+            .collect())
     };
     domain.with(step).unwrap()
 }
@@ -55,10 +92,20 @@ fn exchange(domain: &Domain, node: usize) -> Vec<(u64, bool)> {
 fn a_panic_fails_the_endpoint_that_was_running_and_no_other() {
     for serialised in [false, true] {
         let (domain, [first, second]) = open(serialised);
-        assert_eq!(call_that_panics(&domain, |state| _ = state.drive(first)), -FI_EOTHER);
+        assert_eq!(
+            call_that_panics(&domain, |state| _ = state.drive(first)),
+            -FI_EOTHER
+        );
         let check = |state: &mut State| {
             assert_eq!(state.nodes_where(|_| true), [second]);
-            assert_eq!(state.cqs[first].failures.iter().map(|failure| failure.code).collect::<Vec<_>>(), [FI_EOTHER]);
+            assert_eq!(
+                state.cqs[first]
+                    .failures
+                    .iter()
+                    .map(|failure| failure.code)
+                    .collect::<Vec<_>>(),
+                [FI_EOTHER]
+            );
             Ok(())
         };
         domain.with(check).unwrap();

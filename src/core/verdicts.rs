@@ -32,7 +32,11 @@ impl Node {
     #[cold]
     pub(super) fn explain(&self, peer: PeerId, error: Error) {
         static SAID: PerProcess<Mutex<Vec<(Name, Error)>>> = PerProcess::new();
-        let Some((name, _)) = self.engine.identity(peer).filter(|_| !self.engine.has_said_goodbye(peer)) else {
+        let Some((name, _)) = self
+            .engine
+            .identity(peer)
+            .filter(|_| !self.engine.has_said_goodbye(peer))
+        else {
             return;
         };
         let mut said = SAID.get(Mutex::default).lock();
@@ -40,14 +44,28 @@ impl Node {
             return;
         }
         said.push((*name, error));
-        let last = if said.len() == MAX_LINES { " (FI_LOG_LEVEL=warn shows further failures)" } else { "" };
+        let last = if said.len() == MAX_LINES {
+            " (FI_LOG_LEVEL=warn shows further failures)"
+        } else {
+            ""
+        };
         drop(said);
 
-        let own = rustix::system::uname().nodename().to_string_lossy().into_owned();
+        let own = rustix::system::uname()
+            .nodename()
+            .to_string_lossy()
+            .into_owned();
         let ip = name.target().ip();
-        let local = weft_os::is_own_address(ip) && (name.is_bare() || name.host == self.engine.name().host);
-        let host = if local { Some(own.clone()) } else { host_name(ip) };
+        let local =
+            weft_os::is_own_address(ip) && (name.is_bare() || name.host == self.engine.name().host);
+        let host = if local {
+            Some(own.clone())
+        } else {
+            host_name(ip)
+        };
         let (host, pid) = (host.unwrap_or_else(|| ip.to_string()), std::process::id());
-        log::error!("process {pid} on {own}: operations with {name} on {host} failed: {error}{last}");
+        log::error!(
+            "process {pid} on {own}: operations with {name} on {host} failed: {error}{last}"
+        );
     }
 }

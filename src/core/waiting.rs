@@ -39,16 +39,26 @@ impl State {
                 arrived |= self.drive(index);
             }
         }
-        self.idle_polls = if arrived { 0 } else { self.idle_polls.wrapping_add(1) };
+        self.idle_polls = if arrived {
+            0
+        } else {
+            self.idle_polls.wrapping_add(1)
+        };
     }
 
     #[inline(always)]
     pub fn poll_cq(&mut self, cq: usize) {
-        self.poll_nodes(|(state, at)| state.cqs[cq].nodes.get(at).copied(), self.cqs[cq].nodes.len());
+        self.poll_nodes(
+            |(state, at)| state.cqs[cq].nodes.get(at).copied(),
+            self.cqs[cq].nodes.len(),
+        );
     }
 
     pub fn poll_cntr(&mut self, cntr: usize) {
-        self.poll_nodes(|(state, at)| state.cntrs[cntr].nodes.get(at).copied(), self.cntrs[cntr].nodes.len());
+        self.poll_nodes(
+            |(state, at)| state.cntrs[cntr].nodes.get(at).copied(),
+            self.cntrs[cntr].nodes.len(),
+        );
     }
 
     /// Whether the caller, once it has left the lock, should yield. With more ranks than cores, the rank that
@@ -75,7 +85,8 @@ impl State {
             let node = self.enter_node(index);
             node.receivers.clear();
             node.engine.begin_close();
-            node.engine.change_tokens(|token| token.label = Label::DROPPED.0);
+            node.engine
+                .change_tokens(|token| token.label = Label::DROPPED.0);
         }
     }
 
@@ -105,7 +116,10 @@ impl Domain {
                 if sleepy {
                     state.park_all(nodes(state).to_vec());
                 } else {
-                    state.poll_nodes(|(state, at)| nodes(state).get(at).copied(), nodes(state).len());
+                    state.poll_nodes(
+                        |(state, at)| nodes(state).get(at).copied(),
+                        nodes(state).len(),
+                    );
                 }
                 let result = ready(state);
                 state.sleepers += usize::from(sleepy && result.is_none());
@@ -133,7 +147,9 @@ impl Domain {
         let start = weft_os::now();
         let limit = LINGER.min(self.traits.settings.timeout);
         let mut step = |state: &mut State| {
-            let Some(node) = state.nodes.get_mut(index) else { return true };
+            let Some(node) = state.nodes.get_mut(index) else {
+                return true;
+            };
             state.current = index;
             node.note_poll();
             node.signalled |= node.engine.service();
@@ -141,7 +157,10 @@ impl Domain {
             node.engine.completions.clear();
             let (closed, late) = (node.engine.is_closed(), weft_os::now() - start > limit);
             if late && !closed {
-                log::error!("closing an endpoint whose last messages a peer has not taken within {} s", limit / SECOND);
+                log::error!(
+                    "closing an endpoint whose last messages a peer has not taken within {} s",
+                    limit / SECOND
+                );
             }
             if closed || late {
                 node.finish_reports(&self.traits.settings);
@@ -149,13 +168,17 @@ impl Domain {
             closed || late
         };
         while !visit(&mut step) {
-            std::thread::sleep(Duration::from_nanos(((weft_os::now() - start) / 8).clamp(20_000, 2 * MILLISECOND)));
+            std::thread::sleep(Duration::from_nanos(
+                ((weft_os::now() - start) / 8).clamp(20_000, 2 * MILLISECOND),
+            ));
         }
     }
 
     pub fn close_node(&self, index: usize) -> Result {
         self.with(|state| Ok(state.begin_close(index)))?;
-        self.linger(index, |step| self.with(|state| Ok(step(state))).unwrap_or(true));
+        self.linger(index, |step| {
+            self.with(|state| Ok(step(state))).unwrap_or(true)
+        });
         self.with(|state| {
             if state.nodes.contains(index) {
                 state.remove_node(index, false);
@@ -167,7 +190,9 @@ impl Domain {
     /// At exit. Other threads may be inside calls, so the nodes are left in place.
     pub(super) fn finish(&self) {
         let lock = || self.state.intrude(Duration::from_secs(1));
-        let nodes: Vec<usize> = lock().map(|state| state.nodes_where(|_| true)).unwrap_or_default();
+        let nodes: Vec<usize> = lock()
+            .map(|state| state.nodes_where(|_| true))
+            .unwrap_or_default();
         // All stop taking operations first, so that threads that still send cannot keep the earlier ones busy.
         for index in &nodes {
             if let Some(mut state) = lock() {
@@ -175,7 +200,9 @@ impl Domain {
             }
         }
         for index in nodes {
-            self.linger(index, |step| lock().is_none_or(|mut state| step(&mut state)));
+            self.linger(index, |step| {
+                lock().is_none_or(|mut state| step(&mut state))
+            });
         }
     }
 }

@@ -31,9 +31,17 @@ pub static OPS: fi_ops_atomic = fi_ops_atomic {
 };
 
 /// The operation, if this family of calls has it. MPICH asks about every pair, so a refusal is not logged.
-pub fn operation(datatype: fi_datatype, op: fi_op, fetches: bool, compares: bool) -> Result<Operation> {
-    let op = Op::from_number(op).filter(|op| op.compares() == compares && (fetches || *op != Op::Read));
-    op.zip(Type::from_number(datatype)).and_then(|(op, kind)| Operation::new(op, kind)).ok_or(Errno(libc::EOPNOTSUPP))
+pub fn operation(
+    datatype: fi_datatype,
+    op: fi_op,
+    fetches: bool,
+    compares: bool,
+) -> Result<Operation> {
+    let op =
+        Op::from_number(op).filter(|op| op.compares() == compares && (fetches || *op != Op::Read));
+    op.zip(Type::from_number(datatype))
+        .and_then(|(op, kind)| Operation::new(op, kind))
+        .ok_or(Errno(libc::EOPNOTSUPP))
 }
 
 pub fn outgoing<P>(
@@ -43,17 +51,53 @@ pub fn outgoing<P>(
     result: Option<&[fi_ioc]>,
     flags: u64,
 ) -> Result<Outgoing> {
-    allow_flags(flags & !Outgoing::QUIET, TX_FLAGS | FI_ATOMIC | FI_READ | FI_WRITE, "an atomic operation")?;
-    let operation = operation(given.datatype, given.op, result.is_some(), compare.is_some());
-    let operation = operation
-        .map_err(|Errno(code)| fault!(code, "this call has no operation {} on type {}", given.op, given.datatype))?;
+    allow_flags(
+        flags & !Outgoing::QUIET,
+        TX_FLAGS | FI_ATOMIC | FI_READ | FI_WRITE,
+        "an atomic operation",
+    )?;
+    let operation = operation(
+        given.datatype,
+        given.op,
+        result.is_some(),
+        compare.is_some(),
+    );
+    let operation = operation.map_err(|Errno(code)| {
+        fault!(
+            code,
+            "this call has no operation {} on type {}",
+            given.op,
+            given.datatype
+        )
+    })?;
     let size = operation.size();
-    let bytes =
-        |parts: &[fi_ioc]| parts.iter().fold(0usize, |sum, part| sum.saturating_add(part.count.saturating_mul(size)));
-    let operands = call.inner(given.msg_iov).array(if operation.op() == Op::Read { 0 } else { given.iov_count })?;
-    let len = bytes(if operands.is_empty() { result.unwrap_or_default() } else { operands });
-    require!(len <= MAX_BYTES, libc::EMSGSIZE, "an atomic operation covers at most {MAX_BYTES} bytes, not {len}");
-    let lists = [Some(operands).filter(|_| operation.op() != Op::Read), compare, result];
+    let bytes = |parts: &[fi_ioc]| {
+        parts.iter().fold(0usize, |sum, part| {
+            sum.saturating_add(part.count.saturating_mul(size))
+        })
+    };
+    let operands = call
+        .inner(given.msg_iov)
+        .array(if operation.op() == Op::Read {
+            0
+        } else {
+            given.iov_count
+        })?;
+    let len = bytes(if operands.is_empty() {
+        result.unwrap_or_default()
+    } else {
+        operands
+    });
+    require!(
+        len <= MAX_BYTES,
+        libc::EMSGSIZE,
+        "an atomic operation covers at most {MAX_BYTES} bytes, not {len}"
+    );
+    let lists = [
+        Some(operands).filter(|_| operation.op() != Op::Read),
+        compare,
+        result,
+    ];
     require!(
         lists.iter().flatten().all(|list| list.len() <= IOV_LIMIT),
         libc::EINVAL,
@@ -65,15 +109,35 @@ pub fn outgoing<P>(
         "operands, comparands and results differ in count"
     );
     let span = |part: &fi_ioc| call.inner(part.addr).buffer(part.count * size);
-    let buffers = lists[..2].iter().flatten().copied().flatten().map(span).collect::<Result<Buffers>>()?;
-    let result = result.map(|parts| parts.iter().map(span).collect()).transpose()?;
+    let buffers = lists[..2]
+        .iter()
+        .flatten()
+        .copied()
+        .flatten()
+        .map(span)
+        .collect::<Result<Buffers>>()?;
+    let result = result
+        .map(|parts| parts.iter().map(span).collect())
+        .transpose()?;
     let ranges = call.inner(given.rma_iov).array(given.rma_iov_count)?.iter();
     let targets = rma::targets(
-        ranges.map(|range| Target { addr: range.addr, len: range.count.saturating_mul(size) as u64, key: range.key }),
+        ranges.map(|range| Target {
+            addr: range.addr,
+            len: range.count.saturating_mul(size) as u64,
+            key: range.key,
+        }),
         len,
     )?;
-    let class = if result.is_some() { Class::Fetch } else { Class::Atomic };
-    let action = Action::Atomic { targets, operation, result };
+    let class = if result.is_some() {
+        Class::Fetch
+    } else {
+        Class::Atomic
+    };
+    let action = Action::Atomic {
+        targets,
+        operation,
+        result,
+    };
     Ok(Outgoing {
         class,
         address: given.addr,
@@ -97,7 +161,14 @@ fn simple(
     flags: u64,
 ) -> Result<isize> {
     let ([operands, compare, result], (addr, remote, key, datatype, op)) = (lists, place);
-    let (operands, range) = (operands.unwrap_or_default(), fi_rma_ioc { addr: remote, count: MAX_BYTES, key });
+    let (operands, range) = (
+        operands.unwrap_or_default(),
+        fi_rma_ioc {
+            addr: remote,
+            count: MAX_BYTES,
+            key,
+        },
+    );
     let (msg_iov, iov_count, desc) = (operands.as_ptr(), operands.len(), std::ptr::null_mut());
     let given = fi_msg_atomic {
         msg_iov,
@@ -115,7 +186,10 @@ fn simple(
 }
 
 fn one(buffer: Arg<c_void>, count: usize) -> [fi_ioc; 1] {
-    [fi_ioc { addr: buffer.raw(), count }]
+    [fi_ioc {
+        addr: buffer.raw(),
+        count,
+    }]
 }
 
 /// The flags that an application may pass have no place for our own.
@@ -123,8 +197,17 @@ fn public(flags: u64) -> Result<u64> {
     allow_flags(flags, !Outgoing::QUIET, "an atomic operation").map(|()| flags)
 }
 
-fn valid(datatype: fi_datatype, op: fi_op, fetches: bool, compares: bool, count: Arg<usize>) -> Result<c_int> {
-    count.put(0, MAX_BYTES / operation(datatype, op, fetches, compares)?.size());
+fn valid(
+    datatype: fi_datatype,
+    op: fi_op,
+    fetches: bool,
+    compares: bool,
+    count: Arg<usize>,
+) -> Result<c_int> {
+    count.put(
+        0,
+        MAX_BYTES / operation(datatype, op, fetches, compares)?.size(),
+    );
     Ok(0)
 }
 

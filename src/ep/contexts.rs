@@ -37,8 +37,15 @@ pub fn shared_tx_of(other: Arg<fid>) -> Option<Arc<()>> {
 fn add(scalable: Arg<fid_ep>, side: usize, number: c_int) -> Result<Handle> {
     let parent = &This::of(scalable).handle;
     let index = parent.with(|state, index| {
-        let (whole, role) = (&state.contexts[index], [Role::Transmit(index), Role::Receive(index)][side]);
-        require!(whole.role == Role::Scalable, libc::ENOSYS, "only a scalable endpoint has contexts");
+        let (whole, role) = (
+            &state.contexts[index],
+            [Role::Transmit(index), Role::Receive(index)][side],
+        );
+        require!(
+            whole.role == Role::Scalable,
+            libc::ENOSYS,
+            "only a scalable endpoint has contexts"
+        );
         require!(
             (number as usize) < whole.limits[side],
             libc::EINVAL,
@@ -47,7 +54,10 @@ fn add(scalable: Arg<fid_ep>, side: usize, number: c_int) -> Result<Handle> {
         );
         let number = number as u8;
         require!(
-            !state.contexts.iter().any(|(_, other)| (other.role, other.number) == (role, number)),
+            !state
+                .contexts
+                .iter()
+                .any(|(_, other)| (other.role, other.number) == (role, number)),
             libc::EBUSY,
             "that context is already open"
         );
@@ -60,7 +70,10 @@ fn add(scalable: Arg<fid_ep>, side: usize, number: c_int) -> Result<Handle> {
         state.contexts[index].dependants += 1;
         Ok(state.contexts.insert(context))
     })?;
-    Ok(Handle { domain: parent.domain.clone(), index })
+    Ok(Handle {
+        domain: parent.domain.clone(),
+        index,
+    })
 }
 
 entry! {

@@ -38,12 +38,25 @@ pub static TAGGED_OPS: fi_ops_tagged = fi_ops_tagged {
 };
 
 #[inline(always)]
-fn message(buffers: Buffers, address: fi_addr_t, tag: Option<u64>, data: u64, context: u64, flags: u64) -> Outgoing {
-    let class = if tag.is_some() { Class::TaggedSend } else { Class::Send };
+fn message(
+    buffers: Buffers,
+    address: fi_addr_t,
+    tag: Option<u64>,
+    data: u64,
+    context: u64,
+    flags: u64,
+) -> Outgoing {
+    let class = if tag.is_some() {
+        Class::TaggedSend
+    } else {
+        Class::Send
+    };
     Outgoing {
         class,
         address,
-        action: Action::Send { tag: tag.unwrap_or(0) },
+        action: Action::Send {
+            tag: tag.unwrap_or(0),
+        },
         buffers,
         data,
         context,
@@ -54,31 +67,92 @@ fn message(buffers: Buffers, address: fi_addr_t, tag: Option<u64>, data: u64, co
 
 /// `pattern` is the tag and the bits to ignore.
 #[inline(always)]
-fn wanted(buffers: Buffers, address: fi_addr_t, pattern: Option<(u64, u64)>, context: u64, flags: u64) -> Incoming {
+fn wanted(
+    buffers: Buffers,
+    address: fi_addr_t,
+    pattern: Option<(u64, u64)>,
+    context: u64,
+    flags: u64,
+) -> Incoming {
     let (tag, ignore) = pattern.unwrap_or_default();
-    Incoming { tagged: pattern.is_some(), address, tag, ignore, buffers, context, flags, cntr: None }
+    Incoming {
+        tagged: pattern.is_some(),
+        address,
+        tag,
+        ignore,
+        buffers,
+        context,
+        flags,
+        cntr: None,
+    }
 }
 
 pub fn untagged(message: &fi_msg) -> fi_msg_tagged {
-    let fi_msg { msg_iov, desc, iov_count, addr, context, data } = *message;
-    fi_msg_tagged { msg_iov, desc, iov_count, addr, tag: 0, ignore: 0, context, data }
+    let fi_msg {
+        msg_iov,
+        desc,
+        iov_count,
+        addr,
+        context,
+        data,
+    } = *message;
+    fi_msg_tagged {
+        msg_iov,
+        desc,
+        iov_count,
+        addr,
+        tag: 0,
+        ignore: 0,
+        context,
+        data,
+    }
 }
 
 #[inline(always)]
-pub fn outgoing<P>(call: Arg<P>, given: &fi_msg_tagged, tagged: bool, flags: u64) -> Result<Outgoing> {
+pub fn outgoing<P>(
+    call: Arg<P>,
+    given: &fi_msg_tagged,
+    tagged: bool,
+    flags: u64,
+) -> Result<Outgoing> {
     // Callers pass on the flags of their fi_info, which may hold these.
     allow_flags(flags, TX_FLAGS | FI_MSG | FI_TAGGED | FI_SEND, "a send")?;
     let buffers = gather(call, given.msg_iov, given.iov_count)?;
-    Ok(message(buffers, given.addr, tagged.then_some(given.tag), given.data, given.context as u64, flags))
+    Ok(message(
+        buffers,
+        given.addr,
+        tagged.then_some(given.tag),
+        given.data,
+        given.context as u64,
+        flags,
+    ))
 }
 
 #[inline(always)]
-pub fn incoming<P>(call: Arg<P>, given: &fi_msg_tagged, tagged: bool, flags: u64) -> Result<Incoming> {
+pub fn incoming<P>(
+    call: Arg<P>,
+    given: &fi_msg_tagged,
+    tagged: bool,
+    flags: u64,
+) -> Result<Incoming> {
     // Every receive reports remote data and has the data visible, so asking for that changes nothing.
-    let idle = FI_MORE | FI_MSG | FI_TAGGED | FI_RECV | FI_REMOTE_CQ_DATA | FI_TRANSMIT_COMPLETE | FI_DELIVERY_COMPLETE;
+    let idle = FI_MORE
+        | FI_MSG
+        | FI_TAGGED
+        | FI_RECV
+        | FI_REMOTE_CQ_DATA
+        | FI_TRANSMIT_COMPLETE
+        | FI_DELIVERY_COMPLETE;
     allow_flags(
         flags,
-        RX_DEFAULTS | FI_TRIGGER | idle | if tagged { FI_PEEK | FI_CLAIM | FI_DISCARD } else { 0 },
+        RX_DEFAULTS
+            | FI_TRIGGER
+            | idle
+            | if tagged {
+                FI_PEEK | FI_CLAIM | FI_DISCARD
+            } else {
+                0
+            },
         "a receive",
     )?;
     let buffers = if flags & (FI_PEEK | FI_DISCARD) == 0 {
@@ -86,7 +160,13 @@ pub fn incoming<P>(call: Arg<P>, given: &fi_msg_tagged, tagged: bool, flags: u64
     } else {
         Buffers::EMPTY
     };
-    Ok(wanted(buffers, given.addr, tagged.then_some((given.tag, given.ignore)), given.context as u64, flags & !idle))
+    Ok(wanted(
+        buffers,
+        given.addr,
+        tagged.then_some((given.tag, given.ignore)),
+        given.context as u64,
+        flags & !idle,
+    ))
 }
 
 /// Sends one buffer. `marks` are the tag and the remote data.
@@ -110,7 +190,17 @@ fn send_one(
         return Ok(0);
     }
     let flags = flags | marks.1.map_or(0, |_| FI_REMOTE_CQ_DATA);
-    post(this, message(Buffers::One(buffer), to, marks.0, marks.1.unwrap_or(0), context, flags))
+    post(
+        this,
+        message(
+            Buffers::One(buffer),
+            to,
+            marks.0,
+            marks.1.unwrap_or(0),
+            context,
+            flags,
+        ),
+    )
 }
 
 /// The less common calls share one copy of it.

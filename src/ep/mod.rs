@@ -55,10 +55,20 @@ fn inject_flags(this: Arg<fid_ep>) -> u64 {
 
 #[inline(always)]
 fn gather<P>(call: Arg<P>, parts: *const iovec, count: usize) -> Result<Buffers> {
-    require!(count <= IOV_LIMIT, libc::EINVAL, "{count} buffers are more than iov_limit, {IOV_LIMIT}");
+    require!(
+        count <= IOV_LIMIT,
+        libc::EINVAL,
+        "{count} buffers are more than iov_limit, {IOV_LIMIT}"
+    );
     match call.inner(parts).array(count)? {
-        [part] => call.inner(part.iov_base).buffer(part.iov_len).map(Buffers::One),
-        parts => parts.iter().map(|part| call.inner(part.iov_base).buffer(part.iov_len)).collect(),
+        [part] => call
+            .inner(part.iov_base)
+            .buffer(part.iov_len)
+            .map(Buffers::One),
+        parts => parts
+            .iter()
+            .map(|part| call.inner(part.iov_base).buffer(part.iov_len))
+            .collect(),
     }
 }
 
@@ -72,7 +82,12 @@ fn post(this: Arg<fid_ep>, op: Outgoing) -> Result<isize> {
 fn post_inline(this: Arg<fid_ep>, op: Outgoing) -> Result<isize> {
     let handle = &This::of(this).handle;
     if op.flags & FI_TRIGGER != 0 {
-        return trigger::defer(handle, this.inner(op.context as _), Triggered::Outgoing(handle.index, op)).map(|()| 0);
+        return trigger::defer(
+            handle,
+            this.inner(op.context as _),
+            Triggered::Outgoing(handle.index, op),
+        )
+        .map(|()| 0);
     }
     handle
         .with(
@@ -86,7 +101,12 @@ fn post_inline(this: Arg<fid_ep>, op: Outgoing) -> Result<isize> {
 fn receive(this: Arg<fid_ep>, op: Incoming) -> Result<isize> {
     let handle = &This::of(this).handle;
     if op.flags & FI_TRIGGER != 0 {
-        return trigger::defer(handle, this.inner(op.context as _), Triggered::Incoming(handle.index, op)).map(|()| 0);
+        return trigger::defer(
+            handle,
+            this.inner(op.context as _),
+            Triggered::Incoming(handle.index, op),
+        )
+        .map(|()| 0);
     }
     handle
         .with(
@@ -96,8 +116,11 @@ fn receive(this: Arg<fid_ep>, op: Incoming) -> Result<isize> {
         .map(|()| 0)
 }
 
-static FID_OPS: fi_ops =
-    fi_ops { bind: Some(binding::bind), control: Some(control), ..crate::ffi::fid_ops(binding::close) };
+static FID_OPS: fi_ops = fi_ops {
+    bind: Some(binding::bind),
+    control: Some(control),
+    ..crate::ffi::fid_ops(binding::close)
+};
 static OPS: fi_ops_ep = fi_ops_ep {
     size: size_of::<fi_ops_ep>(),
     cancel: Some(cancel),
@@ -142,7 +165,12 @@ fn publish(
     This::publish(
         out,
         fid,
-        Endpoint { handle, defaults: defaults.map(AtomicU64::new), is_alias, node: usize::MAX.into() },
+        Endpoint {
+            handle,
+            defaults: defaults.map(AtomicU64::new),
+            is_alias,
+            node: usize::MAX.into(),
+        },
     )
 }
 
@@ -190,16 +218,38 @@ fn create(
     context: Arg<c_void>,
 ) -> Result<c_int> {
     let hints = info.need().and_then(|_| Hints::read(info))?;
-    hints.objection().map_or(Ok(()), |what| Err(fault!(libc::EINVAL, "the endpoint's fi_info asks for {what}")))?;
-    let traffic_class = traffic_class(hints.tx.tclass).or(traffic_class(domain::of(domain).domain.traits.tclass));
-    let spec = NodeSpec { source: hints.source, key: hints.key.clone(), traffic_class, shared_memory: true };
+    hints.objection().map_or(Ok(()), |what| {
+        Err(fault!(
+            libc::EINVAL,
+            "the endpoint's fi_info asks for {what}"
+        ))
+    })?;
+    let traffic_class =
+        traffic_class(hints.tx.tclass).or(traffic_class(domain::of(domain).domain.traits.tclass));
+    let spec = NodeSpec {
+        source: hints.source,
+        key: hints.key.clone(),
+        traffic_class,
+        shared_memory: true,
+    };
     let entry = Context {
         limits: [hints.ep.tx_ctx_cnt.max(1), hints.ep.rx_ctx_cnt.max(1)],
         ..new_context(role, hints.caps(), spec)
     };
     let handle = domain::add(domain, |state| Ok(state.contexts.insert(entry)))?;
-    let class = if role == Role::Scalable { FI_CLASS_SEP } else { FI_CLASS_EP };
-    publish(out, class, context, handle, [hints.tx.op_flags, hints.rx.op_flags], false)
+    let class = if role == Role::Scalable {
+        FI_CLASS_SEP
+    } else {
+        FI_CLASS_EP
+    };
+    publish(
+        out,
+        class,
+        context,
+        handle,
+        [hints.tx.op_flags, hints.rx.op_flags],
+        false,
+    )
 }
 
 /// Which of the two defaults a control command means, and the flags for it.
@@ -207,20 +257,42 @@ fn direction(flags: u64) -> Result<(usize, u64)> {
     let (side, allowed) = match flags & (FI_SEND | FI_RECV) {
         FI_SEND => (0, TX_DEFAULTS | FI_TRIGGER),
         FI_RECV => (1, RX_DEFAULTS | FI_TRIGGER),
-        _ => return Err(fault!(libc::EINVAL, "give exactly one of FI_TRANSMIT and FI_RECV")),
+        _ => {
+            return Err(fault!(
+                libc::EINVAL,
+                "give exactly one of FI_TRANSMIT and FI_RECV"
+            ));
+        }
     };
-    allow_flags(flags, allowed | FI_SEND | FI_RECV, "an endpoint's defaults").map(|()| (side, flags & allowed))
+    allow_flags(flags, allowed | FI_SEND | FI_RECV, "an endpoint's defaults")
+        .map(|()| (side, flags & allowed))
 }
 
 /// The limit that a size option stands for.
 fn size_limit(option: u32) -> Option<usize> {
     let atomic = weft_rdm::atomic::MAX_BYTES;
-    let limits = [MAX_MSG_SIZE, MAX_MSG_SIZE, MAX_MSG_SIZE, atomic, INJECT_SIZE, INJECT_SIZE, INJECT_SIZE, atomic];
-    limits.get(option.checked_sub(later::OPT_MAX_SIZES)? as usize).copied()
+    let limits = [
+        MAX_MSG_SIZE,
+        MAX_MSG_SIZE,
+        MAX_MSG_SIZE,
+        atomic,
+        INJECT_SIZE,
+        INJECT_SIZE,
+        INJECT_SIZE,
+        atomic,
+    ];
+    limits
+        .get(option.checked_sub(later::OPT_MAX_SIZES)? as usize)
+        .copied()
 }
 
 fn option_value<'a, T>(value: Arg<c_void>, len: usize) -> Result<&'a T> {
-    require!(len == size_of::<T>(), libc::EINVAL, "the option's value has {} bytes, not {len}", size_of::<T>());
+    require!(
+        len == size_of::<T>(),
+        libc::EINVAL,
+        "the option's value has {} bytes, not {len}",
+        size_of::<T>()
+    );
     value.cast().need()
 }
 

@@ -32,9 +32,17 @@ pub fn targets(ranges: impl Iterator<Item = Target>, len: usize) -> Result<Targe
         left -= len;
         Target { len, ..range }
     });
-    let targets = Targets::new(trimmed)
-        .ok_or_else(|| fault!(libc::EINVAL, "more remote ranges than rma_iov_limit, {MAX_TARGETS}"))?;
-    require!(left == 0, libc::EINVAL, "the remote ranges are {left} bytes shorter than the local buffers");
+    let targets = Targets::new(trimmed).ok_or_else(|| {
+        fault!(
+            libc::EINVAL,
+            "more remote ranges than rma_iov_limit, {MAX_TARGETS}"
+        )
+    })?;
+    require!(
+        left == 0,
+        libc::EINVAL,
+        "the remote ranges are {left} bytes shorter than the local buffers"
+    );
     Ok(targets)
 }
 
@@ -47,9 +55,21 @@ fn operation(
     context: u64,
     flags: u64,
 ) -> Outgoing {
-    let (class, action) =
-        if write { (Class::Write, Action::Write { targets }) } else { (Class::Read, Action::Read { targets }) };
-    Outgoing { class, address, action, buffers, data: 0, context, flags, cntr: None }
+    let (class, action) = if write {
+        (Class::Write, Action::Write { targets })
+    } else {
+        (Class::Read, Action::Read { targets })
+    };
+    Outgoing {
+        class,
+        address,
+        action,
+        buffers,
+        data: 0,
+        context,
+        flags,
+        cntr: None,
+    }
 }
 
 /// An operation on one remote range, given as an address and a key.
@@ -62,7 +82,11 @@ fn simple(
     context: u64,
     flags: u64,
 ) -> Outgoing {
-    let targets = Targets::one(Target { addr, len: buffers.len() as u64, key });
+    let targets = Targets::one(Target {
+        addr,
+        len: buffers.len() as u64,
+        key,
+    });
     operation(buffers, peer, targets, write, context, flags)
 }
 
@@ -75,17 +99,50 @@ fn write_one(
     context: u64,
     flags: u64,
 ) -> Result<isize> {
-    post_inline(this, Outgoing { data, ..simple(Buffers::One(buffer), peer, (addr, key), true, context, flags) })
+    post_inline(
+        this,
+        Outgoing {
+            data,
+            ..simple(
+                Buffers::One(buffer),
+                peer,
+                (addr, key),
+                true,
+                context,
+                flags,
+            )
+        },
+    )
 }
 
 pub fn outgoing<P>(call: Arg<P>, given: &fi_msg_rma, write: bool, flags: u64) -> Result<Outgoing> {
     let allowed = TX_FLAGS & if write { u64::MAX } else { !FI_REMOTE_CQ_DATA };
-    allow_flags(flags, allowed | FI_RMA | FI_READ | FI_WRITE, "a read or write")?;
+    allow_flags(
+        flags,
+        allowed | FI_RMA | FI_READ | FI_WRITE,
+        "a read or write",
+    )?;
     let buffers = gather(call, given.msg_iov, given.iov_count)?;
     let ranges = call.inner(given.rma_iov).array(given.rma_iov_count)?.iter();
-    let targets =
-        targets(ranges.map(|range| Target { addr: range.addr, len: range.len as u64, key: range.key }), buffers.len())?;
-    Ok(Outgoing { data: given.data, ..operation(buffers, given.addr, targets, write, given.context as u64, flags) })
+    let targets = targets(
+        ranges.map(|range| Target {
+            addr: range.addr,
+            len: range.len as u64,
+            key: range.key,
+        }),
+        buffers.len(),
+    )?;
+    Ok(Outgoing {
+        data: given.data,
+        ..operation(
+            buffers,
+            given.addr,
+            targets,
+            write,
+            given.context as u64,
+            flags,
+        )
+    })
 }
 
 entry! {

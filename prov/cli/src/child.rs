@@ -7,7 +7,10 @@ use anyhow::{Context, Result, bail};
 use rustix::process::{Pid, Signal, kill_process};
 
 pub fn output(command: &mut Command, limit: Duration) -> Result<Output> {
-    let child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
+    let child = command
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .spawn();
     let child = child.with_context(|| format!("cannot run {}", command.get_program().display()))?;
     let (pid, (sender, receiver)) = (Pid::from_child(&child), std::sync::mpsc::channel());
     std::thread::spawn(move || _ = sender.send(child.wait_with_output()));

@@ -57,20 +57,37 @@ struct Findings {
 
 impl Findings {
     fn pass(&mut self, check: &'static str, detail: String) {
-        self.checks.push(Check { check, status: Status::Ok, detail, fix: None });
+        self.checks.push(Check {
+            check,
+            status: Status::Ok,
+            detail,
+            fix: None,
+        });
     }
 
     fn warn(&mut self, check: &'static str, detail: String, fix: &str) {
-        self.checks.push(Check { check, status: Status::Warning, detail, fix: Some(fix.into()) });
+        self.checks.push(Check {
+            check,
+            status: Status::Warning,
+            detail,
+            fix: Some(fix.into()),
+        });
     }
 
     fn fail(&mut self, check: &'static str, detail: String, fix: &str) {
-        self.checks.push(Check { check, status: Status::Failed, detail, fix: Some(fix.into()) });
+        self.checks.push(Check {
+            check,
+            status: Status::Failed,
+            detail,
+            fix: Some(fix.into()),
+        });
     }
 
     fn libfabric(&mut self) -> Option<Libfabric> {
         let fix = "install libfabric 1.17 or later, such as Debian's libfabric1, or add its folder to LD_LIBRARY_PATH";
-        let libfabric = Libfabric::load().map_err(|error| self.fail("libfabric", error.to_string(), fix)).ok()?;
+        let libfabric = Libfabric::load()
+            .map_err(|error| self.fail("libfabric", error.to_string(), fix))
+            .ok()?;
         let (major, minor) = libfabric.version();
         let detail = format!("{major}.{minor} at {}", libfabric.path.display());
         if (major, minor) < (1, 17) {
@@ -83,7 +100,11 @@ impl Findings {
 
     fn plugin(&mut self, libfabric: &Libfabric) -> Option<PathBuf> {
         let searched = libfabric.searched();
-        let places = searched.iter().map(|folder| folder.display().to_string()).collect::<Vec<_>>().join(" or ");
+        let places = searched
+            .iter()
+            .map(|folder| folder.display().to_string())
+            .collect::<Vec<_>>()
+            .join(" or ");
         let missing = format!("plugin not found: there is no {PLUGIN} in {places}");
         let Some(folder) = libfabric.plugin_folder() else {
             self.fail(
@@ -93,14 +114,25 @@ impl Findings {
             );
             return None;
         };
-        let (file, export) = (folder.join(PLUGIN).display().to_string(), mpi::quote(&folder.to_string_lossy()));
+        let (file, export) = (
+            folder.join(PLUGIN).display().to_string(),
+            mpi::quote(&folder.to_string_lossy()),
+        );
         let export = format!("export FI_PROVIDER_PATH={export}");
         if searched.iter().any(|folder| folder.join(PLUGIN).is_file()) {
             self.pass("plugin", file);
         } else if searched == [libfabric.default_folder()] {
-            self.warn("plugin", format!("{file} is outside libfabric's own folder, {places}"), &export);
+            self.warn(
+                "plugin",
+                format!("{file} is outside libfabric's own folder, {places}"),
+                &export,
+            );
         } else {
-            self.fail("plugin", missing + ", which FI_PROVIDER_PATH names", &export);
+            self.fail(
+                "plugin",
+                missing + ", which FI_PROVIDER_PATH names",
+                &export,
+            );
         }
         Some(folder)
     }
@@ -108,7 +140,8 @@ impl Findings {
     fn settings(&mut self) -> Option<(Settings, Vec<PortStatus>)> {
         for (name, _) in std::env::vars_os() {
             let name = name.to_string_lossy();
-            let is_unknown = |rest: &str| !HELP.iter().any(|(known, _)| known.to_uppercase() == rest);
+            let is_unknown =
+                |rest: &str| !HELP.iter().any(|(known, _)| known.to_uppercase() == rest);
             if name.strip_prefix("FI_WEFT_").is_some_and(is_unknown) {
                 self.warn(
                     "settings",
@@ -117,9 +150,11 @@ impl Findings {
                 );
             }
         }
-        let settings =
-            Settings::from_environment().and_then(|settings| settings.check().map(|ports| (settings, ports)));
-        settings.map_err(|cause| self.fail("settings", cause, "correct or unset it")).ok()
+        let settings = Settings::from_environment()
+            .and_then(|settings| settings.check().map(|ports| (settings, ports)));
+        settings
+            .map_err(|cause| self.fail("settings", cause, "correct or unset it"))
+            .ok()
     }
 
     fn port(&mut self, port: &PortStatus, host: Option<&Host>) {
@@ -130,11 +165,22 @@ impl Findings {
             .find(|rail| (&rail.device, rail.port) == (&port.device, port.port));
         let interface = port.interfaces.first().map_or("INTERFACE", String::as_str);
         if let Some(rail) = rail {
-            self.pass("rdma", format!("{name} is active, with {} on {}", rail.interface.ip, rail.interface.name));
+            self.pass(
+                "rdma",
+                format!(
+                    "{name} is active, with {} on {}",
+                    rail.interface.ip, rail.interface.name
+                ),
+            );
         } else if !port.active {
-            let fix = format!("run ip link set {interface} up, and check the cable and the subnet manager");
+            let fix = format!(
+                "run ip link set {interface} up, and check the cable and the subnet manager"
+            );
             self.warn("rdma", format!("{name} is down"), &fix);
-        } else if !weft_os::interfaces().iter().any(|own| port.interfaces.contains(&own.name)) {
+        } else if !weft_os::interfaces()
+            .iter()
+            .any(|own| port.interfaces.contains(&own.name))
+        {
             let fix = format!(
                 "run ip address add ADDRESS/PREFIX dev {interface}; InfiniBand needs the ib_ipoib module for that"
             );
@@ -150,7 +196,9 @@ impl Findings {
 
     /// Returns whether verbs can be used.
     fn rdma(&mut self, settings: &Settings, ports: &[PortStatus]) -> bool {
-        let limit = getrlimit(Resource::Memlock).current.map_or("unlimited".into(), size);
+        let limit = getrlimit(Resource::Memlock)
+            .current
+            .map_or("unlimited".into(), size);
         if ports.is_empty() {
             let cause = if settings.allows(Kind::Verbs) {
                 "this host has no RDMA device"
@@ -158,27 +206,39 @@ impl Findings {
                 "FI_WEFT_LINKS leaves verbs out"
             };
             self.pass("rdma", format!("not used: {cause}"));
-            self.pass("memory", format!("locked memory is {limit}; only RDMA needs any"));
+            self.pass(
+                "memory",
+                format!("locked memory is {limit}; only RDMA needs any"),
+            );
             return false;
         }
         let (host, before) = (Host::open(settings.verbs.clone()), self.checks.len());
-        ports.iter().for_each(|port| self.port(port, host.as_ref().ok()));
+        ports
+            .iter()
+            .for_each(|port| self.port(port, host.as_ref().ok()));
         let wanted = settings.max_conns.unwrap_or(USUAL_CAP);
         match host.as_ref().map(Host::max_conns) {
-            Ok((most, _)) if most >= wanted => {
-                self.pass("memory", format!("locked memory is {limit}; this user can hold {most} connections"))
-            }
+            Ok((most, _)) if most >= wanted => self.pass(
+                "memory",
+                format!("locked memory is {limit}; this user can hold {most} connections"),
+            ),
             Ok((most, cause)) if cause.contains("RLIMIT_MEMLOCK") => self.warn(
                 "memory",
-                format!("locked memory is too low for {wanted} connections, and holds {most}: {cause}"),
+                format!(
+                    "locked memory is too low for {wanted} connections, and holds {most}: {cause}"
+                ),
                 RAISE_MEMLOCK,
             ),
-            Ok((most, cause)) => {
-                self.warn("rdma", format!("the cap is lowered to {most}: {cause}"), "lower FI_WEFT_MAX_CONNS")
-            }
-            Err(cause) if cause.contains("RLIMIT_MEMLOCK") => {
-                self.warn("memory", format!("locked memory is too low for RDMA: {cause}"), RAISE_MEMLOCK)
-            }
+            Ok((most, cause)) => self.warn(
+                "rdma",
+                format!("the cap is lowered to {most}: {cause}"),
+                "lower FI_WEFT_MAX_CONNS",
+            ),
+            Err(cause) if cause.contains("RLIMIT_MEMLOCK") => self.warn(
+                "memory",
+                format!("locked memory is too low for RDMA: {cause}"),
+                RAISE_MEMLOCK,
+            ),
             // Each port has had its own explanation.
             Err(_) if self.checks.len() - before == ports.len() => {}
             Err(cause) => self.warn(
@@ -192,17 +252,28 @@ impl Findings {
 
     /// Returns whether tcp can be used.
     fn address(&mut self, settings: &Settings) -> bool {
-        let interface = settings.interface().ok().flatten().filter(|_| settings.allows(Kind::Tcp));
+        let interface = settings
+            .interface()
+            .ok()
+            .flatten()
+            .filter(|_| settings.allows(Kind::Tcp));
         match &interface {
-            Some(own) if own.ip.is_loopback() => {
-                self.pass("address", format!("tcp uses {}, so it reaches this host only", own.ip))
-            }
-            Some(own) => {
-                self.pass("address", format!("tcp uses {} on {}; FI_WEFT_IFACE picks another", own.ip, own.name))
-            }
-            None if settings.allows(Kind::Tcp) => {
-                self.warn("address", "no interface is up, so tcp is not used".into(), "run ip link set lo up")
-            }
+            Some(own) if own.ip.is_loopback() => self.pass(
+                "address",
+                format!("tcp uses {}, so it reaches this host only", own.ip),
+            ),
+            Some(own) => self.pass(
+                "address",
+                format!(
+                    "tcp uses {} on {}; FI_WEFT_IFACE picks another",
+                    own.ip, own.name
+                ),
+            ),
+            None if settings.allows(Kind::Tcp) => self.warn(
+                "address",
+                "no interface is up, so tcp is not used".into(),
+                "run ip link set lo up",
+            ),
             None => {}
         }
         interface.is_some()
@@ -210,7 +281,12 @@ impl Findings {
 
     fn messages(&mut self, folder: &Path, links: impl Iterator<Item = Kind>) {
         for link in links.map(Kind::label) {
-            match probe::spawn(Role::Both, folder, &[("FI_WEFT_LINKS", link.into())], Stdio::null()) {
+            match probe::spawn(
+                Role::Both,
+                folder,
+                &[("FI_WEFT_LINKS", link.into())],
+                Stdio::null(),
+            ) {
                 Ok(_) => {
                     self.links.push(link);
                     self.pass(
@@ -219,7 +295,9 @@ impl Findings {
                     );
                 }
                 Err(error) => {
-                    let fix = format!("check that ldd loads {PLUGIN}, or leave {link} out of FI_WEFT_LINKS");
+                    let fix = format!(
+                        "check that ldd loads {PLUGIN}, or leave {link} out of FI_WEFT_LINKS"
+                    );
                     self.warn("message", format!("{link} does not work: {error:#}"), &fix)
                 }
             }
@@ -231,8 +309,15 @@ impl Findings {
                 "mend the problems above, or allow more in FI_WEFT_LINKS",
             );
         } else if let Err(error) = probe::spawn(Role::Both, folder, &[], Stdio::null()) {
-            let fix = format!("mend the problems above, or export FI_WEFT_LINKS={}", self.links.join(","));
-            self.fail("message", format!("a job would open all its links, and that fails: {error:#}"), &fix);
+            let fix = format!(
+                "mend the problems above, or export FI_WEFT_LINKS={}",
+                self.links.join(",")
+            );
+            self.fail(
+                "message",
+                format!("a job would open all its links, and that fails: {error:#}"),
+                &fix,
+            );
         }
     }
 
@@ -240,8 +325,13 @@ impl Findings {
         let installed = mpi::installed();
         for mpi in &installed {
             if mpi.has_libfabric {
-                self.warn("mpi", format!("{}: {}", mpi.title, mpi.bypass), "start jobs with the line below");
-                self.mpirun.push(mpi::command_line(mpi.family, &mpi.launcher, folder));
+                self.warn(
+                    "mpi",
+                    format!("{}: {}", mpi.title, mpi.bypass),
+                    "start jobs with the line below",
+                );
+                self.mpirun
+                    .push(mpi::command_line(mpi.family, &mpi.launcher, folder));
             } else {
                 self.warn(
                     "mpi",
@@ -251,26 +341,49 @@ impl Findings {
             }
         }
         if installed.is_empty() {
-            self.pass("mpi", "neither Open MPI nor MPICH is on the PATH; the lines below are for each".into());
-            self.mpirun =
-                [Family::OpenMpi, Family::Mpich].map(|family| mpi::command_line(family, "mpirun", folder)).into();
+            self.pass(
+                "mpi",
+                "neither Open MPI nor MPICH is on the PATH; the lines below are for each".into(),
+            );
+            self.mpirun = [Family::OpenMpi, Family::Mpich]
+                .map(|family| mpi::command_line(family, "mpirun", folder))
+                .into();
         }
     }
 
     fn describe(&self) -> String {
         let check = |check: &Check| {
             let status = ["ok", "warning", "FAILED"][check.status as usize];
-            let fix = check.fix.as_ref().map(|fix| format!("{:20}fix: {}\n", "", printable(fix))).unwrap_or_default();
-            format!("{status:9}{:11}{}\n{fix}", check.check, printable(&check.detail))
+            let fix = check
+                .fix
+                .as_ref()
+                .map(|fix| format!("{:20}fix: {}\n", "", printable(fix)))
+                .unwrap_or_default();
+            format!(
+                "{status:9}{:11}{}\n{fix}",
+                check.check,
+                printable(&check.detail)
+            )
         };
         let verdict = if self.ok {
             format!("weft can run here, over {}.", self.links.join(", "))
         } else {
             "weft cannot run as this host is set up.".into()
         };
-        let lines: String = self.mpirun.iter().map(|line| format!("  {}\n", printable(line))).collect();
-        let advice = if lines.is_empty() { "" } else { " Start an MPI job with:" };
-        format!("{}\n{verdict}{advice}\n{lines}", self.checks.iter().map(check).collect::<String>())
+        let lines: String = self
+            .mpirun
+            .iter()
+            .map(|line| format!("  {}\n", printable(line)))
+            .collect();
+        let advice = if lines.is_empty() {
+            ""
+        } else {
+            " Start an MPI job with:"
+        };
+        format!(
+            "{}\n{verdict}{advice}\n{lines}",
+            self.checks.iter().map(check).collect::<String>()
+        )
     }
 }
 
@@ -278,15 +391,29 @@ impl Findings {
 pub fn run(args: &Args) -> Result<bool> {
     let mut findings = Findings::default();
     let libfabric = findings.libfabric();
-    let folder = libfabric.as_ref().and_then(|libfabric| findings.plugin(libfabric));
+    let folder = libfabric
+        .as_ref()
+        .and_then(|libfabric| findings.plugin(libfabric));
     if let Some((settings, ports)) = findings.settings() {
-        let usable = [settings.allows(Kind::Shm), findings.rdma(&settings, &ports), findings.address(&settings)];
+        let usable = [
+            settings.allows(Kind::Shm),
+            findings.rdma(&settings, &ports),
+            findings.address(&settings),
+        ];
         if let Some(folder) = &folder {
-            findings.messages(folder, Kind::CONNECTED.into_iter().filter(|kind| usable[*kind as usize]));
+            findings.messages(
+                folder,
+                Kind::CONNECTED
+                    .into_iter()
+                    .filter(|kind| usable[*kind as usize]),
+            );
         }
     }
     findings.mpi(folder.as_deref());
-    findings.ok = findings.checks.iter().all(|check| check.status != Status::Failed);
+    findings.ok = findings
+        .checks
+        .iter()
+        .all(|check| check.status != Status::Failed);
     if args.json {
         print_json(&findings)?
     } else {

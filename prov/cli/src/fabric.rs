@@ -14,8 +14,16 @@ pub const PLUGIN: &str = "libweft_fi.so";
 pub const LONGEST: usize = 1 << 20;
 pub const WINDOW: usize = 4;
 
-type GetInfo = unsafe extern "C" fn(u32, *const c_char, *const c_char, u64, *const fi_info, *mut *mut fi_info) -> c_int;
-type OpenFabric = unsafe extern "C" fn(*mut fi_fabric_attr, *mut *mut fid_fabric, *mut c_void) -> c_int;
+type GetInfo = unsafe extern "C" fn(
+    u32,
+    *const c_char,
+    *const c_char,
+    u64,
+    *const fi_info,
+    *mut *mut fi_info,
+) -> c_int;
+type OpenFabric =
+    unsafe extern "C" fn(*mut fi_fabric_attr, *mut *mut fid_fabric, *mut c_void) -> c_int;
 
 pub struct Libfabric {
     pub path: PathBuf,
@@ -31,15 +39,24 @@ impl Libfabric {
         unsafe {
             let handle = libc::dlopen(c"libfabric.so.1".as_ptr(), libc::RTLD_NOW);
             if handle.is_null() {
-                bail!("cannot load libfabric: {}", CStr::from_ptr(libc::dlerror()).to_string_lossy());
+                bail!(
+                    "cannot load libfabric: {}",
+                    CStr::from_ptr(libc::dlerror()).to_string_lossy()
+                );
             }
             let getinfo = libc::dlvsym(handle, c"fi_getinfo".as_ptr(), c"FABRIC_1.3".as_ptr());
             let fabric = libc::dlvsym(handle, c"fi_fabric".as_ptr(), c"FABRIC_1.1".as_ptr());
             let mut found: libc::Dl_info = std::mem::zeroed();
-            let complete = !getinfo.is_null() && !fabric.is_null() && libc::dladdr(getinfo, &mut found) != 0;
+            let complete =
+                !getinfo.is_null() && !fabric.is_null() && libc::dladdr(getinfo, &mut found) != 0;
             Ok(Libfabric {
-                core: Library::find().filter(|_| complete).context("libfabric is too old")?,
-                path: Path::new(OsStr::from_bytes(CStr::from_ptr(found.dli_fname).to_bytes())).canonicalize()?,
+                core: Library::find()
+                    .filter(|_| complete)
+                    .context("libfabric is too old")?,
+                path: Path::new(OsStr::from_bytes(
+                    CStr::from_ptr(found.dli_fname).to_bytes(),
+                ))
+                .canonicalize()?,
                 getinfo: std::mem::transmute::<*mut c_void, GetInfo>(getinfo),
                 fabric: std::mem::transmute::<*mut c_void, OpenFabric>(fabric),
             })
@@ -57,24 +74,40 @@ impl Libfabric {
 
     /// The folders in which libfabric looks, given the present environment.
     pub fn searched(&self) -> Vec<PathBuf> {
-        let given = std::env::var("FI_PROVIDER_PATH").ok().filter(|paths| !paths.is_empty());
-        given
-            .map_or(vec![self.default_folder()], |paths| std::env::split_paths(paths.trim_start_matches('@')).collect())
+        let given = std::env::var("FI_PROVIDER_PATH")
+            .ok()
+            .filter(|paths| !paths.is_empty());
+        given.map_or(vec![self.default_folder()], |paths| {
+            std::env::split_paths(paths.trim_start_matches('@')).collect()
+        })
     }
 
     /// The first folder with the plugin in it: of those searched, the default one, and those near this program.
     pub fn plugin_folder(&self) -> Option<PathBuf> {
         let own = std::env::current_exe().ok();
-        let near = own.iter().filter_map(|own| own.parent()).flat_map(|bin| [bin.join("../lib/libfabric"), bin.into()]);
-        let mut folders = self.searched().into_iter().chain([self.default_folder()]).chain(near);
-        folders.find(|folder| folder.join(PLUGIN).is_file())?.canonicalize().ok()
+        let near = own
+            .iter()
+            .filter_map(|own| own.parent())
+            .flat_map(|bin| [bin.join("../lib/libfabric"), bin.into()]);
+        let mut folders = self
+            .searched()
+            .into_iter()
+            .chain([self.default_folder()])
+            .chain(near);
+        folders
+            .find(|folder| folder.join(PLUGIN).is_file())?
+            .canonicalize()
+            .ok()
     }
 }
 
 /// libfabric's codes below 256 are those of errno.
 fn check(call: &str, code: isize) -> Result<isize> {
     if code < 0 {
-        bail!("{call} failed: {}", std::io::Error::from_raw_os_error(-code as i32));
+        bail!(
+            "{call} failed: {}",
+            std::io::Error::from_raw_os_error(-code as i32)
+        );
     }
     Ok(code)
 }
@@ -105,12 +138,20 @@ impl Endpoint {
     pub fn open(libfabric: &Libfabric) -> Result<Endpoint> {
         let mut memory = vec![0; (1 + WINDOW) * LONGEST];
         memory[..LONGEST].fill(Endpoint::FILL);
-        let mut this =
-            Endpoint { objects: Vec::new(), ep: null_mut(), av: null_mut(), cq: null_mut(), peer: 0, memory };
+        let mut this = Endpoint {
+            objects: Vec::new(),
+            ep: null_mut(),
+            av: null_mut(),
+            cq: null_mut(),
+            peer: 0,
+            memory,
+        };
         // SAFETY: libfabric allocates the hints with all their attributes and frees the name with them. A list
         // that fi_getinfo has returned is valid until it is freed here.
         unsafe {
-            let hints = (libfabric.core.dupinfo)(null()).as_mut().context("out of memory")?;
+            let hints = (libfabric.core.dupinfo)(null())
+                .as_mut()
+                .context("out of memory")?;
             (hints.caps, (*hints.ep_attr).type_) = (FI_MSG, FI_EP_RDM);
             (*hints.fabric_attr).prov_name = libc::strdup(c"weft".as_ptr());
             let mut info = null_mut();
@@ -129,34 +170,71 @@ impl Endpoint {
     /// `info` must come from `fi_getinfo`.
     unsafe fn open_objects(&mut self, libfabric: &Libfabric, info: *mut fi_info) -> Result<()> {
         let (mut fabric, mut domain) = (null_mut(), null_mut());
-        let mut cq_attr = fi_cq_attr { format: FI_CQ_FORMAT_MSG, ..Default::default() };
+        let mut cq_attr = fi_cq_attr {
+            format: FI_CQ_FORMAT_MSG,
+            ..Default::default()
+        };
         // SAFETY: an object is used only after the call that opens it has succeeded, and each starts with its fid.
         unsafe {
-            check("fi_fabric", (libfabric.fabric)((*info).fabric_attr, &mut fabric, null_mut()) as isize)?;
+            check(
+                "fi_fabric",
+                (libfabric.fabric)((*info).fabric_attr, &mut fabric, null_mut()) as isize,
+            )?;
             self.objects.push(fabric.cast());
-            check("fi_domain", call!((*fabric).ops, domain(fabric, info, &mut domain, null_mut())))?;
+            check(
+                "fi_domain",
+                call!((*fabric).ops, domain(fabric, info, &mut domain, null_mut())),
+            )?;
             self.objects.push(domain.cast());
             check(
                 "fi_av_open",
-                call!((*domain).ops, av_open(domain, &mut Default::default(), &mut self.av, null_mut())),
+                call!(
+                    (*domain).ops,
+                    av_open(domain, &mut Default::default(), &mut self.av, null_mut())
+                ),
             )?;
             self.objects.push(self.av.cast());
-            check("fi_cq_open", call!((*domain).ops, cq_open(domain, &mut cq_attr, &mut self.cq, null_mut())))?;
+            check(
+                "fi_cq_open",
+                call!(
+                    (*domain).ops,
+                    cq_open(domain, &mut cq_attr, &mut self.cq, null_mut())
+                ),
+            )?;
             self.objects.push(self.cq.cast());
-            check("fi_endpoint", call!((*domain).ops, endpoint(domain, info, &mut self.ep, null_mut())))?;
+            check(
+                "fi_endpoint",
+                call!(
+                    (*domain).ops,
+                    endpoint(domain, info, &mut self.ep, null_mut())
+                ),
+            )?;
             self.objects.push(self.ep.cast());
             let ep = self.ep.cast::<fid>();
             check("fi_ep_bind", call!((*ep).ops, bind(ep, self.av.cast(), 0)))?;
-            check("fi_ep_bind", call!((*ep).ops, bind(ep, self.cq.cast(), FI_SEND | FI_RECV)))?;
-            check("fi_enable", call!((*ep).ops, control(ep, FI_ENABLE as c_int, null_mut()))).map(drop)
+            check(
+                "fi_ep_bind",
+                call!((*ep).ops, bind(ep, self.cq.cast(), FI_SEND | FI_RECV)),
+            )?;
+            check(
+                "fi_enable",
+                call!((*ep).ops, control(ep, FI_ENABLE as c_int, null_mut())),
+            )
+            .map(drop)
         }
     }
 
     pub fn name(&self) -> Result<Vec<u8>> {
-        let (mut name, mut len) = (vec![0u8; weft_rdm::name::NAME_LEN], weft_rdm::name::NAME_LEN);
+        let (mut name, mut len) = (
+            vec![0u8; weft_rdm::name::NAME_LEN],
+            weft_rdm::name::NAME_LEN,
+        );
         // SAFETY: the endpoint is open, and the buffer has the length that is passed.
         check("fi_getname", unsafe {
-            call!((*self.ep).cm, getname(self.ep.cast(), name.as_mut_ptr().cast(), &mut len))
+            call!(
+                (*self.ep).cm,
+                getname(self.ep.cast(), name.as_mut_ptr().cast(), &mut len)
+            )
         })?;
         Ok(name)
     }
@@ -164,8 +242,16 @@ impl Endpoint {
     pub fn set_peer(&mut self, name: &Name) -> Result<()> {
         let name = name.bytes().as_ptr().cast();
         // SAFETY: the vector is open, and a name is one whole address.
-        let count = unsafe { call!((*self.av).ops, insert(self.av, name, 1, &mut self.peer, 0, null_mut())) };
-        anyhow::ensure!(check("fi_av_insert", count)? == 1, "the peer's address is refused");
+        let count = unsafe {
+            call!(
+                (*self.av).ops,
+                insert(self.av, name, 1, &mut self.peer, 0, null_mut())
+            )
+        };
+        anyhow::ensure!(
+            check("fi_av_insert", count)? == 1,
+            "the peer's address is refused"
+        );
         Ok(())
     }
 
@@ -173,7 +259,17 @@ impl Endpoint {
         // SAFETY: the slot is within the memory, which outlives the endpoint and is not read until this completes.
         let code = unsafe {
             let buffer = self.memory.as_mut_ptr().add(slot * LONGEST).cast();
-            call!((*self.ep).msg, recv(self.ep, buffer, LONGEST, null_mut(), FI_ADDR_NOTAVAIL, slot as *mut c_void))
+            call!(
+                (*self.ep).msg,
+                recv(
+                    self.ep,
+                    buffer,
+                    LONGEST,
+                    null_mut(),
+                    FI_ADDR_NOTAVAIL,
+                    slot as *mut c_void
+                )
+            )
         };
         check("fi_recv", code).map(drop)
     }
@@ -181,15 +277,23 @@ impl Endpoint {
     pub fn send_word(&mut self, word: u64) -> Result<()> {
         let bytes = word.to_le_bytes();
         // SAFETY: the endpoint is open, and an injected buffer is free on return.
-        check("fi_inject", unsafe { call!((*self.ep).msg, inject(self.ep, bytes.as_ptr().cast(), 8, self.peer)) })
-            .map(drop)
+        check("fi_inject", unsafe {
+            call!(
+                (*self.ep).msg,
+                inject(self.ep, bytes.as_ptr().cast(), 8, self.peer)
+            )
+        })
+        .map(drop)
     }
 
     pub fn send_longest(&mut self) -> Result<()> {
         let buffer = self.memory.as_ptr().cast();
         // SAFETY: the first slot is never written again, and outlives the endpoint.
         check("fi_send", unsafe {
-            call!((*self.ep).msg, send(self.ep, buffer, LONGEST, null_mut(), self.peer, null_mut()))
+            call!(
+                (*self.ep).msg,
+                send(self.ep, buffer, LONGEST, null_mut(), self.peer, null_mut())
+            )
         })
         .map(drop)
     }
@@ -205,7 +309,10 @@ impl Endpoint {
             unsafe { call!((*self.cq).ops, readerr(self.cq, &mut error, 0)) };
             check("a transfer", -error.err as isize)?;
         }
-        if count == -libc::EAGAIN as isize || check("fi_cq_read", count)? == 0 || entry.flags & FI_RECV == 0 {
+        if count == -libc::EAGAIN as isize
+            || check("fi_cq_read", count)? == 0
+            || entry.flags & FI_RECV == 0
+        {
             return Ok(None);
         }
         let slot = entry.op_context as usize;
@@ -214,7 +321,13 @@ impl Endpoint {
             "a message has a wrong length"
         );
         // SAFETY: the bytes lie in a slot whose receive has completed.
-        let word = unsafe { self.memory.as_ptr().add(slot * LONGEST + entry.len - 8).cast::<[u8; 8]>().read() };
+        let word = unsafe {
+            self.memory
+                .as_ptr()
+                .add(slot * LONGEST + entry.len - 8)
+                .cast::<[u8; 8]>()
+                .read()
+        };
         self.post(slot)?;
         Ok(Some(u64::from_le_bytes(word)))
     }

@@ -45,8 +45,13 @@ fn run(command: Command) -> anyhow::Result<bool> {
         Command::Stats(args) => stats::run(&args)?,
         Command::Completions { shell } => {
             let (all, mut script) = (Command::command(), Vec::new());
-            let public = all.get_subcommands().filter(|part| !part.is_hide_set()).cloned();
-            let mut public = clap::Command::new("weft").version(env!("CARGO_PKG_VERSION")).subcommands(public);
+            let public = all
+                .get_subcommands()
+                .filter(|part| !part.is_hide_set())
+                .cloned();
+            let mut public = clap::Command::new("weft")
+                .version(env!("CARGO_PKG_VERSION"))
+                .subcommands(public);
             clap_complete::generate(shell, &mut public, "weft", &mut script);
             text::print(&String::from_utf8(script)?)?
         }
@@ -57,7 +62,11 @@ fn run(command: Command) -> anyhow::Result<bool> {
 fn main() -> ExitCode {
     match run(Command::parse()) {
         Ok(passed) => u8::from(!passed).into(),
-        Err(error) if error.downcast_ref().map(std::io::Error::kind) == Some(ErrorKind::BrokenPipe) => 0.into(),
+        Err(error)
+            if error.downcast_ref().map(std::io::Error::kind) == Some(ErrorKind::BrokenPipe) =>
+        {
+            0.into()
+        }
         Err(error) => {
             eprintln!("weft: {}", text::printable(&format!("{error:#}")));
             2.into()

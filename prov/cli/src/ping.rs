@@ -66,21 +66,37 @@ struct End<'a> {
 
 impl End<'_> {
     /// The link, the rail and the settings that confine a probe to them.
-    fn path(&self, request: Request, local: IpAddr) -> (Kind, Result<Option<(&'static str, String)>>) {
+    fn path(
+        &self,
+        request: Request,
+        local: IpAddr,
+    ) -> (Kind, Result<Option<(&'static str, String)>>) {
         match request {
             Request::Verbs { index, address } => {
                 let rails = self.rails.as_ref().map_err(|cause| anyhow!("{cause}"));
                 // The rail with the same number, unless another is the one in the client's subnet.
                 let rail = rails.map(|rails| {
                     let same = &rails[index % rails.len()];
-                    [same].into_iter().chain(rails).find(|(_, own)| own.is_near(address)).unwrap_or(same).0.clone()
+                    [same]
+                        .into_iter()
+                        .chain(rails)
+                        .find(|(_, own)| own.is_near(address))
+                        .unwrap_or(same)
+                        .0
+                        .clone()
                 });
-                (Kind::Verbs, rail.map(|rail| Some(("FI_WEFT_DEVICES", rail))))
+                (
+                    Kind::Verbs,
+                    rail.map(|rail| Some(("FI_WEFT_DEVICES", rail))),
+                )
             }
             Request::Tcp if self.settings.iface.is_empty() => {
                 (Kind::Tcp, Ok(Some(("FI_WEFT_IFACE", local.to_string()))))
             }
-            Request::Tcp => (Kind::Tcp, Ok(Some(("FI_WEFT_IFACE", self.settings.iface.join(","))))),
+            Request::Tcp => (
+                Kind::Tcp,
+                Ok(Some(("FI_WEFT_IFACE", self.settings.iface.join(",")))),
+            ),
             _ => (Kind::Shm, Ok(None)),
         }
     }
@@ -88,27 +104,47 @@ impl End<'_> {
     fn probe(&self, role: Role, request: Request, socket: TcpStream) -> Result<Line> {
         let (kind, rail) = self.path(request, socket.local_addr()?.ip().to_canonical());
         let link = kind.label();
-        let rail = if self.settings.allows(kind) { rail } else { Err(anyhow!("FI_WEFT_LINKS leaves {link} out")) };
-        let name = rail.iter().flatten().map(|(_, name)| name.as_str()).collect();
+        let rail = if self.settings.allows(kind) {
+            rail
+        } else {
+            Err(anyhow!("FI_WEFT_LINKS leaves {link} out"))
+        };
+        let name = rail
+            .iter()
+            .flatten()
+            .map(|(_, name)| name.as_str())
+            .collect();
         let outcome = match rail {
             Ok(rail) => {
-                let settings: Vec<_> = rail.into_iter().chain([("FI_WEFT_LINKS", link.into())]).collect();
+                let settings: Vec<_> = rail
+                    .into_iter()
+                    .chain([("FI_WEFT_LINKS", link.into())])
+                    .collect();
                 probe::spawn(role, self.folder, &settings, OwnedFd::from(socket).into())
             }
             Err(error) => {
                 // Hearing the client out keeps the close from resetting the connection.
-                _ = tell(&socket, &Err::<(), _>(error.to_string())).and_then(|()| hear::<serde_json::Value>(&socket));
+                _ = tell(&socket, &Err::<(), _>(error.to_string()))
+                    .and_then(|()| hear::<serde_json::Value>(&socket));
                 Err(error)
             }
         };
         let error = outcome.as_ref().err().map(|error| format!("{error:#}"));
-        Ok(Line { link, rail: name, figures: outcome.ok().flatten(), error })
+        Ok(Line {
+            link,
+            rail: name,
+            figures: outcome.ok().flatten(),
+            error,
+        })
     }
 
     fn serve(&self, places: &[SocketAddr]) -> Result<Vec<Line>> {
-        let listener =
-            TcpListener::bind(places).context("cannot listen; choose another --port, or an address of this host")?;
-        eprintln!("weft: listening on {}; run weft ping with this host's name on the other", listener.local_addr()?);
+        let listener = TcpListener::bind(places)
+            .context("cannot listen; choose another --port, or an address of this host")?;
+        eprintln!(
+            "weft: listening on {}; run weft ping with this host's name on the other",
+            listener.local_addr()?
+        );
         let mut lines = Vec::new();
         loop {
             let (socket, from) = listener.accept()?;
@@ -122,20 +158,27 @@ impl End<'_> {
 
     fn measure(&self, places: &[SocketAddr]) -> Result<Vec<Line>> {
         let connect = |place: &SocketAddr| {
-            TcpStream::connect_timeout(place, PATIENCE).with_context(|| format!("cannot reach {place}"))
+            TcpStream::connect_timeout(place, PATIENCE)
+                .with_context(|| format!("cannot reach {place}"))
         };
         let mut first = Err(anyhow!("the host has no address"));
         for place in places {
             first = first.or_else(|_| connect(place));
         }
-        let mut socket = first.map_err(|error| anyhow!("{error:#}; start weft ping --listen there first"))?;
+        let mut socket =
+            first.map_err(|error| anyhow!("{error:#}; start weft ping --listen there first"))?;
         let place = socket.peer_addr()?;
-        let nearby =
-            place.ip().is_loopback() || place.ip() == socket.local_addr()?.ip() || self.settings.shm_dir.is_some();
+        let nearby = place.ip().is_loopback()
+            || place.ip() == socket.local_addr()?.ip()
+            || self.settings.shm_dir.is_some();
 
-        let mut requests = Vec::from_iter((nearby && self.settings.allows(Kind::Shm)).then_some(Request::Shm));
+        let mut requests =
+            Vec::from_iter((nearby && self.settings.allows(Kind::Shm)).then_some(Request::Shm));
         let rails = self.rails.iter().flatten().enumerate();
-        requests.extend(rails.map(|(index, (_, interface))| Request::Verbs { index, address: interface.ip }));
+        requests.extend(rails.map(|(index, (_, interface))| Request::Verbs {
+            index,
+            address: interface.ip,
+        }));
         requests.extend(self.settings.allows(Kind::Tcp).then_some(Request::Tcp));
         let mut lines = Vec::new();
         for request in requests {
@@ -157,7 +200,10 @@ impl End<'_> {
                 error: Some(cause.clone()),
             });
         }
-        anyhow::ensure!(!lines.is_empty(), "FI_WEFT_LINKS allows no link that leaves this host; add verbs or tcp");
+        anyhow::ensure!(
+            !lines.is_empty(),
+            "FI_WEFT_LINKS allows no link that leaves this host; add verbs or tcp"
+        );
         Ok(lines)
     }
 }
@@ -170,10 +216,24 @@ fn prepare(socket: &TcpStream) -> Result<()> {
 /// Returns whether every path worked.
 pub fn run(args: &Args) -> Result<bool> {
     let settings = Settings::from_environment().map_err(Error::msg)?;
-    let folder = Libfabric::load()?.plugin_folder().context("the plugin is not found; run weft doctor")?;
-    let host = if settings.allows(Kind::Verbs) { Host::open(settings.verbs.clone()) } else { Err(String::new()) };
+    let folder = Libfabric::load()?
+        .plugin_folder()
+        .context("the plugin is not found; run weft doctor")?;
+    let host = if settings.allows(Kind::Verbs) {
+        Host::open(settings.verbs.clone())
+    } else {
+        Err(String::new())
+    };
     let rails = host.map(|host| {
-        host.rails.iter().map(|rail| (format!("{}:{}", rail.device, rail.port), rail.interface.clone())).collect()
+        host.rails
+            .iter()
+            .map(|rail| {
+                (
+                    format!("{}:{}", rail.device, rail.port),
+                    rail.interface.clone(),
+                )
+            })
+            .collect()
     });
     let places: Vec<SocketAddr> = match &args.host {
         Some(host) => {
@@ -184,13 +244,28 @@ pub fn run(args: &Args) -> Result<bool> {
                 })?
                 .collect()
         }
-        None => vec![(Ipv6Addr::UNSPECIFIED, args.port).into(), (Ipv4Addr::UNSPECIFIED, args.port).into()],
+        None => vec![
+            (Ipv6Addr::UNSPECIFIED, args.port).into(),
+            (Ipv4Addr::UNSPECIFIED, args.port).into(),
+        ],
     };
-    let end = End { folder: &folder, settings, rails };
-    let lines = if args.listen { end.serve(&places)? } else { end.measure(&places)? };
+    let end = End {
+        folder: &folder,
+        settings,
+        rails,
+    };
+    let lines = if args.listen {
+        end.serve(&places)?
+    } else {
+        end.measure(&places)?
+    };
 
     let row = |line: &Line| {
-        let Figures { connect_us, latency_us, bytes_per_second } = line.figures?;
+        let Figures {
+            connect_us,
+            latency_us,
+            bytes_per_second,
+        } = line.figures?;
         let bandwidth = size(bytes_per_second as u64) + "/s";
         Some([
             line.link.into(),
@@ -200,16 +275,31 @@ pub fn run(args: &Args) -> Result<bool> {
             format!("{connect_us:.0} us"),
         ])
     };
-    let failure =
-        |line: &Line| Some(printable(&format!("{} {} failed: {}", line.link, line.rail, line.error.as_ref()?)) + "\n");
+    let failure = |line: &Line| {
+        Some(
+            printable(&format!(
+                "{} {} failed: {}",
+                line.link,
+                line.rail,
+                line.error.as_ref()?
+            )) + "\n",
+        )
+    };
     let failures: String = lines.iter().filter_map(failure).collect();
     if args.json {
         print_json(&serde_json::json!({ "paths": lines }))?;
     } else if args.listen {
-        print(&format!("answered on {} of {} paths\n{failures}", lines.len() - failures.lines().count(), lines.len()))?;
+        print(&format!(
+            "answered on {} of {} paths\n{failures}",
+            lines.len() - failures.lines().count(),
+            lines.len()
+        ))?;
     } else {
         print(
-            &(table(["link", "rail", ">latency", ">bandwidth", ">connect"], lines.iter().filter_map(row)) + &failures),
+            &(table(
+                ["link", "rail", ">latency", ">bandwidth", ">connect"],
+                lines.iter().filter_map(row),
+            ) + &failures),
         )?;
     }
     Ok(failures.is_empty())

@@ -41,15 +41,38 @@ pub struct Figures {
 }
 
 /// Runs a probe with these `FI_WEFT_*` settings. The plugin's own complaints become part of the error.
-pub fn spawn(role: Role, folder: &Path, settings: &[(&str, String)], input: Stdio) -> Result<Option<Figures>> {
+pub fn spawn(
+    role: Role,
+    folder: &Path,
+    settings: &[(&str, String)],
+    input: Stdio,
+) -> Result<Option<Figures>> {
     let mut command = Command::new(std::env::current_exe()?);
-    command.args(["probe", &format!("{role:?}").to_lowercase()]).stdin(input).envs(settings.iter().cloned());
-    command.env("FI_PROVIDER", "weft").env("FI_PROVIDER_PATH", folder).env("FI_WEFT_DATAGRAMS", "0");
-    let output = crate::child::output(command.env_remove("FI_WEFT_TRACE").env_remove("FI_WEFT_STATS"), 4 * PATIENCE)?;
+    command
+        .args(["probe", &format!("{role:?}").to_lowercase()])
+        .stdin(input)
+        .envs(settings.iter().cloned());
+    command
+        .env("FI_PROVIDER", "weft")
+        .env("FI_PROVIDER_PATH", folder)
+        .env("FI_WEFT_DATAGRAMS", "0");
+    let output = crate::child::output(
+        command
+            .env_remove("FI_WEFT_TRACE")
+            .env_remove("FI_WEFT_STATS"),
+        4 * PATIENCE,
+    )?;
     if !output.status.success() {
         let said = String::from_utf8_lossy(&output.stderr);
-        let causes: Vec<_> = said.lines().filter_map(|line| line.strip_prefix("weft: ")).collect();
-        bail!(if causes.is_empty() { format!("the test ended with {}", output.status) } else { causes.join("; ") });
+        let causes: Vec<_> = said
+            .lines()
+            .filter_map(|line| line.strip_prefix("weft: "))
+            .collect();
+        bail!(if causes.is_empty() {
+            format!("the test ended with {}", output.status)
+        } else {
+            causes.join("; ")
+        });
     }
     Ok(serde_json::from_slice(&output.stdout)?)
 }
@@ -62,20 +85,36 @@ pub fn tell(mut socket: impl Write, note: &impl Serialize) -> Result<()> {
 pub fn hear<T: DeserializeOwned>(mut socket: impl Read) -> Result<T> {
     let (mut line, mut byte) = (Vec::new(), [0]);
     while byte != *b"\n" && line.len() < LONGEST_NOTE {
-        socket.read_exact(&mut byte).context("the other end has gone or is silent; see what it printed")?;
+        socket
+            .read_exact(&mut byte)
+            .context("the other end has gone or is silent; see what it printed")?;
         line.extend(byte);
     }
-    serde_json::from_slice(&line).ok().context("the other end is not weft ping, or is from another release")
+    serde_json::from_slice(&line)
+        .ok()
+        .context("the other end is not weft ping, or is from another release")
 }
 
 /// Opens an endpoint and swaps addresses, or the reasons for having none.
 fn meet(mut socket: impl Read + Write) -> Result<Endpoint> {
     let opened = Libfabric::load().and_then(|libfabric| Endpoint::open(&libfabric));
     let opened = opened.and_then(|endpoint| Ok((endpoint.name()?, endpoint)));
-    let told = tell(&mut socket, &opened.as_ref().map(|(name, _)| name).map_err(|error| format!("{error:#}")));
+    let told = tell(
+        &mut socket,
+        &opened
+            .as_ref()
+            .map(|(name, _)| name)
+            .map_err(|error| format!("{error:#}")),
+    );
     let (_, mut endpoint) = opened?;
-    let theirs = hear::<Result<Vec<u8>, String>>(socket)?.map_err(Error::msg).context("at the other end")?;
-    endpoint.set_peer(&Name::parse(&theirs).map_err(Error::msg).context("the other end's address is unusable")?)?;
+    let theirs = hear::<Result<Vec<u8>, String>>(socket)?
+        .map_err(Error::msg)
+        .context("at the other end")?;
+    endpoint.set_peer(
+        &Name::parse(&theirs)
+            .map_err(Error::msg)
+            .context("the other end's address is unusable")?,
+    )?;
     told.map(|()| endpoint)
 }
 
@@ -109,7 +148,10 @@ fn echo(mut socket: impl Read + Write) -> Result<()> {
 fn round_trip(endpoint: &mut Endpoint, word: u64) -> Result<Duration> {
     let start = Instant::now();
     endpoint.send_word(word)?;
-    ensure!(receive(endpoint)? == word, "a short message came back changed");
+    ensure!(
+        receive(endpoint)? == word,
+        "a short message came back changed"
+    );
     Ok(start.elapsed())
 }
 
@@ -121,7 +163,10 @@ fn stream(endpoint: &mut Endpoint, span: Duration) -> Result<f64> {
             endpoint.send_longest()?;
             sent += 1;
         }
-        ensure!(receive(endpoint)?.to_le_bytes() == [Endpoint::FILL; 8], "a long message arrived changed");
+        ensure!(
+            receive(endpoint)?.to_le_bytes() == [Endpoint::FILL; 8],
+            "a long message arrived changed"
+        );
         answered += 1;
     }
     Ok((sent * LONGEST) as f64 / start.elapsed().as_secs_f64())
@@ -138,7 +183,11 @@ fn measure(mut socket: impl Read + Write, span: Duration) -> Result<Figures> {
     let median = trips[trips.len() / 2];
     // The first window pays for faulting in and registering the buffers.
     let cold = stream(&mut endpoint, Duration::ZERO)?;
-    let bytes_per_second = if span.is_zero() { cold } else { stream(&mut endpoint, span)? };
+    let bytes_per_second = if span.is_zero() {
+        cold
+    } else {
+        stream(&mut endpoint, span)?
+    };
     round_trip(&mut endpoint, LAST)?;
     tell(socket, &())?;
     let microseconds = |time: Duration| time.as_nanos() as f64 / 1e3;
@@ -150,7 +199,12 @@ fn measure(mut socket: impl Read + Write, span: Duration) -> Result<Figures> {
 }
 
 pub fn run(role: Role) -> Result<()> {
-    let input = || std::io::stdin().as_fd().try_clone_to_owned().map(TcpStream::from);
+    let input = || {
+        std::io::stdin()
+            .as_fd()
+            .try_clone_to_owned()
+            .map(TcpStream::from)
+    };
     let figures = match role {
         Role::Measure => Some(measure(input()?, SPAN)?),
         Role::Echo => echo(input()?).map(|()| None)?,

@@ -85,14 +85,21 @@ impl Model {
         let policy = match (args.policy, &trace.policies[..]) {
             (Some(policy), _) | (None, &[policy]) => policy,
             (None, []) => Policy::default(),
-            (None, _) => bail!("the trace's endpoints used different policies; pick one with --policy"),
+            (None, _) => {
+                bail!("the trace's endpoints used different policies; pick one with --policy")
+            }
         };
         let flagged = |link| match link {
             _ if args.datagrams => Link::VerbsWithDatagrams,
             Link::VerbsWithDatagrams if args.no_datagrams => Link::Verbs,
             link => link,
         };
-        let best_remote = trace.links.values().copied().filter(|link| *link != Link::Shm).min();
+        let best_remote = trace
+            .links
+            .values()
+            .copied()
+            .filter(|link| *link != Link::Shm)
+            .min();
         let usual = flagged(best_remote.unwrap_or(Link::VerbsWithDatagrams));
         let link_of = |pair| match trace.links.get(&pair) {
             Some(Link::Shm) if !args.all_remote => Link::Shm,
@@ -100,10 +107,19 @@ impl Model {
             Some(link) => flagged(*link),
         };
         let mut links = HashMap::new();
-        for pair in trace.messages.iter().filter(|message| message.from != message.to).map(pair_of) {
+        for pair in trace
+            .messages
+            .iter()
+            .filter(|message| message.from != message.to)
+            .map(pair_of)
+        {
             links.entry(pair).or_insert_with(|| link_of(pair));
         }
-        Ok(Model { policy, links, usual })
+        Ok(Model {
+            policy,
+            links,
+            usual,
+        })
     }
 
     fn count(&self, link: Link) -> usize {
@@ -135,15 +151,35 @@ impl Model {
 
 fn replay(trace: &Trace, model: &Model, max_conns: usize, shown: &mut Instant) -> Result<Run> {
     let (policy, datagrams) = (model.policy, model.has(Link::VerbsWithDatagrams));
-    let (options, path_of) = (Options { max_conns, policy, datagrams }, |message: &Message| model.path_of(message));
+    let (options, path_of) = (
+        Options {
+            max_conns,
+            policy,
+            datagrams,
+        },
+        |message: &Message| model.path_of(message),
+    );
     let (terminal, mut dirty) = (std::io::stderr().is_terminal(), false);
-    let (pause, end) = if terminal { (Duration::from_millis(500), "\x1b[K\r") } else { (Duration::from_secs(5), "\n") };
-    let outcome = weft_sim::replay::run_over(&trace.process_of, &trace.messages, options, path_of, |done| {
-        if shown.elapsed() >= pause {
-            (*shown, dirty) = (Instant::now(), terminal);
-            eprint!("weft: cap {max_conns}: {done} of {} messages{end}", trace.messages.len());
-        }
-    });
+    let (pause, end) = if terminal {
+        (Duration::from_millis(500), "\x1b[K\r")
+    } else {
+        (Duration::from_secs(5), "\n")
+    };
+    let outcome = weft_sim::replay::run_over(
+        &trace.process_of,
+        &trace.messages,
+        options,
+        path_of,
+        |done| {
+            if shown.elapsed() >= pause {
+                (*shown, dirty) = (Instant::now(), terminal);
+                eprint!(
+                    "weft: cap {max_conns}: {done} of {} messages{end}",
+                    trace.messages.len()
+                );
+            }
+        },
+    );
     if dirty {
         eprint!("{end}");
     }
@@ -163,11 +199,18 @@ fn replay(trace: &Trace, model: &Model, max_conns: usize, shown: &mut Instant) -
 /// The powers of two, up to the first that holds all the remote peers of every process.
 fn caps(trace: &Trace, model: &Model) -> Vec<usize> {
     let mut peers = vec![0usize; trace.process_of.len()];
-    for end in model.links.iter().filter(|(_, link)| **link != Link::Shm).flat_map(|(pair, _)| pair) {
+    for end in model
+        .links
+        .iter()
+        .filter(|(_, link)| **link != Link::Shm)
+        .flat_map(|(pair, _)| pair)
+    {
         peers[trace.process_of[*end as usize] as usize] += 1;
     }
     let most = peers.into_iter().fold(1, usize::max).min(MOST_ENDPOINTS);
-    (0..=most.next_power_of_two().ilog2()).map(|power| 1 << power).collect()
+    (0..=most.next_power_of_two().ilog2())
+        .map(|power| 1 << power)
+        .collect()
 }
 
 fn recommend(runs: &[Run]) -> Option<&Run> {
@@ -183,27 +226,47 @@ pub fn run(args: &Args) -> Result<()> {
     let (trace, mut shown) = (Trace::load(&args.trace)?, Instant::now());
     if trace.cut_lines > 0 {
         let recordings = plural(trace.cut_lines, "recording", "recordings");
-        eprintln!("weft: dropping the last line of {recordings}: it has no line ending, so it may be cut");
+        eprintln!(
+            "weft: dropping the last line of {recordings}: it has no line ending, so it may be cut"
+        );
     }
     let model = Model::new(&trace, args)?;
-    let caps = args.max_conns.map_or_else(|| caps(&trace, &model), |cap| vec![cap]);
-    let runs = caps.into_iter().map(|cap| replay(&trace, &model, cap, &mut shown)).collect::<Result<Vec<_>>>()?;
+    let caps = args
+        .max_conns
+        .map_or_else(|| caps(&trace, &model), |cap| vec![cap]);
+    let runs = caps
+        .into_iter()
+        .map(|cap| replay(&trace, &model, cap, &mut shown))
+        .collect::<Result<Vec<_>>>()?;
     let best = recommend(&runs).filter(|_| args.max_conns.is_none());
     match (args.json, best) {
         (true, None) => print_json(&runs[0])?,
-        (true, Some(best)) => {
-            print_json(&serde_json::json!({ "recommended_max_conns": best.max_conns, "sweep": runs }))?
-        }
+        (true, Some(best)) => print_json(
+            &serde_json::json!({ "recommended_max_conns": best.max_conns, "sweep": runs }),
+        )?,
         (false, _) => print(&describe(&runs, best))?,
     }
-    args.plot.as_ref().map_or(Ok(()), |path| svg::save(path, &plot(&runs, best)))
+    args.plot
+        .as_ref()
+        .map_or(Ok(()), |path| svg::save(path, &plot(&runs, best)))
 }
 
 fn describe(runs: &[Run], best: Option<&Run>) -> String {
     let row = |run: &Run| {
-        let Outcome { connections_opened, evictions, datagram_message_share, datagram_byte_share, .. } = run.outcome;
-        let [cap, opened, again, evicted] =
-            [run.max_conns as u64, connections_opened, run.reconnects, evictions].map(|count| count.to_string());
+        let Outcome {
+            connections_opened,
+            evictions,
+            datagram_message_share,
+            datagram_byte_share,
+            ..
+        } = run.outcome;
+        let [cap, opened, again, evicted] = [
+            run.max_conns as u64,
+            connections_opened,
+            run.reconnects,
+            evictions,
+        ]
+        .map(|count| count.to_string());
         [
             cap,
             opened,
@@ -214,8 +277,23 @@ fn describe(runs: &[Run], best: Option<&Run>) -> String {
             size(run.pinned_bytes),
         ]
     };
-    let headings = [">cap", ">opened", ">reconnects", ">evicted", ">datagram messages", ">datagram bytes", ">pinned"];
-    let Run { outcome, endpoints, policy, datagrams, shm_pairs, .. } = &runs[0];
+    let headings = [
+        ">cap",
+        ">opened",
+        ">reconnects",
+        ">evicted",
+        ">datagram messages",
+        ">datagram bytes",
+        ">pinned",
+    ];
+    let Run {
+        outcome,
+        endpoints,
+        policy,
+        datagrams,
+        shm_pairs,
+        ..
+    } = &runs[0];
     let local = (*shm_pairs > 0).then(|| {
         let pairs = plural(*shm_pairs, "pair", "pairs");
         format!("Not counted: {pairs} on shm, which takes no slot. --all-remote puts them on different hosts.\n")
@@ -233,7 +311,11 @@ fn describe(runs: &[Run], best: Option<&Run>) -> String {
         size(outcome.bytes),
         plural(*endpoints, "endpoint", "endpoints"),
         plural(outcome.pairs as usize, "pair", "pairs"),
-        if *datagrams { "with datagrams".into() } else { format!("no datagrams, policy {policy}") },
+        if *datagrams {
+            "with datagrams".into()
+        } else {
+            format!("no datagrams, policy {policy}")
+        },
         local.unwrap_or_default(),
         table(headings, runs.iter().map(row)),
         best.map(advice).unwrap_or_default()
@@ -241,18 +323,31 @@ fn describe(runs: &[Run], best: Option<&Run>) -> String {
 }
 
 fn plot(runs: &[Run], best: Option<&Run>) -> String {
-    let series = |title, value: fn(&Run) -> (f64, String)| (title, runs.iter().map(value).collect());
+    let series =
+        |title, value: fn(&Run) -> (f64, String)| (title, runs.iter().map(value).collect());
     let mut panels = vec![
         series("Connections opened", |run| {
-            (run.outcome.connections_opened as f64, run.outcome.connections_opened.to_string())
+            (
+                run.outcome.connections_opened as f64,
+                run.outcome.connections_opened.to_string(),
+            )
         }),
         series("Bytes sent by datagram", |run| {
-            (run.outcome.datagram_byte_share, percent(run.outcome.datagram_byte_share))
+            (
+                run.outcome.datagram_byte_share,
+                percent(run.outcome.datagram_byte_share),
+            )
         }),
-        series("Pinned memory per process", |run| (run.pinned_bytes as f64, size(run.pinned_bytes))),
+        series("Pinned memory per process", |run| {
+            (run.pinned_bytes as f64, size(run.pinned_bytes))
+        }),
     ];
     if !runs[0].datagrams {
         panels.remove(1);
     }
-    svg::sweep(&Vec::from_iter(runs.iter().map(|run| run.max_conns)), best.map(|run| run.max_conns), &panels)
+    svg::sweep(
+        &Vec::from_iter(runs.iter().map(|run| run.max_conns)),
+        best.map(|run| run.max_conns),
+        &panels,
+    )
 }

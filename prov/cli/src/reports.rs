@@ -16,7 +16,9 @@ const KEY: &str = "\"weft_stats\":";
 fn from_json(report: Value) -> Result<Report> {
     // The number comes first, since a newer report may not parse.
     let format = &report["weft_stats"];
-    let format = format.as_u64().with_context(|| format!("the report has {format} for its format number"))?;
+    let format = format
+        .as_u64()
+        .with_context(|| format!("the report has {format} for its format number"))?;
     ensure!(
         format == u64::from(FORMAT),
         "the report is in format {format}, but this weft reads format {FORMAT}; use the weft that came with the job's plugin"
@@ -42,33 +44,48 @@ fn in_document(text: &str) -> Result<Vec<Report>> {
             value => reports.push(value),
         }
     }
-    reports.into_iter().filter(|value| value.get("weft_stats").is_some()).map(from_json).collect()
+    reports
+        .into_iter()
+        .filter(|value| value.get("weft_stats").is_some())
+        .map(from_json)
+        .collect()
 }
 
 pub fn read(input: impl BufRead) -> Result<Vec<Report>> {
     let (mut reports, mut keys, mut document) = (Vec::new(), 0, Some(String::new()));
     input::lines(input, LONGEST_LINE, |line, _| {
         keys += line.matches(KEY).count();
-        document =
-            document.take().filter(|text| text.len() + line.len() <= LONGEST_LINE).map(|text| text + line + "\n");
+        document = document
+            .take()
+            .filter(|text| text.len() + line.len() <= LONGEST_LINE)
+            .map(|text| text + line + "\n");
         in_line(line).try_for_each(|report| Ok(reports.push(report?)))
     })?;
     if reports.len() == keys {
         return Ok(reports);
     }
     let advice = "keep each report on one line, as weft wrote it";
-    let document = document.with_context(|| format!("it has reformatted reports, and is over 64 MiB; {advice}"))?;
-    in_document(&document).with_context(|| format!("it has reformatted reports that cannot be read; {advice}"))
+    let document = document
+        .with_context(|| format!("it has reformatted reports, and is over 64 MiB; {advice}"))?;
+    in_document(&document)
+        .with_context(|| format!("it has reformatted reports that cannot be read; {advice}"))
 }
 
 /// The reports in a folder, a log or standard input.
 pub fn load(path: &Path) -> Result<Vec<Report>> {
-    let files = if path.is_dir() { input::files(path, "json", "FI_WEFT_STATS")? } else { vec![path.into()] };
+    let files = if path.is_dir() {
+        input::files(path, "json", "FI_WEFT_STATS")?
+    } else {
+        vec![path.into()]
+    };
     let mut reports = Vec::new();
     for file in files {
         let found = read(input::open(&file)?).with_context(|| input::name(&file))?;
         if found.is_empty() && file != path {
-            eprintln!("weft: skipping {}, which has no report", printable(&input::name(&file)));
+            eprintln!(
+                "weft: skipping {}, which has no report",
+                printable(&input::name(&file))
+            );
         }
         reports.extend(found);
     }

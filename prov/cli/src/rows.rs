@@ -44,17 +44,24 @@ fn find_separator(line: &str, among: &[char]) -> Option<char> {
 
 /// With no separator, any run of white space is one.
 fn cells(line: &str, separator: Option<char>) -> Vec<&str> {
-    split_unquoted(line, |one| separator.map_or(one.is_whitespace(), |separator| one == separator))
-        .filter(|cell| separator.is_some() || !cell.is_empty())
-        .map(|cell| cell.trim().trim_matches('"'))
-        .collect()
+    split_unquoted(line, |one| {
+        separator.map_or(one.is_whitespace(), |separator| one == separator)
+    })
+    .filter(|cell| separator.is_some() || !cell.is_empty())
+    .map(|cell| cell.trim().trim_matches('"'))
+    .collect()
 }
 
 fn without_comment(line: &str) -> &str {
-    if LOST_CELLS.iter().any(|cell| line.trim_start().starts_with(cell)) {
+    if LOST_CELLS
+        .iter()
+        .any(|cell| line.trim_start().starts_with(cell))
+    {
         return line;
     }
-    split_unquoted(line, |one| one == '#').next().unwrap_or_default()
+    split_unquoted(line, |one| one == '#')
+        .next()
+        .unwrap_or_default()
 }
 
 /// A line's fields, with no comment and no empty ones at the end.
@@ -68,7 +75,9 @@ pub fn fields(line: &str) -> Vec<&str> {
 /// The cell that names a column. The usual name goes before the others, and a tie is no answer.
 fn find_column(header: &[&str], names: &[&str]) -> Option<usize> {
     let named = |names: &[&str]| -> Vec<usize> {
-        (0..header.len()).filter(|at| names.contains(&header[*at].to_lowercase().as_str())).collect()
+        (0..header.len())
+            .filter(|at| names.contains(&header[*at].to_lowercase().as_str()))
+            .collect()
     };
     match (&named(&names[..1])[..], &named(names)[..]) {
         ([at], _) | ([], [at]) => Some(*at),
@@ -90,7 +99,11 @@ impl Layout {
                 );
                 Ok(Some(columns.map(|at| row[at])))
             }
-            Layout::Wide { columns, separator, width } => {
+            Layout::Wide {
+                columns,
+                separator,
+                width,
+            } => {
                 let row = cells(without_comment(line), separator);
                 ensure!(
                     row.len() == width,
@@ -107,8 +120,12 @@ impl Layout {
         match row.len() {
             // Excel's hint of the separator.
             1 if row[0].starts_with("sep=") => {}
-            3 if row.iter().all(|field| field.starts_with(char::is_alphabetic)) => {
-                let columns = [0, 1, 2].map(|usual| find_column(&row, COLUMNS[usual]).unwrap_or(usual));
+            3 if row
+                .iter()
+                .all(|field| field.starts_with(char::is_alphabetic)) =>
+            {
+                let columns =
+                    [0, 1, 2].map(|usual| find_column(&row, COLUMNS[usual]).unwrap_or(usual));
                 ensure!(
                     (0..3).all(|at| columns.contains(&at)),
                     "the order of the columns is unclear; call them src, dst and bytes"
@@ -133,11 +150,17 @@ impl Layout {
 
     fn of_wide_header(line: &str) -> Option<Layout> {
         let line = without_comment(line);
-        [Some('\t'), Some(';'), Some(','), None].into_iter().find_map(|separator| {
-            let header = cells(line, separator);
-            let [from, to, bytes] = COLUMNS.map(|names| find_column(&header, names));
-            Some(Layout::Wide { columns: [from?, to?, bytes?], separator, width: header.len() })
-        })
+        [Some('\t'), Some(';'), Some(','), None]
+            .into_iter()
+            .find_map(|separator| {
+                let header = cells(line, separator);
+                let [from, to, bytes] = COLUMNS.map(|names| find_column(&header, names));
+                Some(Layout::Wide {
+                    columns: [from?, to?, bytes?],
+                    separator,
+                    width: header.len(),
+                })
+            })
     }
 }
 
@@ -147,13 +170,21 @@ pub fn whole_number(what: &str, text: &str) -> Result<u64> {
         return Ok(number);
     }
     if let Some((lead, "000")) = text.split_once(['.', ','])
-        && lead.parse().is_ok_and(|lead: u32| (1..1000).contains(&lead))
+        && lead
+            .parse()
+            .is_ok_and(|lead: u32| (1..1000).contains(&lead))
     {
-        bail!("the {what} is {text:?}, which may mean {lead} or {lead}000; write it in plain digits");
+        bail!(
+            "the {what} is {text:?}, which may mean {lead} or {lead}000; write it in plain digits"
+        );
     }
     let number = text.replace(',', ".").parse().ok();
     number
         .filter(|number: &f64| (0.0..EXACT).contains(number) && number.fract() == 0.0)
         .map(|number| number as u64)
-        .with_context(|| format!("the {what} is {text:?}, but it takes a whole number in plain digits, below 2^64"))
+        .with_context(|| {
+            format!(
+                "the {what} is {text:?}, but it takes a whole number in plain digits, below 2^64"
+            )
+        })
 }

@@ -35,7 +35,10 @@ pub fn run(args: &Args) -> Result<()> {
         Some(path) => reports::load(path)?,
         None => {
             let snapshot = live::snapshot()?;
-            snapshot.silent.iter().for_each(|pid| eprintln!("weft: process {pid} does not answer; is it stopped?"));
+            snapshot
+                .silent
+                .iter()
+                .for_each(|pid| eprintln!("weft: process {pid} does not answer; is it stopped?"));
             snapshot.reports
         }
     };
@@ -56,11 +59,19 @@ pub fn run(args: &Args) -> Result<()> {
 }
 
 pub fn heading(all: &Summary) -> String {
-    let mut programs: Vec<_> = all.processes.iter().map(|process| printable(&process.program)).collect();
+    let mut programs: Vec<_> = all
+        .processes
+        .iter()
+        .map(|process| printable(&process.program))
+        .collect();
     programs.sort();
     programs.dedup();
     let processes = plural(all.processes.len(), "process", "processes");
-    format!("{}: {processes}, {}\n", programs.join(", "), plural(all.endpoints, "endpoint", "endpoints"))
+    format!(
+        "{}: {processes}, {}\n",
+        programs.join(", "),
+        plural(all.endpoints, "endpoint", "endpoints")
+    )
 }
 
 /// What ranks are waiting for, or nothing if none is.
@@ -71,71 +82,181 @@ pub fn waits(all: &Summary, most: usize) -> String {
     };
     let receives = |process: &Process| {
         let (posted, early) = (process.posted_receives, process.unexpected_messages);
-        [process.label(), "all peers".into(), format!("{posted} receives posted, {early} messages not yet received")]
+        [
+            process.label(),
+            "all peers".into(),
+            format!("{posted} receives posted, {early} messages not yet received"),
+        ]
     };
-    let unmatched =
-        all.processes.iter().filter(|process| process.posted_receives > 0 || process.unexpected_messages > 0);
+    let unmatched = all
+        .processes
+        .iter()
+        .filter(|process| process.posted_receives > 0 || process.unexpected_messages > 0);
     let named = all.flows.iter().filter(|flow| !flow.waiting.is_empty());
-    let rows: Vec<_> = named.map(row).chain(unmatched.map(receives)).take(most).collect();
-    if rows.is_empty() { String::new() } else { format!("\n{}", table(["process", "waits on", "with"], rows)) }
+    let rows: Vec<_> = named
+        .map(row)
+        .chain(unmatched.map(receives))
+        .take(most)
+        .collect();
+    if rows.is_empty() {
+        String::new()
+    } else {
+        format!("\n{}", table(["process", "waits on", "with"], rows))
+    }
 }
 
 fn describe(all: &Summary) -> String {
     let link = |(name, traffic): (&String, &Traffic)| {
-        let Traffic { messages_sent, writes, reads, atomics, .. } = *traffic;
-        let [messages, writes, reads, atomics] = [messages_sent, writes, reads, atomics].map(|count| count.to_string());
-        [name.clone(), messages, writes, reads, atomics, size(traffic.bytes_sent), size(traffic.direct_bytes)]
+        let Traffic {
+            messages_sent,
+            writes,
+            reads,
+            atomics,
+            ..
+        } = *traffic;
+        let [messages, writes, reads, atomics] =
+            [messages_sent, writes, reads, atomics].map(|count| count.to_string());
+        [
+            name.clone(),
+            messages,
+            writes,
+            reads,
+            atomics,
+            size(traffic.bytes_sent),
+            size(traffic.direct_bytes),
+        ]
     };
-    let links =
-        table(["link", ">messages", ">writes", ">reads", ">atomics", ">sent", ">direct"], all.links.iter().map(link));
+    let links = table(
+        [
+            "link",
+            ">messages",
+            ">writes",
+            ">reads",
+            ">atomics",
+            ">sent",
+            ">direct",
+        ],
+        all.links.iter().map(link),
+    );
 
-    let (events, hits) = (&all.events, |share: Option<f64>| share.map_or("-".into(), percent));
+    let (events, hits) = (&all.events, |share: Option<f64>| {
+        share.map_or("-".into(), percent)
+    });
     let totals = [
-        format!("cap          {} per process, at most {} open at once", all.max_conns, all.peak_conns),
+        format!(
+            "cap          {} per process, at most {} open at once",
+            all.max_conns, all.peak_conns
+        ),
         format!(
             "connections  {} opened, {} evicted, {} broken, {} on shm",
-            events.connections_opened, events.connections_evicted, events.connections_broken, events.shm_connections
+            events.connections_opened,
+            events.connections_evicted,
+            events.connections_broken,
+            events.shm_connections
         ),
-        format!("cache        {} hits, {} misses", hits(all.cache_hit_share), events.cache_misses),
+        format!(
+            "cache        {} hits, {} misses",
+            hits(all.cache_hit_share),
+            events.cache_misses
+        ),
         format!(
             "time         {:.3} s connecting, {:.3} s draining, over all connections",
             events.connecting_ns as f64 / 1e9,
             events.draining_ns as f64 / 1e9
         ),
-        format!("datagrams    {} sent, {} retransmitted", events.datagrams_sent, events.retransmissions),
-        format!("pinned       at most {} per process", size(all.peak_pinned_bytes as u64)),
-        format!("peers        {} failed, {} turned away", events.peers_failed, events.strangers),
+        format!(
+            "datagrams    {} sent, {} retransmitted",
+            events.datagrams_sent, events.retransmissions
+        ),
+        format!(
+            "pinned       at most {} per process",
+            size(all.peak_pinned_bytes as u64)
+        ),
+        format!(
+            "peers        {} failed, {} turned away",
+            events.peers_failed, events.strangers
+        ),
     ];
 
     let process = |one: &Process| {
-        let [messages, opened, evicted] =
-            [one.traffic.messages_sent, one.events.connections_opened, one.events.connections_evicted]
-                .map(|n| n.to_string());
-        let (sent, pinned) = (size(one.traffic.bytes_sent), size(one.peak_pinned_bytes as u64));
-        [one.label(), one.address.clone(), messages, sent, hits(one.hit_share()), opened, evicted, pinned]
+        let [messages, opened, evicted] = [
+            one.traffic.messages_sent,
+            one.events.connections_opened,
+            one.events.connections_evicted,
+        ]
+        .map(|n| n.to_string());
+        let (sent, pinned) = (
+            size(one.traffic.bytes_sent),
+            size(one.peak_pinned_bytes as u64),
+        );
+        [
+            one.label(),
+            one.address.clone(),
+            messages,
+            sent,
+            hits(one.hit_share()),
+            opened,
+            evicted,
+            pinned,
+        ]
     };
-    let headings = ["process", "address", ">messages", ">sent", ">hits", ">opened", ">evicted", ">pinned"];
-    let mut processes = table(headings, all.processes.iter().take(MOST_PROCESSES).map(process));
+    let headings = [
+        "process",
+        "address",
+        ">messages",
+        ">sent",
+        ">hits",
+        ">opened",
+        ">evicted",
+        ">pinned",
+    ];
+    let mut processes = table(
+        headings,
+        all.processes.iter().take(MOST_PROCESSES).map(process),
+    );
     if all.processes.len() > MOST_PROCESSES {
-        processes += &format!("and {} more, which --json lists\n", all.processes.len() - MOST_PROCESSES);
+        processes += &format!(
+            "and {} more, which --json lists\n",
+            all.processes.len() - MOST_PROCESSES
+        );
     }
     let flow = |flow: &Flow| {
         let [from, to] = all.ends(flow);
         [from, to, size(flow.bytes_sent)]
     };
-    let flows = table(["busiest from", "to", ">sent"], all.flows.iter().take(MOST_FLOWS).map(flow));
-    [heading(all), links, totals.join("\n") + "\n", processes, flows].join("\n") + &waits(all, MOST_FLOWS)
+    let flows = table(
+        ["busiest from", "to", ">sent"],
+        all.flows.iter().take(MOST_FLOWS).map(flow),
+    );
+    [
+        heading(all),
+        links,
+        totals.join("\n") + "\n",
+        processes,
+        flows,
+    ]
+    .join("\n")
+        + &waits(all, MOST_FLOWS)
 }
 
 fn label(name: &str, value: &str) -> String {
-    format!("{name}=\"{}\"", printable(value).replace('\\', "\\\\").replace('"', "\\\""))
+    format!(
+        "{name}=\"{}\"",
+        printable(value).replace('\\', "\\\\").replace('"', "\\\"")
+    )
 }
 
 fn prometheus(reports: &[Report]) -> String {
     let mut families = BTreeMap::<String, String>::new();
     let mut add = |name: String, labels: &str, value: String| {
-        let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
-        let family = families.entry(name.clone()).or_insert_with(|| format!("# TYPE weft_{name} {kind}\n"));
+        let kind = if name.ends_with("_total") {
+            "counter"
+        } else {
+            "gauge"
+        };
+        let family = families
+            .entry(name.clone())
+            .or_insert_with(|| format!("# TYPE weft_{name} {kind}\n"));
         *family += &format!("weft_{name}{{{labels}}} {value}\n");
     };
     for report in reports {
@@ -149,15 +270,26 @@ fn prometheus(reports: &[Report]) -> String {
         let own = own.map(|(name, value)| label(name, value)).join(",");
         for (name, value) in report.events.fields() {
             match name.strip_suffix("_ns") {
-                Some(name) => add(format!("{name}_seconds_total"), &own, (value as f64 / 1e9).to_string()),
+                Some(name) => add(
+                    format!("{name}_seconds_total"),
+                    &own,
+                    (value as f64 / 1e9).to_string(),
+                ),
                 None => add(format!("{name}_total"), &own, value.to_string()),
             }
         }
         for (link, traffic) in &report.links {
             let labels = format!("{own},{}", label("link", link));
-            traffic.fields().iter().for_each(|(name, value)| add(format!("{name}_total"), &labels, value.to_string()));
+            traffic
+                .fields()
+                .iter()
+                .for_each(|(name, value)| add(format!("{name}_total"), &labels, value.to_string()));
         }
-        add("registrations_total".into(), &own, report.registrations.to_string());
+        add(
+            "registrations_total".into(),
+            &own,
+            report.registrations.to_string(),
+        );
         let gauges = [
             ("max_conns", report.max_conns),
             ("peak_conns", report.peak_conns),
@@ -166,7 +298,9 @@ fn prometheus(reports: &[Report]) -> String {
             ("posted_receives", report.posted_receives),
             ("unexpected_messages", report.unexpected_messages),
         ];
-        gauges.iter().for_each(|(name, value)| add(name.to_string(), &own, value.to_string()));
+        gauges
+            .iter()
+            .for_each(|(name, value)| add(name.to_string(), &own, value.to_string()));
     }
     families.into_values().collect()
 }

@@ -55,18 +55,28 @@ pub struct Summary {
 
 /// `weft://ADDRESS:PORT/INCARNATION` without its incarnation, which is how some peers know an endpoint.
 fn bare(name: &str) -> &str {
-    name.rsplit_once('/').filter(|(place, _)| place.contains("://")).map_or(name, |(place, _)| place)
+    name.rsplit_once('/')
+        .filter(|(place, _)| place.contains("://"))
+        .map_or(name, |(place, _)| place)
 }
 
 fn hit_share(traffic: &Traffic, events: &Events) -> Option<f64> {
-    let operations: f64 =
-        [traffic.messages_sent, traffic.writes, traffic.reads, traffic.atomics].map(|count| count as f64).iter().sum();
+    let operations: f64 = [
+        traffic.messages_sent,
+        traffic.writes,
+        traffic.reads,
+        traffic.atomics,
+    ]
+    .map(|count| count as f64)
+    .iter()
+    .sum();
     (operations > 0.0).then(|| (1.0 - events.cache_misses as f64 / operations).max(0.0))
 }
 
 impl Process {
     pub fn label(&self) -> String {
-        self.rank.map_or(format!("pid {}", self.pid), |rank| format!("rank {rank}"))
+        self.rank
+            .map_or(format!("pid {}", self.pid), |rank| format!("rank {rank}"))
     }
 
     /// The share of operations that found a connection open.
@@ -85,15 +95,24 @@ impl Process {
         self.pinned_bytes = self.pinned_bytes.max(report.pinned_bytes);
         self.peak_pinned_bytes = self.peak_pinned_bytes.max(report.peak_pinned_bytes);
         self.posted_receives = self.posted_receives.saturating_add(report.posted_receives);
-        self.unexpected_messages = self.unexpected_messages.saturating_add(report.unexpected_messages);
-        report.links.values().for_each(|traffic| self.traffic += *traffic);
+        self.unexpected_messages = self
+            .unexpected_messages
+            .saturating_add(report.unexpected_messages);
+        report
+            .links
+            .values()
+            .for_each(|traffic| self.traffic += *traffic);
         self.events += report.events;
     }
 }
 
 impl Summary {
     pub fn of(reports: &[Report]) -> Summary {
-        let mut all = Summary { weft_summary: FORMAT, endpoints: reports.len(), ..Summary::default() };
+        let mut all = Summary {
+            weft_summary: FORMAT,
+            endpoints: reports.len(),
+            ..Summary::default()
+        };
         let (mut indices, mut owners) = (HashMap::new(), HashMap::new());
         for report in reports {
             let Report { pid, rank, .. } = *report;
@@ -101,12 +120,20 @@ impl Summary {
             let address = place.rsplit_once(':').map_or(place, |(address, _)| address);
             let index = *indices.entry((pid, rank, address)).or_insert_with(|| {
                 let (program, address) = (report.program.clone(), address.into());
-                all.processes.push(Process { program, pid, rank, address, ..Process::default() });
+                all.processes.push(Process {
+                    program,
+                    pid,
+                    rank,
+                    address,
+                    ..Process::default()
+                });
                 all.processes.len() - 1
             });
             owners.extend([(report.name.as_str(), index), (bare(&report.name), index)]);
             all.processes[index].add(report);
-            report.links.iter().for_each(|(link, traffic)| *all.links.entry(link.clone()).or_default() += *traffic);
+            report.links.iter().for_each(|(link, traffic)| {
+                *all.links.entry(link.clone()).or_default() += *traffic
+            });
             all.events += report.events;
             all.max_conns = all.max_conns.max(report.max_conns);
             all.peak_conns = all.peak_conns.max(report.peak_conns);
@@ -122,14 +149,20 @@ impl Summary {
                 waiting: peer.waiting.clone(),
             }));
         }
-        all.flows.sort_by_key(|flow| std::cmp::Reverse(flow.bytes_sent));
+        all.flows
+            .sort_by_key(|flow| std::cmp::Reverse(flow.bytes_sent));
         let mut total = Traffic::default();
         all.links.values().for_each(|traffic| total += *traffic);
-        Summary { cache_hit_share: hit_share(&total, &all.events), ..all }
+        Summary {
+            cache_hit_share: hit_share(&total, &all.events),
+            ..all
+        }
     }
 
     pub fn ends(&self, flow: &Flow) -> [String; 2] {
-        let to = flow.to.map_or_else(|| bare(&flow.peer).into(), |to| self.processes[to].label());
+        let to = flow
+            .to
+            .map_or_else(|| bare(&flow.peer).into(), |to| self.processes[to].label());
         [self.processes[flow.from].label(), to]
     }
 }

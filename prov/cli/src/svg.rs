@@ -38,14 +38,25 @@ pub fn matrix(all: &Summary) -> String {
         let cell = &mut cells[flow.from / group * rows + to / group];
         *cell = cell.saturating_add(flow.bytes_sent);
     }
-    let filled = || cells.iter().copied().enumerate().filter(|(_, bytes)| *bytes > 0);
+    let filled = || {
+        cells
+            .iter()
+            .copied()
+            .enumerate()
+            .filter(|(_, bytes)| *bytes > 0)
+    };
     let least = filled().map(|(_, bytes)| bytes).min().unwrap_or(0);
     let most = filled().map(|(_, bytes)| bytes).max().unwrap_or(0);
-    let shade =
-        |bytes: u64| 1.0 - 0.85 * (most as f64 / bytes as f64).ln() / (most as f64 / least as f64).ln().max(1.0);
-    let (step, label) = (side / rows as f64, |row: usize| all.processes[row * group].label());
+    let shade = |bytes: u64| {
+        1.0 - 0.85 * (most as f64 / bytes as f64).ln() / (most as f64 / least as f64).ln().max(1.0)
+    };
+    let (step, label) = (side / rows as f64, |row: usize| {
+        all.processes[row * group].label()
+    });
 
-    let mut body = format!("<rect x='{left}' y='{top}' width='{side}' height='{side}' fill='none' stroke='#999'/>\n");
+    let mut body = format!(
+        "<rect x='{left}' y='{top}' width='{side}' height='{side}' fill='none' stroke='#999'/>\n"
+    );
     for (at, bytes) in filled() {
         let (from, to) = (at / rows, at % rows);
         let (x, y) = (left + to as f64 * step, top + from as f64 * step);
@@ -63,34 +74,67 @@ pub fn matrix(all: &Summary) -> String {
         body += &text(left - 6.0, top + middle + 4.0, "end", &label(row));
         body += &text(left + middle, top + side + 18.0, "middle", &label(row));
     }
-    for (x, bytes) in [(left, least), (left + 110.0, most)].into_iter().filter(|_| most > 0) {
+    for (x, bytes) in [(left, least), (left + 110.0, most)]
+        .into_iter()
+        .filter(|_| most > 0)
+    {
         body += &format!(
             "<rect x='{x}' y='594' width='16' height='16' fill='{BLUE}' fill-opacity='{:.2}'/>\n",
             shade(bytes)
         );
         body += &text(x + 22.0, 607.0, "start", &size(bytes));
     }
-    let grouping = if group > 1 { format!(", {group} processes to a row") } else { String::new() };
-    body += &text(left + side, 607.0, "end", &format!("logarithmic scale{grouping}"));
+    let grouping = if group > 1 {
+        format!(", {group} processes to a row")
+    } else {
+        String::new()
+    };
+    body += &text(
+        left + side,
+        607.0,
+        "end",
+        &format!("logarithmic scale{grouping}"),
+    );
     document(660, 630, "Bytes sent, from each row to each column", &body)
 }
 
 /// One bar chart for each titled series, whose points are a height and its label. `best` stands out.
-pub fn sweep(caps: &[usize], best: Option<usize>, panels: &[(&'static str, Vec<(f64, String)>)]) -> String {
+pub fn sweep(
+    caps: &[usize],
+    best: Option<usize>,
+    panels: &[(&'static str, Vec<(f64, String)>)],
+) -> String {
     let width = (caps.len() as u32 * 64 + 60).max(560);
     let (step, mut body) = (f64::from(width - 60) / caps.len() as f64, String::new());
     for (index, (title, points)) in panels.iter().enumerate() {
         let base = 200.0 + 190.0 * index as f64;
-        let most = points.iter().fold(f64::MIN_POSITIVE, |most, (value, _)| most.max(*value));
-        body += &(text(30.0, base - 140.0, "start", title) + &text(30.0, base + 16.0, "end", "cap"));
+        let most = points
+            .iter()
+            .fold(f64::MIN_POSITIVE, |most, (value, _)| most.max(*value));
+        body +=
+            &(text(30.0, base - 140.0, "start", title) + &text(30.0, base + 16.0, "end", "cap"));
         body += &format!("<path d='M30 {base}H{}' stroke='#999'/>\n", width - 30);
         for (at, (cap, (value, label))) in caps.iter().zip(points).enumerate() {
             let (middle, height) = (30.0 + (at as f64 + 0.5) * step, 115.0 * value / most);
-            let (x, y, colour) = (middle - 20.0, base - height, if best == Some(*cap) { "#d9730d" } else { BLUE });
-            body += &format!("<rect x='{x:.1}' y='{y:.1}' width='40' height='{height:.1}' fill='{colour}'/>\n");
-            body += &(text(middle, y - 4.0, "middle", label) + &text(middle, base + 16.0, "middle", &cap.to_string()));
+            let (x, y, colour) = (
+                middle - 20.0,
+                base - height,
+                if best == Some(*cap) { "#d9730d" } else { BLUE },
+            );
+            body += &format!(
+                "<rect x='{x:.1}' y='{y:.1}' width='40' height='{height:.1}' fill='{colour}'/>\n"
+            );
+            body += &(text(middle, y - 4.0, "middle", label)
+                + &text(middle, base + 16.0, "middle", &cap.to_string()));
         }
     }
-    let advice = best.map(|cap| format!(" (recommended: {cap})")).unwrap_or_default();
-    document(width, 45 + 190 * panels.len() as u32, &format!("What each cap costs{advice}"), &body)
+    let advice = best
+        .map(|cap| format!(" (recommended: {cap})"))
+        .unwrap_or_default();
+    document(
+        width,
+        45 + 190 * panels.len() as u32,
+        &format!("What each cap costs{advice}"),
+        &body,
+    )
 }

@@ -14,7 +14,15 @@ pub fn print_json(value: &impl serde::Serialize) -> io::Result<()> {
 
 /// Spells out control characters, so that text from a file or a peer cannot drive the terminal.
 pub fn printable(text: &str) -> String {
-    text.chars().map(|one| if one.is_control() { one.escape_default().to_string() } else { one.into() }).collect()
+    text.chars()
+        .map(|one| {
+            if one.is_control() {
+                one.escape_default().to_string()
+            } else {
+                one.into()
+            }
+        })
+        .collect()
 }
 
 pub fn size(bytes: u64) -> String {
@@ -36,15 +44,28 @@ pub fn plural(count: usize, one: &str, many: &str) -> String {
 }
 
 /// Lays out columns. A heading that starts with `>` is aligned to the right, with its column.
-pub fn table<const N: usize>(headings: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
+pub fn table<const N: usize>(
+    headings: [&str; N],
+    rows: impl IntoIterator<Item = [String; N]>,
+) -> String {
     let top = headings.map(|heading| heading.trim_start_matches('>').to_owned());
-    let rows: Vec<_> = [top].into_iter().chain(rows).map(|row| row.map(|cell| printable(&cell))).collect();
-    let widths: [usize; N] =
-        std::array::from_fn(|at| rows.iter().fold(0, |most, row| row[at].chars().count().max(most)));
+    let rows: Vec<_> = [top]
+        .into_iter()
+        .chain(rows)
+        .map(|row| row.map(|cell| printable(&cell)))
+        .collect();
+    let widths: [usize; N] = std::array::from_fn(|at| {
+        rows.iter()
+            .fold(0, |most, row| row[at].chars().count().max(most))
+    });
     let line = |row: &[String; N]| {
         let cells: [String; N] = std::array::from_fn(|at| {
             let (cell, width) = (&row[at], widths[at].min(80));
-            if headings[at].starts_with('>') { format!("{cell:>width$}") } else { format!("{cell:width$}") }
+            if headings[at].starts_with('>') {
+                format!("{cell:>width$}")
+            } else {
+                format!("{cell:width$}")
+            }
         });
         cells.join("  ").trim_end().to_owned() + "\n"
     };

@@ -26,8 +26,13 @@ pub struct Args {
 }
 
 fn interval(text: &str) -> Result<Duration, &'static str> {
-    let seconds = text.parse().ok().filter(|seconds| (0.1..=3600.0).contains(seconds));
-    seconds.map(Duration::from_secs_f64).ok_or("it takes from 0.1 to 3600 seconds")
+    let seconds = text
+        .parse()
+        .ok()
+        .filter(|seconds| (0.1..=3600.0).contains(seconds));
+    seconds
+        .map(Duration::from_secs_f64)
+        .ok_or("it takes from 0.1 to 3600 seconds")
 }
 
 pub fn run(args: &Args) -> Result<()> {
@@ -39,9 +44,13 @@ pub fn run(args: &Args) -> Result<()> {
         let snapshot = live::snapshot()?;
         let (now, seconds) = (Summary::of(&snapshot.reports), then.elapsed().as_secs_f64());
         then = Instant::now();
-        let screen = rustix::termios::tcgetwinsize(std::io::stdout()).ok().filter(|screen| screen.ws_row > 0);
+        let screen = rustix::termios::tcgetwinsize(std::io::stdout())
+            .ok()
+            .filter(|screen| screen.ws_row > 0);
         // The three long tables share what the headings and the links leave.
-        let rows = screen.map_or(64, |screen| (usize::from(screen.ws_row).saturating_sub(14) / 3).max(2));
+        let rows = screen.map_or(64, |screen| {
+            (usize::from(screen.ws_row).saturating_sub(14) / 3).max(2)
+        });
         if args.json {
             print_json(&now)?;
         } else {
@@ -52,10 +61,20 @@ pub fn run(args: &Args) -> Result<()> {
             } else {
                 ""
             };
-            let silent = snapshot.silent.iter().map(|pid| format!("process {pid} does not answer; is it stopped?\n"));
+            let silent = snapshot
+                .silent
+                .iter()
+                .map(|pid| format!("process {pid} does not answer; is it stopped?\n"));
             let idle = now.processes.is_empty() && snapshot.silent.is_empty();
-            let view = if idle { stats::NOTHING_RUNS.into() } else { view(&now, &before, seconds, rows) };
-            print(&format!("{start}{}{view}", silent.take(rows).collect::<String>()))?;
+            let view = if idle {
+                stats::NOTHING_RUNS.into()
+            } else {
+                view(&now, &before, seconds, rows)
+            };
+            print(&format!(
+                "{start}{}{view}",
+                silent.take(rows).collect::<String>()
+            ))?;
         }
         before = now;
     }
@@ -67,43 +86,102 @@ fn view(now: &Summary, before: &Summary, seconds: f64, rows: usize) -> String {
         return String::new();
     }
     // There is no rate for what the view before did not have.
-    let rate =
-        |now: u64, before: Option<u64>| before.map(|before| (now.saturating_sub(before) as f64 / seconds) as u64);
+    let rate = |now: u64, before: Option<u64>| {
+        before.map(|before| (now.saturating_sub(before) as f64 / seconds) as u64)
+    };
     let show = |rate: Option<u64>, unit: fn(u64) -> String| rate.map_or("-".into(), unit);
     let rates = |now: &Traffic, before: Option<&Traffic>| {
         let messages = rate(now.messages_sent, before.map(|before| before.messages_sent));
-        [show(messages, |count| count.to_string()), show(rate(now.bytes_sent, before.map(|old| old.bytes_sent)), size)]
+        [
+            show(messages, |count| count.to_string()),
+            show(rate(now.bytes_sent, before.map(|old| old.bytes_sent)), size),
+        ]
     };
 
     let link = |(name, traffic): (&String, &Traffic)| {
         let [messages, bytes] = rates(traffic, before.links.get(name));
-        [name.clone(), messages, bytes, traffic.messages_sent.to_string(), size(traffic.bytes_sent)]
+        [
+            name.clone(),
+            messages,
+            bytes,
+            traffic.messages_sent.to_string(),
+            size(traffic.bytes_sent),
+        ]
     };
-    let links = table(["link", ">messages/s", ">sent/s", ">messages", ">sent"], now.links.iter().map(link));
+    let links = table(
+        ["link", ">messages/s", ">sent/s", ">messages", ">sent"],
+        now.links.iter().map(link),
+    );
 
     let process = |one: &Process| {
         let old = before.processes.iter().find(|old| old.is(one));
         let [messages, bytes] = rates(&one.traffic, old.map(|old| &old.traffic));
-        let [evicted, resent] =
-            [one.events.connections_evicted, one.events.retransmissions].map(|count| count.to_string());
-        let (hits, conns) =
-            (one.hit_share().map_or("-".into(), percent), format!("{}/{}", one.peak_conns, one.max_conns));
-        [one.label(), one.program.clone(), messages, bytes, hits, conns, evicted, resent, size(one.pinned_bytes as u64)]
+        let [evicted, resent] = [one.events.connections_evicted, one.events.retransmissions]
+            .map(|count| count.to_string());
+        let (hits, conns) = (
+            one.hit_share().map_or("-".into(), percent),
+            format!("{}/{}", one.peak_conns, one.max_conns),
+        );
+        [
+            one.label(),
+            one.program.clone(),
+            messages,
+            bytes,
+            hits,
+            conns,
+            evicted,
+            resent,
+            size(one.pinned_bytes as u64),
+        ]
     };
-    let headings =
-        ["process", "program", ">messages/s", ">sent/s", ">hits", ">peak/cap", ">evicted", ">resent", ">pinned"];
+    let headings = [
+        "process",
+        "program",
+        ">messages/s",
+        ">sent/s",
+        ">hits",
+        ">peak/cap",
+        ">evicted",
+        ">resent",
+        ">pinned",
+    ];
     let processes = table(headings, now.processes.iter().take(rows).map(process));
 
     let key = |all: &Summary, flow: &Flow| (all.processes[flow.from].pid, flow.peer.clone());
-    let sent: HashMap<_, _> = before.flows.iter().map(|flow| (key(before, flow), flow.bytes_sent)).collect();
-    let mut flows: Vec<_> =
-        now.flows.iter().map(|flow| (rate(flow.bytes_sent, sent.get(&key(now, flow)).copied()), flow)).collect();
+    let sent: HashMap<_, _> = before
+        .flows
+        .iter()
+        .map(|flow| (key(before, flow), flow.bytes_sent))
+        .collect();
+    let mut flows: Vec<_> = now
+        .flows
+        .iter()
+        .map(|flow| {
+            (
+                rate(flow.bytes_sent, sent.get(&key(now, flow)).copied()),
+                flow,
+            )
+        })
+        .collect();
     flows.sort_by_key(|(rate, _)| std::cmp::Reverse(*rate));
     let flow = |(rate, flow): (Option<u64>, &Flow)| {
         let [from, to] = now.ends(flow);
-        let link = if flow.link.is_empty() { "none" } else { &flow.link };
-        [from, to, link.into(), show(rate, size), size(flow.bytes_sent)]
+        let link = if flow.link.is_empty() {
+            "none"
+        } else {
+            &flow.link
+        };
+        [
+            from,
+            to,
+            link.into(),
+            show(rate, size),
+            size(flow.bytes_sent),
+        ]
     };
-    let flows = table(["from", "to", "connection", ">sent/s", ">sent"], flows.into_iter().take(rows).map(flow));
+    let flows = table(
+        ["from", "to", "connection", ">sent/s", ">sent"],
+        flows.into_iter().take(rows).map(flow),
+    );
     [stats::heading(now), links, processes, flows].join("\n") + &stats::waits(now, rows)
 }

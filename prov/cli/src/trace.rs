@@ -33,9 +33,15 @@ impl Link {
             (Kind::Verbs.label(), Link::Verbs),
             (Kind::Tcp.label(), Link::Tcp),
         ];
-        let found = words.iter().find(|(known, _)| *known == word).map(|(_, link)| *link);
+        let found = words
+            .iter()
+            .find(|(known, _)| *known == word)
+            .map(|(_, link)| *link);
         found.with_context(|| {
-            format!("the link is {word:?}, but it takes one of {}", words.map(|(known, _)| known).join(", "))
+            format!(
+                "the link is {word:?}, but it takes one of {}",
+                words.map(|(known, _)| known).join(", ")
+            )
         })
     }
 }
@@ -67,10 +73,16 @@ pub struct Trace {
 impl Trace {
     /// A recorded folder, a file, or `-` for standard input.
     pub fn load(path: &Path) -> Result<Trace> {
-        let files = if path.is_dir() { input::files(path, "trace", "FI_WEFT_TRACE")? } else { vec![path.into()] };
+        let files = if path.is_dir() {
+            input::files(path, "trace", "FI_WEFT_TRACE")?
+        } else {
+            vec![path.into()]
+        };
         let mut reader = Reader::default();
         for file in files {
-            reader.read(input::open(&file)?).with_context(|| input::name(&file))?;
+            reader
+                .read(input::open(&file)?)
+                .with_context(|| input::name(&file))?;
         }
         reader.finish().with_context(|| input::name(path))
     }
@@ -109,9 +121,9 @@ struct Sender {
 }
 
 fn number(what: &str, text: &str) -> Result<u64> {
-    text.parse()
-        .ok()
-        .with_context(|| format!("the {what} is {text:?}, but it takes a whole number in plain digits, below 2^64"))
+    text.parse().ok().with_context(|| {
+        format!("the {what} is {text:?}, but it takes a whole number in plain digits, below 2^64")
+    })
 }
 
 impl Reader {
@@ -138,7 +150,10 @@ impl Reader {
         let next = self.labels.len();
         let label = *self.labels.entry_ref(text).or_insert(next as u32);
         // A recorded endpoint has two labels.
-        ensure!(self.labels.len() <= 2 * MOST_ENDPOINTS, "the trace passes the limit of {MOST_ENDPOINTS} endpoints");
+        ensure!(
+            self.labels.len() <= 2 * MOST_ENDPOINTS,
+            "the trace passes the limit of {MOST_ENDPOINTS} endpoints"
+        );
         Ok(label)
     }
 
@@ -154,31 +169,50 @@ impl Reader {
         );
         let (process, endpoint, place) = match (format, &fields[1..]) {
             (1, [process, endpoint, place]) => (process, endpoint, place),
-            (1, _) => bail!("the header is damaged: it takes `{TRACE_MAGIC} 1 process endpoint place`"),
+            (1, _) => {
+                bail!("the header is damaged: it takes `{TRACE_MAGIC} 1 process endpoint place`")
+            }
             (_, [process, endpoint, place, policy]) => {
-                let policy = policy.parse().map_err(|cause| anyhow!("the policy is {policy:?}, but {cause}"))?;
+                let policy = policy
+                    .parse()
+                    .map_err(|cause| anyhow!("the policy is {policy:?}, but {cause}"))?;
                 if !self.policies.contains(&policy) {
                     self.policies.push(policy);
                 }
                 (process, endpoint, place)
             }
-            _ => bail!("the header is damaged: it takes `{TRACE_MAGIC} {format} process endpoint place policy`"),
+            _ => bail!(
+                "the header is damaged: it takes `{TRACE_MAGIC} {format} process endpoint place policy`"
+            ),
         };
         let (endpoint, place) = (self.label(endpoint)?, self.label(place)?);
         self.aliases.insert(place, endpoint);
         self.owners.insert(endpoint, process.to_string());
-        Ok(self.sender = Some(Sender { label: endpoint, format }))
+        Ok(self.sender = Some(Sender {
+            label: endpoint,
+            format,
+        }))
     }
 
     fn recorded(&mut self, sender: Sender, fields: &[&str]) -> Result<()> {
         let (time, to, bytes, link) = match (sender.format, fields) {
             (1, [time, to, bytes]) => (time, to, bytes, None),
-            (1, _) => bail!("it takes the 3 fields `time destination bytes`, but has {}", fields.len()),
+            (1, _) => bail!(
+                "it takes the 3 fields `time destination bytes`, but has {}",
+                fields.len()
+            ),
             (_, [time, to, bytes, link]) => (time, to, bytes, Some(Link::parse(link)?)),
-            _ => bail!("it takes the 4 fields `time destination bytes link`, but has {}", fields.len()),
+            _ => bail!(
+                "it takes the 4 fields `time destination bytes link`, but has {}",
+                fields.len()
+            ),
         };
         let (time, bytes) = (number("time", time)?, number("size", bytes)?);
-        let message = Message { from: sender.label, to: self.label(to)?, bytes };
+        let message = Message {
+            from: sender.label,
+            to: self.label(to)?,
+            bytes,
+        };
         if let Some(link) = link {
             note_link(&mut self.links, pair_of(&message), link);
         }
@@ -190,7 +224,9 @@ impl Reader {
             self.owners.is_empty(),
             "the file does not start with a {TRACE_MAGIC} header, as the folder's others do"
         );
-        let Some([from, to, bytes]) = self.layout.read(line)? else { return Ok(()) };
+        let Some([from, to, bytes]) = self.layout.read(line)? else {
+            return Ok(());
+        };
         let mut rank = |what, text| {
             let rank = rows::whole_number(what, text)?;
             ensure!(
@@ -214,17 +250,26 @@ impl Reader {
             "it has no messages; a trace is `src dst bytes` lines, or an FI_WEFT_TRACE folder"
         );
         self.messages.sort_by_key(|(time, _)| *time);
-        let (mut endpoints, mut processes, mut process_of) = (HashMap::new(), HashMap::new(), Vec::new());
+        let (mut endpoints, mut processes, mut process_of) =
+            (HashMap::new(), HashMap::new(), Vec::new());
         let mut endpoint = |label: u32| {
             let label = *self.aliases.get(&label).unwrap_or(&label);
             *endpoints.entry(label).or_insert_with(|| {
                 // An endpoint that recorded nothing is a process of its own.
                 let next = processes.len() as u32;
-                process_of.push(*processes.entry(self.owners.get(&label).ok_or(label)).or_insert(next));
+                process_of.push(
+                    *processes
+                        .entry(self.owners.get(&label).ok_or(label))
+                        .or_insert(next),
+                );
                 process_of.len() as u32 - 1
             })
         };
-        let renumber = |(_, old): (u64, Message)| Message { from: endpoint(old.from), to: endpoint(old.to), ..old };
+        let renumber = |(_, old): (u64, Message)| Message {
+            from: endpoint(old.from),
+            to: endpoint(old.to),
+            ..old
+        };
         let messages = self.messages.into_iter().map(renumber).collect();
         let mut links = HashMap::new();
         for (labels, link) in self.links {
@@ -232,7 +277,16 @@ impl Reader {
             pair.sort();
             note_link(&mut links, pair, link);
         }
-        ensure!(process_of.len() <= MOST_ENDPOINTS, "the trace passes the limit of {MOST_ENDPOINTS} endpoints");
-        Ok(Trace { process_of, messages, links, policies: self.policies, cut_lines: self.cut_lines })
+        ensure!(
+            process_of.len() <= MOST_ENDPOINTS,
+            "the trace passes the limit of {MOST_ENDPOINTS} endpoints"
+        );
+        Ok(Trace {
+            process_of,
+            messages,
+            links,
+            policies: self.policies,
+            cut_lines: self.cut_lines,
+        })
     }
 }

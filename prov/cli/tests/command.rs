@@ -9,8 +9,13 @@ const LOG: &str = "tests/samples/stats-format-1.log";
 
 fn run(arguments: &[&str], input: &str) -> Output {
     let mut command = Command::new(env!("CARGO_BIN_EXE_weft"));
-    let mut child =
-        command.args(arguments).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    let mut child = command
+        .args(arguments)
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .spawn()
+        .unwrap();
     _ = child.stdin.take().unwrap().write_all(input.as_bytes());
     child.wait_with_output().unwrap()
 }
@@ -37,7 +42,9 @@ fn picture(arguments: &[&str], input: &str) -> String {
 
 /// Rank 0 sends to six others in turn, ten times.
 fn rounds() -> String {
-    (0..60).map(|index| format!("0 {} 8\n", 1 + index % 6)).collect()
+    (0..60)
+        .map(|index| format!("0 {} 8\n", 1 + index % 6))
+        .collect()
 }
 
 /// The same sends as a recording, with the links to the six peers.
@@ -47,12 +54,17 @@ fn recorded_rounds(policy: &str, links: [&str; 6]) -> String {
 }
 
 fn at_cap_2(flags: &[&str], trace: &str) -> Value {
-    object(&[&["replay", "-", "--max-conns", "2"], flags].concat(), trace)
+    object(
+        &[&["replay", "-", "--max-conns", "2"], flags].concat(),
+        trace,
+    )
 }
 
 fn logged_reports() -> Vec<Value> {
     let log = std::fs::read_to_string(LOG).unwrap();
-    log.lines().filter_map(|line| serde_json::from_str(line.split_once("weft: ")?.1).ok()).collect()
+    log.lines()
+        .filter_map(|line| serde_json::from_str(line.split_once("weft: ")?.1).ok())
+        .collect()
 }
 
 #[test]
@@ -65,7 +77,10 @@ fn every_report_is_read_however_the_log_was_saved() {
         log.replace('\n', ""),
         // These have their keys in the order of the alphabet.
         reports.iter().map(|report| format!("{report}\n")).collect(),
-        reports.iter().map(|report| format!("{report:#}\n")).collect(),
+        reports
+            .iter()
+            .map(|report| format!("{report:#}\n"))
+            .collect(),
         format!("{:#}", json!(reports)),
     ] {
         assert_eq!(object(&["stats", "-"], &text), clean, "{text}");
@@ -84,14 +99,21 @@ fn no_file_of_a_folder_is_passed_over_in_silence() {
     std::fs::write(format!("{folder}/empty.json"), "").unwrap();
     assert_eq!(object(&["stats", &folder], ""), object(&["stats", LOG], ""));
     let warnings = String::from_utf8(run(&["stats", &folder], "").stderr).unwrap();
-    assert_eq!(warnings, format!("weft: skipping {folder}/empty.json, which has no report\n"));
+    assert_eq!(
+        warnings,
+        format!("weft: skipping {folder}/empty.json, which has no report\n")
+    );
 }
 
 #[test]
 fn a_dropped_last_line_is_mentioned() {
     let output = run(&["replay", "-"], "weft-trace 1 p a x:1\n1 b 8\n2 b 8");
     assert!(output.stdout.starts_with(b"1 message "));
-    assert!(String::from_utf8(output.stderr).unwrap().contains("dropping the last line of 1 recording"));
+    assert!(
+        String::from_utf8(output.stderr)
+            .unwrap()
+            .contains("dropping the last line of 1 recording")
+    );
 }
 
 #[test]
@@ -112,17 +134,35 @@ fn a_format_1_recording_replays_as_it_always_has() {
         "reconnects": 0,
         "pinned_bytes": 1331200
     });
-    assert_eq!(object(&["replay", "tests/samples/trace-format-1", "--max-conns", "1"], ""), expected);
+    assert_eq!(
+        object(
+            &["replay", "tests/samples/trace-format-1", "--max-conns", "1"],
+            ""
+        ),
+        expected
+    );
 }
 
 #[test]
 fn a_replay_follows_the_recorded_link_and_policy() {
     let text = |flags| at_cap_2(flags, &rounds());
-    assert_eq!(at_cap_2(&[], &recorded_rounds("lru-m", ["datagram+verbs"; 6])), text(&[]));
-    assert_eq!(at_cap_2(&[], &recorded_rounds("lru-m", ["verbs"; 6])), text(&["--no-datagrams"]));
+    assert_eq!(
+        at_cap_2(&[], &recorded_rounds("lru-m", ["datagram+verbs"; 6])),
+        text(&[])
+    );
+    assert_eq!(
+        at_cap_2(&[], &recorded_rounds("lru-m", ["verbs"; 6])),
+        text(&["--no-datagrams"])
+    );
     let tcp = at_cap_2(&[], &recorded_rounds("lru", ["tcp"; 6]));
-    assert_eq!((&tcp["connections_opened"], &tcp["policy"]), (&json!(60), &json!("lru")));
-    assert_eq!((&tcp["datagrams"], &tcp["pinned_bytes"]), (&json!(false), &json!(0)));
+    assert_eq!(
+        (&tcp["connections_opened"], &tcp["policy"]),
+        (&json!(60), &json!("lru"))
+    );
+    assert_eq!(
+        (&tcp["datagrams"], &tcp["pinned_bytes"]),
+        (&json!(false), &json!(0))
+    );
 }
 
 #[test]
@@ -134,40 +174,80 @@ fn flags_go_before_the_recording() {
         ("shm", &["--all-remote", "--no-datagrams"]),
     ] {
         let flags = [flags, &["--policy", "lru-m"]].concat();
-        assert_eq!(at_cap_2(&flags, &recorded_rounds("lru", [link; 6])), at_cap_2(&flags, &rounds()), "{flags:?}");
+        assert_eq!(
+            at_cap_2(&flags, &recorded_rounds("lru", [link; 6])),
+            at_cap_2(&flags, &rounds()),
+            "{flags:?}"
+        );
     }
     let two_policies = recorded_rounds("lru", ["tcp"; 6]) + "weft-trace 2 q b 10.0.0.2:1 lru-m\n";
-    assert!(weft(&["replay", "-"], &two_policies).unwrap_err().contains("pick one with --policy"));
-    assert_eq!(at_cap_2(&["--policy", "lru"], &two_policies)["connections_opened"], 60);
+    assert!(
+        weft(&["replay", "-"], &two_policies)
+            .unwrap_err()
+            .contains("pick one with --policy")
+    );
+    assert_eq!(
+        at_cap_2(&["--policy", "lru"], &two_policies)["connections_opened"],
+        60
+    );
 }
 
 #[test]
 fn peers_on_shm_take_no_slot() {
     let trace = recorded_rounds("lru", ["shm", "shm", "tcp", "shm", "shm", "tcp"]);
     let run = at_cap_2(&[], &trace);
-    let counts = ["messages", "pairs", "shm_pairs", "connections_opened"].map(|field| run[field].as_u64().unwrap());
+    let counts = ["messages", "pairs", "shm_pairs", "connections_opened"]
+        .map(|field| run[field].as_u64().unwrap());
     assert_eq!(counts, [60, 2, 4, 2]);
     let sweep = weft(&["replay", "-"], &trace).unwrap();
-    assert!(sweep.contains("FI_WEFT_MAX_CONNS=2,") && sweep.contains("4 pairs on shm"), "{sweep}");
-    assert_eq!(at_cap_2(&["--all-remote"], &trace), at_cap_2(&[], &recorded_rounds("lru", ["tcp"; 6])));
+    assert!(
+        sweep.contains("FI_WEFT_MAX_CONNS=2,") && sweep.contains("4 pairs on shm"),
+        "{sweep}"
+    );
+    assert_eq!(
+        at_cap_2(&["--all-remote"], &trace),
+        at_cap_2(&[], &recorded_rounds("lru", ["tcp"; 6]))
+    );
 }
 
 #[test]
 fn each_pair_keeps_its_own_link() {
     let by_datagram = "datagram+verbs";
-    let run =
-        at_cap_2(&[], &recorded_rounds("lru", ["tcp", by_datagram, by_datagram, "tcp", by_datagram, by_datagram]));
-    assert_eq!((&run["connections_opened"], &run["evictions"]), (&json!(2), &json!(0)));
+    let run = at_cap_2(
+        &[],
+        &recorded_rounds(
+            "lru",
+            [
+                "tcp",
+                by_datagram,
+                by_datagram,
+                "tcp",
+                by_datagram,
+                by_datagram,
+            ],
+        ),
+    );
+    assert_eq!(
+        (&run["connections_opened"], &run["evictions"]),
+        (&json!(2), &json!(0))
+    );
     assert_eq!(run["datagram_message_share"], 40.0 / 60.0);
 }
 
 #[test]
 fn a_format_1_log_merges() {
     let all = object(&["stats", LOG], "");
-    assert_eq!((&all["endpoints"], &all["connections_opened"]), (&json!(6), &json!(2)));
+    assert_eq!(
+        (&all["endpoints"], &all["connections_opened"]),
+        (&json!(6), &json!(2))
+    );
     assert_eq!(all["links"]["tcp"]["bytes_sent"], 48);
     assert_eq!(all["processes"][1]["traffic"]["messages_sent"], 6);
-    assert!(weft(&["stats", LOG], "").unwrap().starts_with("ring: 3 processes, 6 endpoints\n"));
+    assert!(
+        weft(&["stats", LOG], "")
+            .unwrap()
+            .starts_with("ring: 3 processes, 6 endpoints\n")
+    );
     let matrix = picture(&["stats", LOG, "--matrix"], "");
     assert!(matrix.contains("rank 2 to rank 1: 12 B") && !matrix.contains("rank 2 to rank 0"));
 }
@@ -175,28 +255,57 @@ fn a_format_1_log_merges() {
 #[test]
 fn prometheus_names_each_family_once() {
     let text = weft(&["stats", LOG, "--prometheus"], "").unwrap();
-    assert_eq!(text.matches("# TYPE weft_bytes_sent_total counter\n").count(), 1);
-    let samples =
-        text.lines().filter(|line| line.starts_with("weft_bytes_sent_total{") && line.contains("link=\"tcp\""));
-    assert_eq!(samples.map(|line| line.rsplit(' ').next().unwrap().parse::<u64>().unwrap()).sum::<u64>(), 48);
+    assert_eq!(
+        text.matches("# TYPE weft_bytes_sent_total counter\n")
+            .count(),
+        1
+    );
+    let samples = text
+        .lines()
+        .filter(|line| line.starts_with("weft_bytes_sent_total{") && line.contains("link=\"tcp\""));
+    assert_eq!(
+        samples
+            .map(|line| line.rsplit(' ').next().unwrap().parse::<u64>().unwrap())
+            .sum::<u64>(),
+        48
+    );
 }
 
 #[test]
 fn a_programs_name_stays_text() {
     let name = "<b>\"\\\n\x1b[2J";
     let log = format!("{{\"weft_stats\":1,\"program\":{}}}", json!(name));
-    assert_eq!(object(&["stats", "-"], &log)["processes"][0]["program"], name);
+    assert_eq!(
+        object(&["stats", "-"], &log)["processes"][0]["program"],
+        name
+    );
     assert!(!weft(&["stats", "-"], &log).unwrap().contains('\x1b'));
-    assert!(weft(&["stats", "-", "--prometheus"], &log).unwrap().contains(r#"program="<b>\"\\\\n\\u{1b}[2J","#));
+    assert!(
+        weft(&["stats", "-", "--prometheus"], &log)
+            .unwrap()
+            .contains(r#"program="<b>\"\\\\n\\u{1b}[2J","#)
+    );
 }
 
 #[test]
 fn bad_input_names_the_cause() {
     for (arguments, input, cause) in [
         (&["stats", "-"][..], "hello\n", "FI_WEFT_STATS=1"),
-        (&["stats", "-"], "\nweft: {\"weft_stats\":2,\"links\":7}\n", "line 2: the report is in format 2"),
-        (&["stats", "-"], "weft: {\"weft_stats\":1,\"na\n", "line 1: the report is cut"),
-        (&["stats", "-"], "{\"weft_stats\":1,\"pid\":\"7\"}", "line 1: the report has been altered"),
+        (
+            &["stats", "-"],
+            "\nweft: {\"weft_stats\":2,\"links\":7}\n",
+            "line 2: the report is in format 2",
+        ),
+        (
+            &["stats", "-"],
+            "weft: {\"weft_stats\":1,\"na\n",
+            "line 1: the report is cut",
+        ),
+        (
+            &["stats", "-"],
+            "{\"weft_stats\":1,\"pid\":\"7\"}",
+            "line 1: the report has been altered",
+        ),
         (&["stats", "tests/samples"], "", "no .json files"),
         (&["replay", "absent"], "", "cannot open absent"),
         (&["replay", "-", "--max-conns", "0"], "", "from 1 to 65536"),
@@ -210,33 +319,70 @@ fn bad_input_names_the_cause() {
 
 #[test]
 fn lru_reconnects_for_every_message_of_a_cycle_that_does_not_fit() {
-    let run = |cap| object(&["replay", "-", "--no-datagrams", "--policy", "lru", "--max-conns", cap], &rounds());
+    let run = |cap| {
+        object(
+            &[
+                "replay",
+                "-",
+                "--no-datagrams",
+                "--policy",
+                "lru",
+                "--max-conns",
+                cap,
+            ],
+            &rounds(),
+        )
+    };
     let (small, large) = (run("2"), run("6"));
-    assert_eq!((&small["connections_opened"], &small["reconnects"]), (&json!(60), &json!(54)));
-    assert_eq!((&large["connections_opened"], &large["datagram_byte_share"]), (&json!(6), &json!(0.0)));
+    assert_eq!(
+        (&small["connections_opened"], &small["reconnects"]),
+        (&json!(60), &json!(54))
+    );
+    assert_eq!(
+        (&large["connections_opened"], &large["datagram_byte_share"]),
+        (&json!(6), &json!(0.0))
+    );
 }
 
 #[test]
 fn datagrams_are_the_default() {
     let run = object(&["replay", "-", "--max-conns", "2"], &rounds());
     assert!(
-        run["datagram_byte_share"].as_f64().unwrap() > 0.5 && run["connections_opened"].as_u64().unwrap() <= 6,
+        run["datagram_byte_share"].as_f64().unwrap() > 0.5
+            && run["connections_opened"].as_u64().unwrap() <= 6,
         "{run}"
     );
 }
 
 #[test]
 fn a_sweep_recommends_the_smallest_cap_that_fits() {
-    assert_eq!(object(&["replay", "-", "--no-datagrams"], &rounds())["recommended_max_conns"], 8);
-    assert!(weft(&["replay", "-", "--no-datagrams"], &rounds()).unwrap().contains("FI_WEFT_MAX_CONNS=8"));
-    assert!(picture(&["replay", "-", "--no-datagrams", "--plot"], &rounds()).contains("recommended: 8"));
+    assert_eq!(
+        object(&["replay", "-", "--no-datagrams"], &rounds())["recommended_max_conns"],
+        8
+    );
+    assert!(
+        weft(&["replay", "-", "--no-datagrams"], &rounds())
+            .unwrap()
+            .contains("FI_WEFT_MAX_CONNS=8")
+    );
+    assert!(
+        picture(&["replay", "-", "--no-datagrams", "--plot"], &rounds()).contains("recommended: 8")
+    );
 }
 
 #[test]
 fn pages_and_completions_follow_the_code() {
     let page = weft(&["manual", "fi_weft"], "").unwrap();
-    assert!(weft_settings::HELP.iter().all(|(name, _)| page.contains(&format!("FI_WEFT_{}", name.to_uppercase()))));
-    assert!(weft(&["manual", "weft"], "").unwrap().contains(r"\-\-no\-datagrams"));
+    assert!(
+        weft_settings::HELP
+            .iter()
+            .all(|(name, _)| page.contains(&format!("FI_WEFT_{}", name.to_uppercase())))
+    );
+    assert!(
+        weft(&["manual", "weft"], "")
+            .unwrap()
+            .contains(r"\-\-no\-datagrams")
+    );
     let script = weft(&["completions", "bash"], "").unwrap();
     assert!(script.contains("--prometheus") && !script.contains("probe"));
 }

@@ -6,11 +6,18 @@ use weft_cli::trace::{LONGEST_LINE, Link, Trace};
 use weft_rdm::Policy;
 
 fn messages(trace: &Trace) -> Vec<(u32, u32, u64)> {
-    trace.messages.iter().map(|message| (message.from, message.to, message.bytes)).collect()
+    trace
+        .messages
+        .iter()
+        .map(|message| (message.from, message.to, message.bytes))
+        .collect()
 }
 
 fn error(text: impl AsRef<[u8]>) -> String {
-    format!("{:#}", Trace::read(text.as_ref()).err().expect("the trace is bad"))
+    format!(
+        "{:#}",
+        Trace::read(text.as_ref()).err().expect("the trace is bad")
+    )
 }
 
 #[test]
@@ -33,7 +40,11 @@ fn untidy_text_reads_like_clean_text() {
         "time src dst bytes\n0.5 0 1 8\n0.7 1 2 0\n",
     ] {
         let trace = Trace::read(text.as_bytes()).unwrap();
-        assert_eq!((messages(&trace), trace.process_of), (vec![(0, 1, 8), (1, 2, 0)], vec![0, 1, 2]), "{text:?}");
+        assert_eq!(
+            (messages(&trace), trace.process_of),
+            (vec![(0, 1, 8), (1, 2, 0)], vec![0, 1, 2]),
+            "{text:?}"
+        );
     }
 }
 
@@ -56,7 +67,10 @@ fn a_bad_line_is_named() {
     ] {
         for end in ["\n", "\r\n", "\r"] {
             let error = error(format!("0 1 8{end}{end}{line}{end}"));
-            assert!(error.starts_with("line 3") && error.contains(cause), "{error}");
+            assert!(
+                error.starts_with("line 3") && error.contains(cause),
+                "{error}"
+            );
         }
     }
 }
@@ -70,11 +84,20 @@ fn a_crlf_that_spans_two_reads_is_one_line_ending() {
 #[test]
 fn further_columns_are_never_guessed_at() {
     for (text, cause) in [
-        ("5,0,1,8\n", "add a header row that names src, dst and bytes"),
+        (
+            "5,0,1,8\n",
+            "add a header row that names src, dst and bytes",
+        ),
         ("src,dst,bytes,bytes\n0,1,8,9\n", "once each"),
         ("src,dst,size,length\n0,1,8,9\n", "once each"),
-        ("src,dst,bytes,note\n0,1,1,500,\n", "it has 5 fields, but the header has 4"),
-        ("tag src dst bytes time\n0 1 8 5\n", "it has 4 fields, but the header has 5"),
+        (
+            "src,dst,bytes,note\n0,1,1,500,\n",
+            "it has 5 fields, but the header has 4",
+        ),
+        (
+            "tag src dst bytes time\n0 1 8 5\n",
+            "it has 4 fields, but the header has 5",
+        ),
     ] {
         assert!(error(text).contains(cause), "{}", error(text));
     }
@@ -84,9 +107,15 @@ fn further_columns_are_never_guessed_at() {
 fn other_files_are_named_for_what_they_are() {
     assert!(error(b"\xfd7zXZ\0\0").contains("xzcat"));
     assert!(error("# nothing\n").contains("no messages"));
-    assert!(error("weft-trace 3 something new\n").contains("format 3, but this weft reads formats 1 to 2"));
+    assert!(
+        error("weft-trace 3 something new\n")
+            .contains("format 3, but this weft reads formats 1 to 2")
+    );
     assert!(error("weft-trace 2 p a x:1 fifo\n").contains("the policy is \"fifo\""));
-    assert!(error("weft-trace 2 p a x:1 lru\n1 b 8 pigeon\n").contains("line 2: the link is \"pigeon\""));
+    assert!(
+        error("weft-trace 2 p a x:1 lru\n1 b 8 pigeon\n")
+            .contains("line 2: the link is \"pigeon\"")
+    );
 }
 
 #[test]
@@ -103,7 +132,10 @@ fn recordings_merge_by_time_and_share_processes() {
         std::fs::write(folder.join(format!("{index}.trace")), text).unwrap();
     }
     let trace = Trace::load(&folder).unwrap();
-    assert_eq!(messages(&trace), [(0, 1, 1), (2, 3, 2), (1, 0, 3), (0, 1, 4)]);
+    assert_eq!(
+        messages(&trace),
+        [(0, 1, 1), (2, 3, 2), (1, 0, 3), (0, 1, 4)]
+    );
     assert_eq!(trace.process_of, [0, 1, 0, 2]);
 }
 
@@ -117,8 +149,18 @@ fn a_format_1_recording_still_reads() {
 #[test]
 fn a_format_2_recording_still_reads() {
     let trace = Trace::load(Path::new("tests/samples/trace-format-2")).unwrap();
-    assert_eq!((trace.messages.len(), trace.process_of.len(), trace.policies), (36, 3, vec![Policy::Lru]));
-    assert_eq!(trace.messages.iter().map(|message| message.bytes).sum::<u64>(), 6 * 325_308);
+    assert_eq!(
+        (trace.messages.len(), trace.process_of.len(), trace.policies),
+        (36, 3, vec![Policy::Lru])
+    );
+    assert_eq!(
+        trace
+            .messages
+            .iter()
+            .map(|message| message.bytes)
+            .sum::<u64>(),
+        6 * 325_308
+    );
     assert_eq!(Vec::from_iter(trace.links.into_values()), [Link::Tcp; 3]);
 }
 
@@ -127,17 +169,26 @@ fn a_last_line_counts_only_if_it_shows_that_it_is_whole() {
     for link in ["shm", "tcp", "verbs", "datagram+verbs"] {
         let last = format!("2 b 16 {link}");
         for len in 1..=last.len() {
-            let trace =
-                Trace::read(format!("weft-trace 2 p a x:1 lru\n1 b 8 {link}\n{}", &last[..len]).as_bytes()).unwrap();
-            assert_eq!((trace.messages.len(), trace.cut_lines), if len == last.len() { (2, 0) } else { (1, 1) });
+            let trace = Trace::read(
+                format!("weft-trace 2 p a x:1 lru\n1 b 8 {link}\n{}", &last[..len]).as_bytes(),
+            )
+            .unwrap();
+            assert_eq!(
+                (trace.messages.len(), trace.cut_lines),
+                if len == last.len() { (2, 0) } else { (1, 1) }
+            );
         }
     }
 }
 
 #[test]
 fn a_pair_has_datagrams_only_if_both_ends_say_so() {
-    let text = "weft-trace 2 p a x:1 lru\n1 y:1 8 verbs\nweft-trace 2 q b y:1 lru\n2 a 8 datagram+verbs\n";
-    assert_eq!(Vec::from_iter(Trace::read(text.as_bytes()).unwrap().links), [([0, 1], Link::Verbs)]);
+    let text =
+        "weft-trace 2 p a x:1 lru\n1 y:1 8 verbs\nweft-trace 2 q b y:1 lru\n2 a 8 datagram+verbs\n";
+    assert_eq!(
+        Vec::from_iter(Trace::read(text.as_bytes()).unwrap().links),
+        [([0, 1], Link::Verbs)]
+    );
 }
 
 #[test]
@@ -153,12 +204,25 @@ fn random_bytes_give_a_sound_trace_or_an_error() {
         let mut bytes = seeds[round % seeds.len()].as_bytes().to_vec();
         for _ in 0..1 << random.u8(..7) {
             let at = random.usize(..bytes.len());
-            bytes[at] = if random.bool() { random.u8(..) } else { bytes[random.usize(..bytes.len())] };
+            bytes[at] = if random.bool() {
+                random.u8(..)
+            } else {
+                bytes[random.usize(..bytes.len())]
+            };
         }
         if let Ok(trace) = Trace::read(&bytes[..]) {
             let count = trace.process_of.len() as u32;
-            assert!(trace.messages.iter().all(|message| message.from.max(message.to) < count), "{bytes:?}");
-            assert!(trace.process_of.iter().all(|process| *process < count), "{bytes:?}");
+            assert!(
+                trace
+                    .messages
+                    .iter()
+                    .all(|message| message.from.max(message.to) < count),
+                "{bytes:?}"
+            );
+            assert!(
+                trace.process_of.iter().all(|process| *process < count),
+                "{bytes:?}"
+            );
             accepted += 1;
         }
     }

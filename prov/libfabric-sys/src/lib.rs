@@ -6,7 +6,13 @@
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 
-#[allow(dead_code, unsafe_op_in_unsafe_fn, unnecessary_transmutes, clippy::all, clippy::restriction)]
+#[allow(
+    dead_code,
+    unsafe_op_in_unsafe_fn,
+    unnecessary_transmutes,
+    clippy::all,
+    clippy::restriction
+)]
 mod types {
     use super::*;
     include!(concat!(env!("OUT_DIR"), "/types.rs"));
@@ -55,9 +61,18 @@ pub struct Library {
     pub version: u32,
     pub dupinfo: unsafe extern "C" fn(*const fi_info) -> *mut fi_info,
     pub freeinfo: unsafe extern "C" fn(*mut fi_info),
-    pub log: unsafe extern "C" fn(*const fi_provider, u32, u32, *const c_char, c_int, *const c_char, ...),
+    pub log: unsafe extern "C" fn(
+        *const fi_provider,
+        u32,
+        u32,
+        *const c_char,
+        c_int,
+        *const c_char,
+        ...
+    ),
     pub log_enabled: unsafe extern "C" fn(*const fi_provider, u32, u32) -> c_int,
-    pub param_define: unsafe extern "C" fn(*const fi_provider, *const c_char, u32, *const c_char, ...) -> c_int,
+    pub param_define:
+        unsafe extern "C" fn(*const fi_provider, *const c_char, u32, *const c_char, ...) -> c_int,
     pub param_get: unsafe extern "C" fn(*const fi_provider, *const c_char, *mut c_void) -> c_int,
 }
 
@@ -77,9 +92,16 @@ impl Library {
         // SAFETY: NOLOAD runs no code. A null handle is RTLD_DEFAULT, which serves a renamed library. Each
         // symbol is taken at the version whose signature is declared above.
         unsafe {
-            let handle = libc::dlopen(c"libfabric.so.1".as_ptr(), libc::RTLD_NOW | libc::RTLD_NOLOAD);
+            let handle = libc::dlopen(
+                c"libfabric.so.1".as_ptr(),
+                libc::RTLD_NOW | libc::RTLD_NOLOAD,
+            );
             Some(Library {
-                version: symbol::<unsafe extern "C" fn() -> u32>(handle, c"fi_version", c"FABRIC_1.0")?(),
+                version: symbol::<unsafe extern "C" fn() -> u32>(
+                    handle,
+                    c"fi_version",
+                    c"FABRIC_1.0",
+                )?(),
                 dupinfo: symbol(handle, c"fi_dupinfo", c"FABRIC_1.3")?,
                 freeinfo: symbol(handle, c"fi_freeinfo", c"FABRIC_1.3")?,
                 log: symbol(handle, c"fi_log", c"FABRIC_1.0")?,

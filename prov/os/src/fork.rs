@@ -11,7 +11,11 @@ static GENERATION: AtomicU32 = AtomicU32::new(0);
 
 extern "C" fn in_child() {
     GENERATION.fetch_add(1, Ordering::Relaxed);
-    for (index, word) in PRIVATE.iter().enumerate().filter(|(_, word)| word.load(Ordering::Relaxed) != 0) {
+    for (index, word) in PRIVATE
+        .iter()
+        .enumerate()
+        .filter(|(_, word)| word.load(Ordering::Relaxed) != 0)
+    {
         let bits = word.swap(0, Ordering::Relaxed);
         for bit in (0..64).filter(|bit| bits >> bit & 1 != 0) {
             // SAFETY: the owner belongs to an earlier generation, which is never used or dropped here.
@@ -38,14 +42,18 @@ pub struct Private(RawFd);
 impl Private {
     pub fn new(fd: RawFd) -> Private {
         watch_forks();
-        PRIVATE.get(fd as usize / 64).map(|word| word.fetch_or(1 << (fd % 64), Ordering::Relaxed));
+        PRIVATE
+            .get(fd as usize / 64)
+            .map(|word| word.fetch_or(1 << (fd % 64), Ordering::Relaxed));
         Private(fd)
     }
 }
 
 impl Drop for Private {
     fn drop(&mut self) {
-        PRIVATE.get(self.0 as usize / 64).map(|word| word.fetch_and(!(1 << (self.0 % 64)), Ordering::Relaxed));
+        PRIVATE
+            .get(self.0 as usize / 64)
+            .map(|word| word.fetch_and(!(1 << (self.0 % 64)), Ordering::Relaxed));
     }
 }
 
@@ -58,7 +66,10 @@ pub struct Fd {
 
 impl From<OwnedFd> for Fd {
     fn from(fd: OwnedFd) -> Fd {
-        Fd { owned: ManuallyDrop::new((Private::new(fd.as_raw_fd()), fd)), generation: generation() }
+        Fd {
+            owned: ManuallyDrop::new((Private::new(fd.as_raw_fd()), fd)),
+            generation: generation(),
+        }
     }
 }
 
@@ -91,11 +102,15 @@ impl<T: Send + Sync> PerProcess<T> {
         loop {
             let current = self.0.load(Ordering::Acquire);
             // SAFETY: the pointer is null or comes from a box that is never freed.
-            if let Some((_, cell)) = unsafe { current.as_ref() }.filter(|(made, _)| *made == generation()) {
+            if let Some((_, cell)) =
+                unsafe { current.as_ref() }.filter(|(made, _)| *made == generation())
+            {
                 return cell.get_or_init(make);
             }
             let fresh = Box::into_raw(Box::new((generation(), std::sync::OnceLock::new())));
-            _ = self.0.compare_exchange(current, fresh, Ordering::AcqRel, Ordering::Acquire);
+            _ = self
+                .0
+                .compare_exchange(current, fresh, Ordering::AcqRel, Ordering::Acquire);
         }
     }
 }

@@ -9,7 +9,12 @@ use crate::{Wake, timespec};
 
 /// Sleeps while `word` is `seen`, for at most `timeout`. It may return early.
 pub fn wait(word: &AtomicU32, seen: u32, timeout: Time) -> Wake {
-    Wake::of(futex::wait(word, Flags::PRIVATE, seen, Some(&timespec(timeout.min(3600 * SECOND)))))
+    Wake::of(futex::wait(
+        word,
+        Flags::PRIVATE,
+        seen,
+        Some(&timespec(timeout.min(3600 * SECOND))),
+    ))
 }
 
 /// Changes `word` and wakes all who sleep on it.

@@ -25,7 +25,8 @@ fn bits(ip: IpAddr) -> u128 {
 impl Interface {
     /// Whether `ip` is in the interface's subnet.
     pub fn is_near(&self, ip: IpAddr) -> bool {
-        ip.is_ipv4() == self.ip.is_ipv4() && (bits(ip) ^ bits(self.ip)).leading_zeros() >= self.prefix
+        ip.is_ipv4() == self.ip.is_ipv4()
+            && (bits(ip) ^ bits(self.ip)).leading_zeros() >= self.prefix
     }
 }
 
@@ -54,9 +55,15 @@ pub fn interfaces() -> Vec<Interface> {
         }
         for entry in std::iter::successors(first.as_ref(), |entry| entry.ifa_next.as_ref()) {
             let up = entry.ifa_flags & libc::IFF_UP as u32 != 0;
-            if let (true, Some(ip), Some(mask)) = (up, ip_of(entry.ifa_addr), ip_of(entry.ifa_netmask)) {
+            if let (true, Some(ip), Some(mask)) =
+                (up, ip_of(entry.ifa_addr), ip_of(entry.ifa_netmask))
+            {
                 let name = CStr::from_ptr(entry.ifa_name).to_string_lossy().into();
-                found.push(Interface { name, ip, prefix: bits(mask).leading_ones() });
+                found.push(Interface {
+                    name,
+                    ip,
+                    prefix: bits(mask).leading_ones(),
+                });
             }
         }
         libc::freeifaddrs(first);
@@ -75,13 +82,26 @@ pub fn is_own_address(ip: IpAddr) -> bool {
 pub fn host_name(ip: IpAddr, patience: Duration) -> Option<String> {
     let (sender, answer) = std::sync::mpsc::channel();
     let look_up = move || {
-        let (address, mut name) = (SocketAddr::new(ip, 0).as_any(), [0u8; libc::NI_MAXHOST as usize]);
+        let (address, mut name) = (
+            SocketAddr::new(ip, 0).as_any(),
+            [0u8; libc::NI_MAXHOST as usize],
+        );
         let (out, room) = (name.as_mut_ptr().cast(), libc::NI_MAXHOST);
         // SAFETY: the address and the output have the lengths that are passed.
         let failed = unsafe {
-            libc::getnameinfo(address.as_ptr().cast(), address.addr_len(), out, room, null_mut(), 0, libc::NI_NAMEREQD)
+            libc::getnameinfo(
+                address.as_ptr().cast(),
+                address.addr_len(),
+                out,
+                room,
+                null_mut(),
+                0,
+                libc::NI_NAMEREQD,
+            )
         };
-        let name = CStr::from_bytes_until_nul(&name).ok().filter(|_| failed == 0);
+        let name = CStr::from_bytes_until_nul(&name)
+            .ok()
+            .filter(|_| failed == 0);
         _ = sender.send(name.map(|name| name.to_string_lossy().into_owned()));
     };
     crate::spawn("weft-lookup", look_up).ok()?;

@@ -21,7 +21,10 @@ pub fn now() -> Time {
 }
 
 fn timespec(span: Time) -> Timespec {
-    Timespec { tv_sec: (span / SECOND) as _, tv_nsec: (span % SECOND) as _ }
+    Timespec {
+        tv_sec: (span / SECOND) as _,
+        tv_nsec: (span % SECOND) as _,
+    }
 }
 
 /// A random number that is not 0.
@@ -46,7 +49,14 @@ pub fn spawn(name: &str, run: impl FnOnce() + Send + 'static) -> io::Result<Join
 
 /// The process id at the other end of a Unix socket, if it is our own user's. The id is 0 across PID namespaces.
 pub fn own_users_pid(socket: impl AsFd) -> Option<libc::pid_t> {
-    let (mut peer, mut len) = (libc::ucred { pid: 0, uid: !0, gid: !0 }, size_of::<libc::ucred>() as libc::socklen_t);
+    let (mut peer, mut len) = (
+        libc::ucred {
+            pid: 0,
+            uid: !0,
+            gid: !0,
+        },
+        size_of::<libc::ucred>() as libc::socklen_t,
+    );
     // SAFETY: the output has the length that is passed.
     unsafe {
         libc::getsockopt(
@@ -62,7 +72,10 @@ pub fn own_users_pid(socket: impl AsFd) -> Option<libc::pid_t> {
 
 /// Waits until `fd` is readable, a signal arrives or `timeout` has passed.
 pub fn wait_readable(fd: BorrowedFd, timeout: Time) -> Wake {
-    Wake::of(rustix::event::poll(&mut [PollFd::new(&fd, PollFlags::IN)], Some(&timespec(timeout.min(3600 * SECOND)))))
+    Wake::of(rustix::event::poll(
+        &mut [PollFd::new(&fd, PollFlags::IN)],
+        Some(&timespec(timeout.min(3600 * SECOND))),
+    ))
 }
 
 /// Why a sleep ended. One with a timeout is never restarted after a handler, even under `SA_RESTART`.
@@ -74,7 +87,11 @@ pub enum Wake {
 
 impl Wake {
     fn of<T>(outcome: rustix::io::Result<T>) -> Wake {
-        if matches!(outcome, Err(rustix::io::Errno::INTR)) { Wake::Signal } else { Wake::Other }
+        if matches!(outcome, Err(rustix::io::Errno::INTR)) {
+            Wake::Signal
+        } else {
+            Wake::Other
+        }
     }
 }
 
@@ -83,7 +100,9 @@ pub struct Bell(Fd);
 
 impl Bell {
     pub fn new() -> io::Result<Bell> {
-        Ok(Bell(rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?.into()))
+        Ok(Bell(
+            rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?.into(),
+        ))
     }
 
     pub fn ring(&self) {
@@ -113,7 +132,12 @@ impl Poller {
     }
 
     pub fn add(&self, fd: impl AsFd, key: u64, interest: Interest) -> io::Result<()> {
-        Ok(epoll::add(&self.0, fd, epoll::EventData::new_u64(key), interest)?)
+        Ok(epoll::add(
+            &self.0,
+            fd,
+            epoll::EventData::new_u64(key),
+            interest,
+        )?)
     }
 
     pub fn change(&self, fd: impl AsFd, key: u64, interest: Interest) {
@@ -128,8 +152,14 @@ impl Poller {
     pub fn ready<const N: usize>(&self, timeout: Time) -> impl Iterator<Item = u64> + use<N> {
         let mut room = [const { std::mem::MaybeUninit::uninit() }; N];
         let mut keys = [None; N];
-        if let Ok((events, _)) = epoll::wait(&self.0, &mut room, Some(&timespec(timeout.min(3600 * SECOND)))) {
-            keys.iter_mut().zip(events).for_each(|(key, event)| *key = Some(event.data.u64()));
+        if let Ok((events, _)) = epoll::wait(
+            &self.0,
+            &mut room,
+            Some(&timespec(timeout.min(3600 * SECOND))),
+        ) {
+            keys.iter_mut()
+                .zip(events)
+                .for_each(|(key, event)| *key = Some(event.data.u64()));
         }
         keys.into_iter().map_while(|key| key)
     }

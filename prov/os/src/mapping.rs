@@ -15,12 +15,18 @@ impl Mapping {
     /// Zeroed memory.
     pub fn private(len: usize) -> io::Result<Mapping> {
         // SAFETY: the kernel picks the address, so nothing is replaced.
-        Ok(Mapping::adopt(unsafe { mm::mmap_anonymous(null_mut(), len, Self::ACCESS, MapFlags::PRIVATE) }?, len))
+        Ok(Mapping::adopt(
+            unsafe { mm::mmap_anonymous(null_mut(), len, Self::ACCESS, MapFlags::PRIVATE) }?,
+            len,
+        ))
     }
 
     pub fn shared(file: impl AsFd, len: usize) -> io::Result<Mapping> {
         // SAFETY: as above.
-        Ok(Mapping::adopt(unsafe { mm::mmap(null_mut(), len, Self::ACCESS, MapFlags::SHARED, file, 0) }?, len))
+        Ok(Mapping::adopt(
+            unsafe { mm::mmap(null_mut(), len, Self::ACCESS, MapFlags::SHARED, file, 0) }?,
+            len,
+        ))
     }
 
     fn adopt(start: *mut std::ffi::c_void, len: usize) -> Mapping {

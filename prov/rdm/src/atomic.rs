@@ -60,9 +60,10 @@ impl Operation {
         use Op::*;
         let valid = match op {
             Or | And | Xor | SwapMasked => !(Type::F32..=Type::ComplexLongDouble).contains(&kind),
-            Min | Max | SwapLe | SwapLt | SwapGe | SwapGt => {
-                !matches!(kind, Type::ComplexF32 | Type::ComplexF64 | Type::ComplexLongDouble)
-            }
+            Min | Max | SwapLe | SwapLt | SwapGe | SwapGt => !matches!(
+                kind,
+                Type::ComplexF32 | Type::ComplexF64 | Type::ComplexLongDouble
+            ),
             _ => true,
         };
         valid.then_some(Operation { op, kind })
@@ -87,7 +88,10 @@ impl Operation {
 
     pub(crate) fn unpack(word: u64) -> Option<(Operation, bool)> {
         let [op, kind, fetch, ..] = word.to_le_bytes();
-        Some((Operation::new(Op::from_number(op.into())?, Type::from_number(kind.into())?)?, fetch != 0))
+        Some((
+            Operation::new(Op::from_number(op.into())?, Type::from_number(kind.into())?)?,
+            fetch != 0,
+        ))
     }
 
     /// Applies the operation to each element of `values`, which nobody else is using.
@@ -117,13 +121,17 @@ impl Operation {
     pub(crate) fn execute(self, targets: &[Span], payload: View, old: &mut Vec<u8>) {
         let size = self.size();
         let total = payload.len() / self.arrays().max(1);
-        let cells = targets.iter().flat_map(|span| (0..span.len() / size).map(|index| span.slice(index * size, size)));
+        let cells = targets
+            .iter()
+            .flat_map(|span| (0..span.len() / size).map(|index| span.slice(index * size, size)));
         for (index, cell) in cells.enumerate() {
             let mut inputs = [[0; 32]; 2];
             for (array, input) in inputs.iter_mut().enumerate().take(self.arrays()) {
                 Span::from(&mut input[..]).fill(payload.slice(array * total + index * size, size));
             }
-            let before = update(cell, self.op == Op::Read, |value| self.combine(value, &inputs[0], &inputs[1]));
+            let before = update(cell, self.op == Op::Read, |value| {
+                self.combine(value, &inputs[0], &inputs[1])
+            });
             old.extend_from_slice(&before[..size]);
         }
     }
@@ -170,11 +178,14 @@ trait Number: Copy + FromBytes + IntoBytes + Immutable {
 }
 
 fn combine<T: Number>(op: Op, values: &mut [u8], operands: &[u8], comparands: &[u8]) {
-    let load =
-        |bytes: &[u8], at: usize| T::read_from_prefix(bytes.get(at..).unwrap_or(&[])).map_or(T::new_zeroed(), |x| x.0);
+    let load = |bytes: &[u8], at: usize| {
+        T::read_from_prefix(bytes.get(at..).unwrap_or(&[])).map_or(T::new_zeroed(), |x| x.0)
+    };
     for (index, slot) in values.chunks_exact_mut(size_of::<T>()).enumerate() {
         let at = index * size_of::<T>();
-        slot.copy_from_slice(apply(op, load(slot, 0), load(operands, at), load(comparands, at)).as_bytes());
+        slot.copy_from_slice(
+            apply(op, load(slot, 0), load(operands, at), load(comparands, at)).as_bytes(),
+        );
     }
 }
 
@@ -185,7 +196,11 @@ fn apply<T: Number>(op: Op, value: T, operand: T, comparand: T) -> T {
     let bitwise = |f: fn(u8, u8, u8) -> u8| {
         let mut result = value;
         let inputs = operand.as_bytes().iter().zip(comparand.as_bytes());
-        result.as_mut_bytes().iter_mut().zip(inputs).for_each(|(byte, (x, mask))| *byte = f(*byte, *x, *mask));
+        result
+            .as_mut_bytes()
+            .iter_mut()
+            .zip(inputs)
+            .for_each(|(byte, (x, mask))| *byte = f(*byte, *x, *mask));
         result
     };
     match op {
@@ -293,6 +308,8 @@ impl Number for LongDouble {
     }
 
     fn order(self, other: Self) -> Option<Ordering> {
-        Some(weft_long_double_compare(&self, &other)).filter(|sign| *sign != 2).map(|sign| sign.cmp(&0))
+        Some(weft_long_double_compare(&self, &other))
+            .filter(|sign| *sign != 2)
+            .map(|sign| sign.cmp(&0))
     }
 }

@@ -96,7 +96,8 @@ impl Budget {
     /// Raises a lowered cap step by step, since the shortage may have passed.
     pub(crate) fn recover(&self, now: Time) {
         let mut ledger = self.0.lock();
-        if ledger.cap < ledger.limit && ledger.changed_at.is_some_and(|then| now >= then + RECOVERY) {
+        if ledger.cap < ledger.limit && ledger.changed_at.is_some_and(|then| now >= then + RECOVERY)
+        {
             ledger.cap = ledger.limit.min(2 * ledger.cap);
             ledger.changed_at = Some(now);
         }
@@ -127,14 +128,27 @@ impl Ledger {
     fn debtor(&self) -> Option<usize> {
         let holders = self.members.iter().filter(|(_, member)| member.open > 0);
         let rank = |member: &Member| (!member.price, member.open, !member.last_grant);
-        (self.live() > self.cap).then(|| holders.max_by_key(|(_, member)| rank(member)).map(|(id, _)| id))?
+        (self.live() > self.cap).then(|| {
+            holders
+                .max_by_key(|(_, member)| rank(member))
+                .map(|(id, _)| id)
+        })?
     }
 
     /// Wakes the other members that have something to do now.
     fn nudge(&self, me: usize) {
-        let next = Use::WAITED_FOR
-            .map(|purpose| self.lines[purpose as usize].front().copied().filter(|_| self.has_room(purpose)));
-        for id in next.into_iter().chain([self.debtor()]).flatten().filter(|id| *id != me) {
+        let next = Use::WAITED_FOR.map(|purpose| {
+            self.lines[purpose as usize]
+                .front()
+                .copied()
+                .filter(|_| self.has_room(purpose))
+        });
+        for id in next
+            .into_iter()
+            .chain([self.debtor()])
+            .flatten()
+            .filter(|id| *id != me)
+        {
             (self.members[id].wake)();
         }
     }
@@ -148,7 +162,12 @@ pub(crate) struct Share {
 
 impl Share {
     pub fn new(budget: Arc<Budget>, wake: Box<dyn Fn() + Send>) -> Share {
-        let id = budget.0.lock().members.insert(Member { open: 0, price: u64::MAX, last_grant: 0, wake });
+        let id = budget.0.lock().members.insert(Member {
+            open: 0,
+            price: u64::MAX,
+            last_grant: 0,
+            wake,
+        });
         Share { budget, id }
     }
 
@@ -178,7 +197,10 @@ impl Share {
 
     pub fn leave_line(&self, purpose: Use) {
         let ledger = &mut *self.budget.0.lock();
-        if let Some(place) = ledger.lines[purpose as usize].iter().position(|id| *id == self.id) {
+        if let Some(place) = ledger.lines[purpose as usize]
+            .iter()
+            .position(|id| *id == self.id)
+        {
             ledger.lines[purpose as usize].remove(place);
             ledger.nudge(self.id);
         }
@@ -216,7 +238,8 @@ impl Share {
     pub fn outbids(&self, messages: u64) -> bool {
         let ledger = self.budget.0.lock();
         let bid = messages / (ledger.members[self.id].open as u64 + 1);
-        let is_cheaper = |(id, member): (usize, &Member)| id != self.id && member.open > 0 && member.price < bid;
+        let is_cheaper =
+            |(id, member): (usize, &Member)| id != self.id && member.open > 0 && member.price < bid;
         bid >= LEAST_BID && ledger.members.iter().any(is_cheaper) && ledger.live() <= ledger.cap
     }
 
@@ -235,13 +258,20 @@ impl Share {
     }
 
     pub fn is_awaited(&self) -> bool {
-        self.budget.0.lock().lines.iter().any(|line| !line.is_empty())
+        self.budget
+            .0
+            .lock()
+            .lines
+            .iter()
+            .any(|line| !line.is_empty())
     }
 }
 
 impl Drop for Share {
     fn drop(&mut self) {
-        Use::WAITED_FOR.into_iter().for_each(|purpose| self.leave_line(purpose));
+        Use::WAITED_FOR
+            .into_iter()
+            .for_each(|purpose| self.leave_line(purpose));
         self.budget.0.lock().members.remove(self.id);
     }
 }

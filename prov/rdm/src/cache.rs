@@ -66,21 +66,34 @@ struct Order {
 }
 
 impl Order {
-    const EMPTY: Order = Order { first: NONE, last: NONE, links: Vec::new() };
+    const EMPTY: Order = Order {
+        first: NONE,
+        last: NONE,
+        links: Vec::new(),
+    };
 
     fn push(&mut self, conn: ConnId) {
         if self.links.len() <= conn as usize {
             self.links.resize(conn as usize + 1, [NONE; 2]);
         }
         self.links[conn as usize] = [self.last, NONE];
-        *self.links.get_mut(self.last as usize).map_or(&mut self.first, |last| &mut last[1]) = conn;
+        *self
+            .links
+            .get_mut(self.last as usize)
+            .map_or(&mut self.first, |last| &mut last[1]) = conn;
         self.last = conn;
     }
 
     fn remove(&mut self, conn: ConnId) {
         let [before, after] = self.links[conn as usize];
-        *self.links.get_mut(before as usize).map_or(&mut self.first, |before| &mut before[1]) = after;
-        *self.links.get_mut(after as usize).map_or(&mut self.last, |after| &mut after[0]) = before;
+        *self
+            .links
+            .get_mut(before as usize)
+            .map_or(&mut self.first, |before| &mut before[1]) = after;
+        *self
+            .links
+            .get_mut(after as usize)
+            .map_or(&mut self.last, |after| &mut after[0]) = before;
     }
 
     #[inline(never)]
@@ -91,8 +104,14 @@ impl Order {
 
     fn walk(&self, forward: bool) -> impl Iterator<Item = ConnId> {
         let start = if forward { self.first } else { self.last };
-        let step = move |conn: &ConnId| self.links.get(*conn as usize).map(|links| links[usize::from(forward)]);
-        std::iter::successors(Some(start), step).take_while(|conn| *conn != NONE).take(LOOK)
+        let step = move |conn: &ConnId| {
+            self.links
+                .get(*conn as usize)
+                .map(|links| links[usize::from(forward)])
+        };
+        std::iter::successors(Some(start), step)
+            .take_while(|conn| *conn != NONE)
+            .take(LOOK)
     }
 }
 
@@ -109,7 +128,13 @@ pub struct Cache {
 
 impl Cache {
     pub fn new(policy: Policy) -> Cache {
-        Cache { policy, clock: 0, momentum: 0, by_use: Order::EMPTY, by_age: Order::EMPTY }
+        Cache {
+            policy,
+            clock: 0,
+            momentum: 0,
+            by_use: Order::EMPTY,
+            by_age: Order::EMPTY,
+        }
     }
 
     pub fn insert(&mut self, conn: ConnId) {
@@ -130,7 +155,13 @@ impl Cache {
             usage.heat = usage.heat_at(self.clock);
         }
         // Only a peer that lies about its sizes can make this wrap, and that costs it its slot.
-        *usage = Usage { stamp: self.clock, heat: usage.heat.wrapping_add(bytes as u64).wrapping_add(MESSAGE_HEAT) };
+        *usage = Usage {
+            stamp: self.clock,
+            heat: usage
+                .heat
+                .wrapping_add(bytes as u64)
+                .wrapping_add(MESSAGE_HEAT),
+        };
     }
 
     #[inline(always)]
@@ -154,9 +185,18 @@ impl Cache {
 
     /// Picks a victim for a newcomer that was last used at `newcomer`, before the use that brings it in.
     /// `stamp` gives a connection's last use, or `None` if it may not be evicted yet.
-    pub fn victim(&mut self, newcomer: Option<u64>, stamp: impl Fn(ConnId) -> Option<u64>) -> Option<ConnId> {
-        let (tail, tail_stamp) = self.by_use.walk(true).find_map(|conn| Some((conn, stamp(conn)?)))?;
-        let Some(newcomer) = newcomer.filter(|_| self.policy == Policy::LruM) else { return Some(tail) };
+    pub fn victim(
+        &mut self,
+        newcomer: Option<u64>,
+        stamp: impl Fn(ConnId) -> Option<u64>,
+    ) -> Option<ConnId> {
+        let (tail, tail_stamp) = self
+            .by_use
+            .walk(true)
+            .find_map(|conn| Some((conn, stamp(conn)?)))?;
+        let Some(newcomer) = newcomer.filter(|_| self.policy == Policy::LruM) else {
+            return Some(tail);
+        };
         if tail_stamp < newcomer {
             self.momentum = MOMENTUM;
             return Some(tail);

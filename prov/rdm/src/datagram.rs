@@ -69,7 +69,8 @@ impl Head {
     fn has(&self, bytes: &Range<u64>) -> bool {
         let consumed = self.consumed.get();
         let covers = |[from, to]: &[U32; 2]| {
-            consumed + u64::from(from.get()) <= bytes.start.max(consumed) && bytes.end <= consumed + u64::from(to.get())
+            consumed + u64::from(from.get()) <= bytes.start.max(consumed)
+                && bytes.end <= consumed + u64::from(to.get())
         };
         bytes.end <= consumed || self.ranges.iter().any(covers)
     }
@@ -151,7 +152,11 @@ impl Flight {
     }
 
     fn timeout(&self) -> Time {
-        let measured = if self.smoothed == 0 { FIRST_TIMEOUT } else { self.smoothed + 4 * self.variation };
+        let measured = if self.smoothed == 0 {
+            FIRST_TIMEOUT
+        } else {
+            self.smoothed + 4 * self.variation
+        };
         (measured.max(MIN_TIMEOUT) << self.timeouts.min(7)).min(SECOND)
     }
 
@@ -163,20 +168,42 @@ impl Flight {
             return None;
         }
         if self.lost > 0 {
-            let index = self.segments.iter().position(|segment| segment.fate == Fate::Lost)?;
+            let index = self
+                .segments
+                .iter()
+                .position(|segment| segment.fate == Fate::Lost)?;
             let bytes = &self.segments[index].bytes;
-            return Some(Due { bytes: bytes.start.max(held.start)..bytes.end, serial, repeats: Some(index) });
+            return Some(Due {
+                bytes: bytes.start.max(held.start)..bytes.end,
+                serial,
+                repeats: Some(index),
+            });
         }
-        let start = self.segments.back().map_or(held.start, |last| last.bytes.end);
-        let end = held.end.min(start + room as u64).min(held.start + WINDOW as u64);
-        (start < end).then_some(Due { bytes: start..end, serial, repeats: None })
+        let start = self
+            .segments
+            .back()
+            .map_or(held.start, |last| last.bytes.end);
+        let end = held
+            .end
+            .min(start + room as u64)
+            .min(held.start + WINDOW as u64);
+        (start < end).then_some(Due {
+            bytes: start..end,
+            serial,
+            repeats: None,
+        })
     }
 
     pub fn sent(&mut self, due: Due, now: Time) {
         if self.segments.is_empty() {
             (self.heard_at, self.retry_at) = (now, now + self.timeout());
         }
-        let segment = Segment { bytes: due.bytes, serial: due.serial, sent_at: now, fate: Fate::Flying };
+        let segment = Segment {
+            bytes: due.bytes,
+            serial: due.serial,
+            sent_at: now,
+            fate: Fate::Flying,
+        };
         self.serial = due.serial;
         self.flying += segment.len();
         match due.repeats {
@@ -189,12 +216,20 @@ impl Flight {
         let echo = head.echo.get();
         // With every range in use, the header says nothing about the bytes after the last.
         let last_end = u64::from(head.ranges[RANGES - 1][1].get());
-        let described = if last_end == 0 { u64::MAX } else { head.consumed.get() + last_end };
+        let described = if last_end == 0 {
+            u64::MAX
+        } else {
+            head.consumed.get() + last_end
+        };
         let patience = if self.timeouts > 0 { 1 } else { REORDERING };
         let (mut gained, mut congested, mut sample) = (0, false, None);
-        for segment in self.segments.iter_mut().filter(|segment| segment.fate != Fate::Arrived) {
-            let overtaken =
-                (patience..=self.serial.wrapping_sub(segment.serial)).contains(&echo.wrapping_sub(segment.serial));
+        for segment in self
+            .segments
+            .iter_mut()
+            .filter(|segment| segment.fate != Fate::Arrived)
+        {
+            let overtaken = (patience..=self.serial.wrapping_sub(segment.serial))
+                .contains(&echo.wrapping_sub(segment.serial));
             let fate = if head.has(&segment.bytes) {
                 gained += segment.len();
                 sample = sample.or((segment.serial == echo).then(|| now - segment.sent_at));
@@ -211,20 +246,33 @@ impl Flight {
             }
             self.lost += usize::from(fate == Fate::Lost);
         }
-        while self.segments.front().is_some_and(|first| first.bytes.end <= head.consumed.get()) {
+        while self
+            .segments
+            .front()
+            .is_some_and(|first| first.bytes.end <= head.consumed.get())
+        {
             self.segments.pop_front();
         }
         if let Some(sample) = sample {
             let first = self.smoothed == 0;
-            self.variation = if first { sample / 2 } else { (3 * self.variation + self.smoothed.abs_diff(sample)) / 4 };
-            self.smoothed = if first { sample.max(1) } else { (7 * self.smoothed + sample).div_ceil(8) };
+            self.variation = if first {
+                sample / 2
+            } else {
+                (3 * self.variation + self.smoothed.abs_diff(sample)) / 4
+            };
+            self.smoothed = if first {
+                sample.max(1)
+            } else {
+                (7 * self.smoothed + sample).div_ceil(8)
+            };
         }
         if congested {
             self.shrink();
         } else if self.window < self.threshold {
             self.window += gained;
         } else {
-            self.window = (self.window + gained * gained.min(4096) / self.window.max(4096)).min(WINDOW);
+            self.window =
+                (self.window + gained * gained.min(4096) / self.window.max(4096)).min(WINDOW);
         }
         if gained > 0 {
             self.timeouts = 0;
@@ -245,10 +293,19 @@ impl Flight {
             self.shrink();
         }
         // With everything arrived and not consumed, the receiver has dropped its reassembly.
-        if self.segments.iter().all(|segment| segment.fate == Fate::Arrived) {
-            self.segments.iter_mut().for_each(|segment| segment.fate = Fate::Lost);
+        if self
+            .segments
+            .iter()
+            .all(|segment| segment.fate == Fate::Arrived)
+        {
+            self.segments
+                .iter_mut()
+                .for_each(|segment| segment.fate = Fate::Lost);
             self.lost = self.segments.len();
-        } else if let Some(first) = self.segments.iter_mut().find(|segment| segment.fate != Fate::Arrived)
+        } else if let Some(first) = self
+            .segments
+            .iter_mut()
+            .find(|segment| segment.fate != Fate::Arrived)
             && first.fate == Fate::Flying
         {
             first.fate = Fate::Lost;
@@ -308,7 +365,10 @@ impl Assembly {
     /// The unbroken bytes from the base on.
     pub fn ready(&self) -> View<'_> {
         let first = self.ranges.first().filter(|range| range.start == self.base);
-        self.tape.view().slice(0, first.map_or(0, |range| (range.end - range.start) as usize))
+        self.tape.view().slice(
+            0,
+            first.map_or(0, |range| (range.end - range.start) as usize),
+        )
     }
 
     pub fn describe(&self, head: &mut Head) {

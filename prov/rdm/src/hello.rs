@@ -22,7 +22,9 @@ pub struct JobKey(SipHasher24);
 
 impl JobKey {
     pub fn new(secret: &[u8]) -> JobKey {
-        JobKey(SipHasher24::new_with_key(&WideHasher::new().hash(secret).as_bytes()))
+        JobKey(SipHasher24::new_with_key(
+            &WideHasher::new().hash(secret).as_bytes(),
+        ))
     }
 
     pub fn sign(&self, bytes: &[u8]) -> u64 {
@@ -76,7 +78,15 @@ pub enum Stranger {
 impl Hello {
     pub fn new(verb: Verb, from: u64, to: u64, epoch: u16, number: u32) -> Hello {
         let (epoch, number, from, to) = (epoch.into(), number.into(), from.into(), to.into());
-        Hello { version: VERSION, verb: verb as u8, epoch, number, from, to, signature: 0.into() }
+        Hello {
+            version: VERSION,
+            verb: verb as u8,
+            epoch,
+            number,
+            from,
+            to,
+            signature: 0.into(),
+        }
     }
 
     pub fn is(&self, verb: Verb) -> bool {
@@ -124,7 +134,10 @@ mod tests {
         let key = JobKey::new(b"job");
         let sealed = Hello::new(Verb::Connect, 1, 2, 3, 4).seal(&key);
         assert_eq!(Hello::open(&sealed, &key).unwrap().number, 4);
-        assert_eq!(Hello::open(&sealed, &JobKey::new(b"")).unwrap_err(), Stranger::Key);
+        assert_eq!(
+            Hello::open(&sealed, &JobKey::new(b"")).unwrap_err(),
+            Stranger::Key
+        );
         for bit in 0..8 * HELLO_LEN {
             let mut changed = sealed;
             changed[bit / 8] ^= 1 << (bit % 8);

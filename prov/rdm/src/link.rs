@@ -36,7 +36,13 @@ pub enum Kind {
 
 impl Kind {
     pub const CONNECTED: [Kind; 3] = [Kind::Shm, Kind::Verbs, Kind::Tcp];
-    pub const ALL: [Kind; 5] = [Kind::Shm, Kind::Verbs, Kind::Tcp, Kind::Datagram, Kind::Loop];
+    pub const ALL: [Kind; 5] = [
+        Kind::Shm,
+        Kind::Verbs,
+        Kind::Tcp,
+        Kind::Datagram,
+        Kind::Loop,
+    ];
 
     pub fn label(self) -> &'static str {
         ["shm", "verbs", "tcp", "datagram", "self"][self as usize]
@@ -90,7 +96,11 @@ impl Note {
 
     #[inline]
     pub fn unpack(word: u64) -> Note {
-        Note { written: word as u32 & !7, consumed: (word >> 32) as u32, closing: word & 1 != 0 }
+        Note {
+            written: word as u32 & !7,
+            consumed: (word >> 32) as u32,
+            closing: word & 1 != 0,
+        }
     }
 }
 
@@ -187,10 +197,17 @@ pub trait Links {
 
     /// The ways to dial `to`, best first.
     fn routes(&self, to: &Name) -> impl Iterator<Item = Route>;
-    fn dial(&mut self, conn: ConnId, to: &Name, route: Route, greeting: &Greeting) -> Result<(), Failure>;
+    fn dial(
+        &mut self,
+        conn: ConnId,
+        to: &Name,
+        route: Route,
+        greeting: &Greeting,
+    ) -> Result<(), Failure>;
     /// The engine writes to an accepted connection only after the first note from the dialler.
     /// On failure the link turns the request away.
-    fn accept(&mut self, conn: ConnId, request: Request, answer: &Answer) -> Result<Rings, Failure>;
+    fn accept(&mut self, conn: ConnId, request: Request, answer: &Answer)
+    -> Result<Rings, Failure>;
     fn reject(&mut self, request: Request, answer: &Answer);
     /// When this returns, the link no longer touches the connection's rings or the memory of its transfers.
     fn close(&mut self, conn: ConnId, kind: Kind);
@@ -210,7 +227,12 @@ pub trait Links {
     }
 
     /// `None` means that the data must be copied instead.
-    fn pin(&mut self, kind: Kind, memory: Span<'static>, purpose: Purpose) -> Option<(Self::Pin, Window)>;
+    fn pin(
+        &mut self,
+        kind: Kind,
+        memory: Span<'static>,
+        purpose: Purpose,
+    ) -> Option<(Self::Pin, Window)>;
     fn reach(&self, conn: ConnId, kind: Kind, window: &Window) -> Option<Reach>;
     /// Returns false if it must be tried again after a poll.
     fn transfer(&mut self, conn: ConnId, kind: Kind, transfer: Transfer<Self::Pin>) -> bool;

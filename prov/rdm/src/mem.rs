@@ -31,14 +31,22 @@ unsafe impl Sync for Span<'static> {}
 impl<'a> From<&'a [u8]> for View<'a> {
     #[inline]
     fn from(bytes: &'a [u8]) -> Self {
-        View { ptr: bytes.as_ptr(), len: bytes.len(), owner: PhantomData }
+        View {
+            ptr: bytes.as_ptr(),
+            len: bytes.len(),
+            owner: PhantomData,
+        }
     }
 }
 
 impl<'a> From<&'a mut [u8]> for Span<'a> {
     #[inline]
     fn from(bytes: &'a mut [u8]) -> Self {
-        Span { ptr: bytes.as_mut_ptr(), len: bytes.len(), owner: PhantomData }
+        Span {
+            ptr: bytes.as_mut_ptr(),
+            len: bytes.len(),
+            owner: PhantomData,
+        }
     }
 }
 
@@ -64,7 +72,11 @@ impl View<'_> {
     #[inline]
     pub fn slice(self, at: usize, len: usize) -> Self {
         assert!(at <= self.len && len <= self.len - at);
-        View { ptr: self.ptr.wrapping_add(at), len, owner: PhantomData }
+        View {
+            ptr: self.ptr.wrapping_add(at),
+            len,
+            owner: PhantomData,
+        }
     }
 
     #[inline]
@@ -108,14 +120,22 @@ impl View<'_> {
 }
 
 impl<'a> Span<'a> {
-    pub const EMPTY: Span<'static> = Span { ptr: ptr::null_mut(), len: 0, owner: PhantomData };
+    pub const EMPTY: Span<'static> = Span {
+        ptr: ptr::null_mut(),
+        len: 0,
+        owner: PhantomData,
+    };
 
     /// # Safety
     /// The memory must stay valid for as long as the span or a copy of it is used: for a buffer given to the
     /// engine, until its operation completes. It may be read-only if it is only used as a source.
     #[inline]
     pub unsafe fn new(ptr: *mut u8, len: usize) -> Self {
-        Span { ptr, len, owner: PhantomData }
+        Span {
+            ptr,
+            len,
+            owner: PhantomData,
+        }
     }
 
     #[inline]
@@ -140,13 +160,21 @@ impl<'a> Span<'a> {
 
     #[inline]
     pub const fn view(self) -> View<'a> {
-        View { ptr: self.ptr, len: self.len, owner: PhantomData }
+        View {
+            ptr: self.ptr,
+            len: self.len,
+            owner: PhantomData,
+        }
     }
 
     /// Panics if the range is not inside.
     #[inline]
     pub fn slice(self, at: usize, len: usize) -> Self {
-        Span { ptr: self.view().slice(at, len).ptr.cast_mut(), len, owner: PhantomData }
+        Span {
+            ptr: self.view().slice(at, len).ptr.cast_mut(),
+            len,
+            owner: PhantomData,
+        }
     }
 
     #[inline]
@@ -158,7 +186,12 @@ impl<'a> Span<'a> {
     pub fn set_word(self, index: usize, value: u64) {
         assert!(index < self.len / 8);
         // SAFETY: the word is inside the span, and a byte array needs no alignment.
-        unsafe { self.ptr.cast::<[u8; 8]>().add(index).write(value.to_le_bytes()) }
+        unsafe {
+            self.ptr
+                .cast::<[u8; 8]>()
+                .add(index)
+                .write(value.to_le_bytes())
+        }
     }
 
     /// Copies as much of `from` as fits, and returns how much that was.
@@ -168,9 +201,15 @@ impl<'a> Span<'a> {
         // SAFETY: both sides are valid for `len` bytes. `copy` allows overlap, and so does reading both words first.
         unsafe {
             if (8..=16).contains(&len) {
-                let words = [0, len - 8].map(|at| from.ptr.add(at).cast::<MaybeUninit<u64>>().read_unaligned());
-                self.ptr.cast::<MaybeUninit<u64>>().write_unaligned(words[0]);
-                self.ptr.add(len - 8).cast::<MaybeUninit<u64>>().write_unaligned(words[1]);
+                let words = [0, len - 8]
+                    .map(|at| from.ptr.add(at).cast::<MaybeUninit<u64>>().read_unaligned());
+                self.ptr
+                    .cast::<MaybeUninit<u64>>()
+                    .write_unaligned(words[0]);
+                self.ptr
+                    .add(len - 8)
+                    .cast::<MaybeUninit<u64>>()
+                    .write_unaligned(words[1]);
             } else {
                 ptr::copy(from.ptr, self.ptr, len);
             }
@@ -225,7 +264,9 @@ impl Buffers {
     pub fn len(&self) -> usize {
         match self {
             Buffers::One(span) | Buffers::Kept(Kept(span)) => span.len,
-            Buffers::Many(spans) => spans.iter().fold(0, |sum, span| sum.saturating_add(span.len)),
+            Buffers::Many(spans) => spans
+                .iter()
+                .fold(0, |sum, span| sum.saturating_add(span.len)),
         }
     }
 
@@ -259,8 +300,14 @@ impl Buffers {
     #[inline]
     pub fn scatter(&self, at: usize, from: View) {
         match self {
-            Buffers::One(span) | Buffers::Kept(Kept(span)) => _ = span.skip(at.min(span.len)).fill(from),
-            Buffers::Many(_) => _ = self.tail(at).fold(from, |from, span| from.skip(span.fill(from))),
+            Buffers::One(span) | Buffers::Kept(Kept(span)) => {
+                _ = span.skip(at.min(span.len)).fill(from)
+            }
+            Buffers::Many(_) => {
+                _ = self
+                    .tail(at)
+                    .fold(from, |from, span| from.skip(span.fill(from)))
+            }
         }
     }
 
@@ -269,13 +316,21 @@ impl Buffers {
     pub fn gather(&self, at: usize, to: Span) {
         match self {
             Buffers::One(span) | Buffers::Kept(Kept(span)) => _ = to.fill(span.skip(at).view()),
-            Buffers::Many(_) => _ = self.tail(at).fold(to, |to, span| to.skip(to.fill(span.view()))),
+            Buffers::Many(_) => {
+                _ = self
+                    .tail(at)
+                    .fold(to, |to, span| to.skip(to.fill(span.view())))
+            }
         }
     }
 
     /// How many bytes are a copy on the heap.
     pub fn kept_len(&self) -> usize {
-        if let Buffers::Kept(Kept(span)) = self { span.len } else { 0 }
+        if let Buffers::Kept(Kept(span)) = self {
+            span.len
+        } else {
+            0
+        }
     }
 
     /// Buffers that hold the same bytes and outlast the caller's.
@@ -284,7 +339,9 @@ impl Buffers {
             return self;
         }
         let mut bytes = Vec::with_capacity(self.len());
-        self.spans().iter().for_each(|span| span.view().append_to(&mut bytes));
+        self.spans()
+            .iter()
+            .for_each(|span| span.view().append_to(&mut bytes));
         bytes.into()
     }
 }

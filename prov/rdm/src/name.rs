@@ -45,8 +45,13 @@ pub struct Name {
 
 impl Name {
     pub fn new(incarnation: u64, main: IpAddr, port: u16) -> Name {
-        let mut name = Name { magic: MAGIC, version: VERSION, ..Name::new_zeroed() };
-        (name.incarnation, name.port, name.tcp_port) = (incarnation.into(), port.into(), port.into());
+        let mut name = Name {
+            magic: MAGIC,
+            version: VERSION,
+            ..Name::new_zeroed()
+        };
+        (name.incarnation, name.port, name.tcp_port) =
+            (incarnation.into(), port.into(), port.into());
         name.add_rail(main);
         name
     }
@@ -54,7 +59,9 @@ impl Name {
     pub fn bare(place: SocketAddr) -> Name {
         let mut name = Name::new(0, place.ip(), place.port());
         name.add_rail(place.ip());
-        Kind::CONNECTED.into_iter().for_each(|kind| name.add_link(kind));
+        Kind::CONNECTED
+            .into_iter()
+            .for_each(|kind| name.add_link(kind));
         name
     }
 
@@ -64,7 +71,9 @@ impl Name {
             Err("it is not a weft address")
         } else if name.version != VERSION {
             Err("it is from a weft release with another wire protocol")
-        } else if !(1..=MAX_RAILS + 1).contains(&name.ip_count.into()) || name.packed_len() > name.ips.len() {
+        } else if !(1..=MAX_RAILS + 1).contains(&name.ip_count.into())
+            || name.packed_len() > name.ips.len()
+        {
             Err("its list of IP addresses is damaged")
         } else {
             Ok(name)
@@ -114,7 +123,10 @@ impl Name {
             IpAddr::V6(ip) => ip.octets().to_vec(),
         };
         let at = self.packed_len();
-        let room = self.ips.get_mut(at..at + octets.len()).filter(|_| usize::from(self.ip_count) <= MAX_RAILS);
+        let room = self
+            .ips
+            .get_mut(at..at + octets.len())
+            .filter(|_| usize::from(self.ip_count) <= MAX_RAILS);
         let Some(room) = room else { return false };
         room.copy_from_slice(&octets);
         self.wide |= u8::from(ip.is_ipv6()) << self.ip_count;
@@ -125,13 +137,19 @@ impl Name {
     fn ips(&self) -> impl Iterator<Item = IpAddr> {
         (0..self.ip_count).scan(&self.ips[..], |rest, index| {
             let octets = rest.split_off(..self.width(index))?;
-            <[u8; 4]>::try_from(octets).map(IpAddr::from).or(<[u8; 16]>::try_from(octets).map(IpAddr::from)).ok()
+            <[u8; 4]>::try_from(octets)
+                .map(IpAddr::from)
+                .or(<[u8; 16]>::try_from(octets).map(IpAddr::from))
+                .ok()
         })
     }
 
     /// The address that tcp uses and that stands in a socket-style name.
     pub fn place(&self) -> SocketAddr {
-        SocketAddr::new(self.ips().next().unwrap_or(Ipv4Addr::UNSPECIFIED.into()), self.port.get())
+        SocketAddr::new(
+            self.ips().next().unwrap_or(Ipv4Addr::UNSPECIFIED.into()),
+            self.port.get(),
+        )
     }
 
     pub fn rails(&self) -> impl Iterator<Item = IpAddr> {
@@ -151,19 +169,29 @@ impl Name {
     /// The places at which a bare name is sure to mean this endpoint.
     pub fn places(&self) -> impl Iterator<Item = SocketAddr> {
         let count = if self.is_bound() { 1 } else { usize::MAX };
-        self.ips().take(count).map(|ip| SocketAddr::new(ip, self.port.get()))
+        self.ips()
+            .take(count)
+            .map(|ip| SocketAddr::new(ip, self.port.get()))
     }
 
     /// Whether it serves `place`, which is an address of its host.
     pub fn listens_at(&self, place: SocketAddr) -> bool {
-        if self.is_bound() { self.place() == place } else { self.port == place.port() }
+        if self.is_bound() {
+            self.place() == place
+        } else {
+            self.port == place.port()
+        }
     }
 }
 
 impl fmt::Display for Name {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         write!(f, "weft://{}", self.place())?;
-        if self.is_bare() { Ok(()) } else { write!(f, "/{:016x}", self.id()) }
+        if self.is_bare() {
+            Ok(())
+        } else {
+            write!(f, "/{:016x}", self.id())
+        }
     }
 }
 
@@ -179,7 +207,10 @@ mod tests {
 
     #[test]
     fn addresses_of_both_families_survive_packing() {
-        let ips: Vec<IpAddr> = ["fd00::1", "10.0.0.1", "fd00::2"].iter().map(|ip| ip.parse().unwrap()).collect();
+        let ips: Vec<IpAddr> = ["fd00::1", "10.0.0.1", "fd00::2"]
+            .iter()
+            .map(|ip| ip.parse().unwrap())
+            .collect();
         let mut name = Name::new(7, ips[0], 99);
         assert!(name.add_rail(ips[1]) && name.add_rail(ips[2]));
         assert!(!name.add_rail(ips[1]), "all 36 bytes are taken");
@@ -191,8 +222,33 @@ mod tests {
     #[test]
     fn damage_is_named() {
         let good = Name::new(7, Ipv4Addr::LOCALHOST.into(), 1);
-        assert!(Name::parse(&[0; 64]).unwrap_err().contains("not a weft address"));
-        assert!(Name::parse(Name { version: 200, ..good }.bytes()).unwrap_err().contains("wire protocol"));
-        assert!(Name::parse(Name { ip_count: 5, wide: 31, ..good }.bytes()).unwrap_err().contains("damaged"));
+        assert!(
+            Name::parse(&[0; 64])
+                .unwrap_err()
+                .contains("not a weft address")
+        );
+        assert!(
+            Name::parse(
+                Name {
+                    version: 200,
+                    ..good
+                }
+                .bytes()
+            )
+            .unwrap_err()
+            .contains("wire protocol")
+        );
+        assert!(
+            Name::parse(
+                Name {
+                    ip_count: 5,
+                    wide: 31,
+                    ..good
+                }
+                .bytes()
+            )
+            .unwrap_err()
+            .contains("damaged")
+        );
     }
 }

@@ -66,7 +66,15 @@ pub struct Common {
 
 impl Common {
     pub fn new(token: Token, level: Level, queue: Queue) -> Common {
-        Common { token, level, queue, data: None, inject: false, more: false, fence: false }
+        Common {
+            token,
+            level,
+            queue,
+            data: None,
+            inject: false,
+            more: false,
+            fence: false,
+        }
     }
 }
 
@@ -99,11 +107,16 @@ pub struct Filter {
 }
 
 impl Filter {
-    pub const ALL: Filter = Filter { tag: 0, ignore: 0, source: PeerId::ANY };
+    pub const ALL: Filter = Filter {
+        tag: 0,
+        ignore: 0,
+        source: PeerId::ANY,
+    };
 
     #[inline]
     pub fn accepts(&self, tag: u64, source: PeerId) -> bool {
-        (self.tag ^ tag) & !self.ignore == 0 && (self.source == PeerId::ANY || self.source == source)
+        (self.tag ^ tag) & !self.ignore == 0
+            && (self.source == PeerId::ANY || self.source == source)
     }
 }
 
@@ -128,7 +141,9 @@ pub enum Error {
     NoMessage,
     #[error("the peer has exited or closed its endpoint; look at its output for the reason")]
     PeerGone,
-    #[error("the peer did not answer within FI_WEFT_TIMEOUT; check the network, or raise the setting")]
+    #[error(
+        "the peer did not answer within FI_WEFT_TIMEOUT; check the network, or raise the setting"
+    )]
     TimedOut,
     #[error("no link reaches the peer; check FI_WEFT_LINKS and the devices at both ends")]
     NoRoute,
@@ -154,15 +169,18 @@ impl Error {
     pub const ALL: [Error; 13] = {
         use Error::*;
         [
-            Again, Truncated, Cancelled, NoMessage, PeerGone, TimedOut, NoRoute, Denied, Reset, BadKey, OutOfRange,
-            Forbidden, Exhausted,
+            Again, Truncated, Cancelled, NoMessage, PeerGone, TimedOut, NoRoute, Denied, Reset,
+            BadKey, OutOfRange, Forbidden, Exhausted,
         ]
     };
 
     /// Whether it says that the peer could not be reached, and not that one operation was at fault.
     pub fn is_about_peer(self) -> bool {
         use Error::*;
-        matches!(self, PeerGone | TimedOut | NoRoute | Denied | Reset | Exhausted)
+        matches!(
+            self,
+            PeerGone | TimedOut | NoRoute | Denied | Reset | Exhausted
+        )
     }
 
     pub fn from_code(code: u64) -> Option<Error> {
@@ -207,10 +225,23 @@ impl Completion {
     #[inline]
     pub fn of(token: Token, error: Option<Error>) -> Completion {
         let (source, cause) = (PeerId::ANY, Cause::Own);
-        Completion { token, len: 0, overflow: 0, addr: 0, tag: 0, data: None, source, cause, error }
+        Completion {
+            token,
+            len: 0,
+            overflow: 0,
+            addr: 0,
+            tag: 0,
+            data: None,
+            source,
+            cause,
+            error,
+        }
     }
 
     pub fn failed(token: Token, error: Error, peer: PeerId) -> Completion {
-        Completion { source: peer, ..Completion::of(token, Some(error)) }
+        Completion {
+            source: peer,
+            ..Completion::of(token, Some(error))
+        }
     }
 }

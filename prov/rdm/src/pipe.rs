@@ -51,7 +51,14 @@ impl Pipe {
 
     /// The pipe of a connection that is not up yet: it has no room.
     pub fn unopened() -> Pipe {
-        Pipe::new(Rings { tx: Span::EMPTY, rx: Span::EMPTY, size: 0, window: 0, burst: 0, eager: 0 })
+        Pipe::new(Rings {
+            tx: Span::EMPTY,
+            rx: Span::EMPTY,
+            size: 0,
+            window: 0,
+            burst: 0,
+            eager: 0,
+        })
     }
 
     pub fn eager(&self) -> usize {
@@ -85,7 +92,11 @@ impl Pipe {
     /// The end of the contiguous run of frames that starts at `from`.
     #[inline]
     fn run_end(&self, from: u64) -> u64 {
-        if from < self.wrap { self.wrap } else { self.written }
+        if from < self.wrap {
+            self.wrap
+        } else {
+            self.written
+        }
     }
 
     #[inline]
@@ -120,9 +131,17 @@ impl Pipe {
 
     /// As `flush`, in the usual case that the only unsent frame is the last `len` bytes. False if it is not sent.
     #[inline(always)]
-    pub fn flush_last(&mut self, len: usize, send: impl FnOnce(usize, usize, Note) -> bool) -> bool {
+    pub fn flush_last(
+        &mut self,
+        len: usize,
+        send: impl FnOnce(usize, usize, Note) -> bool,
+    ) -> bool {
         let (end, window) = (self.written, usize::from(self.rings.window));
-        let note = Note { written: end as u32, consumed: self.consumed as u32, closing: false };
+        let note = Note {
+            written: end as u32,
+            consumed: self.consumed as u32,
+            closing: false,
+        };
         let sent = self.sent + len as u64 == end
             && (window == 0 || self.marked - self.cleared < window)
             && send(self.offset(self.sent), len, note);
@@ -145,7 +164,8 @@ impl Pipe {
     /// Whether `flush` has something to send and may send it.
     #[inline(always)]
     pub fn can_flush(&self) -> bool {
-        !self.all_sent() && (self.rings.window == 0 || self.marked - self.cleared < self.rings.window.into())
+        !self.all_sent()
+            && (self.rings.window == 0 || self.marked - self.cleared < self.rings.window.into())
     }
 
     /// Hands written frames to `send` while the window allows. Returns false if `send` refused.
@@ -153,7 +173,11 @@ impl Pipe {
     pub fn flush(&mut self, mut send: impl FnMut(usize, usize, Note) -> bool) -> bool {
         while self.can_flush() {
             let end = self.run_end(self.sent);
-            let note = Note { written: end as u32, consumed: self.consumed as u32, closing: false };
+            let note = Note {
+                written: end as u32,
+                consumed: self.consumed as u32,
+                closing: false,
+            };
             if !send(self.offset(self.sent), (end - self.sent) as usize, note) {
                 return false;
             }
@@ -163,8 +187,20 @@ impl Pipe {
     }
 
     /// Hands `send` a note with no bytes. Returns false if it refused.
-    pub fn send_note(&mut self, closing: bool, send: impl FnOnce(usize, usize, Note) -> bool) -> bool {
-        let taken = send(0, 0, Note { written: self.sent as u32, consumed: self.consumed as u32, closing });
+    pub fn send_note(
+        &mut self,
+        closing: bool,
+        send: impl FnOnce(usize, usize, Note) -> bool,
+    ) -> bool {
+        let taken = send(
+            0,
+            0,
+            Note {
+                written: self.sent as u32,
+                consumed: self.consumed as u32,
+                closing,
+            },
+        );
         if taken {
             self.noted();
         }
@@ -173,7 +209,8 @@ impl Pipe {
 
     #[inline]
     fn noted(&mut self) {
-        (self.reported, self.writes_left, self.note_due) = (self.consumed, self.rings.window, false);
+        (self.reported, self.writes_left, self.note_due) =
+            (self.consumed, self.rings.window, false);
     }
 
     /// Takes in the peer's note.
@@ -216,7 +253,11 @@ impl Pipe {
     /// The frames from position `from` on, as at most two runs.
     pub fn written_since(&self, from: u64) -> [View<'static>; 2] {
         let middle = self.run_end(from);
-        [(from, middle), (middle, self.written)]
-            .map(|(start, end)| self.rings.tx.view().slice(self.offset(start), (end - start) as usize))
+        [(from, middle), (middle, self.written)].map(|(start, end)| {
+            self.rings
+                .tx
+                .view()
+                .slice(self.offset(start), (end - start) as usize)
+        })
     }
 }

@@ -37,7 +37,13 @@ pub struct Region {
 
 impl Region {
     pub fn new(memory: Span<'static>, base: u64, access: Access) -> Region {
-        Region { memory, base, access, counted: false.into(), open: true.into() }
+        Region {
+            memory,
+            base,
+            access,
+            counted: false.into(),
+            open: true.into(),
+        }
     }
 
     pub fn is_counted(&self) -> bool {
@@ -47,7 +53,9 @@ impl Region {
 
 /// The offset of `addr..addr + len` in a region of `size` bytes at `base`.
 pub(crate) fn offset_in(base: u64, size: u64, addr: u64, len: u64) -> Result<u64, Error> {
-    addr.checked_sub(base).filter(|at| *at <= size && len <= size - at).ok_or(Error::OutOfRange)
+    addr.checked_sub(base)
+        .filter(|at| *at <= size && len <= size - at)
+        .ok_or(Error::OutOfRange)
 }
 
 /// A domain's regions by key. Engines that share the table must not run while a region is removed.
@@ -73,14 +81,24 @@ impl Regions {
 
     /// Checks all of a peer's targets before any is touched. Only a `lasting` grant may outlive the engine's call.
     #[inline(always)]
-    pub(crate) fn grant(&self, targets: &Targets, access: Access, lasting: bool) -> Result<Grant, Error> {
+    pub(crate) fn grant(
+        &self,
+        targets: &Targets,
+        access: Access,
+        lasting: bool,
+    ) -> Result<Grant, Error> {
         let (table, mut regions, mut counted) = (self.0.lock(), Vec::new(), false);
         let mut span = |target: &Target| {
             let region = table.get(&target.key).ok_or(Error::BadKey)?;
             if !region.access.allows(access) {
                 return Err(Error::Forbidden);
             }
-            let at = offset_in(region.base, region.memory.len() as u64, target.addr, target.len)?;
+            let at = offset_in(
+                region.base,
+                region.memory.len() as u64,
+                target.addr,
+                target.len,
+            )?;
             counted |= region.is_counted();
             regions.extend(lasting.then(|| region.clone()));
             Ok(region.memory.slice(at as usize, target.len as usize))
@@ -89,7 +107,11 @@ impl Regions {
             [target] => Buffers::One(span(target)?),
             list => list.iter().map(span).collect::<Result<_, _>>()?,
         };
-        Ok(Grant { buffers, counted, regions })
+        Ok(Grant {
+            buffers,
+            counted,
+            regions,
+        })
     }
 }
 
@@ -104,7 +126,14 @@ pub(crate) struct Grant {
 impl Grant {
     #[inline]
     pub fn buffers(&self) -> Result<&Buffers, Error> {
-        let open = self.regions.iter().all(|region| region.open.load(Ordering::Relaxed));
-        if open { Ok(&self.buffers) } else { Err(Error::BadKey) }
+        let open = self
+            .regions
+            .iter()
+            .all(|region| region.open.load(Ordering::Relaxed));
+        if open {
+            Ok(&self.buffers)
+        } else {
+            Err(Error::BadKey)
+        }
     }
 }

@@ -67,7 +67,9 @@ impl Traffic {
     pub(crate) fn count_sent(&mut self, frame: &Frame, payload: usize) {
         self.bytes_sent += payload as u64;
         match frame {
-            Frame::Message { .. } | Frame::Begin { .. } | Frame::Announce { .. } => self.messages_sent += 1,
+            Frame::Message { .. } | Frame::Begin { .. } | Frame::Announce { .. } => {
+                self.messages_sent += 1
+            }
             Frame::Write { .. } => self.writes += 1,
             Frame::Read { .. } => self.reads += 1,
             Frame::Atomic { .. } => self.atomics += 1,
@@ -113,7 +115,10 @@ impl Stats {
     }
 
     pub fn by_label(&self) -> BTreeMap<String, Traffic> {
-        Kind::ALL.iter().map(|kind| (kind.label().into(), self.links[*kind as usize])).collect()
+        Kind::ALL
+            .iter()
+            .map(|kind| (kind.label().into(), self.links[*kind as usize]))
+            .collect()
     }
 }
 

@@ -60,7 +60,10 @@ impl Targets {
 
     #[inline]
     pub fn one(target: Target) -> Targets {
-        Targets { count: 1, list: [target; MAX_TARGETS] }
+        Targets {
+            count: 1,
+            list: [target; MAX_TARGETS],
+        }
     }
 
     #[inline]
@@ -70,7 +73,9 @@ impl Targets {
 
     #[inline]
     pub fn total(&self) -> u64 {
-        self.list().iter().fold(0, |sum, target| sum.saturating_add(target.len))
+        self.list()
+            .iter()
+            .fold(0, |sum, target| sum.saturating_add(target.len))
     }
 }
 
@@ -88,7 +93,13 @@ impl Header {
     #[inline]
     pub fn unpack(word: u64) -> Header {
         let byte = |index: u32| (word >> (8 * index)) as u8;
-        Header { payload: word as u16, fields: byte(2), kind: byte(3), flags: byte(4), queue: Queue(byte(5)) }
+        Header {
+            payload: word as u16,
+            fields: byte(2),
+            kind: byte(3),
+            flags: byte(4),
+            queue: Queue(byte(5)),
+        }
     }
 
     #[inline]
@@ -175,7 +186,10 @@ impl Field for Window {
     }
 
     fn take(words: &mut impl Iterator<Item = u64>) -> Option<Self> {
-        Some(Window { addr: words.next()?, keys: [words.next()?, words.next()?, words.next()?] })
+        Some(Window {
+            addr: words.next()?,
+            keys: [words.next()?, words.next()?, words.next()?],
+        })
     }
 }
 
@@ -184,14 +198,20 @@ impl Field for Targets {
     #[inline(always)]
     fn put(&self, out: &mut impl FnMut(u64)) {
         for target in self.list() {
-            [target.addr, target.len, target.key].into_iter().for_each(&mut *out);
+            [target.addr, target.len, target.key]
+                .into_iter()
+                .for_each(&mut *out);
         }
     }
 
     #[inline(always)]
     fn take(words: &mut impl Iterator<Item = u64>) -> Option<Self> {
         Targets::new(std::iter::from_fn(|| {
-            Some(Target { addr: words.next()?, len: words.next()?, key: words.next()? })
+            Some(Target {
+                addr: words.next()?,
+                len: words.next()?,
+                key: words.next()?,
+            })
         }))
     }
 }
@@ -272,7 +292,13 @@ impl Frame {
         debug_assert!(payload <= MAX_PAYLOAD);
         let mut fields = 0;
         self.each_word(&mut |_| fields += 1);
-        Header { payload: payload as u16, fields, kind: self.code(), flags, queue }
+        Header {
+            payload: payload as u16,
+            fields,
+            kind: self.code(),
+            flags,
+            queue,
+        }
     }
 }
 
@@ -282,8 +308,18 @@ mod tests {
 
     #[test]
     fn the_largest_frame_reads_back() {
-        let targets = Targets::new((0..4).map(|i| Target { addr: i, len: 10 + i, key: 20 + i })).unwrap();
-        let frame = Frame::Atomic { id: 1, data: 2, operation: 3, targets };
+        let targets = Targets::new((0..4).map(|i| Target {
+            addr: i,
+            len: 10 + i,
+            key: 20 + i,
+        }))
+        .unwrap();
+        let frame = Frame::Atomic {
+            id: 1,
+            data: 2,
+            operation: 3,
+            targets,
+        };
         let header = frame.header(ACK, Queue(5), MAX_PAYLOAD);
         assert_eq!(header.size(), MAX_FRAME);
         let mut bytes = vec![0; MAX_FRAME];
@@ -294,10 +330,18 @@ mod tests {
 
     #[test]
     fn version_1_messages_keep_their_bytes() {
-        let frame = Frame::Message { tag: 0xaa, data: 0xbb };
+        let frame = Frame::Message {
+            tag: 0xaa,
+            data: 0xbb,
+        };
         let mut bytes = [0xff; 32];
-        frame.header(HAS_DATA, Queue(1), 3).write(&frame, bytes[..].as_mut().into()).fill(b"abc"[..].into());
-        let words: Vec<u64> = (0..4).map(|index| View::from(&bytes[..]).word(index)).collect();
+        frame
+            .header(HAS_DATA, Queue(1), 3)
+            .write(&frame, bytes[..].as_mut().into())
+            .fill(b"abc"[..].into());
+        let words: Vec<u64> = (0..4)
+            .map(|index| View::from(&bytes[..]).word(index))
+            .collect();
         assert_eq!(words, [0x0101_0102_0003, 0xaa, 0xbb, 0x63_6261]);
     }
 }

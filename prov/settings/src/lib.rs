@@ -12,8 +12,14 @@ use weft_verbs::sysfs::PortStatus;
 
 /// Each setting's name after `FI_WEFT_`, and its help text.
 pub const HELP: [(&str, &str); 16] = [
-    ("links", "Links that may be used, from shm, verbs and tcp, separated by commas (default: all)"),
-    ("devices", "RDMA devices that may be used, as NAME or NAME:PORT, separated by commas (default: all)"),
+    (
+        "links",
+        "Links that may be used, from shm, verbs and tcp, separated by commas (default: all)",
+    ),
+    (
+        "devices",
+        "RDMA devices that may be used, as NAME or NAME:PORT, separated by commas (default: all)",
+    ),
     (
         "iface",
         "Interfaces for tcp, by name, address or subnet such as 10.1.0.0/16, best first (default: the first that is up, container bridges last)",
@@ -22,17 +28,38 @@ pub const HELP: [(&str, &str); 16] = [
         "max_conns",
         "Most verbs and tcp connections that a process keeps open (default: 128 with datagrams, else 1024; less if locked memory is short)",
     ),
-    ("policy", "How a connection is picked for eviction when there are no datagrams: lru or lru-m (default: lru-m)"),
-    ("datagrams", "Whether peers with no connection are reached by verbs datagrams (default: yes)"),
-    ("timeout", "Seconds for which an unreachable host is retried before its operations fail (default: 300)"),
-    ("job_key", "A secret that all of a job's processes share; peers without it are turned away (default: none)"),
-    ("shm_dir", "A folder for shm's sockets, so that containers which share it can use shm (default: none)"),
-    ("mr_cache", "Whether memory registrations are cached for reuse (default: yes)"),
+    (
+        "policy",
+        "How a connection is picked for eviction when there are no datagrams: lru or lru-m (default: lru-m)",
+    ),
+    (
+        "datagrams",
+        "Whether peers with no connection are reached by verbs datagrams (default: yes)",
+    ),
+    (
+        "timeout",
+        "Seconds for which an unreachable host is retried before its operations fail (default: 300)",
+    ),
+    (
+        "job_key",
+        "A secret that all of a job's processes share; peers without it are turned away (default: none)",
+    ),
+    (
+        "shm_dir",
+        "A folder for shm's sockets, so that containers which share it can use shm (default: none)",
+    ),
+    (
+        "mr_cache",
+        "Whether memory registrations are cached for reuse (default: yes)",
+    ),
     (
         "guard_pages",
         "Whether the program may use MADV_GUARD_INSTALL on its buffers; no gives more cache hits (default: yes)",
     ),
-    ("tclass", "RoCE traffic class, 0 to 255 (default: the system's)"),
+    (
+        "tclass",
+        "RoCE traffic class, 0 to 255 (default: the system's)",
+    ),
     (
         "service_level",
         "InfiniBand service level, 0 to 15; connections ask for it as their type of service (default: 0)",
@@ -41,7 +68,10 @@ pub const HELP: [(&str, &str); 16] = [
         "stats",
         "Report counters when an endpoint closes: yes for standard error, or a folder with a slash in it, such as ./stats (default: no)",
     ),
-    ("trace", "A folder in which to record every send, for weft replay (default: none)"),
+    (
+        "trace",
+        "A folder in which to record every send, for weft replay (default: none)",
+    ),
     (
         "imitate",
         "For tests: impose the limits of erdma, siw or irdma, faults:N to break a queue pair every N writes, or busy to keep each endpoint from taking the slots of others (default: none)",
@@ -72,7 +102,10 @@ pub struct Settings {
 }
 
 fn list(text: &str) -> Vec<String> {
-    text.split([',', ';', ' ', '\t']).filter(|item| !item.is_empty()).map(String::from).collect()
+    text.split([',', ';', ' ', '\t'])
+        .filter(|item| !item.is_empty())
+        .map(String::from)
+        .collect()
 }
 
 fn switch(text: &str) -> Result<bool, String> {
@@ -85,8 +118,15 @@ fn switch(text: &str) -> Result<bool, String> {
 
 /// A whole number, with an optional `k` for 1,024.
 pub fn count(text: &str, range: RangeInclusive<usize>) -> Result<usize, String> {
-    let (digits, unit) = text.trim().strip_suffix(['k', 'K']).map_or((text, 1), |digits| (digits, 1024));
-    let value = digits.trim().parse::<usize>().ok().and_then(|value| value.checked_mul(unit));
+    let (digits, unit) = text
+        .trim()
+        .strip_suffix(['k', 'K'])
+        .map_or((text, 1), |digits| (digits, 1024));
+    let value = digits
+        .trim()
+        .parse::<usize>()
+        .ok()
+        .and_then(|value| value.checked_mul(unit));
     value.filter(|value| range.contains(value)).ok_or(format!(
         "it takes a whole number from {} to {}",
         range.start(),
@@ -104,15 +144,21 @@ fn duration(text: &str) -> Result<Time, String> {
         ("h", 3600 * SECOND),
         ("", SECOND),
     ];
-    let time = units
-        .iter()
-        .find_map(|(suffix, unit)| Some(text.strip_suffix(suffix)?.trim().parse::<f64>().ok()? * *unit as f64));
+    let time = units.iter().find_map(|(suffix, unit)| {
+        Some(text.strip_suffix(suffix)?.trim().parse::<f64>().ok()? * *unit as f64)
+    });
     let valid = time.filter(|time| (1e8..=1e16).contains(time));
-    valid.map(|time| time as Time).ok_or("it takes from 0.1 to 10000000 seconds, or a time such as 90s or 5m".into())
+    valid
+        .map(|time| time as Time)
+        .ok_or("it takes from 0.1 to 10000000 seconds, or a time such as 90s or 5m".into())
 }
 
 fn links(text: &str) -> Result<Vec<Kind>, String> {
-    let kind = |item: &String| Kind::CONNECTED.into_iter().find(|kind| kind.label().eq_ignore_ascii_case(item));
+    let kind = |item: &String| {
+        Kind::CONNECTED
+            .into_iter()
+            .find(|kind| kind.label().eq_ignore_ascii_case(item))
+    };
     let kinds: Option<Vec<Kind>> = list(text).iter().map(kind).collect();
     kinds
         .filter(|kinds| !kinds.is_empty())
@@ -142,11 +188,19 @@ fn imitation(text: &str) -> Result<Imitation, String> {
 }
 
 fn subnet(text: &str) -> Option<Interface> {
-    let (ip, prefix) = text.split_once('/').map_or((text, None), |(ip, prefix)| (ip, Some(prefix)));
+    let (ip, prefix) = text
+        .split_once('/')
+        .map_or((text, None), |(ip, prefix)| (ip, Some(prefix)));
     let ip: IpAddr = ip.parse().ok()?;
     let most = if ip.is_ipv4() { 32 } else { 128 };
-    let prefix = prefix.map_or(Some(most), |prefix| prefix.parse().ok()).filter(|prefix| *prefix <= most)?;
-    Some(Interface { name: String::new(), ip, prefix })
+    let prefix = prefix
+        .map_or(Some(most), |prefix| prefix.parse().ok())
+        .filter(|prefix| *prefix <= most)?;
+    Some(Interface {
+        name: String::new(),
+        ip,
+        prefix,
+    })
 }
 
 impl Settings {
@@ -154,12 +208,15 @@ impl Settings {
     pub fn read(get: impl Fn(&str) -> Option<String>) -> Result<Settings, String> {
         macro_rules! parse {
             ($name:literal, $parse:expr) => {
-                match get($name).as_deref().map(str::trim).filter(|text| !text.is_empty()) {
+                match get($name)
+                    .as_deref()
+                    .map(str::trim)
+                    .filter(|text| !text.is_empty())
+                {
                     None => None,
-                    Some(text) => Some(
-                        $parse(text)
-                            .map_err(|why| format!("FI_WEFT_{} is {text:?}, but {why}", $name.to_uppercase()))?,
-                    ),
+                    Some(text) => Some($parse(text).map_err(|why| {
+                        format!("FI_WEFT_{} is {text:?}, but {why}", $name.to_uppercase())
+                    })?),
                 }
             };
         }
@@ -168,10 +225,16 @@ impl Settings {
             let folder = Some(Output::Folder(text.into())).filter(|_| text.contains('/'));
             let chosen = switch(text).map(|on| on.then_some(Output::StandardError));
             chosen.or_else(|_| {
-                folder.map(Some).ok_or("it takes yes, no, or a folder with a slash in it, such as ./stats")
+                folder
+                    .map(Some)
+                    .ok_or("it takes yes, no, or a folder with a slash in it, such as ./stats")
             })
         };
-        let Imitation { profile, fault_interval, busy_endpoints } = parse!("imitate", imitation).unwrap_or_default();
+        let Imitation {
+            profile,
+            fault_interval,
+            busy_endpoints,
+        } = parse!("imitate", imitation).unwrap_or_default();
         Ok(Settings {
             links: parse!("links", links),
             iface: list(&parse!("iface", text).unwrap_or_default()),
@@ -188,8 +251,10 @@ impl Settings {
                 datagrams: parse!("datagrams", switch).unwrap_or(true),
                 cache_registrations: parse!("mr_cache", switch).unwrap_or(true),
                 guard_pages: parse!("guard_pages", switch).unwrap_or(true),
-                traffic_class: parse!("tclass", |text| count(text, 0..=255)).map(|class| class as u8),
-                service_level: parse!("service_level", |text| count(text, 0..=15)).map(|level| level as u8),
+                traffic_class: parse!("tclass", |text| count(text, 0..=255))
+                    .map(|class| class as u8),
+                service_level: parse!("service_level", |text| count(text, 0..=15))
+                    .map(|level| level as u8),
                 profile,
                 fault_interval,
             },
@@ -198,19 +263,28 @@ impl Settings {
 
     pub fn from_environment() -> Result<Settings, String> {
         Settings::read(|name| {
-            std::env::var_os(format!("FI_WEFT_{}", name.to_uppercase())).map(|text| text.to_string_lossy().into())
+            std::env::var_os(format!("FI_WEFT_{}", name.to_uppercase()))
+                .map(|text| text.to_string_lossy().into())
         })
     }
 
     pub fn allows(&self, kind: Kind) -> bool {
-        self.links.as_ref().is_none_or(|links| links.contains(&kind))
+        self.links
+            .as_ref()
+            .is_none_or(|links| links.contains(&kind))
     }
 
     /// Checks that the folder, interface and devices that are named exist on this host.
     /// Returns the RDMA ports that may be used.
     pub fn check(&self) -> Result<Vec<PortStatus>, String> {
-        match self.shm_dir.as_ref().filter(|folder| self.allows(Kind::Shm) && !folder.is_dir()) {
-            Some(folder) => Err(format!("FI_WEFT_SHM_DIR is {folder:?}, but it takes a folder that exists")),
+        match self
+            .shm_dir
+            .as_ref()
+            .filter(|folder| self.allows(Kind::Shm) && !folder.is_dir())
+        {
+            Some(folder) => Err(format!(
+                "FI_WEFT_SHM_DIR is {folder:?}, but it takes a folder that exists"
+            )),
             None => self.interface().and_then(|_| self.ports()),
         }
     }
@@ -221,13 +295,20 @@ impl Settings {
         if self.iface.is_empty() {
             // A bridge for containers has the same address on every host.
             let is_bridge = |one: &&Interface| {
-                ["docker", "virbr", "br-", "cni", "podman"].iter().any(|prefix| one.name.starts_with(prefix))
+                ["docker", "virbr", "br-", "cni", "podman"]
+                    .iter()
+                    .any(|prefix| one.name.starts_with(prefix))
             };
-            return Ok(all.iter().find(|one| !is_bridge(one)).or(all.first()).cloned());
+            return Ok(all
+                .iter()
+                .find(|one| !is_bridge(one))
+                .or(all.first())
+                .cloned());
         }
         let find = |wanted: &String| {
             all.iter().find(|one| {
-                one.name.eq_ignore_ascii_case(wanted) || subnet(wanted).is_some_and(|net| net.is_near(one.ip))
+                one.name.eq_ignore_ascii_case(wanted)
+                    || subnet(wanted).is_some_and(|net| net.is_near(one.ip))
             })
         };
         self.iface.iter().find_map(find).cloned().map(Some).ok_or_else(|| {
@@ -242,15 +323,33 @@ impl Settings {
 
     /// It is an error if `FI_WEFT_DEVICES` names a device that is not there.
     fn ports(&self) -> Result<Vec<PortStatus>, String> {
-        let all = if self.allows(Kind::Verbs) { weft_verbs::sysfs::ports() } else { return Ok(Vec::new()) };
-        let allowed: Vec<_> = all.iter().filter(|port| self.verbs.allows(&port.device, port.port)).cloned().collect();
+        let all = if self.allows(Kind::Verbs) {
+            weft_verbs::sysfs::ports()
+        } else {
+            return Ok(Vec::new());
+        };
+        let allowed: Vec<_> = all
+            .iter()
+            .filter(|port| self.verbs.allows(&port.device, port.port))
+            .cloned()
+            .collect();
         let exists = |name: &String| {
-            let only = weft_verbs::Options { devices: vec![name.clone()], ..Default::default() };
+            let only = weft_verbs::Options {
+                devices: vec![name.clone()],
+                ..Default::default()
+            };
             all.iter().any(|port| only.allows(&port.device, port.port))
         };
         if !self.verbs.devices.iter().all(exists) {
-            let have: Vec<_> = all.iter().map(|port| format!("{}:{}", port.device, port.port)).collect();
-            let have = if have.is_empty() { "it has none".into() } else { have.join(", ") };
+            let have: Vec<_> = all
+                .iter()
+                .map(|port| format!("{}:{}", port.device, port.port))
+                .collect();
+            let have = if have.is_empty() {
+                "it has none".into()
+            } else {
+                have.join(", ")
+            };
             return Err(format!(
                 "FI_WEFT_DEVICES is {:?}, but it takes RDMA devices of this host: {have}",
                 self.verbs.devices.join(",")
@@ -270,13 +369,19 @@ mod tests {
 
     #[test]
     fn untidy_values_read_like_clean_ones() {
-        assert_eq!(with("links", " SHM , Verbs\r\n").unwrap().links, Some(vec![Kind::Shm, Kind::Verbs]));
+        assert_eq!(
+            with("links", " SHM , Verbs\r\n").unwrap().links,
+            Some(vec![Kind::Shm, Kind::Verbs])
+        );
         assert_eq!(with("max_conns", " 64K ").unwrap().max_conns, Some(65536));
         assert_eq!(with("max_conns", "  ").unwrap().max_conns, None);
         assert_eq!(with("policy", "LRU_M").unwrap().policy, Policy::LruM);
         assert_eq!(with("timeout", "1.5 min").unwrap().timeout, 90 * SECOND);
         assert_eq!(with("timeout", "500ms").unwrap().timeout, SECOND / 2);
-        assert_eq!(with("stats", "Yes").unwrap().stats, Some(Output::StandardError));
+        assert_eq!(
+            with("stats", "Yes").unwrap().stats,
+            Some(Output::StandardError)
+        );
         assert_eq!(with("stats", "off").unwrap().stats, None);
     }
 
@@ -301,7 +406,8 @@ mod tests {
         for (name, value) in bad.into_iter().chain(more) {
             let error = with(name, value).unwrap_err();
             assert!(
-                error.starts_with(&format!("FI_WEFT_{} is", name.to_uppercase())) && error.contains("it takes"),
+                error.starts_with(&format!("FI_WEFT_{} is", name.to_uppercase()))
+                    && error.contains("it takes"),
                 "{error}"
             );
         }

@@ -43,7 +43,8 @@ impl<T: Layout> Shared<T> {
     const LEN: usize = size_of::<T>() + T::EXTRA;
 
     pub fn create() -> io::Result<(Shared<T>, OwnedFd)> {
-        let file = rustix::fs::memfd_create("weft", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+        let file =
+            rustix::fs::memfd_create("weft", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
         rustix::fs::ftruncate(&file, Self::LEN as u64)?;
         rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK)?;
         Ok((Shared::open(&file)?, file))
@@ -56,7 +57,10 @@ impl<T: Layout> Shared<T> {
         {
             return Err(io::ErrorKind::InvalidData.into());
         }
-        Ok(Shared { mapping: Mapping::shared(file, Self::LEN)?, kind: std::marker::PhantomData })
+        Ok(Shared {
+            mapping: Mapping::shared(file, Self::LEN)?,
+            kind: std::marker::PhantomData,
+        })
     }
 }
 
@@ -74,6 +78,8 @@ impl Shared<Pair> {
     /// The ring that end `side` writes.
     #[inline]
     pub fn ring(&self, side: usize) -> Span<'static> {
-        self.mapping.span().slice(size_of::<Pair>() + side * RING_LEN, RING_LEN)
+        self.mapping
+            .span()
+            .slice(size_of::<Pair>() + side * RING_LEN, RING_LEN)
     }
 }

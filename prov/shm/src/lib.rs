@@ -59,7 +59,10 @@ impl Conn {
     fn poll(&mut self, events: &mut Vec<Event>) {
         let theirs = self.side & 1 ^ 1;
         // The next frame's line then comes from the sender's core beside the note's, and not after it.
-        self.pair.ring(theirs).view().prefetch(Note::unpack(self.last_note).written as usize % RING);
+        self.pair
+            .ring(theirs)
+            .view()
+            .prefetch(Note::unpack(self.last_note).written as usize % RING);
         if let Some(note) = self.pair.ends[theirs].news(&mut self.last_note) {
             self.active = true;
             events.push(Event::Note(self.id, note));
@@ -104,8 +107,13 @@ impl Shm {
 
     #[inline(always)]
     pub fn send(&mut self, id: ConnId, _at: usize, _len: usize, note: Note) -> bool {
-        let Some((conn, peer)) = self.conn(id) else { return false };
-        if conn.end().publish(note, &conn.pair.ends[conn.side & 1 ^ 1], peer.light) {
+        let Some((conn, peer)) = self.conn(id) else {
+            return false;
+        };
+        if conn
+            .end()
+            .publish(note, &conn.pair.ends[conn.side & 1 ^ 1], peer.light)
+        {
             Shm::ring(conn, peer);
         }
         true
@@ -140,7 +148,10 @@ impl Shm {
         self.doorbell.answer(|slot| {
             if let Some(conn) = self.conns.get_mut(slot).filter(|conn| conn.peer.is_some()) {
                 conn.poll(events);
-                if self.answers >= WARM_UP && self.watched.len() < WATCHED && !self.watched.contains(&(slot as u32)) {
+                if self.answers >= WARM_UP
+                    && self.watched.len() < WATCHED
+                    && !self.watched.contains(&(slot as u32))
+                {
                     conn.end().watch();
                     self.watched.push(slot as u32);
                 }
@@ -150,13 +161,21 @@ impl Shm {
 
     /// Stops watching the connections that `pick` picks. The next poll catches what they sent meanwhile.
     fn unwatch(&mut self, pick: impl Fn(&mut Conn) -> bool) {
-        let dropped: Vec<u32> = self.watched.extract_if(.., |slot| pick(&mut self.conns[*slot as usize])).collect();
-        End::unwatch(dropped.iter().map(|slot| self.conns[*slot as usize].end()), || {
-            if self.has_membarrier && !dropped.is_empty() {
-                _ = membarrier(MembarrierCommand::GlobalExpedited);
-            }
-        });
-        dropped.iter().for_each(|slot| self.conns[*slot as usize].poll(&mut self.due));
+        let dropped: Vec<u32> = self
+            .watched
+            .extract_if(.., |slot| pick(&mut self.conns[*slot as usize]))
+            .collect();
+        End::unwatch(
+            dropped.iter().map(|slot| self.conns[*slot as usize].end()),
+            || {
+                if self.has_membarrier && !dropped.is_empty() {
+                    _ = membarrier(MembarrierCommand::GlobalExpedited);
+                }
+            },
+        );
+        dropped
+            .iter()
+            .for_each(|slot| self.conns[*slot as usize].poll(&mut self.due));
     }
 
     /// Makes the next note signal the descriptor. Poll once more afterwards.
@@ -167,19 +186,39 @@ impl Shm {
     }
 
     pub fn window(memory: Span) -> Window {
-        Window { addr: memory.addr(), keys: WINDOW_KEYS }
+        Window {
+            addr: memory.addr(),
+            keys: WINDOW_KEYS,
+        }
     }
 
     pub fn reach(&self, id: ConnId, window: &Window) -> Option<Reach> {
         let readable = window.keys == WINDOW_KEYS && self.conn(id)?.1.memory.is_some();
-        readable.then_some(Reach { chunk: CHUNK, unpinned: CHUNK })
+        readable.then_some(Reach {
+            chunk: CHUNK,
+            unpinned: CHUNK,
+        })
     }
 
     /// Reads at once. The engine never writes directly on shm.
     pub fn transfer<Pin>(&mut self, id: ConnId, transfer: Transfer<Pin>) -> bool {
-        let Some((conn, Peer { memory: Some(memory), .. })) = self.conn(id) else { return false };
-        let read = !transfer.write && read_peer(*memory, &conn.pair, transfer.remote.addr, transfer.local);
-        self.due.push(if read { Event::Transferred(id) } else { Event::Broken(id) });
+        let Some((
+            conn,
+            Peer {
+                memory: Some(memory),
+                ..
+            },
+        )) = self.conn(id)
+        else {
+            return false;
+        };
+        let read =
+            !transfer.write && read_peer(*memory, &conn.pair, transfer.remote.addr, transfer.local);
+        self.due.push(if read {
+            Event::Transferred(id)
+        } else {
+            Event::Broken(id)
+        });
         true
     }
 }
@@ -188,7 +227,10 @@ impl Shm {
 /// had not closed the connection, so it had not given the buffer back to its application.
 fn read_peer((pid, cookie_at): (libc::pid_t, u64), pair: &Pair, from: u64, to: Span) -> bool {
     let mut cookie = 0u64;
-    let iovec = |base: u64, len: usize| libc::iovec { iov_base: base as _, iov_len: len };
+    let iovec = |base: u64, len: usize| libc::iovec {
+        iov_base: base as _,
+        iov_len: len,
+    };
     let local = [iovec(to.addr(), to.len()), iovec(&raw mut cookie as u64, 8)];
     let remote = [iovec(from, to.len()), iovec(cookie_at, 8)];
     // SAFETY: both local buffers are valid for writing, and the kernel checks the remote ones.

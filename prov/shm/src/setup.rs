@@ -20,7 +20,10 @@ use crate::signal::{Doorbell, MAX_SLOTS};
 use crate::socket::{self, Listener};
 use crate::{Conn, Peer, Shm, read_peer};
 
-const ROUTE: Route = Route { kind: Kind::Shm, rail: 0 };
+const ROUTE: Route = Route {
+    kind: Kind::Shm,
+    rail: 0,
+};
 const EAGER: u32 = 32 << 10;
 /// How many sockets may be open with no greeting yet, and for how long.
 const MAX_WAITING: usize = 256;
@@ -63,7 +66,11 @@ fn failure_of(error: io::Error) -> Failure {
     match error.kind() {
         ErrorKind::ConnectionRefused | ErrorKind::NotFound => Failure::Refused,
         ErrorKind::PermissionDenied => Failure::Absent,
-        _ if matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM | libc::ETOOMANYREFS)) => {
+        _ if matches!(
+            error.raw_os_error(),
+            Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM | libc::ETOOMANYREFS)
+        ) =>
+        {
             Failure::Exhausted
         }
         _ => Failure::Silent,
@@ -74,11 +81,24 @@ impl Shm {
     /// Listens for `name` and for its place, and adds itself to `name`.
     pub fn open(name: &mut Name, folder: Option<PathBuf>) -> io::Result<Shm> {
         let (poller, (doorbell, file)) = (Poller::new()?, Shared::create()?);
-        let names = [by_incarnation(name), if name.is_bound() { by_place(name) } else { by_port(name) }];
-        let listeners =
-            names.iter().map(|name| Listener::new(folder.as_deref(), name)).collect::<io::Result<Vec<_>>>()?;
+        let names = [
+            by_incarnation(name),
+            if name.is_bound() {
+                by_place(name)
+            } else {
+                by_port(name)
+            },
+        ];
+        let listeners = names
+            .iter()
+            .map(|name| Listener::new(folder.as_deref(), name))
+            .collect::<io::Result<Vec<_>>>()?;
         for (index, listener) in listeners.iter().enumerate() {
-            poller.add(&listener.socket, LISTENER | index as u64, Interest::IN | Interest::ET)?;
+            poller.add(
+                &listener.socket,
+                LISTENER | index as u64,
+                Interest::IN | Interest::ET,
+            )?;
         }
         name.add_link(Kind::Shm);
         Ok(Shm {
@@ -106,25 +126,44 @@ impl Shm {
     }
 
     pub fn route(&self, to: &Name) -> Option<Route> {
-        let local = if to.is_bare() { weft_os::is_own_address(to.place().ip()) } else { to.host == self.host };
+        let local = if to.is_bare() {
+            weft_os::is_own_address(to.place().ip())
+        } else {
+            to.host == self.host
+        };
         (local && to.has_link(Kind::Shm)).then_some(ROUTE)
     }
 
     /// Adds a connection, and returns its card.
-    fn place(&mut self, id: ConnId, socket: Fd, pair: Shared<Pair>, side: usize) -> io::Result<Card> {
+    fn place(
+        &mut self,
+        id: ConnId,
+        socket: Fd,
+        pair: Shared<Pair>,
+        side: usize,
+    ) -> io::Result<Card> {
         let slot = self.conns.vacant_key();
         if slot == MAX_SLOTS {
             return Err(io::Error::from_raw_os_error(libc::ENOMEM));
         }
         self.poller.add(&socket, CONN | slot as u64, Interest::IN)?;
-        self.slots.resize(self.slots.len().max(id as usize + 1), u32::MAX);
+        self.slots
+            .resize(self.slots.len().max(id as usize + 1), u32::MAX);
         self.slots[id as usize] = slot as u32;
         let card = Card {
             cookie_at: pair.cookie.0.as_ptr() as u64,
             slot: slot as u32,
             has_membarrier: self.has_membarrier.into(),
         };
-        self.conns.insert(Conn { id, socket, pair, side, peer: None, last_note: 0, active: true });
+        self.conns.insert(Conn {
+            id,
+            socket,
+            pair,
+            side,
+            peer: None,
+            last_note: 0,
+            active: true,
+        });
         Ok(card)
     }
 
@@ -132,9 +171,15 @@ impl Shm {
     fn join(&mut self, slot: usize, card: &Card, doorbell: &OwnedFd) -> io::Result<Rings> {
         let conn = &mut self.conns[slot];
         let pid = weft_os::own_users_pid(&conn.socket).ok_or(ErrorKind::PermissionDenied)?;
-        let memory = Some((pid, card.cookie_at)).filter(|memory| read_peer(*memory, &conn.pair, 0, Span::EMPTY));
+        let memory = Some((pid, card.cookie_at))
+            .filter(|memory| read_peer(*memory, &conn.pair, 0, Span::EMPTY));
         let light = self.has_membarrier && card.has_membarrier != 0;
-        conn.peer = Some(Peer { doorbell: Shared::<Doorbell>::open(doorbell)?, slot: card.slot, memory, light });
+        conn.peer = Some(Peer {
+            doorbell: Shared::<Doorbell>::open(doorbell)?,
+            slot: card.slot,
+            memory,
+            light,
+        });
         Ok(Rings {
             tx: conn.pair.ring(conn.side),
             rx: conn.pair.ring(conn.side ^ 1),
@@ -145,9 +190,20 @@ impl Shm {
         })
     }
 
-    pub fn dial(&mut self, id: ConnId, to: &Name, _route: Route, greeting: &Greeting) -> Result<(), Failure> {
-        let connect = |name: String| socket::connect(self.folder.as_deref(), &name).map_err(failure_of);
-        let socket = match connect(if to.is_bare() { by_place(to) } else { by_incarnation(to) }) {
+    pub fn dial(
+        &mut self,
+        id: ConnId,
+        to: &Name,
+        _route: Route,
+        greeting: &Greeting,
+    ) -> Result<(), Failure> {
+        let connect =
+            |name: String| socket::connect(self.folder.as_deref(), &name).map_err(failure_of);
+        let socket = match connect(if to.is_bare() {
+            by_place(to)
+        } else {
+            by_incarnation(to)
+        }) {
             Err(Failure::Refused) if to.is_bare() => connect(by_port(to)),
             other => other,
         }?;
@@ -165,11 +221,18 @@ impl Shm {
         dial().map_err(failure_of)
     }
 
-    pub fn accept(&mut self, id: ConnId, request: Request, answer: &Answer) -> Result<Rings, Failure> {
+    pub fn accept(
+        &mut self,
+        id: ConnId,
+        request: Request,
+        answer: &Answer,
+    ) -> Result<Rings, Failure> {
         let Waiting { socket, offer, .. } = self.requests.remove(request.id as usize);
         let (theirs, files) = offer.unwrap_or_default();
         // The kernel drops the files of a process that has no descriptors left.
-        let [pair, doorbell] = &files[..] else { return Err(Failure::Exhausted) };
+        let [pair, doorbell] = &files[..] else {
+            return Err(Failure::Exhausted);
+        };
         let accept = || {
             let card = self.place(id, socket, Shared::open(pair)?, 1)?;
             let rings = self.join(card.slot as usize, &theirs, doorbell)?;
@@ -184,11 +247,21 @@ impl Shm {
     }
 
     pub fn reject(&mut self, request: Request, answer: &Answer) {
-        _ = socket::send(&self.requests.remove(request.id as usize).socket, [answer, &[]], &[]);
+        _ = socket::send(
+            &self.requests.remove(request.id as usize).socket,
+            [answer, &[]],
+            &[],
+        );
     }
 
     pub fn close(&mut self, id: ConnId) {
-        let Some(slot) = self.slots.get_mut(id as usize).map(|slot| std::mem::replace(slot, u32::MAX)) else { return };
+        let Some(slot) = self
+            .slots
+            .get_mut(id as usize)
+            .map(|slot| std::mem::replace(slot, u32::MAX))
+        else {
+            return;
+        };
         if let Some(conn) = self.conns.try_remove(slot as usize) {
             self.poller.remove(&conn.socket);
             self.watched.retain(|other| *other != slot);
@@ -201,7 +274,8 @@ impl Shm {
 
     pub fn control(&mut self) -> Option<Control> {
         if std::mem::take(&mut self.starved) {
-            self.ready.extend((0..self.listeners.len() as u64).map(|index| LISTENER | index));
+            self.ready
+                .extend((0..self.listeners.len() as u64).map(|index| LISTENER | index));
         }
         loop {
             if self.ready.is_empty() {
@@ -221,7 +295,8 @@ impl Shm {
 
     fn on_listener(&mut self, index: usize) -> Option<Control> {
         let now = weft_os::now();
-        self.requests.retain(|_, waiting| now - waiting.since < GREETING_TIME);
+        self.requests
+            .retain(|_, waiting| now - waiting.since < GREETING_TIME);
         loop {
             let socket = self.listeners[index]
                 .accept()
@@ -233,12 +308,20 @@ impl Shm {
             }
             if self.requests.len() >= MAX_WAITING {
                 // The oldest dials again, if it is honest.
-                let oldest = self.requests.iter().min_by_key(|(_, waiting)| waiting.since)?.0;
+                let oldest = self
+                    .requests
+                    .iter()
+                    .min_by_key(|(_, waiting)| waiting.since)?
+                    .0;
                 self.requests.remove(oldest);
             }
             let key = WAITING | self.requests.vacant_key() as u64;
             if self.poller.add(&socket, key, Interest::IN).is_ok() {
-                self.requests.insert(Waiting { socket, since: weft_os::now(), offer: None });
+                self.requests.insert(Waiting {
+                    socket,
+                    since: weft_os::now(),
+                    offer: None,
+                });
             }
         }
     }
@@ -251,7 +334,13 @@ impl Shm {
             Ok((1.., files)) => {
                 self.poller.remove(&waiting.socket);
                 waiting.offer = Some((Card::read_from_bytes(&bytes[HELLO_LEN..]).ok()?, files));
-                Some(Control::Request(Request { route: ROUTE, id: index as u32 }, *bytes.first_chunk()?))
+                Some(Control::Request(
+                    Request {
+                        route: ROUTE,
+                        id: index as u32,
+                    },
+                    *bytes.first_chunk()?,
+                ))
             }
             _ => self.requests.try_remove(index).and(None),
         }
@@ -276,12 +365,10 @@ impl Shm {
                     .first()
                     .ok_or(Failure::Exhausted)
                     .and_then(|file| self.join(slot, &card, file).map_err(failure_of));
-                Some(
-                    rings.map_or_else(
-                        |failure| Control::Failed(id, failure),
-                        |rings| Control::Accepted(id, answer, rings),
-                    ),
-                )
+                Some(rings.map_or_else(
+                    |failure| Control::Failed(id, failure),
+                    |rings| Control::Accepted(id, answer, rings),
+                ))
             }
             (_, false) => Some(Control::Failed(id, Failure::Silent)),
         }

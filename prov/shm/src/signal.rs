@@ -66,7 +66,8 @@ impl Doorbell {
                 .map(u64::trailing_zeros)
         };
         for word in bits(self.summary.0.swap(0, SeqCst)) {
-            bits(self.rung[word as usize].swap(0, SeqCst)).for_each(|bit| each((64 * word + bit) as usize));
+            bits(self.rung[word as usize].swap(0, SeqCst))
+                .for_each(|bit| each((64 * word + bit) as usize));
         }
     }
 }

@@ -12,7 +12,9 @@ use weft_os::Fd;
 /// Equal for processes under one running kernel. It only saves useless attempts: a connection proves more.
 pub fn host_id() -> u32 {
     let mut hasher = DefaultHasher::new();
-    std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default().hash(&mut hasher);
+    std::fs::read("/proc/sys/kernel/random/boot_id")
+        .unwrap_or_default()
+        .hash(&mut hasher);
     hasher.finish() as u32
 }
 
@@ -45,10 +47,10 @@ impl Listener {
     pub fn new(folder: Option<&Path>, name: &str) -> io::Result<Listener> {
         let (socket, path) = (socket()?, folder.map(|folder| folder.join(name)));
         // A killed process leaves its file behind.
-        if let Some(path) = path
-            .as_ref()
-            .filter(|_| connect(folder, name).is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused))
-        {
+        if let Some(path) = path.as_ref().filter(|_| {
+            connect(folder, name)
+                .is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused)
+        }) {
             std::fs::remove_file(path)?;
         }
         net::bind(&socket, &address(folder, name)?)?;
@@ -63,7 +65,9 @@ impl Listener {
 
 impl Drop for Listener {
     fn drop(&mut self) {
-        self.path.iter().for_each(|path| _ = std::fs::remove_file(path));
+        self.path
+            .iter()
+            .for_each(|path| _ = std::fs::remove_file(path));
     }
 }
 
@@ -71,7 +75,12 @@ pub fn send(socket: &Fd, parts: [&[u8]; 2], files: &[BorrowedFd]) -> io::Result<
     let mut room = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
     let mut control = SendAncillaryBuffer::new(&mut room);
     control.push(SendAncillaryMessage::ScmRights(files));
-    net::sendmsg(socket, &parts.map(IoSlice::new), &mut control, SendFlags::NOSIGNAL)?;
+    net::sendmsg(
+        socket,
+        &parts.map(IoSlice::new),
+        &mut control,
+        SendFlags::NOSIGNAL,
+    )?;
     Ok(())
 }
 
@@ -79,9 +88,18 @@ pub fn send(socket: &Fd, parts: [&[u8]; 2], files: &[BorrowedFd]) -> io::Result<
 pub fn receive(socket: &Fd, bytes: &mut [u8]) -> io::Result<(usize, Vec<OwnedFd>)> {
     let mut room = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
     let mut control = RecvAncillaryBuffer::new(&mut room);
-    let message = net::recvmsg(socket, &mut [IoSliceMut::new(bytes)], &mut control, RecvFlags::CMSG_CLOEXEC)?;
-    let files = control
-        .drain()
-        .flat_map(|item| if let RecvAncillaryMessage::ScmRights(files) = item { files.collect() } else { Vec::new() });
+    let message = net::recvmsg(
+        socket,
+        &mut [IoSliceMut::new(bytes)],
+        &mut control,
+        RecvFlags::CMSG_CLOEXEC,
+    )?;
+    let files = control.drain().flat_map(|item| {
+        if let RecvAncillaryMessage::ScmRights(files) = item {
+            files.collect()
+        } else {
+            Vec::new()
+        }
+    });
     Ok((message.bytes, files.collect()))
 }

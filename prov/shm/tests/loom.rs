@@ -53,7 +53,10 @@ fn word() -> Line<atomic::AtomicU64> {
 }
 
 fn end() -> End {
-    End { note: word(), watching: word() }
+    End {
+        note: word(),
+        watching: word(),
+    }
 }
 
 fn explore(model: impl Fn() + Send + Sync + 'static) {
@@ -71,7 +74,14 @@ const FRAMES: u64 = 2 * SLOTS as u64 + 1;
 fn pipe() -> (Pipe, u64) {
     let memory = Span::from(vec![0u8; (SLOTS + 1) * FRAME].leak());
     (
-        Pipe::new(Rings { tx: memory, rx: memory, size: (SLOTS * FRAME) as u32, window: 0, burst: 0, eager: 0 }),
+        Pipe::new(Rings {
+            tx: memory,
+            rx: memory,
+            size: (SLOTS * FRAME) as u32,
+            window: 0,
+            burst: 0,
+            eager: 0,
+        }),
         memory.addr(),
     )
 }
@@ -85,14 +95,18 @@ fn frames_are_read_whole_and_in_order_around_the_ring() {
             let (([mine, other], ring), (mut pipe, base), mut last) = (&*theirs, pipe(), 0);
             for frame in 1..=FRAMES {
                 let room = loop {
-                    other.news(&mut last).into_iter().for_each(|note| pipe.hear(note).unwrap());
+                    other
+                        .news(&mut last)
+                        .into_iter()
+                        .for_each(|note| pipe.hear(note).unwrap());
                     match pipe.reserve(FRAME) {
                         Some(room) => break room,
                         None => thread::yield_now(),
                     }
                 };
                 // SAFETY: loom fails the test if this races with the reader.
-                ring[(room.addr() - base) as usize / FRAME].with_mut(|slot| unsafe { *slot = frame });
+                ring[(room.addr() - base) as usize / FRAME]
+                    .with_mut(|slot| unsafe { *slot = frame });
                 pipe.flush(|_, _, note| mine.publish(note, other, false));
             }
         });
@@ -105,7 +119,10 @@ fn frames_are_read_whole_and_in_order_around_the_ring() {
                 }
             }
             // SAFETY: loom fails the test if this races with the writer.
-            assert_eq!(ring[pipe.consumed as usize / FRAME % SLOTS].with(|slot| unsafe { *slot }), frame);
+            assert_eq!(
+                ring[pipe.consumed as usize / FRAME % SLOTS].with(|slot| unsafe { *slot }),
+                frame
+            );
             pipe.consumed += FRAME as u64;
             pipe.send_note(false, |_, _, note| mine.publish(note, other, false));
         }
@@ -118,7 +135,11 @@ fn frames_are_read_whole_and_in_order_around_the_ring() {
 fn an_endpoint_that_goes_to_sleep_sees_every_note_or_is_woken() {
     const SLOT_OF: [usize; 2] = [3, 70];
     explore(|| {
-        let doorbell = Doorbell { summary: word(), asleep: word(), rung: [(); 64].map(|()| Default::default()) };
+        let doorbell = Doorbell {
+            summary: word(),
+            asleep: word(),
+            rung: [(); 64].map(|()| Default::default()),
+        };
         let shared = Arc::new((doorbell, [[end(), end()], [end(), end()]]));
         let (doorbell, pairs) = &*shared;
         pairs[0][0].watch();
@@ -126,8 +147,14 @@ fn an_endpoint_that_goes_to_sleep_sees_every_note_or_is_woken() {
             let shared = shared.clone();
             thread::spawn(move || {
                 let (doorbell, [owner, mine]) = (&shared.0, &shared.1[peer]);
-                mine.publish(Note { written: 8, ..Note::default() }, owner, false)
-                    && doorbell.ring(SLOT_OF[peer] as u32)
+                mine.publish(
+                    Note {
+                        written: 8,
+                        ..Note::default()
+                    },
+                    owner,
+                    false,
+                ) && doorbell.ring(SLOT_OF[peer] as u32)
             })
         });
 
@@ -147,6 +174,9 @@ fn an_endpoint_that_goes_to_sleep_sees_every_note_or_is_woken() {
         if peers.map(|peer| peer.join().unwrap()).contains(&true) {
             poll(&mut last);
         }
-        assert_eq!(last, [8; 2], "a note is neither seen nor followed by a wake-up");
+        assert_eq!(
+            last, [8; 2],
+            "a note is neither seen nor followed by a wake-up"
+        );
     });
 }

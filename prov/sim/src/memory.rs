@@ -57,7 +57,11 @@ pub struct Pin {
 impl Drop for Pin {
     fn drop(&mut self) {
         let table = &mut *self.pins.0.borrow_mut();
-        if table.pinned.remove(&self.key).is_some_and(|pinned| pinned.purpose == Purpose::Offer) {
+        if table
+            .pinned
+            .remove(&self.key)
+            .is_some_and(|pinned| pinned.purpose == Purpose::Offer)
+        {
             table.ended_offers.insert(self.key);
         }
     }
@@ -65,12 +69,34 @@ impl Drop for Pin {
 
 impl Pins {
     /// The window's first key names the pin, and its second the link.
-    pub fn pin(&self, owner: usize, kind: Kind, memory: Span<'static>, purpose: Purpose) -> (Pin, Window) {
+    pub fn pin(
+        &self,
+        owner: usize,
+        kind: Kind,
+        memory: Span<'static>,
+        purpose: Purpose,
+    ) -> (Pin, Window) {
         let table = &mut *self.0.borrow_mut();
         table.last_key += 1;
         let key = table.last_key;
-        table.pinned.insert(key, Pinned { owner, memory, purpose });
-        (Pin { key, pins: self.clone() }, Window { addr: memory.addr(), keys: [key, kind as u64, 0] })
+        table.pinned.insert(
+            key,
+            Pinned {
+                owner,
+                memory,
+                purpose,
+            },
+        );
+        (
+            Pin {
+                key,
+                pins: self.clone(),
+            },
+            Window {
+                addr: memory.addr(),
+                keys: [key, kind as u64, 0],
+            },
+        )
     }
 
     pub fn holds(&self, key: u64) -> bool {
@@ -87,9 +113,18 @@ impl Pins {
     }
 
     /// The memory that a peer's transfer names, if `owner` has pinned it for that.
-    pub fn remote(&self, owner: usize, window: Window, len: usize, writing: bool) -> Option<Span<'static>> {
+    pub fn remote(
+        &self,
+        owner: usize,
+        window: Window,
+        len: usize,
+        writing: bool,
+    ) -> Option<Span<'static>> {
         let table = self.0.borrow();
-        let pinned = table.pinned.get(&window.keys[0]).filter(|pinned| pinned.owner == owner)?;
+        let pinned = table
+            .pinned
+            .get(&window.keys[0])
+            .filter(|pinned| pinned.owner == owner)?;
         let allowed = match pinned.purpose {
             Purpose::Offer => !writing,
             Purpose::Lease { write, .. } if writing => write,

@@ -30,7 +30,10 @@ pub struct EndId {
 
 impl EndId {
     pub fn other(self) -> EndId {
-        EndId { side: self.side ^ 1, ..self }
+        EndId {
+            side: self.side ^ 1,
+            ..self
+        }
     }
 }
 
@@ -56,7 +59,15 @@ pub struct End {
 
 impl End {
     pub fn new(node: usize, conn: ConnId) -> End {
-        End { node, conn, phase: Phase::Waiting, last_arrival: 0, notes: 0, transfers: 0, has_heard: false }
+        End {
+            node,
+            conn,
+            phase: Phase::Waiting,
+            last_arrival: 0,
+            notes: 0,
+            transfers: 0,
+            has_heard: false,
+        }
     }
 }
 
@@ -76,10 +87,28 @@ impl Wire {
         // SAFETY: the wire outlives both ends, and an engine uses its rings only until it closes its end.
         let memory = unsafe { self.memory.as_ref().expect("the wire is accepted").span() };
         let len = profile.ring as usize + profile.slack;
-        let [tx, rx] = [side, if profile.shared_rings { side ^ 1 } else { side + 2 }];
+        let [tx, rx] = [
+            side,
+            if profile.shared_rings {
+                side ^ 1
+            } else {
+                side + 2
+            },
+        ];
         let [tx, rx] = [tx, rx].map(|index| memory.slice(index * len, len));
-        let window = if self.route.kind == Kind::Verbs { profile.window } else { 0 };
-        Rings { tx, rx, size: profile.ring, window, burst: window / 2, eager: profile.eager }
+        let window = if self.route.kind == Kind::Verbs {
+            profile.window
+        } else {
+            0
+        };
+        Rings {
+            tx,
+            rx,
+            size: profile.ring,
+            window,
+            burst: window / 2,
+            eager: profile.eager,
+        }
     }
 }
 
@@ -113,7 +142,11 @@ pub enum Packet {
 
 pub enum Happening {
     Packet(EndId, Packet),
-    Datagram { from: usize, to: usize, bytes: Vec<u8> },
+    Datagram {
+        from: usize,
+        to: usize,
+        bytes: Vec<u8>,
+    },
     Run(usize),
     Timer(usize),
 }
@@ -134,7 +167,10 @@ pub struct Port {
 
 impl Port {
     pub fn condition(&self, route: Route) -> Condition {
-        self.conditions.iter().find(|(of, _)| *of == route).map_or(Condition::Working, |(_, condition)| *condition)
+        self.conditions
+            .iter()
+            .find(|(of, _)| *of == route)
+            .map_or(Condition::Working, |(_, condition)| *condition)
     }
 
     pub fn has_arrivals(&self) -> bool {
@@ -215,13 +251,19 @@ impl Net {
         let slot = self.later.insert(happening) as u64;
         assert!(slot < 1 << SLOT_BITS, "too many packets in flight");
         self.scheduled += 1;
-        self.order.push(Reverse((at, self.scheduled << SLOT_BITS | slot)));
+        self.order
+            .push(Reverse((at, self.scheduled << SLOT_BITS | slot)));
     }
 
     /// Moves the clock to the next happening, or to `limit` if that is sooner.
     pub fn next(&mut self, limit: Time) -> Option<Happening> {
-        let limit = if self.due.is_empty() { limit.max(self.now) } else { self.now };
-        let Some(&Reverse((at, entry))) = self.order.peek().filter(|Reverse((at, _))| *at <= limit) else {
+        let limit = if self.due.is_empty() {
+            limit.max(self.now)
+        } else {
+            self.now
+        };
+        let Some(&Reverse((at, entry))) = self.order.peek().filter(|Reverse((at, _))| *at <= limit)
+        else {
             self.now = limit;
             return self.due.pop_front();
         };
@@ -231,7 +273,9 @@ impl Net {
     }
 
     fn wire(&mut self, end: EndId) -> Option<&mut Wire> {
-        self.wires.get_mut(end.wire as usize).filter(|wire| wire.serial == end.serial)
+        self.wires
+            .get_mut(end.wire as usize)
+            .filter(|wire| wire.serial == end.serial)
     }
 
     pub fn end(&mut self, id: EndId) -> &mut End {
@@ -240,8 +284,17 @@ impl Net {
 
     /// Sends a packet to one end of a wire. Packets keep their order.
     pub fn post(&mut self, to: EndId, packet: Packet) {
-        let fast = matches!(packet, Packet::Note { .. } | Packet::Transfer(_) | Packet::Transferred(_));
-        let at = self.now + self.jitter() + if fast { self.profile.latency } else { self.profile.control_latency };
+        let fast = matches!(
+            packet,
+            Packet::Note { .. } | Packet::Transfer(_) | Packet::Transferred(_)
+        );
+        let at = self.now
+            + self.jitter()
+            + if fast {
+                self.profile.latency
+            } else {
+                self.profile.control_latency
+            };
         let end = self.end(to);
         end.last_arrival = end.last_arrival.max(at);
         let at = end.last_arrival;
@@ -256,7 +309,17 @@ impl Net {
             let serial = wire.serial;
             for side in [0, 1] {
                 let at = self.now + (self.jitter() << self.rng.u32(0..7));
-                self.schedule(at, Happening::Packet(EndId { wire: index as u32, serial, side }, Packet::Break));
+                self.schedule(
+                    at,
+                    Happening::Packet(
+                        EndId {
+                            wire: index as u32,
+                            serial,
+                            side,
+                        },
+                        Packet::Break,
+                    ),
+                );
             }
         }
     }
@@ -282,10 +345,17 @@ impl Net {
     /// Returns the endpoint that now has something to do.
     pub fn deliver(&mut self, to: EndId, packet: Packet) -> Option<usize> {
         let (side, wire) = (usize::from(to.side), self.wire(to)?);
-        let (End { node, conn, phase, .. }, cut, broken) = (&wire.ends[side], wire.cut, wire.broken);
+        let (
+            End {
+                node, conn, phase, ..
+            },
+            cut,
+            broken,
+        ) = (&wire.ends[side], wire.cut, wire.broken);
         let (node, conn, phase, sender) = (*node, *conn, *phase, wire.ends[side ^ 1].node);
         let route = wire.route;
-        let reachable = !self.ports[node].is_cut_off(route) && !self.ports[sender].is_cut_off(route);
+        let reachable =
+            !self.ports[node].is_cut_off(route) && !self.ports[sender].is_cut_off(route);
         let control = match packet {
             Packet::Request(_) if phase == Phase::Closed => return None,
             Packet::Request(greeting) => {
@@ -310,7 +380,9 @@ impl Net {
                 }
                 return None;
             }
-            _ if phase == Phase::Closed || phase == Phase::Waiting && side == ACCEPTOR => return None,
+            _ if phase == Phase::Closed || phase == Phase::Waiting && side == ACCEPTOR => {
+                return None;
+            }
             Packet::Break if phase == Phase::Up => {
                 self.ports[node].events.push(Event::Broken(conn));
                 return Some(node);
@@ -318,13 +390,20 @@ impl Net {
             Packet::Break => Control::Failed(conn, Failure::Silent),
             _ if !reachable || broken || matches!(packet, Packet::Silence) => {
                 if phase == Phase::Waiting {
-                    self.schedule(self.now + HANDSHAKE_TIME, Happening::Packet(to, Packet::Break));
+                    self.schedule(
+                        self.now + HANDSHAKE_TIME,
+                        Happening::Packet(to, Packet::Break),
+                    );
                 }
                 return None;
             }
             Packet::Accept(answer) => {
                 self.end(to).phase = Phase::Up;
-                Control::Accepted(conn, *answer, self.wires[to.wire as usize].rings(side, &self.profile))
+                Control::Accepted(
+                    conn,
+                    *answer,
+                    self.wires[to.wire as usize].rings(side, &self.profile),
+                )
             }
             Packet::Reject(answer) => Control::Rejected(conn, *answer),
             Packet::Refuse | Packet::Silence => Control::Failed(conn, Failure::Refused),
@@ -337,7 +416,10 @@ impl Net {
 
     fn deliver_data(&mut self, to: EndId, packet: Packet) -> Option<usize> {
         let (side, wire) = (usize::from(to.side), &mut self.wires[to.wire as usize]);
-        let (rings, initiator_closed) = (wire.rings(side, &self.profile), wire.ends[side ^ 1].phase == Phase::Closed);
+        let (rings, initiator_closed) = (
+            wire.rings(side, &self.profile),
+            wire.ends[side ^ 1].phase == Phase::Closed,
+        );
         let end = &mut wire.ends[side];
         let event = match packet {
             Packet::Note { at, bytes, note } => {
@@ -345,16 +427,26 @@ impl Net {
                 end.notes += 1;
                 if rings.window != 0 {
                     // A batch may be waiting to be posted again.
-                    let (used, posted) = (end.notes as usize, posted_receives(rings.window.into()) - REPOST);
+                    let (used, posted) = (
+                        end.notes as usize,
+                        posted_receives(rings.window.into()) - REPOST,
+                    );
                     assert!(used <= posted, "a note found no receive posted");
                     self.peak_receives = self.peak_receives.max(used);
                 }
                 Event::Note(end.conn, note)
             }
             Packet::Transfer(mut movement) if !initiator_closed => {
-                assert!(!self.pins.is_ended_offer(movement.remote), "a read of a buffer that its owner has back");
-                let Some(memory) = self.pins.remote(end.node, movement.remote, movement.local.len(), movement.write)
-                else {
+                assert!(
+                    !self.pins.is_ended_offer(movement.remote),
+                    "a read of a buffer that its owner has back"
+                );
+                let Some(memory) = self.pins.remote(
+                    end.node,
+                    movement.remote,
+                    movement.local.len(),
+                    movement.write,
+                ) else {
                     self.break_wire(to.wire as usize);
                     return None;
                 };
@@ -367,7 +459,10 @@ impl Net {
                 return None;
             }
             Packet::Transferred(movement) => {
-                assert!(movement.pin.is_none_or(|key| self.pins.holds(key)), "a transfer outlived its pin");
+                assert!(
+                    movement.pin.is_none_or(|key| self.pins.holds(key)),
+                    "a transfer outlived its pin"
+                );
                 if !movement.write {
                     movement.local.fill(movement.bytes[..].into());
                 }

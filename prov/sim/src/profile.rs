@@ -65,17 +65,37 @@ impl Profile {
     };
 
     /// No datagrams, and few receives.
-    pub const IWARP: Profile = Profile { datagram: None, window: 4, ..Profile::ROCE };
+    pub const IWARP: Profile = Profile {
+        datagram: None,
+        window: 4,
+        ..Profile::ROCE
+    };
 
     /// Only a stream of bytes.
-    pub const SOCKET: Profile = Profile { datagram: None, chunk: None, window: 0, ..Profile::ROCE };
+    pub const SOCKET: Profile = Profile {
+        datagram: None,
+        chunk: None,
+        window: 0,
+        ..Profile::ROCE
+    };
 
     /// As `ROCE`, with small datagrams that are lost, repeated and reordered.
-    pub const LOSSY: Profile =
-        Profile { datagram: Some(1024), loss: 0.05, duplication: 0.05, reordering: 0.05, ..Profile::ROCE };
+    pub const LOSSY: Profile = Profile {
+        datagram: Some(1024),
+        loss: 0.05,
+        duplication: 0.05,
+        reordering: 0.05,
+        ..Profile::ROCE
+    };
 
     /// With rings that hold only frames of up to 120 bytes, so that a large job fits in memory.
     pub const fn compact(self) -> Profile {
-        Profile { ring: 256, slack: 120, shared_rings: true, chunk: None, ..self }
+        Profile {
+            ring: 256,
+            slack: 120,
+            shared_rings: true,
+            chunk: None,
+            ..self
+        }
     }
 }

@@ -1,6 +1,8 @@
 //! Calls an engine's fast path as the provider does, and checks the promises that the provider relies on.
 
-use weft_rdm::{Buffers, Common, Completion, Engine, Envelope, Filter, Level, PeerId, Queue, Quick, Token};
+use weft_rdm::{
+    Buffers, Common, Completion, Engine, Envelope, Filter, Level, PeerId, Queue, Quick, Token,
+};
 
 use crate::SimLinks;
 
@@ -22,7 +24,10 @@ pub(crate) struct QuickCaller {
 
 impl QuickCaller {
     pub fn new(seed: u64) -> QuickCaller {
-        QuickCaller { rng: fastrand::Rng::with_seed(seed), counts: QuickCounts::default() }
+        QuickCaller {
+            rng: fastrand::Rng::with_seed(seed),
+            counts: QuickCounts::default(),
+        }
     }
 
     /// Returns false if the message must go through [`Engine::send`].
@@ -34,13 +39,35 @@ impl QuickCaller {
         tag: u64,
         buffers: &Buffers,
     ) -> bool {
-        let Common { token, level, queue, data, more, fence, .. } = common;
-        let Some(buffer) = buffers.contiguous().filter(|_| level != Level::Matched && !fence) else { return false };
-        let envelope = Envelope { queue, tag, data, confirm: (level == Level::Delivered).then_some(token), more };
+        let Common {
+            token,
+            level,
+            queue,
+            data,
+            more,
+            fence,
+            ..
+        } = common;
+        let Some(buffer) = buffers
+            .contiguous()
+            .filter(|_| level != Level::Matched && !fence)
+        else {
+            return false;
+        };
+        let envelope = Envelope {
+            queue,
+            tag,
+            data,
+            confirm: (level == Level::Delivered).then_some(token),
+            more,
+        };
         let traces = |engine: &Engine<SimLinks>| (engine.completions.len(), engine.has_backlog());
         let before = traces(engine);
         let outcome = engine.send_quickly(to, envelope, buffer.view());
-        assert!(outcome == Quick::SentAndMore || traces(engine) == before, "a quick send hides other work");
+        assert!(
+            outcome == Quick::SentAndMore || traces(engine) == before,
+            "a quick send hides other work"
+        );
         if matches!(outcome, Quick::Declined | Quick::Full) {
             return false;
         }
@@ -60,7 +87,9 @@ impl QuickCaller {
         buffers: &Buffers,
         token: Token,
     ) -> bool {
-        let posted = buffers.contiguous().is_some_and(|buffer| engine.receive_quickly(queue, filter, buffer, token));
+        let posted = buffers
+            .contiguous()
+            .is_some_and(|buffer| engine.receive_quickly(queue, filter, buffer, token));
         self.counts.receives += u64::from(posted);
         posted
     }
@@ -74,8 +103,14 @@ impl QuickCaller {
         }
         let mut taken = Vec::new();
         let more = engine.finish_poll(|completion| {
-            assert!(!queued, "a completion is offered ahead of one that is queued");
-            assert_eq!(completion.error, None, "a failure is offered as a plain success");
+            assert!(
+                !queued,
+                "a completion is offered ahead of one that is queued"
+            );
+            assert_eq!(
+                completion.error, None,
+                "a failure is offered as a plain success"
+            );
             queued = self.rng.u8(..4) == 0;
             if queued {
                 self.counts.declined += 1;
@@ -84,8 +119,13 @@ impl QuickCaller {
             }
             !queued
         });
-        let nothing_else = engine.completions.is_empty() && !engine.has_backlog() && engine.next_deadline() == deadline;
-        assert!(more || nothing_else, "a poll hides completions, a backlog or a new deadline");
+        let nothing_else = engine.completions.is_empty()
+            && !engine.has_backlog()
+            && engine.next_deadline() == deadline;
+        assert!(
+            more || nothing_else,
+            "a poll hides completions, a backlog or a new deadline"
+        );
         self.counts.taken += taken.len() as u64;
         for completion in taken.into_iter().rev() {
             engine.completions.push_front(completion);

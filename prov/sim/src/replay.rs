@@ -90,13 +90,19 @@ pub fn run_over(
     for (index, message) in messages.iter().enumerate() {
         let Message { from, to, .. } = *message;
         if from.max(to) as usize >= process_of.len() {
-            return Err(format!("message {} names endpoint {}, which does not exist", index + 1, from.max(to)));
+            return Err(format!(
+                "message {} names endpoint {}, which does not exist",
+                index + 1,
+                from.max(to)
+            ));
         }
         bytes += u128::from(message.bytes);
         let path = path_of(message);
         if from != to && path != Path::SharedMemory {
             // Only one pair has traffic at a time, so the whole network can take on its path.
-            let datagram = Profile::ROCE.datagram.filter(|_| options.datagrams && path == Path::Any);
+            let datagram = Profile::ROCE
+                .datagram
+                .filter(|_| options.datagrams && path == Path::Any);
             world.adjust(|profile| profile.datagram = datagram);
             let (low, high) = (from.min(to), from.max(to));
             let records = pairs.entry((low, high)).or_insert_with(|| {
@@ -108,10 +114,19 @@ pub fn run_over(
             let len = message.bytes.min(LONGEST);
             // SAFETY: the block is declared before the world, so it outlives every engine.
             let block = unsafe { zeros.span() };
-            let spans = (0..len).step_by(BLOCK as usize).map(|at| block.slice(0, BLOCK.min(len - at) as usize));
-            let carried =
-                carry(&mut world, from as usize, to as usize, records[usize::from(from > to)], spans.collect());
-            if carried.map_err(|fault| format!("message {} did not arrive: {fault}", index + 1))? == Kind::Datagram {
+            let spans = (0..len)
+                .step_by(BLOCK as usize)
+                .map(|at| block.slice(0, BLOCK.min(len - at) as usize));
+            let carried = carry(
+                &mut world,
+                from as usize,
+                to as usize,
+                records[usize::from(from > to)],
+                spans.collect(),
+            );
+            if carried.map_err(|fault| format!("message {} did not arrive: {fault}", index + 1))?
+                == Kind::Datagram
+            {
                 datagram_messages += 1;
                 datagram_bytes += u128::from(message.bytes);
             }
@@ -136,29 +151,57 @@ pub fn run_over(
 }
 
 fn build(process_of: &[u32], options: Options) -> World {
-    let mut world = World::new(1, Profile { latency: 0, jitter: 0, control_latency: 0, ..Profile::ROCE.compact() });
+    let mut world = World::new(
+        1,
+        Profile {
+            latency: 0,
+            jitter: 0,
+            control_latency: 0,
+            ..Profile::ROCE.compact()
+        },
+    );
     let (mut processes, cap) = (HashMap::new(), options.max_conns.min(u32::MAX as usize));
     for process in process_of {
-        let process = *processes.entry(*process).or_insert_with(|| world.add_process(cap));
+        let process = *processes
+            .entry(*process)
+            .or_insert_with(|| world.add_process(cap));
         world.add_endpoint(process, |config| config.policy = options.policy);
     }
     world
 }
 
 /// Sends one message, waits until it is matched, and returns what carried it.
-fn carry(world: &mut World, from: usize, to: usize, peer: PeerId, buffers: Buffers) -> Result<Kind, String> {
+fn carry(
+    world: &mut World,
+    from: usize,
+    to: usize,
+    peer: PeerId,
+    buffers: Buffers,
+) -> Result<Kind, String> {
     let (queue, token) = (Queue::new(0, false), Token::default());
-    let by_datagram = |world: &World| world.engine(from).stats.links[Kind::Datagram as usize].messages_sent;
+    let by_datagram =
+        |world: &World| world.engine(from).stats.links[Kind::Datagram as usize].messages_sent;
     let (before, limit) = (by_datagram(world), world.now() + PATIENCE);
-    world.call(to, |engine| engine.receive(queue, Filter::ALL, Buffers::EMPTY, token));
-    let sent = world.call(from, |engine| engine.send(peer, Common::new(token, Level::Matched, queue), 0, buffers));
+    world.call(to, |engine| {
+        engine.receive(queue, Filter::ALL, Buffers::EMPTY, token)
+    });
+    let sent = world.call(from, |engine| {
+        engine.send(peer, Common::new(token, Level::Matched, queue), 0, buffers)
+    });
     sent.map_err(|error| error.to_string())?;
     while world.engine(from).completions.is_empty() {
         world.step(limit).ok_or("the engines made no progress")?;
     }
     world.call(to, |engine| engine.completions.clear());
-    match world.call(from, |engine| engine.completions.pop_front()).and_then(|completion| completion.error) {
+    match world
+        .call(from, |engine| engine.completions.pop_front())
+        .and_then(|completion| completion.error)
+    {
         Some(error) => Err(error.to_string()),
-        None => Ok(if by_datagram(world) > before { Kind::Datagram } else { Kind::Verbs }),
+        None => Ok(if by_datagram(world) > before {
+            Kind::Datagram
+        } else {
+            Kind::Verbs
+        }),
     }
 }

@@ -8,7 +8,10 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use weft_rdm::link::Route;
 use weft_rdm::stats::Events;
-use weft_rdm::{Budget, Buffers, Common, Config, Engine, Error, Filter, Name, PeerId, Queue, RESERVE, Time, Token};
+use weft_rdm::{
+    Budget, Buffers, Common, Config, Engine, Error, Filter, Name, PeerId, Queue, RESERVE, Time,
+    Token,
+};
 
 use crate::net::*;
 use crate::quick::{QuickCaller, QuickCounts};
@@ -40,7 +43,14 @@ pub struct World {
 impl World {
     pub fn new(seed: u64, profile: Profile) -> World {
         let net = Rc::new(RefCell::new(Net::new(seed, profile)));
-        World { nodes: Vec::new(), names: Vec::new(), budgets: Vec::new(), woken: Arc::default(), net, quick: None }
+        World {
+            nodes: Vec::new(),
+            names: Vec::new(),
+            budgets: Vec::new(),
+            woken: Arc::default(),
+            net,
+            quick: None,
+        }
     }
 
     /// From now on, polls, [`send`](Self::send) and [`receive`](Self::receive) try the fast path first.
@@ -54,13 +64,21 @@ impl World {
     }
 
     pub fn add_process(&mut self, cap: usize) -> usize {
-        self.net.borrow_mut().slots.push(Slots { limit: cap + RESERVE, used: 0, peak: 0 });
+        self.net.borrow_mut().slots.push(Slots {
+            limit: cap + RESERVE,
+            used: 0,
+            peak: 0,
+        });
         self.budgets.push(Budget::new(cap));
         self.budgets.len() - 1
     }
 
     pub fn add_endpoint(&mut self, process: usize, adjust: impl FnOnce(&mut Config)) -> usize {
-        self.start(Ipv4Addr::from_bits(0x0a00_0000 + self.nodes.len() as u32).into(), process, adjust)
+        self.start(
+            Ipv4Addr::from_bits(0x0a00_0000 + self.nodes.len() as u32).into(),
+            process,
+            adjust,
+        )
     }
 
     /// Kills an endpoint, and starts another at its address.
@@ -78,14 +96,28 @@ impl World {
             name.add_link(route.kind);
         }
         net.places.insert(ip, node);
-        net.ports.push(Port { process, ..Port::default() });
+        net.ports.push(Port {
+            process,
+            ..Port::default()
+        });
         drop(net);
         let mut config = Config::new(name, self.budgets[process].clone());
         adjust(&mut config);
         let links = SimLinks::new(self.net.clone(), node);
-        let engine = Some(Box::new(Engine::new(config, links, Box::new(move || woken.lock().push(node)))));
+        let engine = Some(Box::new(Engine::new(
+            config,
+            links,
+            Box::new(move || woken.lock().push(node)),
+        )));
         self.names.push(name);
-        self.nodes.push(Node { engine, stopped: false, due: false, woken: false, timer: Time::MAX, spins: 0 });
+        self.nodes.push(Node {
+            engine,
+            stopped: false,
+            due: false,
+            woken: false,
+            timer: Time::MAX,
+            spins: 0,
+        });
         self.rouse(node, 0);
         node
     }
@@ -105,33 +137,77 @@ impl World {
 
     /// Makes calls as the endpoint's application.
     pub fn call<T>(&mut self, node: usize, calls: impl FnOnce(&mut Engine<SimLinks>) -> T) -> T {
-        let result = calls(self.nodes[node].engine.as_mut().expect("the endpoint lives"));
+        let result = calls(
+            self.nodes[node]
+                .engine
+                .as_mut()
+                .expect("the endpoint lives"),
+        );
         self.plan(node);
         result
     }
 
-    pub fn send(&mut self, node: usize, to: PeerId, common: Common, tag: u64, buffers: Buffers) -> Result<(), Error> {
-        let engine = self.nodes[node].engine.as_mut().expect("the endpoint lives");
-        let sent = self.quick.as_mut().is_some_and(|quick| quick.send(engine, to, common, tag, &buffers));
-        self.call(node, |engine| if sent { Ok(()) } else { engine.send(to, common, tag, buffers) })
+    pub fn send(
+        &mut self,
+        node: usize,
+        to: PeerId,
+        common: Common,
+        tag: u64,
+        buffers: Buffers,
+    ) -> Result<(), Error> {
+        let engine = self.nodes[node]
+            .engine
+            .as_mut()
+            .expect("the endpoint lives");
+        let sent = self
+            .quick
+            .as_mut()
+            .is_some_and(|quick| quick.send(engine, to, common, tag, &buffers));
+        self.call(node, |engine| {
+            if sent {
+                Ok(())
+            } else {
+                engine.send(to, common, tag, buffers)
+            }
+        })
     }
 
-    pub fn receive(&mut self, node: usize, queue: Queue, filter: Filter, buffers: Buffers, token: Token) {
-        let engine = self.nodes[node].engine.as_mut().expect("the endpoint lives");
-        if !self.quick.as_mut().is_some_and(|quick| quick.receive(engine, queue, filter, &buffers, token)) {
+    pub fn receive(
+        &mut self,
+        node: usize,
+        queue: Queue,
+        filter: Filter,
+        buffers: Buffers,
+        token: Token,
+    ) {
+        let engine = self.nodes[node]
+            .engine
+            .as_mut()
+            .expect("the endpoint lives");
+        if !self
+            .quick
+            .as_mut()
+            .is_some_and(|quick| quick.receive(engine, queue, filter, &buffers, token))
+        {
             engine.receive(queue, filter, buffers, token);
         }
         self.plan(node);
     }
 
     pub fn engine(&self, node: usize) -> &Engine<SimLinks> {
-        self.nodes[node].engine.as_ref().expect("the endpoint lives")
+        self.nodes[node]
+            .engine
+            .as_ref()
+            .expect("the endpoint lives")
     }
 
     /// The sum of the living endpoints' counters.
     pub fn events(&self) -> Events {
         let mut sum = Events::default();
-        self.nodes.iter().filter_map(|node| node.engine.as_ref()).for_each(|engine| sum += engine.stats.events);
+        self.nodes
+            .iter()
+            .filter_map(|node| node.engine.as_ref())
+            .for_each(|engine| sum += engine.stats.events);
         sum
     }
 
@@ -142,7 +218,13 @@ impl World {
 
     /// The most connections that any process has had at once.
     pub fn peak_connections(&self) -> usize {
-        self.net.borrow().slots.iter().map(|slots| slots.peak).max().unwrap_or(0)
+        self.net
+            .borrow()
+            .slots
+            .iter()
+            .map(|slots| slots.peak)
+            .max()
+            .unwrap_or(0)
     }
 
     /// The most receives that notes have used up at one end of a connection between two polls.
@@ -153,7 +235,12 @@ impl World {
     /// The routes of an endpoint's connections and dials.
     pub fn routes_in_use(&self, node: usize) -> Vec<Route> {
         let net = self.net.borrow();
-        net.ports[node].conns.iter().flatten().map(|end| net.wires[end.wire as usize].route).collect()
+        net.ports[node]
+            .conns
+            .iter()
+            .flatten()
+            .map(|end| net.wires[end.wire as usize].route)
+            .collect()
     }
 
     /// How many pieces of memory are pinned.
@@ -195,8 +282,14 @@ impl World {
             let end = &wire.ends[ACCEPTOR];
             end.node == node && end.phase == Phase::Waiting
         });
-        let ends = unanswered.map(|(index, wire)| EndId { wire: index as u32, serial: wire.serial, side: 1 });
-        ends.collect::<Vec<_>>().into_iter().for_each(|end| net.retire(end, Packet::Refuse));
+        let ends = unanswered.map(|(index, wire)| EndId {
+            wire: index as u32,
+            serial: wire.serial,
+            side: 1,
+        });
+        ends.collect::<Vec<_>>()
+            .into_iter()
+            .for_each(|end| net.retire(end, Packet::Refuse));
     }
 
     /// Breaks every connection and dial of an endpoint.
@@ -220,7 +313,14 @@ impl World {
 
     /// Hands an endpoint a datagram of any bytes.
     pub fn inject_datagram(&mut self, to: usize, bytes: Vec<u8>) {
-        self.net.borrow_mut().schedule(0, Happening::Datagram { from: to, to, bytes });
+        self.net.borrow_mut().schedule(
+            0,
+            Happening::Datagram {
+                from: to,
+                to,
+                bytes,
+            },
+        );
     }
 
     /// Delivers packets until an endpoint has run, and returns which. If none is due by `limit`, the clock
@@ -266,22 +366,32 @@ impl World {
     }
 
     fn run(&mut self, index: usize) -> bool {
-        let (now, controls) = (self.now(), !self.net.borrow().ports[index].controls.is_empty());
+        let (now, controls) = (
+            self.now(),
+            !self.net.borrow().ports[index].controls.is_empty(),
+        );
         let node = &mut self.nodes[index];
         node.due = false;
-        let Some(engine) = node.engine.as_mut().filter(|_| !node.stopped) else { return false };
-        let arrived = if std::mem::take(&mut node.woken) || controls || engine.next_deadline() <= now {
-            node.woken = engine.service();
-            controls
-        } else if let Some(quick) = &mut self.quick {
-            // `start_poll` does not tell an arrival from a backlog.
-            let arrived = self.net.borrow().ports[index].has_arrivals();
-            quick.poll(engine);
-            arrived
-        } else {
-            engine.progress()
+        let Some(engine) = node.engine.as_mut().filter(|_| !node.stopped) else {
+            return false;
         };
-        node.spins = if arrived || !engine.has_backlog() { 0 } else { node.spins + 1 };
+        let arrived =
+            if std::mem::take(&mut node.woken) || controls || engine.next_deadline() <= now {
+                node.woken = engine.service();
+                controls
+            } else if let Some(quick) = &mut self.quick {
+                // `start_poll` does not tell an arrival from a backlog.
+                let arrived = self.net.borrow().ports[index].has_arrivals();
+                quick.poll(engine);
+                arrived
+            } else {
+                engine.progress()
+            };
+        node.spins = if arrived || !engine.has_backlog() {
+            0
+        } else {
+            node.spins + 1
+        };
         self.plan(index);
         true
     }
@@ -293,7 +403,9 @@ impl World {
         let deadline = engine.next_deadline();
         if deadline < node.timer {
             node.timer = deadline;
-            self.net.borrow_mut().schedule(deadline, Happening::Timer(index));
+            self.net
+                .borrow_mut()
+                .schedule(deadline, Happening::Timer(index));
         }
         if engine.has_backlog() || node.woken {
             // An engine that spins lets ever more time pass, so that it runs into the caller's deadline.

@@ -45,8 +45,14 @@ pub struct Tcp {
 }
 
 impl Tcp {
-    fn with_stream(&mut self, id: ConnId, act: impl FnOnce(&mut Stream, &Offers) -> std::io::Result<()>) {
-        let Some(Some(stream)) = self.streams.get_mut(id as usize) else { return };
+    fn with_stream(
+        &mut self,
+        id: ConnId,
+        act: impl FnOnce(&mut Stream, &Offers) -> std::io::Result<()>,
+    ) {
+        let Some(Some(stream)) = self.streams.get_mut(id as usize) else {
+            return;
+        };
         match act(stream, &self.offers).and_then(|()| stream.flush()) {
             Err(error) => {
                 log::debug!("tcp connection {id} ended: {error}");
@@ -57,7 +63,11 @@ impl Tcp {
                 self.data.change(
                     &stream.socket,
                     id.into(),
-                    if flushed { Interest::IN } else { Interest::IN | Interest::OUT },
+                    if flushed {
+                        Interest::IN
+                    } else {
+                        Interest::IN | Interest::OUT
+                    },
                 );
             }
             Ok(_) => {}
@@ -78,8 +88,14 @@ impl Tcp {
 
     /// A process of this host calls a loopback address from a loopback address, whichever it listens at.
     pub fn comes_from(&self, id: ConnId, ip: IpAddr) -> bool {
-        let source = self.streams.get(id as usize).and_then(Option::as_ref).and_then(|stream| stream.remote_ip);
-        source.is_some_and(|source| source == ip || source.is_loopback() && weft_os::is_own_address(ip))
+        let source = self
+            .streams
+            .get(id as usize)
+            .and_then(Option::as_ref)
+            .and_then(|stream| stream.remote_ip);
+        source.is_some_and(|source| {
+            source == ip || source.is_loopback() && weft_os::is_own_address(ip)
+        })
     }
 
     /// About once a second, finds the connections whose other host has vanished.
@@ -117,17 +133,30 @@ impl Tcp {
         }
         let (pin, key) = (Arc::new(memory), self.keys.u64(..));
         self.offers.insert(key, Arc::downgrade(&pin));
-        (pin, Window { addr: memory.addr(), keys: [WINDOW_TAG, key, 0] })
+        (
+            pin,
+            Window {
+                addr: memory.addr(),
+                keys: [WINDOW_TAG, key, 0],
+            },
+        )
     }
 
     pub fn reach(&self, _id: ConnId, window: &Window) -> Option<Reach> {
-        (window.keys[0] == WINDOW_TAG).then_some(Reach { chunk: CHUNK, unpinned: CHUNK })
+        (window.keys[0] == WINDOW_TAG).then_some(Reach {
+            chunk: CHUNK,
+            unpinned: CHUNK,
+        })
     }
 
     /// The engine only reads directly on tcp.
     pub fn transfer<Pin>(&mut self, id: ConnId, transfer: Transfer<Pin>) -> bool {
         self.with_stream(id, |stream, _| {
-            stream.read(transfer.local, transfer.remote.addr, transfer.remote.keys[1]);
+            stream.read(
+                transfer.local,
+                transfer.remote.addr,
+                transfer.remote.keys[1],
+            );
             Ok(())
         });
         true

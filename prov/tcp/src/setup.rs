@@ -15,7 +15,10 @@ use weft_rdm::{Name, SECOND, Time};
 use crate::Tcp;
 use crate::stream::Stream;
 
-const ROUTE: Route = Route { kind: Kind::Tcp, rail: 0 };
+const ROUTE: Route = Route {
+    kind: Kind::Tcp,
+    rail: 0,
+};
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 const LISTENER: u64 = u64::MAX;
 /// How many sockets may be open with no greeting yet, and for how long.
@@ -43,15 +46,27 @@ impl Handshake {
             self.unsent = None;
         }
         let mut bytes = [0; ANSWER_LEN + 1];
-        let missing = if self.conn.is_some() { ANSWER_LEN + 1 } else { HELLO_LEN } - self.received.len();
+        let missing = if self.conn.is_some() {
+            ANSWER_LEN + 1
+        } else {
+            HELLO_LEN
+        } - self.received.len();
         let (count, _) = net::recv(&self.socket, &mut bytes[..missing], RecvFlags::empty())?;
         self.received.extend(&bytes[..count]);
-        if count == 0 { Err(ErrorKind::UnexpectedEof.into()) } else { Ok(count == missing) }
+        if count == 0 {
+            Err(ErrorKind::UnexpectedEof.into())
+        } else {
+            Ok(count == missing)
+        }
     }
 }
 
 fn socket(ip: IpAddr) -> io::Result<Fd> {
-    let family = if ip.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+    let family = if ip.is_ipv4() {
+        AddressFamily::INET
+    } else {
+        AddressFamily::INET6
+    };
     let socket = net::socket_with(family, SocketType::STREAM, FLAGS, None)?;
     // Accepted sockets inherit these. Keep-alives free the slot of an idle connection to a host that has vanished.
     sockopt::set_tcp_nodelay(&socket, true)?;
@@ -79,7 +94,9 @@ impl Tcp {
         net::bind(&listener, &place)?;
         net::listen(&listener, 4096)?;
         control.add(&listener, LISTENER, Interest::IN | Interest::ET)?;
-        name.tcp_port = SocketAddr::try_from(net::getsockname(&listener)?)?.port().into();
+        name.tcp_port = SocketAddr::try_from(net::getsockname(&listener)?)?
+            .port()
+            .into();
         name.add_link(Kind::Tcp);
         Ok(Tcp {
             streams: Vec::new(),
@@ -111,17 +128,40 @@ impl Tcp {
         to.has_link(Kind::Tcp).then_some(ROUTE)
     }
 
-    fn begin(&mut self, socket: Fd, conn: Option<ConnId>, unsent: Option<Greeting>) -> io::Result<()> {
-        self.control.add(&socket, self.handshakes.vacant_key() as u64, Interest::IN | Interest::OUT | Interest::ET)?;
-        self.handshakes.insert(Handshake { socket, since: weft_os::now(), conn, unsent, received: Vec::new() });
+    fn begin(
+        &mut self,
+        socket: Fd,
+        conn: Option<ConnId>,
+        unsent: Option<Greeting>,
+    ) -> io::Result<()> {
+        self.control.add(
+            &socket,
+            self.handshakes.vacant_key() as u64,
+            Interest::IN | Interest::OUT | Interest::ET,
+        )?;
+        self.handshakes.insert(Handshake {
+            socket,
+            since: weft_os::now(),
+            conn,
+            unsent,
+            received: Vec::new(),
+        });
         Ok(())
     }
 
-    pub fn dial(&mut self, id: ConnId, to: &Name, _route: Route, greeting: &Greeting) -> Result<(), Failure> {
+    pub fn dial(
+        &mut self,
+        id: ConnId,
+        to: &Name,
+        _route: Route,
+        greeting: &Greeting,
+    ) -> Result<(), Failure> {
         let place = SocketAddr::new(to.place().ip(), to.tcp_port.get());
         let socket = socket(place.ip()).map_err(failure_of)?;
         match net::connect(&socket, &place) {
-            Ok(()) | Err(Errno::INPROGRESS) => self.begin(socket, Some(id), Some(*greeting)).map_err(failure_of),
+            Ok(()) | Err(Errno::INPROGRESS) => self
+                .begin(socket, Some(id), Some(*greeting))
+                .map_err(failure_of),
             Err(error) => Err(failure_of(error.into())),
         }
     }
@@ -130,7 +170,8 @@ impl Tcp {
         self.control.remove(&socket);
         self.data.add(&socket, id.into(), Interest::IN)?;
         let (stream, rings) = Stream::new(socket)?;
-        self.streams.resize_with(self.streams.len().max(id as usize + 1), || None);
+        self.streams
+            .resize_with(self.streams.len().max(id as usize + 1), || None);
         self.streams[id as usize] = Some(stream);
         self.open += 1;
         Ok(rings)
@@ -139,12 +180,23 @@ impl Tcp {
     /// A new socket always has room for the answer.
     fn answer(&mut self, request: Request, answer: &Answer, accept: bool) -> io::Result<Fd> {
         let socket = self.handshakes.remove(request.id as usize).socket;
-        net::send(&socket, &[&answer[..], &[accept.into()]].concat(), SendFlags::NOSIGNAL)?;
+        net::send(
+            &socket,
+            &[&answer[..], &[accept.into()]].concat(),
+            SendFlags::NOSIGNAL,
+        )?;
         Ok(socket)
     }
 
-    pub fn accept(&mut self, id: ConnId, request: Request, answer: &Answer) -> Result<Rings, Failure> {
-        self.answer(request, answer, true).and_then(|socket| self.establish(id, socket)).map_err(failure_of)
+    pub fn accept(
+        &mut self,
+        id: ConnId,
+        request: Request,
+        answer: &Answer,
+    ) -> Result<Rings, Failure> {
+        self.answer(request, answer, true)
+            .and_then(|socket| self.establish(id, socket))
+            .map_err(failure_of)
     }
 
     pub fn reject(&mut self, request: Request, answer: &Answer) {
@@ -152,7 +204,8 @@ impl Tcp {
     }
 
     pub fn close(&mut self, id: ConnId) {
-        self.handshakes.retain(|_, handshake| handshake.conn != Some(id));
+        self.handshakes
+            .retain(|_, handshake| handshake.conn != Some(id));
         if let Some(stream) = self.streams.get_mut(id as usize).and_then(Option::take) {
             self.data.remove(&stream.socket);
             self.open -= 1;
@@ -161,7 +214,8 @@ impl Tcp {
     }
 
     pub fn control(&mut self) -> Option<Control> {
-        self.ready.extend(std::mem::take(&mut self.starved).then_some(LISTENER));
+        self.ready
+            .extend(std::mem::take(&mut self.starved).then_some(LISTENER));
         loop {
             if self.ready.is_empty() {
                 self.ready.extend(self.control.ready::<32>(0));
@@ -169,10 +223,16 @@ impl Tcp {
             let Some(key) = self.ready.pop_front() else {
                 let now = weft_os::now();
                 self.review(now);
-                self.handshakes.retain(|_, handshake| !handshake.is_silent() || now - handshake.since < GREETING_TIME);
+                self.handshakes.retain(|_, handshake| {
+                    !handshake.is_silent() || now - handshake.since < GREETING_TIME
+                });
                 return None;
             };
-            let control = if key == LISTENER { self.on_listener() } else { self.on_handshake(key as usize) };
+            let control = if key == LISTENER {
+                self.on_listener()
+            } else {
+                self.on_handshake(key as usize)
+            };
             if control.is_some() {
                 return control;
             }
@@ -185,29 +245,43 @@ impl Tcp {
             .inspect_err(|error| self.starved = *error != Errno::AGAIN)
             .ok()?
             .into();
-        let silent = self.handshakes.iter().filter(|(_, handshake)| handshake.is_silent());
+        let silent = self
+            .handshakes
+            .iter()
+            .filter(|(_, handshake)| handshake.is_silent());
         if silent.clone().count() >= MAX_SILENT {
             let oldest = silent.min_by_key(|(_, handshake)| handshake.since)?.0;
             self.handshakes.remove(oldest);
         }
-        self.ready.extend([self.handshakes.vacant_key() as u64, LISTENER]);
+        self.ready
+            .extend([self.handshakes.vacant_key() as u64, LISTENER]);
         self.begin(socket, None, None).ok().and(None)
     }
 
     fn on_handshake(&mut self, index: usize) -> Option<Control> {
-        let handshake =
-            self.handshakes.get_mut(index).filter(|handshake| handshake.conn.is_some() || handshake.is_silent())?;
+        let handshake = self
+            .handshakes
+            .get_mut(index)
+            .filter(|handshake| handshake.conn.is_some() || handshake.is_silent())?;
         match (handshake.advance(), handshake.conn) {
             (Ok(false), _) => None,
             (Err(error), _) if error.kind() == ErrorKind::WouldBlock => None,
-            (Err(error), conn) => {
-                self.handshakes.try_remove(index).and(conn).map(|id| Control::Failed(id, failure_of(error)))
-            }
-            (Ok(true), None) => {
-                Some(Control::Request(Request { route: ROUTE, id: index as u32 }, *handshake.received.first_chunk()?))
-            }
+            (Err(error), conn) => self
+                .handshakes
+                .try_remove(index)
+                .and(conn)
+                .map(|id| Control::Failed(id, failure_of(error))),
+            (Ok(true), None) => Some(Control::Request(
+                Request {
+                    route: ROUTE,
+                    id: index as u32,
+                },
+                *handshake.received.first_chunk()?,
+            )),
             (Ok(true), Some(id)) => {
-                let Handshake { socket, received, .. } = self.handshakes.remove(index);
+                let Handshake {
+                    socket, received, ..
+                } = self.handshakes.remove(index);
                 let answer = *received.first_chunk()?;
                 if received[ANSWER_LEN] != 1 {
                     return Some(Control::Rejected(id, answer));

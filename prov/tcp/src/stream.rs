@@ -79,18 +79,32 @@ fn damaged() -> io::Error {
 fn outcome(count: isize) -> io::Result<Option<usize>> {
     match usize::try_from(count).map_err(|_| io::Error::last_os_error()) {
         Ok(0) => Err(io::ErrorKind::UnexpectedEof.into()),
-        Err(error) if matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted) => Ok(None),
+        Err(error)
+            if matches!(
+                error.kind(),
+                io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted
+            ) =>
+        {
+            Ok(None)
+        }
         other => other.map(Some),
     }
 }
 
 fn iovec(bytes: View) -> libc::iovec {
-    libc::iovec { iov_base: bytes.ptr() as _, iov_len: bytes.len() }
+    libc::iovec {
+        iov_base: bytes.ptr() as _,
+        iov_len: bytes.len(),
+    }
 }
 
 fn message(parts: &mut [libc::iovec; 2]) -> libc::msghdr {
     // SAFETY: a message header is plain data, and all zeros is an empty one.
-    libc::msghdr { msg_iov: parts.as_mut_ptr(), msg_iovlen: 2, ..unsafe { std::mem::zeroed() } }
+    libc::msghdr {
+        msg_iov: parts.as_mut_ptr(),
+        msg_iovlen: 2,
+        ..unsafe { std::mem::zeroed() }
+    }
 }
 
 impl Stream {
@@ -98,7 +112,10 @@ impl Stream {
         let memory = Mapping::private(2 * RING_LEN + STAGE)?;
         let [tx, rx] = [0, RING_LEN].map(|at| memory.span().slice(at, RING_LEN));
         let (outgoing, reads, header) = (VecDeque::new(), VecDeque::new(), Header::new_zeroed());
-        let remote = rustix::net::getpeername(&socket).ok().flatten().and_then(|any| SocketAddr::try_from(any).ok());
+        let remote = rustix::net::getpeername(&socket)
+            .ok()
+            .flatten()
+            .and_then(|any| SocketAddr::try_from(any).ok());
         let stream = Stream {
             remote_ip: remote.map(|remote| remote.ip().to_canonical()),
             socket,
@@ -112,7 +129,17 @@ impl Stream {
             unconfirmed: false,
             last_note: Note::default(),
         };
-        Ok((stream, Rings { tx, rx, size: RING as u32, window: WINDOW, burst: 0, eager: EAGER }))
+        Ok((
+            stream,
+            Rings {
+                tx,
+                rx,
+                size: RING as u32,
+                window: WINDOW,
+                burst: 0,
+                eager: EAGER,
+            },
+        ))
     }
 
     fn push(
@@ -121,13 +148,27 @@ impl Stream {
         body: Span<'static>,
         offer: Option<Weak<Span<'static>>>,
     ) {
-        let header = Header { kind: kind.into(), len: (len as u32).into(), a: a.into(), b: b.into() };
-        self.outgoing.push_back(Outgoing { header, body, offer, sent: 0 });
+        let header = Header {
+            kind: kind.into(),
+            len: (len as u32).into(),
+            a: a.into(),
+            b: b.into(),
+        };
+        self.outgoing.push_back(Outgoing {
+            header,
+            body,
+            offer,
+            sent: 0,
+        });
     }
 
     pub fn write(&mut self, at: usize, len: usize, note: Note) {
         self.last_note = note;
-        self.push((WRITE, len, at as u64, note.pack()), self.memory.span().slice(at, len), None);
+        self.push(
+            (WRITE, len, at as u64, note.pack()),
+            self.memory.span().slice(at, len),
+            None,
+        );
     }
 
     /// Gives the other host something to acknowledge. Repeating a note changes nothing.
@@ -146,8 +187,17 @@ impl Stream {
         let (socket, mut queued) = (self.socket.as_fd().as_raw_fd(), 0 as libc::c_int);
         // SAFETY: the structure is plain data, and each output has the length that its call expects.
         let info = unsafe {
-            let (mut info, mut len) = (std::mem::zeroed::<libc::tcp_info>(), size_of::<libc::tcp_info>() as _);
-            libc::getsockopt(socket, libc::IPPROTO_TCP, libc::TCP_INFO, (&raw mut info).cast(), &mut len);
+            let (mut info, mut len) = (
+                std::mem::zeroed::<libc::tcp_info>(),
+                size_of::<libc::tcp_info>() as _,
+            );
+            libc::getsockopt(
+                socket,
+                libc::IPPROTO_TCP,
+                libc::TCP_INFO,
+                (&raw mut info).cast(),
+                &mut len,
+            );
             libc::ioctl(socket, libc::TIOCOUTQ, &mut queued);
             info
         };
@@ -163,12 +213,18 @@ impl Stream {
     /// Sends what the socket takes, and returns whether that was all.
     pub fn flush(&mut self) -> io::Result<bool> {
         while let Some(first) = self.outgoing.front_mut() {
-            if first.offer.as_ref().is_some_and(|offer| offer.strong_count() == 0) {
+            if first
+                .offer
+                .as_ref()
+                .is_some_and(|offer| offer.strong_count() == 0)
+            {
                 return Err(damaged());
             }
             let header = View::from(&first.header.as_bytes()[first.sent.min(HEADER)..]);
-            let (body, socket) =
-                (first.body.view().skip(first.sent.saturating_sub(HEADER)), self.socket.as_fd().as_raw_fd());
+            let (body, socket) = (
+                first.body.view().skip(first.sent.saturating_sub(HEADER)),
+                self.socket.as_fd().as_raw_fd(),
+            );
             // SAFETY: the header is ours, and the body is in our ring or in an offer that still stands.
             let count = unsafe {
                 if header.len() + body.len() <= JOINED {
@@ -177,7 +233,11 @@ impl Stream {
                     let len = to.fill(header) + to.skip(header.len()).fill(body);
                     libc::send(socket, to.ptr().cast(), len, libc::MSG_NOSIGNAL)
                 } else {
-                    libc::sendmsg(socket, &message(&mut [iovec(header), iovec(body)]), libc::MSG_NOSIGNAL)
+                    libc::sendmsg(
+                        socket,
+                        &message(&mut [iovec(header), iovec(body)]),
+                        libc::MSG_NOSIGNAL,
+                    )
                 }
             };
             self.unconfirmed = true;
@@ -190,7 +250,12 @@ impl Stream {
         Ok(true)
     }
 
-    pub fn receive(&mut self, id: ConnId, offers: &Offers, events: &mut Vec<Event>) -> io::Result<()> {
+    pub fn receive(
+        &mut self,
+        id: ConnId,
+        offers: &Offers,
+        events: &mut Vec<Event>,
+    ) -> io::Result<()> {
         let stage = self.memory.span().skip(2 * RING_LEN);
         for _ in 0..READS {
             let (body, socket) = (self.body, self.socket.as_fd().as_raw_fd());
@@ -199,12 +264,21 @@ impl Stream {
                 if body.is_empty() {
                     libc::recv(socket, stage.ptr().cast(), STAGE, 0)
                 } else {
-                    libc::recvmsg(socket, &mut message(&mut [iovec(body.view()), iovec(stage.view())]), 0)
+                    libc::recvmsg(
+                        socket,
+                        &mut message(&mut [iovec(body.view()), iovec(stage.view())]),
+                        0,
+                    )
                 }
             };
             let Some(count) = outcome(count)? else { break };
             self.body = body.skip(count.min(body.len()));
-            self.parse(stage.view().slice(0, count.saturating_sub(body.len())), id, offers, events)?;
+            self.parse(
+                stage.view().slice(0, count.saturating_sub(body.len())),
+                id,
+                offers,
+                events,
+            )?;
             if count < body.len() + STAGE {
                 break;
             }
@@ -212,10 +286,17 @@ impl Stream {
         Ok(())
     }
 
-    fn parse(&mut self, mut bytes: View, id: ConnId, offers: &Offers, events: &mut Vec<Event>) -> io::Result<()> {
+    fn parse(
+        &mut self,
+        mut bytes: View,
+        id: ConnId,
+        offers: &Offers,
+        events: &mut Vec<Event>,
+    ) -> io::Result<()> {
         loop {
             if self.header_len < HEADER {
-                let taken = Span::from(&mut self.header.as_mut_bytes()[self.header_len..]).fill(bytes);
+                let taken =
+                    Span::from(&mut self.header.as_mut_bytes()[self.header_len..]).fill(bytes);
                 (self.header_len, bytes) = (self.header_len + taken, bytes.skip(taken));
                 if self.header_len < HEADER {
                     return Ok(());
@@ -248,7 +329,11 @@ impl Stream {
             READ if self.outgoing.len() < 8 * MAX_TRANSFERS => {
                 let offer = offers.get(&self.header.b.get())?;
                 let memory = *offer.upgrade()?;
-                self.push((REPLY, len, 0, 0), within(memory, a.wrapping_sub(memory.addr()))?, Some(offer.clone()));
+                self.push(
+                    (REPLY, len, 0, 0),
+                    within(memory, a.wrapping_sub(memory.addr()))?,
+                    Some(offer.clone()),
+                );
                 Some(Span::EMPTY)
             }
             _ => None,

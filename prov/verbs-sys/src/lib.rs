@@ -5,7 +5,13 @@
 use std::ffi::{CStr, c_int, c_void};
 use std::sync::OnceLock;
 
-#[allow(nonstandard_style, unsafe_op_in_unsafe_fn, unnecessary_transmutes, clippy::all, clippy::restriction)]
+#[allow(
+    nonstandard_style,
+    unsafe_op_in_unsafe_fn,
+    unnecessary_transmutes,
+    clippy::all,
+    clippy::restriction
+)]
 mod types {
     include!(concat!(env!("OUT_DIR"), "/types.rs"));
 }
@@ -35,10 +41,21 @@ fn symbol(library: &CStr, name: &str, version: &CStr) -> Result<*mut c_void, Str
     // SAFETY: all three strings end in a zero, and the handle is checked before it is used.
     let address = unsafe {
         let handle = libc::dlopen(library.as_ptr(), libc::RTLD_NOW);
-        if handle.is_null() { handle } else { libc::dlvsym(handle, name.as_ptr().cast(), version.as_ptr()) }
+        if handle.is_null() {
+            handle
+        } else {
+            libc::dlvsym(handle, name.as_ptr().cast(), version.as_ptr())
+        }
     };
-    let missing = || format!("{library:?} is missing or has no {}; install rdma-core", name.trim_end_matches('\0'));
-    Some(address).filter(|address| !address.is_null()).ok_or_else(missing)
+    let missing = || {
+        format!(
+            "{library:?} is missing or has no {}; install rdma-core",
+            name.trim_end_matches('\0')
+        )
+    };
+    Some(address)
+        .filter(|address| !address.is_null())
+        .ok_or_else(missing)
 }
 
 functions! {
@@ -95,9 +112,17 @@ functions! {
 /// Whether a forked child gets its own copy of each pinned page. A libibverbs that cannot tell counts as a no.
 pub fn kernel_copies_pinned_pages() -> bool {
     const IBV_FORK_UNNEEDED: c_int = 2;
-    symbol(c"libibverbs.so.1", "ibv_is_fork_initialized\0", c"IBVERBS_1.13").is_ok_and(|address| {
+    symbol(
+        c"libibverbs.so.1",
+        "ibv_is_fork_initialized\0",
+        c"IBVERBS_1.13",
+    )
+    .is_ok_and(|address| {
         // SAFETY: at that version the function takes nothing and returns an enum.
-        unsafe { std::mem::transmute::<*mut c_void, unsafe extern "C" fn() -> c_int>(address)() == IBV_FORK_UNNEEDED }
+        unsafe {
+            std::mem::transmute::<*mut c_void, unsafe extern "C" fn() -> c_int>(address)()
+                == IBV_FORK_UNNEEDED
+        }
     })
 }
 

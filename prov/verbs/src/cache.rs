@@ -87,10 +87,18 @@ impl Cache {
     }
 
     /// A registration that covers `memory` and allows `access`.
-    pub fn get(&self, host: &'static Host, memory: Span<'static>, access: u32) -> Option<Arc<Registration>> {
+    pub fn get(
+        &self,
+        host: &'static Host,
+        memory: Span<'static>,
+        access: u32,
+    ) -> Option<Arc<Registration>> {
         let state = &mut *self.0.lock();
         state.clock += 1;
-        if let Some(registration) = state.reuse(&range(memory), access).or_else(|| state.add(host, memory, access)) {
+        if let Some(registration) = state
+            .reuse(&range(memory), access)
+            .or_else(|| state.add(host, memory, access))
+        {
             return Some(registration);
         }
         if memory.len() < UNCACHED_MINIMUM {
@@ -100,7 +108,12 @@ impl Cache {
     }
 
     /// A registration that ends when it is dropped.
-    pub fn bypass(&self, host: &'static Host, memory: Span<'static>, access: u32) -> Option<Arc<Registration>> {
+    pub fn bypass(
+        &self,
+        host: &'static Host,
+        memory: Span<'static>,
+        access: u32,
+    ) -> Option<Arc<Registration>> {
         self.0.lock().register(host, memory, access)
     }
 }
@@ -134,18 +147,36 @@ impl State {
     }
 
     /// Registers `memory` if it looks fit for the cache, and keeps the registration if it is.
-    fn add(&mut self, host: &'static Host, memory: Span<'static>, access: u32) -> Option<Arc<Registration>> {
+    fn add(
+        &mut self,
+        host: &'static Host,
+        memory: Span<'static>,
+        access: u32,
+    ) -> Option<Arc<Registration>> {
         let (wanted, charge) = (range(memory), charge(host, memory));
         if charge > MAX_BYTES {
             return None;
         }
         self.start_monitor(host);
-        let access =
-            access | self.monitor.as_mut()?.admit(&wanted, |changed| self.entries.drop_overlapping(changed))?;
+        let access = access
+            | self
+                .monitor
+                .as_mut()?
+                .admit(&wanted, |changed| self.entries.drop_overlapping(changed))?;
         let registration = self.register(host, memory, access)?;
-        if let Some(snapshot) = self.monitor.as_ref().and_then(|monitor| monitor.snapshot(&wanted)) {
-            let entry = Entry { registration: registration.clone(), snapshot, charge, last_used: self.clock };
-            self.entries.insert((wanted.start, memory.len(), access), entry);
+        if let Some(snapshot) = self
+            .monitor
+            .as_ref()
+            .and_then(|monitor| monitor.snapshot(&wanted))
+        {
+            let entry = Entry {
+                registration: registration.clone(),
+                snapshot,
+                charge,
+                last_used: self.clock,
+            };
+            self.entries
+                .insert((wanted.start, memory.len(), access), entry);
         }
         Some(registration)
     }
@@ -155,27 +186,41 @@ impl State {
             return;
         }
         if Protection::of(host.api) == Protection::Needed {
-            log::info!("libibverbs hides registered memory from forked children, so registrations are not cached");
+            log::info!(
+                "libibverbs hides registered memory from forked children, so registrations are not cached"
+            );
             self.enabled = false;
             return;
         }
         match Monitor::start(&host.options) {
             Ok(monitor) => self.monitor = Some(monitor),
-            Err(error) if is_passing(&error) => log::debug!("the registration cache cannot start yet: {error}"),
+            Err(error) if is_passing(&error) => {
+                log::debug!("the registration cache cannot start yet: {error}")
+            }
             Err(error) => {
-                log::info!("userfaultfd is not available ({error}), so registrations are not cached");
+                log::info!(
+                    "userfaultfd is not available ({error}), so registrations are not cached"
+                );
                 self.enabled = false;
             }
         }
     }
 
     /// Registers `memory`. Idle entries make way for it in the pin budget, unless all of them would not be enough.
-    fn register(&mut self, host: &'static Host, memory: Span<'static>, access: u32) -> Option<Arc<Registration>> {
+    fn register(
+        &mut self,
+        host: &'static Host,
+        memory: Span<'static>,
+        access: u32,
+    ) -> Option<Arc<Registration>> {
         self.tidy();
         let charge = charge(host, memory);
         let is_idle = |entry: &Entry| Arc::strong_count(&entry.registration) == 1;
         while !host.pinned.can_lend(charge) {
-            if !host.pinned.can_lend(charge.saturating_sub(self.entries.charge(is_idle))) {
+            if !host
+                .pinned
+                .can_lend(charge.saturating_sub(self.entries.charge(is_idle)))
+            {
                 return None;
             }
             self.entries.drop_oldest(is_idle)?;
@@ -184,7 +229,9 @@ impl State {
     }
 
     fn tidy(&mut self) {
-        let Some(monitor) = &mut self.monitor else { return };
+        let Some(monitor) = &mut self.monitor else {
+            return;
+        };
         monitor.changes(|changed| self.entries.drop_overlapping(changed));
         let now = weft_os::now();
         if matches!(monitor, Monitor::Frames(_)) && now >= self.next_sweep {
@@ -199,10 +246,14 @@ impl State {
 
 impl Entries {
     fn find(&self, wanted: &Range<u64>, access: u32) -> Option<Key> {
-        let nearest = self.0.range(..=(wanted.start, usize::MAX, u32::MAX)).rev().take(LOOK);
-        nearest
-            .map(|(key, _)| *key)
-            .find(|(start, len, allowed)| wanted.end <= start + *len as u64 && allowed & access == access)
+        let nearest = self
+            .0
+            .range(..=(wanted.start, usize::MAX, u32::MAX))
+            .rev()
+            .take(LOOK);
+        nearest.map(|(key, _)| *key).find(|(start, len, allowed)| {
+            wanted.end <= start + *len as u64 && allowed & access == access
+        })
     }
 
     /// Only the cache's own entries count against its limits: rings and leases do not.
@@ -214,15 +265,25 @@ impl Entries {
     }
 
     fn charge(&self, counts: impl Fn(&Entry) -> bool) -> usize {
-        self.0.values().filter(|entry| counts(entry)).map(|entry| entry.charge).sum()
+        self.0
+            .values()
+            .filter(|entry| counts(entry))
+            .map(|entry| entry.charge)
+            .sum()
     }
 
     fn drop_oldest(&mut self, may_go: impl Fn(&Entry) -> bool) -> Option<Entry> {
-        let oldest = *self.0.iter().filter(|(_, entry)| may_go(entry)).min_by_key(|(_, entry)| entry.last_used)?.0;
+        let oldest = *self
+            .0
+            .iter()
+            .filter(|(_, entry)| may_go(entry))
+            .min_by_key(|(_, entry)| entry.last_used)?
+            .0;
         self.0.remove(&oldest)
     }
 
     fn drop_overlapping(&mut self, changed: &Range<u64>) {
-        self.0.retain(|_, entry| !overlap(&range(entry.registration.memory), changed));
+        self.0
+            .retain(|_, entry| !overlap(&range(entry.registration.memory), changed));
     }
 }

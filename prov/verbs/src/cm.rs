@@ -23,7 +23,11 @@ const RETRIES: u8 = 6;
 pub const PRIVATE_LEN: usize = 196;
 
 fn check(result: i32) -> io::Result<()> {
-    if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+    if result == 0 {
+        Ok(())
+    } else {
+        Err(io::Error::last_os_error())
+    }
 }
 
 pub fn set_nonblocking(fd: BorrowedFd) -> io::Result<()> {
@@ -56,7 +60,11 @@ impl Channel {
         // SAFETY: the call takes nothing, and its result is checked.
         let raw = without_forks(|| unsafe { (api.rdma_create_event_channel)().as_mut() })
             .ok_or_else(io::Error::last_os_error)?;
-        let channel = Channel { api, private: Some(Private::new(raw.fd)), raw: Ptr(raw) };
+        let channel = Channel {
+            api,
+            private: Some(Private::new(raw.fd)),
+            raw: Ptr(raw),
+        };
         set_nonblocking(channel.fd())?;
         Ok(channel)
     }
@@ -70,7 +78,10 @@ impl Channel {
         let mut raw = null_mut();
         // SAFETY: the event, its id and its private data are valid until the acknowledgement.
         unsafe {
-            check(without_forks(|| (self.api.rdma_get_cm_event)(self.raw.0, &mut raw))).ok()?;
+            check(without_forks(|| {
+                (self.api.rdma_get_cm_event)(self.raw.0, &mut raw)
+            }))
+            .ok()?;
             let (event, conn) = (&*raw, (*raw).param.conn);
             let mut private = [0; PRIVATE_LEN];
             if !conn.private_data.is_null() {
@@ -81,8 +92,10 @@ impl Channel {
                 kind: event.event,
                 status: event.status,
                 label: (*event.id).context as usize,
-                request: (event.event == RDMA_CM_EVENT_CONNECT_REQUEST)
-                    .then(|| Id { api: self.api, raw: Ptr(event.id) }),
+                request: (event.event == RDMA_CM_EVENT_CONNECT_REQUEST).then(|| Id {
+                    api: self.api,
+                    raw: Ptr(event.id),
+                }),
                 private,
                 depths: (conn.responder_resources, conn.initiator_depth),
             };
@@ -113,13 +126,18 @@ impl Id {
         check(without_forks(|| unsafe {
             (channel.api.rdma_create_id)(channel.raw.0, &mut raw, null_mut(), RDMA_PS_TCP)
         }))?;
-        Ok(Id { api: channel.api, raw: Ptr(raw) })
+        Ok(Id {
+            api: channel.api,
+            raw: Ptr(raw),
+        })
     }
 
     pub fn bound(channel: &Channel, place: SocketAddr) -> io::Result<Id> {
         let id = Id::new(channel)?;
         // SAFETY: the id is open, and the address lasts for the call.
-        check(without_forks(|| unsafe { (id.api.rdma_bind_addr)(id.raw.0, place.as_any().as_ptr().cast()) }))?;
+        check(without_forks(|| unsafe {
+            (id.api.rdma_bind_addr)(id.raw.0, place.as_any().as_ptr().cast())
+        }))?;
         Ok(id)
     }
 
@@ -155,7 +173,13 @@ impl Id {
     fn set(&self, option: u32, value: u8) {
         // SAFETY: the value is one byte, as both options that we use require.
         unsafe {
-            (self.api.rdma_set_option)(self.raw.0, RDMA_OPTION_ID as _, option as _, (&raw const value).cast(), 1)
+            (self.api.rdma_set_option)(
+                self.raw.0,
+                RDMA_OPTION_ID as _,
+                option as _,
+                (&raw const value).cast(),
+                1,
+            )
         };
     }
 
@@ -167,7 +191,9 @@ impl Id {
         let (from, to) = (from.map(|from| from.as_any()), to.as_any());
         let from = from.as_ref().map_or(null(), |from| from.as_ptr().cast());
         // SAFETY: the id is open, and both addresses last for the call.
-        check(unsafe { (self.api.rdma_resolve_addr)(self.raw.0, from, to.as_ptr().cast(), RESOLVE_TIME) })
+        check(unsafe {
+            (self.api.rdma_resolve_addr)(self.raw.0, from, to.as_ptr().cast(), RESOLVE_TIME)
+        })
     }
 
     pub fn resolve_route(&self) -> io::Result<()> {
@@ -191,7 +217,10 @@ impl Id {
 
     /// Whether the dialler has given up. That can happen at any moment, and the id then takes no queue pair.
     pub fn is_withdrawn(&self) -> bool {
-        let mut attr = ibv_qp_attr { qp_state: IBV_QPS_INIT, ..Default::default() };
+        let mut attr = ibv_qp_attr {
+            qp_state: IBV_QPS_INIT,
+            ..Default::default()
+        };
         // SAFETY: the id is open, and the outputs last for the call.
         unsafe { (self.api.rdma_init_qp_attr)(self.raw.0, &mut attr, &mut 0) != 0 }
     }
@@ -207,7 +236,13 @@ impl Id {
             ..Default::default()
         };
         // SAFETY: the id is open, and the private data lasts for the call.
-        check(unsafe { (if accept { self.api.rdma_accept } else { self.api.rdma_connect })(self.raw.0, &mut param) })
+        check(unsafe {
+            (if accept {
+                self.api.rdma_accept
+            } else {
+                self.api.rdma_connect
+            })(self.raw.0, &mut param)
+        })
     }
 
     pub fn reject(&self, private: &[u8]) {
@@ -217,9 +252,13 @@ impl Id {
 
     /// Returns false if there is no queue pair, or the device refuses.
     pub fn move_to(&self, qp_state: ibv_qp_state) -> bool {
-        let mut attr = ibv_qp_attr { qp_state, ..Default::default() };
+        let mut attr = ibv_qp_attr {
+            qp_state,
+            ..Default::default()
+        };
         // SAFETY: the queue pair is open, and the attributes last for the call.
-        !self.qp().is_null() && unsafe { (self.api.ibv_modify_qp)(self.qp(), &mut attr, IBV_QP_STATE as _) } == 0
+        !self.qp().is_null()
+            && unsafe { (self.api.ibv_modify_qp)(self.qp(), &mut attr, IBV_QP_STATE as _) } == 0
     }
 }
 

@@ -36,7 +36,16 @@ pub fn block_size() -> usize {
 }
 
 /// What the two ends tell each other, after the engine's handshake in the private data.
-#[derive(Clone, Copy, Default, PartialEq, Eq, zerocopy::FromBytes, zerocopy::IntoBytes, zerocopy::Immutable)]
+#[derive(
+    Clone,
+    Copy,
+    Default,
+    PartialEq,
+    Eq,
+    zerocopy::FromBytes,
+    zerocopy::IntoBytes,
+    zerocopy::Immutable,
+)]
 #[repr(C)]
 pub struct Card {
     pub ring: U64,
@@ -50,11 +59,14 @@ pub struct Card {
 const POSITION: u32 = 0x7fff;
 
 fn pack(note: Note) -> u32 {
-    note.written >> 3 & POSITION | (note.consumed >> 3 & POSITION) << 15 | u32::from(note.closing) << 30
+    note.written >> 3 & POSITION
+        | (note.consumed >> 3 & POSITION) << 15
+        | u32::from(note.closing) << 30
 }
 
 fn unpack(word: u32, last: Note) -> Note {
-    let advance = |last: u32, bits: u32| last.wrapping_add((bits.wrapping_sub(last >> 3) & POSITION) << 3);
+    let advance =
+        |last: u32, bits: u32| last.wrapping_add((bits.wrapping_sub(last >> 3) & POSITION) << 3);
     Note {
         written: advance(last.written, word),
         consumed: advance(last.consumed, word >> 15),
@@ -122,20 +134,38 @@ impl Conn {
 
     pub fn card(&self) -> Card {
         let ring = self.block.span().skip(RING_LEN).addr().into();
-        Card { ring, rkey: self.mr.rkey.into(), rail: self.rail as u8, immediates: self.immediates.into() }
+        Card {
+            ring,
+            rkey: self.mr.rkey.into(),
+            rail: self.rail as u8,
+            immediates: self.immediates.into(),
+        }
     }
 
     /// Takes the peer's card and posts the receives. The dialler writes first, so it may do this late.
     pub fn start(&mut self, peer: Card) -> Rings {
         (self.peer, self.immediates) = (peer, self.immediates && peer.immediates != 0);
-        (0..RECEIVES).step_by(REPOST).for_each(|first| self.post_receives(first));
+        (0..RECEIVES)
+            .step_by(REPOST)
+            .for_each(|first| self.post_receives(first));
         let [tx, rx] = [0, RING_LEN].map(|at| self.block.span().slice(at, RING_LEN));
-        Rings { tx, rx, size: RING as u32, window: WINDOW as u8, burst: BURST, eager: EAGER }
+        Rings {
+            tx,
+            rx,
+            size: RING as u32,
+            window: WINDOW as u8,
+            burst: BURST,
+            eager: EAGER,
+        }
     }
 
     #[inline]
     fn own(&self, at: usize, len: usize) -> ibv_sge {
-        ibv_sge { addr: self.block.span().slice(at, len).addr(), length: len as u32, lkey: self.mr.lkey }
+        ibv_sge {
+            addr: self.block.span().slice(at, len).addr(),
+            length: len as u32,
+            lkey: self.mr.lkey,
+        }
     }
 
     #[inline(never)]
@@ -148,11 +178,31 @@ impl Conn {
     /// Posts work whose local memory is `len` bytes at `at` of the block, and whose remote one is the same
     /// offset of the peer's ring.
     #[inline(never)]
-    fn post_own(&mut self, opcode: ibv_wr_opcode, at: usize, len: usize, immediate: u32, signal: bool) {
+    fn post_own(
+        &mut self,
+        opcode: ibv_wr_opcode,
+        at: usize,
+        len: usize,
+        immediate: u32,
+        signal: bool,
+    ) {
         let ring_offset = if at < RING_LEN { at as u64 } else { 0 };
-        let remote = (self.peer.ring.get().wrapping_add(ring_offset), self.peer.rkey.get());
+        let remote = (
+            self.peer.ring.get().wrapping_add(ring_offset),
+            self.peer.rkey.get(),
+        );
         // SAFETY: the memory is in the registered block, which outlives the queue pair.
-        unsafe { self.qp.post(Work { opcode, local: self.own(at, len), remote, immediate }, signal) }
+        unsafe {
+            self.qp.post(
+                Work {
+                    opcode,
+                    local: self.own(at, len),
+                    remote,
+                    immediate,
+                },
+                signal,
+            )
+        }
     }
 
     #[inline(always)]
@@ -162,11 +212,24 @@ impl Conn {
             return false;
         }
         if self.immediates {
-            let (local, remote) =
-                (self.own(at, len), (self.peer.ring.get().wrapping_add(at as u64), self.peer.rkey.get()));
+            let (local, remote) = (
+                self.own(at, len),
+                (
+                    self.peer.ring.get().wrapping_add(at as u64),
+                    self.peer.rkey.get(),
+                ),
+            );
             // SAFETY: the memory is in the registered block, which outlives the queue pair.
             unsafe {
-                self.qp.post(Work { opcode: IBV_WR_RDMA_WRITE_WITH_IMM, local, remote, immediate: pack(note) }, false)
+                self.qp.post(
+                    Work {
+                        opcode: IBV_WR_RDMA_WRITE_WITH_IMM,
+                        local,
+                        remote,
+                        immediate: pack(note),
+                    },
+                    false,
+                )
             };
         } else {
             self.send_without_immediate(at, len, note);
@@ -180,7 +243,10 @@ impl Conn {
             self.post_own(IBV_WR_RDMA_WRITE, at, len, 0, false);
         }
         let word_at = NOTES_OUT_AT + 4 * (usize::from(self.qp.ticket.count) % NOTES_OUT);
-        self.block.span().slice(word_at, 4).fill(pack(note).to_be_bytes()[..].into());
+        self.block
+            .span()
+            .slice(word_at, 4)
+            .fill(pack(note).to_be_bytes()[..].into());
         self.post_own(IBV_WR_SEND, word_at, 4, 0, false);
     }
 
@@ -228,7 +294,11 @@ impl Conn {
     /// Room in the bounce buffer, which is used and freed in order.
     fn take_bounce(&mut self, len: usize) -> Option<usize> {
         let fits = self.bounce.end % BOUNCE + len <= BOUNCE;
-        let start = if fits { self.bounce.end } else { self.bounce.end.next_multiple_of(BOUNCE) };
+        let start = if fits {
+            self.bounce.end
+        } else {
+            self.bounce.end.next_multiple_of(BOUNCE)
+        };
         (start + len - self.bounce.start <= BOUNCE).then(|| {
             self.bounce.end = (start + len).next_multiple_of(8);
             BOUNCE_AT + start % BOUNCE
@@ -238,15 +308,31 @@ impl Conn {
     #[inline(always)]
     pub fn transfer(&mut self, transfer: &Transfer<Pin>) -> bool {
         let (memory, len) = (transfer.local, transfer.local.len());
-        let Some(lane) = self.lanes.choose(transfer) else { return false };
-        let (mut local, mut copy_out) = (ibv_sge { addr: memory.addr(), length: len as u32, lkey: 0 }, None);
-        let (rail, peer_rail) = self.lanes.rails(lane).unwrap_or((self.rail, self.peer.rail));
+        let Some(lane) = self.lanes.choose(transfer) else {
+            return false;
+        };
+        let (mut local, mut copy_out) = (
+            ibv_sge {
+                addr: memory.addr(),
+                length: len as u32,
+                lkey: 0,
+            },
+            None,
+        );
+        let (rail, peer_rail) = self
+            .lanes
+            .rails(lane)
+            .unwrap_or((self.rail, self.peer.rail));
         let has_room = self.lanes.qp(lane).unwrap_or(&mut self.qp).has_room(3);
-        let Some(rkey) = rkey(&transfer.remote, peer_rail).filter(|_| has_room) else { return false };
+        let Some(rkey) = rkey(&transfer.remote, peer_rail).filter(|_| has_room) else {
+            return false;
+        };
         if let Some(pin) = transfer.pin {
             local.lkey = pin.mrs[rail].lkey;
         } else if !transfer.write || len > self.qp.inline as usize {
-            let Some(at) = self.take_bounce(len) else { return false };
+            let Some(at) = self.take_bounce(len) else {
+                return false;
+            };
             local = self.own(at, len);
             let bounce = self.block.span().slice(at, len);
             if transfer.write {
@@ -255,7 +341,13 @@ impl Conn {
                 copy_out = Some((bounce, memory));
             }
         }
-        self.pending.push_back(Pending { bounce_end: self.bounce.end, copy_out, lane, len, landed: false });
+        self.pending.push_back(Pending {
+            bounce_end: self.bounce.end,
+            copy_out,
+            lane,
+            len,
+            landed: false,
+        });
         self.lanes.on_posted(lane, len);
         let qp = if let Some(qp) = self.lanes.qp(lane) {
             qp.ticket.finished = qp.ticket.finished.wrapping_add(1);
@@ -268,9 +360,23 @@ impl Conn {
             }
             &mut self.qp
         };
-        let opcode = if transfer.write { IBV_WR_RDMA_WRITE } else { IBV_WR_RDMA_READ };
+        let opcode = if transfer.write {
+            IBV_WR_RDMA_WRITE
+        } else {
+            IBV_WR_RDMA_READ
+        };
         // SAFETY: the memory is inline, in the block, or pinned by the engine until the transfer is reported.
-        unsafe { qp.post(Work { opcode, local, remote: (transfer.remote.addr, rkey), immediate: 0 }, true) };
+        unsafe {
+            qp.post(
+                Work {
+                    opcode,
+                    local,
+                    remote: (transfer.remote.addr, rkey),
+                    immediate: 0,
+                },
+                true,
+            )
+        };
         let failed = qp.failed;
         self.qp.failed |= failed;
         true
@@ -279,8 +385,15 @@ impl Conn {
     /// Takes a send completion, and reports the transfers that are finished, in the order of their posting.
     #[inline(never)]
     pub fn on_send(&mut self, conn: ConnId, ticket: Ticket, events: &mut Vec<Event>) {
-        let finished = self.lanes.qp(ticket.kind).unwrap_or(&mut self.qp).reap(ticket);
-        let flying = self.pending.iter_mut().filter(|pending| pending.lane == ticket.kind && !pending.landed);
+        let finished = self
+            .lanes
+            .qp(ticket.kind)
+            .unwrap_or(&mut self.qp)
+            .reap(ticket);
+        let flying = self
+            .pending
+            .iter_mut()
+            .filter(|pending| pending.lane == ticket.kind && !pending.landed);
         for pending in flying.take(finished.into()) {
             pending.landed = true;
             self.lanes.on_landed(ticket.kind, pending.len);
@@ -302,10 +415,18 @@ mod tests {
 
     #[test]
     fn notes_survive_packing_across_every_wrap() {
-        let mut last = Note { written: u32::MAX - 7, consumed: 0, closing: false };
+        let mut last = Note {
+            written: u32::MAX - 7,
+            consumed: 0,
+            closing: false,
+        };
         for step in (0..=RING as u32).step_by(8) {
             let consumed = last.consumed.wrapping_add(RING as u32 - step);
-            let next = Note { written: last.written.wrapping_add(step), consumed, closing: step % 16 == 0 };
+            let next = Note {
+                written: last.written.wrapping_add(step),
+                consumed,
+                closing: step % 16 == 0,
+            };
             assert_eq!(unpack(pack(next), last), next);
             last = next;
         }

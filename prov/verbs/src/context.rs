@@ -23,7 +23,11 @@ impl Context {
         // SAFETY: the caller's promise, and the result is checked before it is read.
         unsafe {
             let raw = Ptr::checked((api.ibv_open_device)(device))?;
-            Ok(Context { api, raw, private: Some([(*raw.0).cmd_fd, (*raw.0).async_fd].map(Private::new)) })
+            Ok(Context {
+                api,
+                raw,
+                private: Some([(*raw.0).cmd_fd, (*raw.0).async_fd].map(Private::new)),
+            })
         }
     }
 

@@ -46,7 +46,13 @@ impl Protection {
 pub fn let_children_inherit(memory: Span) {
     let pages = whole_pages(&(memory.addr()..memory.addr() + memory.len() as u64));
     // SAFETY: this advice changes nothing that the process itself can see.
-    _ = unsafe { madvise(pages.start as _, (pages.end - pages.start) as usize, Advice::LinuxDoFork) };
+    _ = unsafe {
+        madvise(
+            pages.start as _,
+            (pages.end - pages.start) as usize,
+            Advice::LinuxDoFork,
+        )
+    };
 }
 
 /// A call that hangs in the kernel delays a fork for no longer than this.
@@ -78,7 +84,9 @@ extern "C" fn in_child() {
 pub fn without_forks<R>(call: impl FnOnce() -> R) -> R {
     static HANDLERS: Once = Once::new();
     // SAFETY: the child's handler only stores to atomics, which is safe after a fork.
-    HANDLERS.call_once(|| _ = unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) });
+    HANDLERS.call_once(|| {
+        _ = unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) }
+    });
     CALLS.fetch_add(1, SeqCst);
     while FORKS.load(SeqCst) != 0 {
         CALLS.fetch_sub(1, SeqCst);

@@ -45,7 +45,10 @@ impl Options {
     pub fn allows(&self, device: &str, port: u8) -> bool {
         let names = [device.into(), format!("{device}:{port}")];
         self.devices.is_empty()
-            || self.devices.iter().any(|wanted| names.iter().any(|name| name.eq_ignore_ascii_case(wanted)))
+            || self
+                .devices
+                .iter()
+                .any(|wanted| names.iter().any(|name| name.eq_ignore_ascii_case(wanted)))
     }
 }
 
@@ -86,11 +89,16 @@ impl Host {
             return Err("this host has no RDMA device".into());
         }
         let api = api()?;
-        let channel =
-            Channel::new(api).map_err(|error| format!("cannot open rdma_cm ({error}); load the rdma_ucm module"))?;
+        let channel = Channel::new(api)
+            .map_err(|error| format!("cannot open rdma_cm ({error}); load the rdma_ucm module"))?;
         let mut rails: Vec<Rail> = Vec::new();
-        for interface in weft_os::interfaces().into_iter().filter(|interface| !interface.ip.is_loopback()) {
-            let Ok(id) = Id::bound(&channel, (interface.ip, 0).into()) else { continue };
+        for interface in weft_os::interfaces()
+            .into_iter()
+            .filter(|interface| !interface.ip.is_loopback())
+        {
+            let Ok(id) = Id::bound(&channel, (interface.ip, 0).into()) else {
+                continue;
+            };
             let (context, port) = id.device();
             if !context.is_null() && !rails.iter().any(|rail| rail.is(context, port)) {
                 rails.extend(Rail::open(api, &options, context, port, interface));
@@ -99,19 +107,38 @@ impl Host {
         rails.sort_by_key(|rail| (!rail.nearby, rail.device.clone(), rail.port));
         rails.truncate(MAX_RAILS);
         if rails.is_empty() {
-            let allowed: Vec<_> = ports.iter().filter(|port| options.allows(&port.device, port.port)).collect();
-            return Err(match allowed.iter().find(|port| port.active).or(allowed.first()) {
-                None => "FI_WEFT_DEVICES names none of this host's devices".into(),
-                Some(port) if port.active => {
-                    format!("{} port {} has no IP address; give its interface one", port.device, port.port)
-                }
-                Some(port) => {
-                    format!("{} port {} is down; check the cable and the subnet manager", port.device, port.port)
-                }
-            });
+            let allowed: Vec<_> = ports
+                .iter()
+                .filter(|port| options.allows(&port.device, port.port))
+                .collect();
+            return Err(
+                match allowed.iter().find(|port| port.active).or(allowed.first()) {
+                    None => "FI_WEFT_DEVICES names none of this host's devices".into(),
+                    Some(port) if port.active => {
+                        format!(
+                            "{} port {} has no IP address; give its interface one",
+                            port.device, port.port
+                        )
+                    }
+                    Some(port) => {
+                        format!(
+                            "{} port {} is down; check the cable and the subnet manager",
+                            port.device, port.port
+                        )
+                    }
+                },
+            );
         }
         let (pinned, cache) = (Pinned::new(), Cache::new(options.cache_registrations));
-        let host = Host { api, options, rails, pinned, registrations: 0.into(), cache, pool: Mutex::default() };
+        let host = Host {
+            api,
+            options,
+            rails,
+            pinned,
+            registrations: 0.into(),
+            cache,
+            pool: Mutex::default(),
+        };
         if host.pinned.limit < 2 * conn::block_size() {
             return Err(host.pinned.refusal(2 * conn::block_size()));
         }
@@ -134,15 +161,29 @@ impl Host {
 
     /// The largest cap that the devices and the pin budget allow, and which of them sets it.
     pub fn max_conns(&self) -> (usize, String) {
-        let pool = if self.has_datagrams() { Pool::size(&self.rails[0]) } else { 0 };
+        let pool = if self.has_datagrams() {
+            Pool::size(&self.rails[0])
+        } else {
+            0
+        };
         let by_memory = (self.pinned.limit / 4 * 3 - pool) / conn::block_size();
-        let by_device =
-            |rail: &Rail| (crate::port::conns_for(rail.attr.max_cqe as usize)).min(rail.attr.max_qp as usize);
+        let by_device = |rail: &Rail| {
+            (crate::port::conns_for(rail.attr.max_cqe as usize)).min(rail.attr.max_qp as usize)
+        };
         let by_devices = self.rails.iter().map(by_device).min().unwrap_or(0);
         let (slots, reason) = if by_memory < by_devices {
-            (by_memory, format!("RLIMIT_MEMLOCK is {} KiB; raise it with ulimit -l", self.pinned.limit >> 10))
+            (
+                by_memory,
+                format!(
+                    "RLIMIT_MEMLOCK is {} KiB; raise it with ulimit -l",
+                    self.pinned.limit >> 10
+                ),
+            )
         } else {
-            (by_devices, "the device's max_cqe or max_qp allows no more".into())
+            (
+                by_devices,
+                "the device's max_cqe or max_qp allows no more".into(),
+            )
         };
         (slots.saturating_sub(weft_rdm::RESERVE).max(1), reason)
     }
@@ -154,7 +195,8 @@ impl Host {
 
     /// Whether the id's port is known to have no link.
     pub(crate) fn is_down(&self, id: &Id) -> bool {
-        self.rail_of(id).is_some_and(|rail| sysfs::is_down(&self.rails[rail].interface.name))
+        self.rail_of(id)
+            .is_some_and(|rail| sysfs::is_down(&self.rails[rail].interface.name))
     }
 }
 
@@ -169,7 +211,9 @@ impl Rail {
         // SAFETY: librdmacm keeps the context of a present device open, and the name is a C string.
         let (raw_device, device, iwarp) = unsafe {
             let raw = (*cm_context).device;
-            let name: String = CStr::from_ptr((*raw).name.as_ptr()).to_string_lossy().into();
+            let name: String = CStr::from_ptr((*raw).name.as_ptr())
+                .to_string_lossy()
+                .into();
             (raw, name, (*raw).transport_type == IBV_TRANSPORT_IWARP)
         };
         if !options.allows(&device, port) {
@@ -219,7 +263,10 @@ impl Rail {
     /// Calls `create` with smaller and smaller inline sizes, since no query gives the limit.
     pub(crate) fn with_inline(&self, mut create: impl FnMut(u32) -> bool) -> Option<u32> {
         let most = self.inline.load(Ordering::Relaxed);
-        let inline = [most, 96, 64, 48, 32, 0].into_iter().filter(|size| *size <= most).find(|size| create(*size))?;
+        let inline = [most, 96, 64, 48, 32, 0]
+            .into_iter()
+            .filter(|size| *size <= most)
+            .find(|size| create(*size))?;
         self.inline.store(inline, Ordering::Relaxed);
         Some(inline)
     }

@@ -66,7 +66,9 @@ impl Lanes {
     /// Whether it is time to dial the missing lanes again.
     pub fn is_due(&mut self) -> bool {
         let now = weft_os::now();
-        (now >= self.dial_at).then(|| self.dial_at = now + SECOND).is_some()
+        (now >= self.dial_at)
+            .then(|| self.dial_at = now + SECOND)
+            .is_some()
     }
 
     fn meter(&mut self, lane: u8) -> &mut Meter {
@@ -77,23 +79,35 @@ impl Lanes {
     #[inline(always)]
     pub fn choose(&mut self, transfer: &Transfer<Pin>) -> Option<u8> {
         // Only a read on the connection's own queue pair can show that a write is visible.
-        if self.lanes.is_empty() || transfer.pin.is_none() || transfer.visible || transfer.local.len() < STRIPE {
+        if self.lanes.is_empty()
+            || transfer.pin.is_none()
+            || transfer.visible
+            || transfer.local.len() < STRIPE
+        {
             return Some(Ticket::SEND);
         }
         self.choose_for_stripe(transfer.remaining)
     }
 
     fn choose_for_stripe(&self, remaining: usize) -> Option<u8> {
-        let usable = (0..MAX_RAILS as u8).filter(|lane| self.rails(*lane).is_some()).chain([Ticket::SEND]);
+        let usable = (0..MAX_RAILS as u8)
+            .filter(|lane| self.rails(*lane).is_some())
+            .chain([Ticket::SEND]);
         let meters = usable.map(|lane| (lane, self.meters[usize::from(lane).min(MAX_RAILS)]));
         // A slow rail must not get a stripe that it would still be carrying when a fast one has done all the rest.
         let alone = |meter: &Meter| meter.time_for(meter.queued + STRIPE + remaining);
-        let limit = meters.clone().filter(|(_, meter)| meter.cost > 0).map(|(_, meter)| alone(&meter)).min();
+        let limit = meters
+            .clone()
+            .filter(|(_, meter)| meter.cost > 0)
+            .map(|(_, meter)| alone(&meter))
+            .min();
         let open = meters.filter(|(_, meter)| {
-            let hungry = meter.queued < 2 * STRIPE || meter.cost > 0 && meter.time_for(meter.queued) < LOOKAHEAD;
+            let hungry = meter.queued < 2 * STRIPE
+                || meter.cost > 0 && meter.time_for(meter.queued) < LOOKAHEAD;
             hungry && limit.is_none_or(|limit| meter.time_for(meter.queued + STRIPE) <= limit)
         });
-        open.min_by_key(|(_, meter)| (meter.time_for(meter.queued + STRIPE), meter.queued)).map(|(lane, _)| lane)
+        open.min_by_key(|(_, meter)| (meter.time_for(meter.queued + STRIPE), meter.queued))
+            .map(|(lane, _)| lane)
     }
 
     #[inline]
@@ -112,7 +126,12 @@ impl Lanes {
         if len == STRIPE {
             let (meter, now) = (self.meter(lane), weft_os::now());
             let sample = now - std::mem::replace(&mut meter.since, now);
-            meter.cost = if meter.cost == 0 { sample } else { (7 * meter.cost + sample) / 8 }.max(1);
+            meter.cost = if meter.cost == 0 {
+                sample
+            } else {
+                (7 * meter.cost + sample) / 8
+            }
+            .max(1);
             meter.queued -= len;
         }
     }

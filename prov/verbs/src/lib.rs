@@ -58,7 +58,11 @@ impl<T> Clone for Ptr<T> {
 
 impl<T> Ptr<T> {
     fn checked(raw: *mut T) -> io::Result<Ptr<T>> {
-        if raw.is_null() { Err(io::Error::last_os_error()) } else { Ok(Ptr(raw)) }
+        if raw.is_null() {
+            Err(io::Error::last_os_error())
+        } else {
+            Ok(Ptr(raw))
+        }
     }
 }
 
@@ -101,7 +105,9 @@ impl Verbs {
 
     #[inline(always)]
     pub fn send(&mut self, id: ConnId, at: usize, len: usize, note: Note) -> bool {
-        let Some(conn) = self.conn(id) else { return false };
+        let Some(conn) = self.conn(id) else {
+            return false;
+        };
         let sent = conn.send(at, len, note);
         if conn.qp.failed || self.fault_in != 0 {
             self.suspect(id);
@@ -114,7 +120,9 @@ impl Verbs {
         self.untidy = true;
         self.attention.push(id);
         if self.fault_in == 1 {
-            self.slots[id as usize].iter().for_each(|slot| _ = slot.id.move_to(IBV_QPS_ERR));
+            self.slots[id as usize]
+                .iter()
+                .for_each(|slot| _ = slot.id.move_to(IBV_QPS_ERR));
             let interval = self.host.options.fault_interval;
             self.fault_in = 2 + interval / 2 + weft_os::now() as u32 / 1024 % interval;
         }
@@ -146,9 +154,13 @@ impl Verbs {
         let mut room = [const { MaybeUninit::uninit() }; port::BATCH];
         let (mut batch, mut port) = (first, 0);
         loop {
-            batch.iter().for_each(|completion| self.on_completion(completion, events));
+            batch
+                .iter()
+                .for_each(|completion| self.on_completion(completion, events));
             port += usize::from(batch.len() < port::BATCH || !events.is_empty());
-            let Some(next) = self.ports.get(port) else { return };
+            let Some(next) = self.ports.get(port) else {
+                return;
+            };
             batch = next.poll(&mut room);
         }
     }
@@ -156,7 +168,9 @@ impl Verbs {
     #[inline(never)]
     fn attend(&mut self, events: &mut Vec<Event>) {
         self.untidy = false;
-        self.datagrams.iter_mut().for_each(|datagrams| datagrams.recycle());
+        self.datagrams
+            .iter_mut()
+            .for_each(|datagrams| datagrams.recycle());
         while let Some(id) = self.attention.pop() {
             if let Some(conn) = self.conn(id) {
                 conn.flush();
@@ -170,7 +184,10 @@ impl Verbs {
         let ticket: Ticket = zerocopy::transmute!(completion.wr_id);
         match self.conn_for(ticket) {
             Some(conn) if (ticket.kind, completion.status) == (Ticket::RECEIVE, IBV_WC_SUCCESS) => {
-                events.push(Event::Note(ticket.conn.into(), conn.on_receive(ticket.count.into(), completion)));
+                events.push(Event::Note(
+                    ticket.conn.into(),
+                    conn.on_receive(ticket.count.into(), completion),
+                ));
             }
             _ => self.on_other_completion(ticket, completion, events),
         }
@@ -178,20 +195,31 @@ impl Verbs {
 
     #[inline(always)]
     fn conn_for(&mut self, ticket: Ticket) -> Option<&mut Conn> {
-        self.conn(ticket.conn.into()).filter(|conn| conn.qp.ticket.generation == ticket.generation)
+        self.conn(ticket.conn.into())
+            .filter(|conn| conn.qp.ticket.generation == ticket.generation)
     }
 
     #[inline(never)]
-    fn on_other_completion(&mut self, ticket: Ticket, completion: &ibv_wc, events: &mut Vec<Event>) {
+    fn on_other_completion(
+        &mut self,
+        ticket: Ticket,
+        completion: &ibv_wc,
+        events: &mut Vec<Event>,
+    ) {
         let id = ticket.conn.into();
         if ticket.kind >= Ticket::DATAGRAM_SEND {
             self.untidy = true;
-            self.datagrams.iter_mut().for_each(|datagrams| datagrams.on_completion(ticket, completion, events));
+            self.datagrams
+                .iter_mut()
+                .for_each(|datagrams| datagrams.on_completion(ticket, completion, events));
         } else if let Some(conn) = self.conn_for(ticket) {
             if completion.status == IBV_WC_SUCCESS {
                 return conn.on_send(id, ticket, events);
             }
-            log::debug!("work on connection {id} ended with status {}", completion.status);
+            log::debug!(
+                "work on connection {id} ended with status {}",
+                completion.status
+            );
             events.push(Event::Broken(id));
         }
     }
@@ -203,18 +231,23 @@ impl Verbs {
     }
 
     pub fn pin(&mut self, memory: Span<'static>, purpose: Purpose) -> Option<(Pin, Window)> {
-        let (host, when) = (self.host, |wanted: bool, access: u32| if wanted { access } else { 0 });
+        let (host, when) = (
+            self.host,
+            |wanted: bool, access: u32| if wanted { access } else { 0 },
+        );
         let pin = match purpose {
             Purpose::Offer => host.cache.get(host, memory, IBV_ACCESS_REMOTE_READ),
             Purpose::Source => host.cache.get(host, memory, 0),
             // iWARP places a read's data like a remote write.
-            Purpose::Sink if host.is_iwarp() => {
-                host.cache.bypass(host, memory, IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE)
-            }
+            Purpose::Sink if host.is_iwarp() => host.cache.bypass(
+                host,
+                memory,
+                IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE,
+            ),
             Purpose::Sink => host.cache.get(host, memory, IBV_ACCESS_LOCAL_WRITE),
             Purpose::Lease { read, write } => {
-                let access =
-                    when(read, IBV_ACCESS_REMOTE_READ) | when(write, IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE);
+                let access = when(read, IBV_ACCESS_REMOTE_READ)
+                    | when(write, IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE);
                 host.cache.bypass(host, memory, access)
             }
         }?;
@@ -225,9 +258,16 @@ impl Verbs {
     #[inline]
     pub fn reach(&self, id: ConnId, window: &Window) -> Option<Reach> {
         let conn = self.slots.get(id as usize)?.as_ref()?.conn.as_ref()?;
-        let chunk = if self.ports.len() > 1 { lanes::STRIPE } else { CHUNK };
+        let chunk = if self.ports.len() > 1 {
+            lanes::STRIPE
+        } else {
+            CHUNK
+        };
         let chunk = chunk.min(self.host.rails[conn.rail].port_attr.max_msg_sz as usize);
-        memory::rkey(window, conn.peer.rail).map(|_| Reach { chunk, unpinned: conn::UNPINNED })
+        memory::rkey(window, conn.peer.rail).map(|_| Reach {
+            chunk,
+            unpinned: conn::UNPINNED,
+        })
     }
 
     #[inline(always)]
@@ -236,10 +276,17 @@ impl Verbs {
             self.dial_lanes(id, transfer.peer);
         }
         // On iWARP a write's completion only says that its source is free.
-        let transfer = Transfer { visible: transfer.visible || transfer.write && self.host.is_iwarp(), ..transfer };
-        let Some(conn) = self.conn(id) else { return false };
+        let transfer = Transfer {
+            visible: transfer.visible || transfer.write && self.host.is_iwarp(),
+            ..transfer
+        };
+        let Some(conn) = self.conn(id) else {
+            return false;
+        };
         let posted = conn.transfer(&transfer);
-        if (conn.unflushed || conn.qp.failed || self.fault_in != 0) && self.attention.last() != Some(&id) {
+        if (conn.unflushed || conn.qp.failed || self.fault_in != 0)
+            && self.attention.last() != Some(&id)
+        {
             self.suspect(id);
         }
         posted
@@ -250,7 +297,9 @@ impl Verbs {
     }
 
     pub fn send_datagram(&mut self, to: &Name, head: &[u8], body: View) -> bool {
-        self.datagrams.as_mut().is_some_and(|datagrams| datagrams.send(&self.ports[0], to, head, body))
+        self.datagrams
+            .as_mut()
+            .is_some_and(|datagrams| datagrams.send(&self.ports[0], to, head, body))
     }
 }
 

@@ -26,9 +26,18 @@ pub struct Pinned {
 
 impl Pinned {
     pub(crate) fn new() -> Pinned {
-        let exempt = capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK));
-        let limit = getrlimit(Resource::Memlock).current.filter(|_| !exempt).map_or(usize::MAX, |limit| limit as usize);
-        Pinned { limit, now: 0.into(), peak: 0.into(), borrowed: 0.into() }
+        let exempt =
+            capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK));
+        let limit = getrlimit(Resource::Memlock)
+            .current
+            .filter(|_| !exempt)
+            .map_or(usize::MAX, |limit| limit as usize);
+        Pinned {
+            limit,
+            now: 0.into(),
+            peak: 0.into(),
+            borrowed: 0.into(),
+        }
     }
 
     pub fn now(&self) -> usize {
@@ -45,14 +54,22 @@ impl Pinned {
     }
 
     pub(crate) fn refusal(&self, bytes: usize) -> String {
-        format!("cannot pin {} KiB: RLIMIT_MEMLOCK is {} KiB; raise it with ulimit -l", bytes >> 10, self.limit >> 10)
+        format!(
+            "cannot pin {} KiB: RLIMIT_MEMLOCK is {} KiB; raise it with ulimit -l",
+            bytes >> 10,
+            self.limit >> 10
+        )
     }
 }
 
 /// The size of the pages that `memory` touches, which is what the kernel charges.
 pub(crate) fn footprint(memory: Span) -> usize {
     let page = rustix::param::page_size();
-    (memory.addr() as usize % page).saturating_add(memory.len()).saturating_add(page - 1) / page * page
+    (memory.addr() as usize % page)
+        .saturating_add(memory.len())
+        .saturating_add(page - 1)
+        / page
+        * page
 }
 
 /// One registration on one rail.
@@ -67,7 +84,13 @@ pub(crate) struct Mr {
 
 impl Mr {
     /// `borrowed` says that the memory is the application's.
-    pub fn new(host: &'static Host, rail: usize, memory: Span<'static>, access: u32, borrowed: bool) -> Option<Mr> {
+    pub fn new(
+        host: &'static Host,
+        rail: usize,
+        memory: Span<'static>,
+        access: u32,
+        borrowed: bool,
+    ) -> Option<Mr> {
         let (charge, pinned) = (footprint(memory), &host.pinned);
         if borrowed && !pinned.can_lend(charge) {
             return None;
@@ -75,8 +98,14 @@ impl Mr {
         let protection = Protection::of(host.api);
         let raw = without_forks(|| {
             // SAFETY: the kernel checks the range.
-            let raw =
-                unsafe { (host.api.ibv_reg_mr)(host.rails[rail].pd.0, memory.ptr().cast(), memory.len(), access as _) };
+            let raw = unsafe {
+                (host.api.ibv_reg_mr)(
+                    host.rails[rail].pd.0,
+                    memory.ptr().cast(),
+                    memory.len(),
+                    access as _,
+                )
+            };
             // The application does not know that its memory is registered, and may well use it in a child.
             if borrowed && protection == Protection::Needless {
                 let_children_inherit(memory);
@@ -85,9 +114,20 @@ impl Mr {
         });
         // SAFETY: the result is null or a registration.
         let mr = unsafe { raw.as_ref() }?;
-        pinned.peak.fetch_max(pinned.now.fetch_add(charge, Relaxed) + charge, Relaxed);
-        pinned.borrowed.fetch_add(if borrowed { charge } else { 0 }, Relaxed);
-        Some(Mr { host, raw: Ptr(raw), charge, borrowed, lkey: mr.lkey, rkey: mr.rkey })
+        pinned
+            .peak
+            .fetch_max(pinned.now.fetch_add(charge, Relaxed) + charge, Relaxed);
+        pinned
+            .borrowed
+            .fetch_add(if borrowed { charge } else { 0 }, Relaxed);
+        Some(Mr {
+            host,
+            raw: Ptr(raw),
+            charge,
+            borrowed,
+            lkey: mr.lkey,
+            rkey: mr.rkey,
+        })
     }
 
     /// Registers weft's own memory, at the cost of cached registrations if need be.
@@ -104,7 +144,10 @@ impl Drop for Mr {
         // SAFETY: this owns the registration.
         without_forks(|| unsafe { (self.host.api.ibv_dereg_mr)(self.raw.0) });
         self.host.pinned.now.fetch_sub(self.charge, Relaxed);
-        self.host.pinned.borrowed.fetch_sub(if self.borrowed { self.charge } else { 0 }, Relaxed);
+        self.host
+            .pinned
+            .borrowed
+            .fetch_sub(if self.borrowed { self.charge } else { 0 }, Relaxed);
     }
 }
 
@@ -115,8 +158,14 @@ pub struct Registration {
 }
 
 impl Registration {
-    pub(crate) fn new(host: &'static Host, memory: Span<'static>, access: u32) -> Option<Registration> {
-        let mrs = (0..host.rails.len()).map(|rail| Mr::new(host, rail, memory, access, true)).collect::<Option<_>>()?;
+    pub(crate) fn new(
+        host: &'static Host,
+        memory: Span<'static>,
+        access: u32,
+    ) -> Option<Registration> {
+        let mrs = (0..host.rails.len())
+            .map(|rail| Mr::new(host, rail, memory, access, true))
+            .collect::<Option<_>>()?;
         host.registrations.fetch_add(1, Relaxed);
         Some(Registration { memory, mrs })
     }
@@ -133,6 +182,7 @@ impl Registration {
 
 /// The window's key on one of its owner's rails.
 pub(crate) fn rkey(window: &Window, rail: u8) -> Option<u32> {
-    let present = window.keys[0] >> 56 == WINDOW_TAG >> 56 && rail < 4 && window.keys[0] >> rail & 1 != 0;
+    let present =
+        window.keys[0] >> 56 == WINDOW_TAG >> 56 && rail < 4 && window.keys[0] >> rail & 1 != 0;
     present.then(|| (window.keys[1 + usize::from(rail / 2)] >> (32 * (rail % 2))) as u32)
 }

@@ -16,7 +16,11 @@ pub enum Monitor {
     /// Compares frame numbers, which is exact and leaves the application's mappings alone.
     Frames(Pagemap),
     /// Takes events from userfaultfd. A process that is not dumpable cannot open its pagemap.
-    Events { watch: Watch, pagemap: Option<Pagemap>, counts_faults: bool },
+    Events {
+        watch: Watch,
+        pagemap: Option<Pagemap>,
+        counts_faults: bool,
+    },
 }
 
 /// What the monitor knew of a range when it was pinned.
@@ -45,7 +49,10 @@ fn page_faults() -> u64 {
 
 /// Whether the same call may well succeed later.
 pub fn is_passing(error: &io::Error) -> bool {
-    matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM | libc::EAGAIN))
+    matches!(
+        error.raw_os_error(),
+        Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM | libc::EAGAIN)
+    )
 }
 
 impl Monitor {
@@ -55,7 +62,11 @@ impl Monitor {
             Err(error) if is_passing(&error) => Err(error),
             pagemap => {
                 let counts_faults = options.guard_pages && kernel_has_guards();
-                Ok(Monitor::Events { watch: Watch::start()?, pagemap: pagemap.ok(), counts_faults })
+                Ok(Monitor::Events {
+                    watch: Watch::start()?,
+                    pagemap: pagemap.ok(),
+                    counts_faults,
+                })
             }
         }
     }
@@ -70,32 +81,54 @@ impl Monitor {
     /// If `range` can be monitored, the access that its registration must add. `changed` is as for `changes`.
     pub fn admit(&mut self, range: &Range<u64>, changed: impl FnMut(&Range<u64>)) -> Option<u32> {
         match self {
-            Monitor::Frames(pagemap) => (!pagemap.read(&(range.start..range.start + 1))?.any_is_shared()).then_some(0),
+            Monitor::Frames(pagemap) => (!pagemap
+                .read(&(range.start..range.start + 1))?
+                .any_is_shared())
+            .then_some(0),
             // Write access makes the kernel give the process its own pages now, not at its next store.
-            Monitor::Events { watch, .. } => watch.cover(range, changed).then_some(IBV_ACCESS_LOCAL_WRITE),
+            Monitor::Events { watch, .. } => watch
+                .cover(range, changed)
+                .then_some(IBV_ACCESS_LOCAL_WRITE),
         }
     }
 
     /// The pages that have just been pinned, if they may stay so. A file's must not: the kernel would not learn of
     /// the device's later writes to them.
     pub fn snapshot(&self, range: &Range<u64>) -> Option<Snapshot> {
-        let pages =
-            self.pagemap().map_or(Some(Pages::default()), |pagemap| pagemap.read(range).filter(Pages::are_private))?;
-        Some(Snapshot { pages, faults: self.faults() })
+        let pages = self.pagemap().map_or(Some(Pages::default()), |pagemap| {
+            pagemap.read(range).filter(Pages::are_private)
+        })?;
+        Some(Snapshot {
+            pages,
+            faults: self.faults(),
+        })
     }
 
     fn faults(&self) -> Option<u64> {
-        matches!(self, Monitor::Events { counts_faults: true, .. }).then(page_faults)
+        matches!(
+            self,
+            Monitor::Events {
+                counts_faults: true,
+                ..
+            }
+        )
+        .then(page_faults)
     }
 
     /// `range` is any part of the snapshot's.
     pub fn is_unchanged(&self, snapshot: &Snapshot, range: &Range<u64>) -> bool {
         let is_watched = match self {
             Monitor::Frames(_) => true,
-            Monitor::Events { watch, .. } => watch.is_steady(range) && snapshot.faults == self.faults(),
+            Monitor::Events { watch, .. } => {
+                watch.is_steady(range) && snapshot.faults == self.faults()
+            }
         };
         is_watched
-            && self.pagemap().is_none_or(|pagemap| pagemap.read(range).is_some_and(|now| snapshot.pages.contain(&now)))
+            && self.pagemap().is_none_or(|pagemap| {
+                pagemap
+                    .read(range)
+                    .is_some_and(|now| snapshot.pages.contain(&now))
+            })
     }
 
     /// Calls `changed` with each range whose pages are known to have changed since the last call.

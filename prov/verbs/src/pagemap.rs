@@ -41,33 +41,46 @@ pub fn whole_pages(range: &Range<u64>) -> Range<u64> {
 
 impl Pagemap {
     pub fn open() -> io::Result<Pagemap> {
-        Ok(Pagemap(OwnedFd::from(File::open("/proc/self/pagemap")?).into()))
+        Ok(Pagemap(
+            OwnedFd::from(File::open("/proc/self/pagemap")?).into(),
+        ))
     }
 
     pub fn shows_frames(&self) -> bool {
         let on_stack = 1u8;
         let addr = std::hint::black_box(&raw const on_stack) as u64;
-        self.read(&(addr..addr + 1)).is_some_and(|pages| pages.are_private() && pages.entries[0] & FRAME != 0)
+        self.read(&(addr..addr + 1))
+            .is_some_and(|pages| pages.are_private() && pages.entries[0] & FRAME != 0)
     }
 
     pub fn read(&self, range: &Range<u64>) -> Option<Pages> {
         let numbers = page_numbers(range);
         let mut entries = vec![0u64; (numbers.end - numbers.start) as usize];
         let bytes = entries.as_mut_bytes();
-        if rustix::io::pread(&self.0, &mut *bytes, numbers.start * size_of::<u64>() as u64) != Ok(bytes.len()) {
+        if rustix::io::pread(
+            &self.0,
+            &mut *bytes,
+            numbers.start * size_of::<u64>() as u64,
+        ) != Ok(bytes.len())
+        {
             return None;
         }
         for entry in &mut entries {
             *entry &= FRAME | EXCLUSIVE | FILE_OR_SHARED | PRESENT;
         }
-        Some(Pages { first: numbers.start, entries })
+        Some(Pages {
+            first: numbers.start,
+            entries,
+        })
     }
 }
 
 impl Pages {
     /// Whether all are in memory, and belong to no file or shared segment.
     pub fn are_private(&self) -> bool {
-        self.entries.iter().all(|entry| entry & (PRESENT | FILE_OR_SHARED) == PRESENT)
+        self.entries
+            .iter()
+            .all(|entry| entry & (PRESENT | FILE_OR_SHARED) == PRESENT)
     }
 
     pub fn any_is_shared(&self) -> bool {
@@ -76,7 +89,10 @@ impl Pages {
 
     /// Whether `part` shows the same pages as this does at those addresses.
     pub fn contain(&self, part: &Pages) -> bool {
-        let rest = part.first.checked_sub(self.first).and_then(|skipped| self.entries.get(skipped as usize..));
+        let rest = part
+            .first
+            .checked_sub(self.first)
+            .and_then(|skipped| self.entries.get(skipped as usize..));
         rest.is_some_and(|rest| rest.starts_with(&part.entries))
     }
 }

@@ -28,8 +28,10 @@ pub struct Port {
     private: Option<Private>,
     pub cq: Ptr<ibv_cq>,
     poll: unsafe extern "C" fn(*mut ibv_cq, i32, *mut ibv_wc) -> i32,
-    pub post_send: unsafe extern "C" fn(*mut ibv_qp, *mut ibv_send_wr, *mut *mut ibv_send_wr) -> i32,
-    pub post_recv: unsafe extern "C" fn(*mut ibv_qp, *mut ibv_recv_wr, *mut *mut ibv_recv_wr) -> i32,
+    pub post_send:
+        unsafe extern "C" fn(*mut ibv_qp, *mut ibv_send_wr, *mut *mut ibv_send_wr) -> i32,
+    pub post_recv:
+        unsafe extern "C" fn(*mut ibv_qp, *mut ibv_recv_wr, *mut *mut ibv_recv_wr) -> i32,
     notify: unsafe extern "C" fn(*mut ibv_cq, i32) -> i32,
     armed: bool,
 }
@@ -48,10 +50,25 @@ impl Port {
             };
             let channel = Ptr::checked((api.ibv_create_comp_channel)(rail.context.raw()))?;
             let private = Some(Private::new((*channel.0).fd));
-            let mut port =
-                Port { api, channel, private, cq: Ptr(null_mut()), poll, post_send, post_recv, notify, armed: false };
+            let mut port = Port {
+                api,
+                channel,
+                private,
+                cq: Ptr(null_mut()),
+                poll,
+                post_send,
+                post_recv,
+                notify,
+                armed: false,
+            };
             cm::set_nonblocking(port.fd())?;
-            port.cq = Ptr::checked((api.ibv_create_cq)(rail.context.raw(), entries as _, null_mut(), channel.0, 0))?;
+            port.cq = Ptr::checked((api.ibv_create_cq)(
+                rail.context.raw(),
+                entries as _,
+                null_mut(),
+                channel.0,
+                0,
+            ))?;
             Ok(port)
         }
     }
@@ -75,7 +92,8 @@ impl Port {
         let (mut cq, mut context) = (null_mut(), null_mut());
         // SAFETY: the channel and the queue are open, and the outputs are valid.
         unsafe {
-            if self.armed && (self.api.ibv_get_cq_event)(self.channel.0, &mut cq, &mut context) == 0 {
+            if self.armed && (self.api.ibv_get_cq_event)(self.channel.0, &mut cq, &mut context) == 0
+            {
                 (self.api.ibv_ack_cq_events)(cq, 1);
                 self.armed = false;
             }

@@ -41,7 +41,13 @@ impl Ticket {
     pub const DATAGRAM_RECEIVE: u8 = 0x13;
 
     pub fn datagram(kind: u8, count: u16) -> u64 {
-        zerocopy::transmute!(Ticket { conn: 0, generation: 0, count, finished: 0, kind })
+        zerocopy::transmute!(Ticket {
+            conn: 0,
+            generation: 0,
+            count,
+            finished: 0,
+            kind
+        })
     }
 }
 
@@ -113,7 +119,9 @@ impl Qp {
     /// Takes a send completion, and returns how many more transfers it finishes.
     #[inline]
     pub fn reap(&mut self, ticket: Ticket) -> u8 {
-        ticket.finished.wrapping_sub(std::mem::replace(&mut self.reaped, ticket).finished)
+        ticket
+            .finished
+            .wrapping_sub(std::mem::replace(&mut self.reaped, ticket).finished)
     }
 
     /// # Safety
@@ -128,7 +136,8 @@ impl Qp {
         request.wr_id = zerocopy::transmute!(self.ticket);
         (request.num_sge, request.opcode) = ((work.local.length != 0).into(), work.opcode);
         request.sg_list = &mut work.local;
-        request.send_flags = if signal { IBV_SEND_SIGNALED } else { 0 } | if inline { IBV_SEND_INLINE } else { 0 };
+        request.send_flags =
+            if signal { IBV_SEND_SIGNALED } else { 0 } | if inline { IBV_SEND_INLINE } else { 0 };
         request.__bindgen_anon_1.imm_data = work.immediate.to_be();
         (request.wr.rdma.remote_addr, request.wr.rdma.rkey) = work.remote;
         // SAFETY: the caller's promise, and the request lasts for the call.
@@ -150,11 +159,23 @@ impl Qp {
             for index in 0..REPOST {
                 let slot = first + index;
                 if let Some(notes) = notes {
-                    *buffers.add(index) = ibv_sge { addr: notes.addr + 4 * slot as u64, length: 4, lkey: notes.lkey };
+                    *buffers.add(index) = ibv_sge {
+                        addr: notes.addr + 4 * slot as u64,
+                        length: 4,
+                        lkey: notes.lkey,
+                    };
                 }
                 *requests.add(index) = ibv_recv_wr {
-                    wr_id: zerocopy::transmute!(Ticket { count: slot as u16, kind: Ticket::RECEIVE, ..self.ticket }),
-                    next: if index + 1 < REPOST { requests.add(index + 1) } else { null_mut() },
+                    wr_id: zerocopy::transmute!(Ticket {
+                        count: slot as u16,
+                        kind: Ticket::RECEIVE,
+                        ..self.ticket
+                    }),
+                    next: if index + 1 < REPOST {
+                        requests.add(index + 1)
+                    } else {
+                        null_mut()
+                    },
                     sg_list: buffers.add(index),
                     num_sge: notes.is_some().into(),
                 };

@@ -16,40 +16,59 @@ pub struct PortStatus {
 
 fn names(folder: PathBuf) -> Vec<String> {
     let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-    let mut names: Vec<String> = entries.map(|entry| entry.file_name().to_string_lossy().into()).collect();
+    let mut names: Vec<String> = entries
+        .map(|entry| entry.file_name().to_string_lossy().into())
+        .collect();
     names.sort();
     names
 }
 
 pub(crate) fn read(device: &str, file: &str) -> Option<String> {
-    Some(fs::read_to_string(format!("{ROOT}/{device}/{file}")).ok()?.trim().into())
+    Some(
+        fs::read_to_string(format!("{ROOT}/{device}/{file}"))
+            .ok()?
+            .trim()
+            .into(),
+    )
 }
 
 pub fn ports() -> Vec<PortStatus> {
     let status = |device: &String, port: String| {
         let mut interfaces = names(format!("{ROOT}/{device}/device/net").into());
-        interfaces.extend(read(device, &format!("ports/{port}/gid_attrs/ndevs/0")).or_else(|| read(device, "parent")));
+        interfaces.extend(
+            read(device, &format!("ports/{port}/gid_attrs/ndevs/0"))
+                .or_else(|| read(device, "parent")),
+        );
         interfaces.dedup();
         let active = read(device, &format!("ports/{port}/state"))?.contains("ACTIVE");
-        Some(PortStatus { device: device.clone(), port: port.parse().ok()?, active, interfaces })
+        Some(PortStatus {
+            device: device.clone(),
+            port: port.parse().ok()?,
+            active,
+            interfaces,
+        })
     };
     let devices = names(ROOT.into());
     let of_device = |device| {
-        names(format!("{ROOT}/{device}/ports").into()).into_iter().filter_map(move |port| status(device, port))
+        names(format!("{ROOT}/{device}/ports").into())
+            .into_iter()
+            .filter_map(move |port| status(device, port))
     };
     devices.iter().flat_map(of_device).collect()
 }
 
 /// Asks the network interface, which unlike the port needs no command to the device's firmware.
 pub(crate) fn is_down(interface: &str) -> bool {
-    fs::read_to_string(format!("/sys/class/net/{interface}/operstate")).is_ok_and(|state| state.contains("down"))
+    fs::read_to_string(format!("/sys/class/net/{interface}/operstate"))
+        .is_ok_and(|state| state.contains("down"))
 }
 
 /// Whether the device is attached to the NUMA node that this thread runs on.
 pub(crate) fn is_nearby(device: &str) -> bool {
     let cpu = rustix::thread::sched_getcpu();
-    read(device, "device/numa_node")
-        .is_some_and(|node| fs::exists(format!("/sys/devices/system/node/node{node}/cpu{cpu}")).unwrap_or(false))
+    read(device, "device/numa_node").is_some_and(|node| {
+        fs::exists(format!("/sys/devices/system/node/node{node}/cpu{cpu}")).unwrap_or(false)
+    })
 }
 
 /// Whether the kernel has RDMA support loaded. Unlike `ports`, this needs no descriptor.

@@ -47,24 +47,40 @@ struct Log {
 impl Log {
     fn ioctl(&self, request: libc::Ioctl, mut argument: [u64; 4]) -> io::Result<()> {
         // SAFETY: each request reads and writes at most four words.
-        let result = unsafe { libc::ioctl(self.fd.as_fd().as_raw_fd(), request, argument.as_mut_ptr()) };
-        if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+        let result =
+            unsafe { libc::ioctl(self.fd.as_fd().as_raw_fd(), request, argument.as_mut_ptr()) };
+        if result == 0 {
+            Ok(())
+        } else {
+            Err(io::Error::last_os_error())
+        }
     }
 
     /// Fails if another userfaultfd has any of the pages.
     fn register(&self, pages: &Range<u64>) -> io::Result<()> {
-        self.ioctl(IOCTL_REGISTER, [pages.start, pages.end - pages.start, MODE_WRITE_PROTECT, 0])
+        self.ioctl(
+            IOCTL_REGISTER,
+            [pages.start, pages.end - pages.start, MODE_WRITE_PROTECT, 0],
+        )
     }
 
     /// Makes a request that anonymous memory does not support, so it touches no page, and returns the error:
     /// `EAGAIN` from the start of a change until its event has been read, `ENOENT` unless one registered mapping
     /// holds all the pages, and otherwise `EINVAL`.
     fn probe(&self, pages: &Range<u64>) -> Option<i32> {
-        self.ioctl(IOCTL_CONTINUE, [pages.start, pages.end - pages.start, DO_NOT_WAKE, 0]).err()?.raw_os_error()
+        self.ioctl(
+            IOCTL_CONTINUE,
+            [pages.start, pages.end - pages.start, DO_NOT_WAKE, 0],
+        )
+        .err()?
+        .raw_os_error()
     }
 
     fn record(&self, change: [u64; 3]) {
-        for (word, value) in self.changes[self.count.load(SeqCst) % LOG_LEN].iter().zip(change) {
+        for (word, value) in self.changes[self.count.load(SeqCst) % LOG_LEN]
+            .iter()
+            .zip(change)
+        {
             word.store(value, SeqCst);
         }
         self.count.fetch_add(1, SeqCst);
@@ -117,11 +133,21 @@ impl Watch {
     pub fn start() -> io::Result<Watch> {
         // SAFETY: the call takes only flags, and a result that is not negative is a new descriptor.
         let fd = unsafe {
-            let fd = libc::syscall(libc::SYS_userfaultfd, libc::O_CLOEXEC | libc::O_NONBLOCK | USER_MODE_ONLY);
-            (fd >= 0).then(|| OwnedFd::from_raw_fd(fd as _)).ok_or_else(io::Error::last_os_error)?
+            let fd = libc::syscall(
+                libc::SYS_userfaultfd,
+                libc::O_CLOEXEC | libc::O_NONBLOCK | USER_MODE_ONLY,
+            );
+            (fd >= 0)
+                .then(|| OwnedFd::from_raw_fd(fd as _))
+                .ok_or_else(io::Error::last_os_error)?
         };
         let changes = [const { [const { AtomicU64::new(0) }; 3] }; LOG_LEN];
-        let log = Arc::new(Log { fd: fd.into(), reading: false.into(), count: 0.into(), changes });
+        let log = Arc::new(Log {
+            fd: fd.into(),
+            reading: false.into(),
+            count: 0.into(),
+            changes,
+        });
         log.ioctl(IOCTL_API, [API_VERSION, FEATURES_REMAP_REMOVE_UNMAP, 0, 0])?;
         // Before Linux 5.13 the probe says `EINVAL` to everything.
         let code = Watch::start as fn() -> _ as usize as u64;
@@ -135,7 +161,14 @@ impl Watch {
             reader.read_for_ever();
         })?;
         wait.recv().map_err(io::Error::other)?;
-        Ok(Watch { log, seen: 0, watched: Vec::new(), holds_mappings: false, resume_at: 0, refused: VecDeque::new() })
+        Ok(Watch {
+            log,
+            seen: 0,
+            watched: Vec::new(),
+            holds_mappings: false,
+            resume_at: 0,
+            refused: VecDeque::new(),
+        })
     }
 
     /// Starts to watch `range`, if it is private anonymous memory: other kinds can change with no event.
@@ -144,20 +177,26 @@ impl Watch {
         if self.is_steady(range) {
             return true;
         }
-        if self.refused.iter().any(|refused| overlap(refused, range)) || weft_os::now() < self.resume_at {
+        if self.refused.iter().any(|refused| overlap(refused, range))
+            || weft_os::now() < self.resume_at
+        {
             return false;
         }
         // A mapping can have only one userfaultfd, and the application's comes first.
         if mappings::has_other_userfaultfd(self.log.fd.as_fd()).is_ok_and(|found| found) {
             if self.resume_at == 0 {
-                log::info!("registrations are not cached while the program has a userfaultfd of its own");
+                log::info!(
+                    "registrations are not cached while the program has a userfaultfd of its own"
+                );
             }
             self.resume_at = weft_os::now() + STAND_ASIDE;
             changed(&EVERYTHING);
             self.release();
             return false;
         }
-        let Ok(areas) = mappings::all() else { return false };
+        let Ok(areas) = mappings::all() else {
+            return false;
+        };
         // Whole mappings are registered, because `mremap` fails on one that a registration has split.
         for area in areas.into_iter().filter(|area| overlap(&area.range, range)) {
             if !self.is_steady(&intersection(&area.range, range)) {
@@ -179,14 +218,23 @@ impl Watch {
     /// no event, but what it puts there is not watched.
     pub fn is_steady(&self, range: &Range<u64>) -> bool {
         let pages = whole_pages(range);
-        let parts = self.watched.iter().map(|watched| intersection(watched, &pages)).filter(|part| !part.is_empty());
+        let parts = self
+            .watched
+            .iter()
+            .map(|watched| intersection(watched, &pages))
+            .filter(|part| !part.is_empty());
         let steady = parts.take_while(|part| self.log.probe(part) == Some(libc::EINVAL));
         steady.map(|part| part.end - part.start).sum::<u64>() == pages.end - pages.start
     }
 
     fn forget(&mut self, gone: &Range<u64>) {
-        let touched: Vec<_> = self.watched.extract_if(.., |watched| overlap(watched, gone)).collect();
-        let sides = touched.iter().flat_map(|watched| [watched.start..gone.start, gone.end..watched.end]);
+        let touched: Vec<_> = self
+            .watched
+            .extract_if(.., |watched| overlap(watched, gone))
+            .collect();
+        let sides = touched
+            .iter()
+            .flat_map(|watched| [watched.start..gone.start, gone.end..watched.end]);
         self.watched.extend(sides.filter(|side| !side.is_empty()));
     }
 
@@ -199,8 +247,14 @@ impl Watch {
         {
             self.holds_mappings = false;
             // Some kernels let one userfaultfd unregister another's pages. Only our own can be registered again.
-            for pages in registered.iter().filter(|pages| self.log.register(pages).is_ok()) {
-                _ = self.log.ioctl(IOCTL_UNREGISTER, [pages.start, pages.end - pages.start, 0, 0]);
+            for pages in registered
+                .iter()
+                .filter(|pages| self.log.register(pages).is_ok())
+            {
+                _ = self.log.ioctl(
+                    IOCTL_UNREGISTER,
+                    [pages.start, pages.end - pages.start, 0, 0],
+                );
             }
         }
     }
@@ -211,8 +265,9 @@ impl Watch {
             std::thread::yield_now();
         }
         while self.seen != self.log.count.load(SeqCst) {
-            let [mut start, mut end, mut gone] =
-                self.log.changes[self.seen % LOG_LEN].each_ref().map(|word| word.load(SeqCst));
+            let [mut start, mut end, mut gone] = self.log.changes[self.seen % LOG_LEN]
+                .each_ref()
+                .map(|word| word.load(SeqCst));
             self.seen += 1;
             let count = self.log.count.load(SeqCst);
             if count - self.seen >= LOG_LEN - 1 {

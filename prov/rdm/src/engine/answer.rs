@@ -23,13 +23,24 @@ impl<L: Links> Engine<L> {
                 self.turn_away(request.route.kind.label(), stranger);
                 // A signature with the real key would let a stranger guess it at leisure.
                 let denial = Hello::new(Verb::Denied, u64::MAX, 0, 0, 0);
-                return self.links.reject(request, &denial.answer(&JobKey::new(b""), &self.config.name));
+                return self.links.reject(
+                    request,
+                    &denial.answer(&JobKey::new(b""), &self.config.name),
+                );
             }
         };
         if hello.to != self.name().id() && !(hello.to == 0 && hello.is(Verb::Probe)) {
             self.refuse(request, &hello, Verb::Gone);
         } else if hello.is(Verb::Probe) {
-            self.refuse(request, &hello, if self.is_disowned(hello.from.get()) { Verb::Gone } else { Verb::Here });
+            self.refuse(
+                request,
+                &hello,
+                if self.is_disowned(hello.from.get()) {
+                    Verb::Gone
+                } else {
+                    Verb::Here
+                },
+            );
         } else if !request.route.kind.is_capped() {
             match self.objection(&hello) {
                 Some(verb) => self.refuse(request, &hello, verb),
@@ -55,16 +66,23 @@ impl<L: Links> Engine<L> {
 
     /// Whether we have declared this incarnation dead. Its stream must never start again from nothing.
     pub(super) fn is_disowned(&self, incarnation: u64) -> bool {
-        self.find(incarnation).map_or_else(|| self.forgotten.contains(&incarnation), |id| self.peer(id).dead.is_some())
+        self.find(incarnation).map_or_else(
+            || self.forgotten.contains(&incarnation),
+            |id| self.peer(id).dead.is_some(),
+        )
     }
 
     fn hello_to(&self, incarnation: u64, verb: Verb) -> Hello {
-        let (epoch, number) = self.find(incarnation).map_or((0, 0), |id| (self.peer(id).epoch, self.peer(id).number));
+        let (epoch, number) = self
+            .find(incarnation)
+            .map_or((0, 0), |id| (self.peer(id).epoch, self.peer(id).number));
         Hello::new(verb, self.name().id(), incarnation, epoch, number)
     }
 
     pub(super) fn refuse(&mut self, request: Request, hello: &Hello, verb: Verb) {
-        let answer = self.hello_to(hello.from.get(), verb).answer(&self.config.key, &self.config.name);
+        let answer = self
+            .hello_to(hello.from.get(), verb)
+            .answer(&self.config.key, &self.config.name);
         self.links.reject(request, &answer);
     }
 
@@ -92,7 +110,9 @@ impl<L: Links> Engine<L> {
                 let newer = match hello.number.get().cmp(&self.peer(id).number) {
                     _ if conn.state == State::Probing => true,
                     // Both ends dialled at once. The lower incarnation's request wins.
-                    Ordering::Equal => conn.state == State::Dialling && hello.from < self.name().id(),
+                    Ordering::Equal => {
+                        conn.state == State::Dialling && hello.from < self.name().id()
+                    }
                     order => order.is_gt(),
                 };
                 if !newer {
@@ -112,7 +132,9 @@ impl<L: Links> Engine<L> {
         let id = self.peer_for(hello.from.get());
         let number = self.new_conn(id, request.route, State::Accepted, ACCEPT_TIME);
         self.peer_mut(id).number = hello.number.get();
-        let answer = self.hello_to(hello.from.get(), Verb::Accept).answer(&self.config.key, &self.config.name);
+        let answer = self
+            .hello_to(hello.from.get(), Verb::Accept)
+            .answer(&self.config.key, &self.config.name);
         match self.links.accept(number, request, &answer) {
             Ok(rings) => {
                 self.conns[number as usize].pipe = Pipe::new(rings);

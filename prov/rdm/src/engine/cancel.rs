@@ -50,9 +50,17 @@ impl<L: Links> Engine<L> {
     /// Cancels one outgoing operation whose token `wanted` picks, and returns whether there was one to try.
     /// One that has begun goes on. An announced message is cancelled only if its receiver has not matched it.
     pub fn cancel_outgoing(&mut self, wanted: impl Fn(Token) -> bool) -> bool {
-        let found = self.peers_with_work().into_iter().any(|id| self.cancel_waiting(id, &|token, _| wanted(token)));
-        let offered = |op: &Op<L::Pin>| matches!(op.stage, Stage::Offered) && wanted(op.report.token);
-        let offer = self.ops.iter().find(|(_, op)| !found && offered(op)).map(|(slot, _)| slot as u32);
+        let found = self
+            .peers_with_work()
+            .into_iter()
+            .any(|id| self.cancel_waiting(id, &|token, _| wanted(token)));
+        let offered =
+            |op: &Op<L::Pin>| matches!(op.stage, Stage::Offered) && wanted(op.report.token);
+        let offer = self
+            .ops
+            .iter()
+            .find(|(_, op)| !found && offered(op))
+            .map(|(slot, _)| slot as u32);
         if let Some(slot) = offer {
             self.withdraw(slot);
         }
@@ -61,13 +69,26 @@ impl<L: Links> Engine<L> {
     }
 
     fn peers_with_work(&self) -> Vec<PeerId> {
-        self.peers.iter().filter(|(_, peer)| peer.busy).map(|(id, _)| PeerId(id as u32)).collect()
+        self.peers
+            .iter()
+            .filter(|(_, peer)| peer.busy)
+            .map(|(id, _)| PeerId(id as u32))
+            .collect()
     }
 
     fn chooses_job(&self, job: &Job, choice: &impl Choice) -> bool {
         let op = job.slot().map(|slot| &self.ops[slot as usize]);
-        let token = if let Then::Complete(token, _) = job.then { Some(token) } else { op.map(|op| op.report.token) };
-        token.is_some_and(|token| choice(token, job.has_callers_payload() || op.is_some_and(Op::has_callers_buffers)))
+        let token = if let Then::Complete(token, _) = job.then {
+            Some(token)
+        } else {
+            op.map(|op| op.report.token)
+        };
+        token.is_some_and(|token| {
+            choice(
+                token,
+                job.has_callers_payload() || op.is_some_and(Op::has_callers_buffers),
+            )
+        })
     }
 
     fn chooses_op(&self, slot: u32, choice: &impl Choice) -> bool {
@@ -77,14 +98,36 @@ impl<L: Links> Engine<L> {
 
     /// Cancels one operation of which the peer has seen nothing. Returns whether there was one.
     fn cancel_waiting(&mut self, id: PeerId, choice: &impl Choice) -> bool {
-        let Some(work) = self.peer(id).work.as_deref() else { return false };
+        let Some(work) = self.peer(id).work.as_deref() else {
+            return false;
+        };
         let deferred = work.deferred.iter().position(|(common, action, buffers)| {
-            choice(common.token, buffers.is_callers() || matches!(action, Action::Atomic { result: Some(_), .. }))
+            choice(
+                common.token,
+                buffers.is_callers()
+                    || matches!(
+                        action,
+                        Action::Atomic {
+                            result: Some(_),
+                            ..
+                        }
+                    ),
+            )
         });
-        let queued = work.queue.iter().position(|job| !job.has_begun() && self.chooses_job(job, choice));
+        let queued = work
+            .queue
+            .iter()
+            .position(|job| !job.has_begun() && self.chooses_job(job, choice));
         let direct = work.direct.iter().position(|slot| {
             let op = &self.ops[*slot as usize];
-            let untouched = matches!(op.stage, Stage::Direct(Direct { started: 0, interrupted: false, .. }));
+            let untouched = matches!(
+                op.stage,
+                Stage::Direct(Direct {
+                    started: 0,
+                    interrupted: false,
+                    ..
+                })
+            );
             untouched && !op.incoming && self.chooses_op(*slot, choice)
         });
 
@@ -95,7 +138,8 @@ impl<L: Links> Engine<L> {
             if work.deferred.is_empty() && self.peer(id).name.is_bare() {
                 self.stop_dialling(id);
             }
-            self.completions.push_back(Completion::of(common.token, cancelled));
+            self.completions
+                .push_back(Completion::of(common.token, cancelled));
         } else if let Some(job) = queued.and_then(|at| work.queue.remove(at)) {
             work.injected -= job.kept_len();
             if let Then::Complete(token, _) = job.then {
@@ -115,17 +159,30 @@ impl<L: Links> Engine<L> {
     /// Asks the receiver to drop an announcement. It ends the operation either way.
     fn withdraw(&mut self, slot: u32) {
         let offer = self.op_id(Some(slot));
-        self.reply_with(self.ops[slot as usize].peer, Frame::Nop {}, WITHDRAW, &offer.to_le_bytes());
+        self.reply_with(
+            self.ops[slot as usize].peer,
+            Frame::Nop {},
+            WITHDRAW,
+            &offer.to_le_bytes(),
+        );
     }
 
     pub(super) fn on_withdraw(&mut self, id: PeerId, offer: u64) {
         let meant = |body: &Body| matches!(body, Body::Offer(kept) if kept.id == offer && kept.lost.is_none());
         let removed = self.inboxes.iter_mut().find_map(|inbox| {
-            let found = inbox.unexpected.position(|message| message.source == id && meant(&message.body))?;
+            let found = inbox
+                .unexpected
+                .position(|message| message.source == id && meant(&message.body))?;
             Some(inbox.unexpected.remove(found))
         });
         if removed.is_some() {
-            self.reply(id, Frame::Done { id: offer, status: Error::Cancelled as u64 });
+            self.reply(
+                id,
+                Frame::Done {
+                    id: offer,
+                    status: Error::Cancelled as u64,
+                },
+            );
         }
     }
 
@@ -134,14 +191,28 @@ impl<L: Links> Engine<L> {
         let choice = |token, callers| callers && wanted(token);
         let in_work = |work: &Work| {
             let filling = |sink: &Sink| matches!(&sink.to, Destination::Posted(receive) if wanted(receive.token));
-            work.queue.iter().chain(&work.bulk).any(|job| self.chooses_job(job, &choice))
+            work.queue
+                .iter()
+                .chain(&work.bulk)
+                .any(|job| self.chooses_job(job, &choice))
                 || work.sink.as_deref().is_some_and(filling)
-                || work.deferred.iter().any(|(common, ..)| wanted(common.token))
+                || work
+                    .deferred
+                    .iter()
+                    .any(|(common, ..)| wanted(common.token))
         };
         let mut peers = self.peers_with_work();
         peers.retain(|id| self.peer(*id).work.as_deref().is_some_and(in_work));
-        peers.extend(self.ops.iter().filter(|(_, op)| wanted(op.report.token)).map(|(_, op)| op.peer));
-        let shorts = self.conns.iter().filter(|(_, conn)| conn.shorts.iter().any(|short| wanted(short.token)));
+        peers.extend(
+            self.ops
+                .iter()
+                .filter(|(_, op)| wanted(op.report.token))
+                .map(|(_, op)| op.peer),
+        );
+        let shorts = self
+            .conns
+            .iter()
+            .filter(|(_, conn)| conn.shorts.iter().any(|short| wanted(short.token)));
         peers.extend(shorts.map(|(_, conn)| conn.peer));
         peers.sort_unstable();
         peers.dedup();
@@ -165,14 +236,20 @@ impl<L: Links> Engine<L> {
             while self.cancel_waiting(id, &choice) {}
             self.abandon_jobs(id, &choice);
             let sink = self.work(id).sink.as_deref_mut();
-            if let Some(Sink { to: Destination::Posted(receive), .. }) = sink
+            if let Some(Sink {
+                to: Destination::Posted(receive),
+                ..
+            }) = sink
                 && wanted(receive.token)
             {
                 receive.buffers = Buffers::EMPTY;
             }
         }
         let slots = self.ops.iter().map(|(slot, _)| slot as u32);
-        for slot in slots.filter(|slot| self.chooses_op(*slot, &choice)).collect::<Vec<_>>() {
+        for slot in slots
+            .filter(|slot| self.chooses_op(*slot, &choice))
+            .collect::<Vec<_>>()
+        {
             self.abandon_op(slot);
         }
         self.catch_up();
@@ -181,15 +258,26 @@ impl<L: Links> Engine<L> {
     fn abandon_jobs(&mut self, id: PeerId, choice: &impl Choice) {
         for job in std::mem::take(&mut self.work(id).bulk) {
             match (job.frame, &job.then) {
-                (Frame::Data { id: asker, .. }, &Then::Complete(token, _)) if self.chooses_job(&job, choice) => {
-                    self.reply(id, Frame::Done { id: asker, status: Error::Cancelled as u64 });
-                    self.completions.push_back(Completion::of(token, Some(Error::Cancelled)));
+                (Frame::Data { id: asker, .. }, &Then::Complete(token, _))
+                    if self.chooses_job(&job, choice) =>
+                {
+                    self.reply(
+                        id,
+                        Frame::Done {
+                            id: asker,
+                            status: Error::Cancelled as u64,
+                        },
+                    );
+                    self.completions
+                        .push_back(Completion::of(token, Some(Error::Cancelled)));
                 }
                 _ => self.work(id).bulk.push_back(job),
             }
         }
         // The peer waits for the rest of what has begun, so that is sent from a copy.
-        let Some(mut first) = self.work(id).queue.pop_front() else { return };
+        let Some(mut first) = self.work(id).queue.pop_front() else {
+            return;
+        };
         if first.has_callers_payload()
             && self.chooses_job(&first, choice)
             && let Payload::Buffers(buffers) = &mut first.payload
@@ -214,7 +302,13 @@ impl<L: Links> Engine<L> {
             }
             Stage::Direct(Direct { goal, .. }) => {
                 if let Goal::Pull { offer, .. } = goal {
-                    self.reply(id, Frame::Done { id: offer, status: 0 });
+                    self.reply(
+                        id,
+                        Frame::Done {
+                            id: offer,
+                            status: 0,
+                        },
+                    );
                 }
                 self.work(id).direct.retain(|other| *other != slot);
                 self.finish_op(slot, Some(Error::Cancelled));
@@ -229,7 +323,14 @@ impl<L: Links> Engine<L> {
     pub(super) fn end_abandoned(&mut self, id: PeerId) {
         self.work(id).abandoned -= 1;
         if self.work(id).abandoned == 0
-            && let Some((number, Conn { state: State::Open, sent_stale: true, .. })) = self.conn_of(id)
+            && let Some((
+                number,
+                Conn {
+                    state: State::Open,
+                    sent_stale: true,
+                    ..
+                },
+            )) = self.conn_of(id)
         {
             self.drain(number);
         }
@@ -237,22 +338,45 @@ impl<L: Links> Engine<L> {
 
     /// Calls `change` on the token of everything that has yet to be reported.
     pub fn change_tokens(&mut self, mut change: impl FnMut(&mut Token)) {
-        for work in self.peers.iter_mut().filter_map(|(_, peer)| peer.work.as_deref_mut()) {
+        for work in self
+            .peers
+            .iter_mut()
+            .filter_map(|(_, peer)| peer.work.as_deref_mut())
+        {
             for job in work.queue.iter_mut().chain(&mut work.bulk) {
                 if let Then::Complete(token, _) = &mut job.then {
                     change(token);
                 }
             }
-            if let Some(Sink { to: Destination::Posted(receive), .. }) = work.sink.as_deref_mut() {
+            if let Some(Sink {
+                to: Destination::Posted(receive),
+                ..
+            }) = work.sink.as_deref_mut()
+            {
                 change(&mut receive.token);
             }
-            let deferred = work.deferred.iter_mut().map(|(common, ..)| &mut common.token);
-            deferred.chain(work.awaiting.iter_mut().map(|awaited| &mut awaited.token)).for_each(&mut change);
+            let deferred = work
+                .deferred
+                .iter_mut()
+                .map(|(common, ..)| &mut common.token);
+            deferred
+                .chain(work.awaiting.iter_mut().map(|awaited| &mut awaited.token))
+                .for_each(&mut change);
         }
         let ops = self.ops.iter_mut().map(|(_, op)| &mut op.report.token);
-        let shorts = self.conns.iter_mut().flat_map(|(_, conn)| &mut conn.shorts).map(|short| &mut short.token);
-        let receives = self.inboxes.iter_mut().flat_map(|inbox| inbox.posted.tokens_mut());
+        let shorts = self
+            .conns
+            .iter_mut()
+            .flat_map(|(_, conn)| &mut conn.shorts)
+            .map(|short| &mut short.token);
+        let receives = self
+            .inboxes
+            .iter_mut()
+            .flat_map(|inbox| inbox.posted.tokens_mut());
         let multis = self.multis.iter_mut().map(|(_, multi)| &mut multi.token);
-        ops.chain(shorts).chain(receives).chain(multis).for_each(change);
+        ops.chain(shorts)
+            .chain(receives)
+            .chain(multis)
+            .for_each(change);
     }
 }

@@ -18,7 +18,13 @@ const DRAIN_TIME: Time = 2 * SECOND;
 
 impl<L: Links> Engine<L> {
     /// The caller has taken a slot if the route needs one.
-    pub(super) fn new_conn(&mut self, id: PeerId, route: Route, state: State, patience: Time) -> ConnId {
+    pub(super) fn new_conn(
+        &mut self,
+        id: PeerId,
+        route: Route,
+        state: State,
+        patience: Time,
+    ) -> ConnId {
         let now = self.links.now();
         let number = self.conns.insert(Conn {
             peer: id,
@@ -61,11 +67,15 @@ impl<L: Links> Engine<L> {
         if conn.state == State::Draining && conn.route.kind.is_capped() {
             self.stats.events.draining_ns += now - conn.since;
         }
-        (conn.state, conn.since, conn.deadline, conn.clear) = (state.unwrap_or(conn.state), now, Time::MAX, false);
+        (conn.state, conn.since, conn.deadline, conn.clear) =
+            (state.unwrap_or(conn.state), now, Time::MAX, false);
         if conn.route.kind.is_capped() {
             self.share.change(before, state.map(|_| conn.slot()));
             self.unsettled = true;
-            match (std::mem::replace(&mut conn.cached, state == Some(State::Open)), conn.cached) {
+            match (
+                std::mem::replace(&mut conn.cached, state == Some(State::Open)),
+                conn.cached,
+            ) {
                 (false, true) => self.cache.insert(number),
                 (true, false) => self.cache.remove(number),
                 _ => {}
@@ -84,7 +94,10 @@ impl<L: Links> Engine<L> {
         conn.sent_stale = peer.work().abandoned > 0;
         if let Some(room) = conn.pipe.reserve(OPEN_LEN as usize) {
             let flags = if conn.sent_stale { STALE } else { 0 };
-            frame.header(flags, Queue(0), NAME_LEN).write(&frame, room).fill(self.config.name.bytes().into());
+            frame
+                .header(flags, Queue(0), NAME_LEN)
+                .write(&frame, room)
+                .fill(self.config.name.bytes().into());
         }
         (conn.tx_base, conn.opened) = (peer.acked.wrapping_sub(OPEN_LEN), self.cache.clock());
         let work = peer.work();
@@ -102,14 +115,22 @@ impl<L: Links> Engine<L> {
     /// How much of our stream the peer has consumed.
     pub(super) fn acked(&self, id: PeerId) -> u64 {
         let conn = self.conn_of(id).filter(|(_, conn)| conn.carries());
-        conn.map_or(self.peer(id).acked, |(_, conn)| conn.tx_base.wrapping_add(conn.pipe.acked.max(OPEN_LEN)))
+        conn.map_or(self.peer(id).acked, |(_, conn)| {
+            conn.tx_base.wrapping_add(conn.pipe.acked.max(OPEN_LEN))
+        })
     }
 
     /// How long our stream is.
     pub(super) fn produced(&self, id: PeerId) -> u64 {
         let conn = self.conn_of(id).filter(|(_, conn)| conn.carries());
-        let held = self.peer(id).work.as_ref().map_or(0, |work| work.held.len() as u64);
-        conn.map_or(self.peer(id).acked, |(_, conn)| conn.tx_base.wrapping_add(conn.pipe.written)) + held
+        let held = self
+            .peer(id)
+            .work
+            .as_ref()
+            .map_or(0, |work| work.held.len() as u64);
+        conn.map_or(self.peer(id).acked, |(_, conn)| {
+            conn.tx_base.wrapping_add(conn.pipe.written)
+        }) + held
     }
 
     pub(super) fn complete_acknowledged(&mut self, id: PeerId) {
@@ -117,7 +138,8 @@ impl<L: Links> Engine<L> {
         let awaiting = &mut self.peers[id.0 as usize].work().awaiting;
         while let Some(first) = awaiting.front().filter(|first| first.offset <= acked) {
             if first.level != Level::Silent {
-                self.completions.push_back(Completion::of(first.token, None));
+                self.completions
+                    .push_back(Completion::of(first.token, None));
             }
             awaiting.pop_front();
         }
@@ -125,9 +147,15 @@ impl<L: Links> Engine<L> {
 
     pub(super) fn on_note(&mut self, number: ConnId, note: Note) {
         // An earlier event of the batch may have closed it.
-        let Some(conn) = self.conns.get_mut(number as usize) else { return };
+        let Some(conn) = self.conns.get_mut(number as usize) else {
+            return;
+        };
         let (id, kind) = (conn.peer, conn.route.kind);
-        if let Err(fault) = conn.pipe.hear(note).and_then(|()| self.consume_ring(number, id, kind)) {
+        if let Err(fault) = conn
+            .pipe
+            .hear(note)
+            .and_then(|()| self.consume_ring(number, id, kind))
+        {
             return self.on_malformed(id, fault);
         }
         let conn = &self.conns[number as usize];
@@ -142,7 +170,9 @@ impl<L: Links> Engine<L> {
     fn consume_ring(&mut self, number: ConnId, id: PeerId, kind: Kind) -> Result<(), Malformed> {
         loop {
             let conn = &mut self.conns[number as usize];
-            let Some(bytes) = conn.pipe.unread() else { return Ok(()) };
+            let Some(bytes) = conn.pipe.unread() else {
+                return Ok(());
+            };
             let header = Header::whole(bytes)?.ok_or(Malformed("a write ends inside a frame"))?;
             let position = conn.pipe.consumed;
             conn.pipe.consumed += header.size() as u64;
@@ -161,7 +191,12 @@ impl<L: Links> Engine<L> {
     }
 
     #[cold]
-    fn on_open_frame(&mut self, number: ConnId, header: Header, bytes: crate::View) -> Result<(), Malformed> {
+    fn on_open_frame(
+        &mut self,
+        number: ConnId,
+        header: Header,
+        bytes: crate::View,
+    ) -> Result<(), Malformed> {
         let Frame::Open { offset } = Frame::read(header, bytes)? else {
             return Err(Malformed("a connection does not start with Open"));
         };
@@ -169,7 +204,9 @@ impl<L: Links> Engine<L> {
         let conn = &mut self.conns[number as usize];
         let peer = &self.peers[conn.peer.0 as usize];
         if name.id() != peer.name.id() || offset > peer.consumed {
-            return Err(Malformed("a connection resumes a stream that this end does not have"));
+            return Err(Malformed(
+                "a connection resumes a stream that this end does not have",
+            ));
         }
         conn.rx_base = Some(offset.wrapping_sub(header.size() as u64));
         conn.heard_stale = header.flags & STALE != 0;
@@ -206,7 +243,8 @@ impl<L: Links> Engine<L> {
         let kind = conn.route.kind;
         let mut send = |at, len, note| self.links.send(number, kind, at, len, note);
         let mut taken = conn.pipe.flush(&mut send);
-        let closing = conn.state == State::Draining && conn.pipe.all_sent() && conn.transfers.is_empty();
+        let closing =
+            conn.state == State::Draining && conn.pipe.all_sent() && conn.transfers.is_empty();
         if conn.pipe.note_due && !conn.pipe.all_reported()
             || closing && !conn.sent_closing
             || conn.heard_closing && !conn.pipe.all_reported()
@@ -228,13 +266,19 @@ impl<L: Links> Engine<L> {
     }
 
     pub(super) fn on_broken(&mut self, number: ConnId) {
-        let Some(conn) = self.conns.get(number as usize) else { return };
+        let Some(conn) = self.conns.get(number as usize) else {
+            return;
+        };
         if !conn.carries() && conn.state != State::Accepted {
             return self.on_dial_failed(number, crate::link::Failure::Silent);
         }
         // The end of a drain looks like a break to the side that did not close.
         if conn.state == State::Open {
-            log::info!("the {} connection to {} broke", conn.route.kind.label(), self.peer(conn.peer).name);
+            log::info!(
+                "the {} connection to {} broke",
+                conn.route.kind.label(),
+                self.peer(conn.peer).name
+            );
             self.stats.events.connections_broken += 1;
         }
         self.disconnect(number);
@@ -244,7 +288,9 @@ impl<L: Links> Engine<L> {
         // What the peer sent before it closed may still be waiting.
         _ = (0..1024).all(|_| self.conns.contains(number as usize) && self.poll_links());
         match self.conns.get(number as usize).map(|conn| conn.state) {
-            Some(State::Dialling | State::Probing) => self.on_dial_failed(number, crate::link::Failure::Silent),
+            Some(State::Dialling | State::Probing) => {
+                self.on_dial_failed(number, crate::link::Failure::Silent)
+            }
             Some(_) => self.disconnect(number),
             None => {}
         }
@@ -256,7 +302,10 @@ impl<L: Links> Engine<L> {
         let (id, kind, broke) = (conn.peer, conn.route.kind, conn.state == State::Open);
         let peer = self.peer(id);
         // RDMA and shm have no forwards, and no firewall refuses for them.
-        if kind == Kind::Tcp && !peer.route_proven && !(broke && self.links.comes_from(number, kind, &peer.name)) {
+        if kind == Kind::Tcp
+            && !peer.route_proven
+            && !(broke && self.links.comes_from(number, kind, &peer.name))
+        {
             self.unverified.insert(id);
         } else {
             self.unverified.remove(&id);
@@ -274,7 +323,10 @@ impl<L: Links> Engine<L> {
             self.note_departure(number);
             let conn = &self.conns[number as usize];
             let mut held = Tape::default();
-            conn.pipe.written_since(conn.pipe.acked.max(OPEN_LEN)).into_iter().for_each(|run| held.push(run));
+            conn.pipe
+                .written_since(conn.pipe.acked.max(OPEN_LEN))
+                .into_iter()
+                .for_each(|run| held.push(run));
             self.peer_mut(id).acked = self.acked(id);
             let work = self.work(id);
             held.push(work.held.view());

@@ -14,11 +14,15 @@ const GOODBYE_LEN: usize = 8;
 impl Work {
     /// Whether the peer still lacks something that the caller believes is sent, or that the peer has asked for.
     pub fn is_owing(&self) -> bool {
-        let injected = |job: &Job| matches!(job.then, Then::Nothing | Then::Complete(_, Level::Silent));
+        let injected =
+            |job: &Job| matches!(job.then, Then::Nothing | Then::Complete(_, Level::Silent));
         self.held.len() + self.replies.len() > GOODBYE_LEN
             || self.injected > 0
             || self.queue.iter().any(injected)
-            || self.deferred.iter().any(|(common, ..)| common.inject || common.level == Level::Silent)
+            || self
+                .deferred
+                .iter()
+                .any(|(common, ..)| common.inject || common.level == Level::Silent)
     }
 }
 
@@ -42,7 +46,12 @@ impl<L: Links> Engine<L> {
     /// If nothing is owed to the peer, the answer is a goodbye too.
     fn answer_recent_datagrams(&mut self) {
         for id in self.resting.clone() {
-            if let Some(state) = self.peer_mut(id).work.as_mut().and_then(|work| work.datagrams.as_mut()) {
+            if let Some(state) = self
+                .peer_mut(id)
+                .work
+                .as_mut()
+                .and_then(|work| work.datagrams.as_mut())
+            {
                 state.answer_due = true;
                 self.send_datagrams(id, false);
                 self.mark(id);
@@ -53,14 +62,26 @@ impl<L: Links> Engine<L> {
     /// After `begin_close`: closes the connections that have delivered everything, and says whether all have.
     pub fn is_closed(&mut self) -> bool {
         let ops = self.ops.iter().map(|(_, op)| (op.peer, &op.buffers));
-        let shorts =
-            self.conns.iter().flat_map(|(_, conn)| conn.shorts.iter().map(|short| (conn.peer, &short.buffers)));
-        let silent_ops: HashSet<_> =
-            ops.chain(shorts).filter(|(_, buffers)| buffers.kept_len() > 0).map(|(peer, _)| peer).collect();
-        let owes =
-            |id: PeerId, peer: &Peer| silent_ops.contains(&id) || peer.work.as_deref().is_some_and(Work::is_owing);
-        let finished = self.conns.iter().filter(|(_, conn)| !owes(conn.peer, self.peer(conn.peer)));
-        for number in finished.map(|(number, _)| number as ConnId).collect::<Vec<_>>() {
+        let shorts = self
+            .conns
+            .iter()
+            .flat_map(|(_, conn)| conn.shorts.iter().map(|short| (conn.peer, &short.buffers)));
+        let silent_ops: HashSet<_> = ops
+            .chain(shorts)
+            .filter(|(_, buffers)| buffers.kept_len() > 0)
+            .map(|(peer, _)| peer)
+            .collect();
+        let owes = |id: PeerId, peer: &Peer| {
+            silent_ops.contains(&id) || peer.work.as_deref().is_some_and(Work::is_owing)
+        };
+        let finished = self
+            .conns
+            .iter()
+            .filter(|(_, conn)| !owes(conn.peer, self.peer(conn.peer)));
+        for number in finished
+            .map(|(number, _)| number as ConnId)
+            .collect::<Vec<_>>()
+        {
             match self.conns[number as usize].state {
                 State::Open => self.say_goodbye(number),
                 State::Draining => {}
@@ -69,7 +90,10 @@ impl<L: Links> Engine<L> {
         }
         self.catch_up();
         let closed = self.conns.iter().all(|(_, conn)| !conn.carries())
-            && !self.peers.iter().any(|(id, peer)| owes(PeerId(id as u32), peer));
+            && !self
+                .peers
+                .iter()
+                .any(|(id, peer)| owes(PeerId(id as u32), peer));
         if closed {
             self.answer_recent_datagrams();
         }

@@ -41,7 +41,12 @@ impl<L: Links> Engine<L> {
     pub(super) fn send_datagrams(&mut self, id: PeerId, data: bool) {
         let work = self.work(id);
         let data = data && !work.held.is_empty();
-        if !data && work.datagrams.as_ref().is_none_or(|datagrams| !datagrams.answer_due && !datagrams.ping_due) {
+        if !data
+            && work
+                .datagrams
+                .as_ref()
+                .is_none_or(|datagrams| !datagrams.answer_due && !datagrams.ping_due)
+        {
             return;
         }
         let willing = self.peer(id).conn == NO_CONN && self.admits(id);
@@ -49,7 +54,9 @@ impl<L: Links> Engine<L> {
         let Some(work) = &mut peer.work else { return };
         let goodbye = self.closing && !work.is_owing();
         work.datagrams();
-        let (Some(state), Some(limit)) = (&mut work.datagrams, self.links.datagram_limit(&peer.name)) else {
+        let (Some(state), Some(limit)) =
+            (&mut work.datagrams, self.links.datagram_limit(&peer.name))
+        else {
             return work.datagrams = None;
         };
 
@@ -59,7 +66,11 @@ impl<L: Links> Engine<L> {
             | if peer.knows_us { 0 } else { NAMED }
             | if goodbye { GOODBYE } else { 0 }
             | if state.ping_due { PING } else { 0 };
-        (head.epoch, head.from, head.to) = (peer.epoch.into(), self.config.name.incarnation, peer.name.incarnation);
+        (head.epoch, head.from, head.to) = (
+            peer.epoch.into(),
+            self.config.name.incarnation,
+            peer.name.incarnation,
+        );
         (head.consumed, head.echo) = (peer.consumed.into(), state.echo.into());
         state.assembly.advance(peer.consumed);
         state.assembly.describe(&mut head);
@@ -67,20 +78,33 @@ impl<L: Links> Engine<L> {
         front[HEAD_LEN..].copy_from_slice(self.config.name.bytes());
         let front_len = if peer.knows_us { HEAD_LEN } else { front.len() };
 
-        let (now, held) = (self.links.now(), peer.acked..peer.acked + work.held.len() as u64);
+        let (now, held) = (
+            self.links.now(),
+            peer.acked..peer.acked + work.held.len() as u64,
+        );
         let mut stalled = false;
         loop {
-            let due = state.flight.due(held.clone(), limit - front_len).filter(|_| data);
+            let due = state
+                .flight
+                .due(held.clone(), limit - front_len)
+                .filter(|_| data);
             if due.is_none() && !state.answer_due && !state.ping_due {
                 break;
             }
-            let (bytes, serial) =
-                due.as_ref().map_or((held.start..held.start, 0), |due| (due.bytes.clone(), due.serial));
+            let (bytes, serial) = due.as_ref().map_or((held.start..held.start, 0), |due| {
+                (due.bytes.clone(), due.serial)
+            });
             (head.offset, head.serial) = (bytes.start.into(), serial.into());
             head.sign(&self.config.key);
             front[..HEAD_LEN].copy_from_slice(head.as_bytes());
-            let body = work.held.view().slice((bytes.start - held.start) as usize, (bytes.end - bytes.start) as usize);
-            if !self.links.send_datagram(&peer.name, &front[..front_len], body) {
+            let body = work.held.view().slice(
+                (bytes.start - held.start) as usize,
+                (bytes.end - bytes.start) as usize,
+            );
+            if !self
+                .links
+                .send_datagram(&peer.name, &front[..front_len], body)
+            {
                 stalled = true;
                 break;
             }
@@ -91,7 +115,11 @@ impl<L: Links> Engine<L> {
                 state.flight.sent(due, now);
             }
         }
-        if let Some(deadline) = state.flight.deadline().filter(|deadline| state.timer == 0 || *deadline < state.timer) {
+        if let Some(deadline) = state
+            .flight
+            .deadline()
+            .filter(|deadline| state.timer == 0 || *deadline < state.timer)
+        {
             state.timer = deadline;
             self.set_timer(deadline, Timer::Datagrams(id));
         }
@@ -117,12 +145,19 @@ impl<L: Links> Engine<L> {
         if head.flags & NAMED != 0 {
             let mut copy = [0; NAME_LEN];
             body = body.skip(Span::from(&mut copy[..]).fill(body));
-            name = Name::parse(&copy).ok().filter(|name| name.incarnation == head.from && !name.is_bare());
+            name = Name::parse(&copy)
+                .ok()
+                .filter(|name| name.incarnation == head.from && !name.is_bare());
         }
         if self.is_disowned(head.from.get()) {
             return;
         }
-        let Some(id) = name.map(|name| self.introduce(&name)).or_else(|| self.find(head.from.get())) else { return };
+        let Some(id) = name
+            .map(|name| self.introduce(&name))
+            .or_else(|| self.find(head.from.get()))
+        else {
+            return;
+        };
         self.stats.events.datagrams_received += 1;
         self.confirm(id);
         let current = self.follow_epoch(id, head.epoch.get()).is_ge();
@@ -134,21 +169,30 @@ impl<L: Links> Engine<L> {
         if !current {
             return;
         }
-        if let Err(fault) = self.hear_acknowledgement(id, &head).and_then(|()| self.hear_data(id, &head, body)) {
+        if let Err(fault) = self
+            .hear_acknowledgement(id, &head)
+            .and_then(|()| self.hear_data(id, &head, body))
+        {
             return self.on_malformed(id, fault);
         }
         if head.flags & GOODBYE != 0 {
             self.on_goodbye(id);
         }
         // Only one end dials, or the two requests would cross.
-        if head.flags & WILLING != 0 && head.to < head.from && self.peer(id).conn == NO_CONN && self.admits(id) {
+        if head.flags & WILLING != 0
+            && head.to < head.from
+            && self.peer(id).conn == NO_CONN
+            && self.admits(id)
+        {
             self.want(id, Verb::Upgrade);
         }
     }
 
     fn hear_acknowledgement(&mut self, id: PeerId, head: &Head) -> Result<(), Malformed> {
         // A connection does its own accounting.
-        let Some(gain) = head.consumed.get().checked_sub(self.peer(id).acked) else { return Ok(()) };
+        let Some(gain) = head.consumed.get().checked_sub(self.peer(id).acked) else {
+            return Ok(());
+        };
         if self.conn_of(id).is_some_and(|(_, conn)| conn.carries()) {
             return Ok(());
         }
@@ -156,7 +200,9 @@ impl<L: Links> Engine<L> {
         let peer = self.peer_mut(id);
         let work = peer.work();
         if gain > work.held.len() as u64 {
-            return Err(Malformed("a datagram acknowledges bytes that were never sent"));
+            return Err(Malformed(
+                "a datagram acknowledges bytes that were never sent",
+            ));
         }
         work.held.pop(gain as usize);
         let state = work.datagrams();
@@ -177,7 +223,9 @@ impl<L: Links> Engine<L> {
         let (consumed, offset) = (self.peer(id).consumed, head.offset.get());
         let state = self.work(id).datagrams();
         // Either end may have dropped its counters while idle, so a serial far behind starts them anew.
-        if !(1..1024).contains(&state.echo.wrapping_sub(head.serial.get())) || state.assembly.is_empty() {
+        if !(1..1024).contains(&state.echo.wrapping_sub(head.serial.get()))
+            || state.assembly.is_empty()
+        {
             state.echo = head.serial.get();
         }
         if offset > consumed + WINDOW as u64 {
@@ -199,12 +247,20 @@ impl<L: Links> Engine<L> {
     }
 
     pub(super) fn on_datagram_timer(&mut self, id: PeerId, now: Time) {
-        let work = self.peers.get_mut(id.0 as usize).and_then(|peer| peer.work.as_mut());
-        let Some(state) = work.and_then(|work| work.datagrams.as_mut()).filter(|state| state.timer <= now) else {
+        let work = self
+            .peers
+            .get_mut(id.0 as usize)
+            .and_then(|peer| peer.work.as_mut());
+        let Some(state) = work
+            .and_then(|work| work.datagrams.as_mut())
+            .filter(|state| state.timer <= now)
+        else {
             return;
         };
         state.timer = 0;
-        let Some(deadline) = state.flight.deadline() else { return };
+        let Some(deadline) = state.flight.deadline() else {
+            return;
+        };
         if deadline <= now {
             state.flight.expire(now, self.rng.u8(..));
             if now - state.flight.heard_at >= SUSPICION {
@@ -216,7 +272,11 @@ impl<L: Links> Engine<L> {
 
     pub(super) fn on_probe_answered(&mut self, id: PeerId) {
         let peer = self.peer_mut(id);
-        let unanswered = peer.work().datagrams.as_mut().filter(|state| state.flight.deadline().is_some());
+        let unanswered = peer
+            .work()
+            .datagrams
+            .as_mut()
+            .filter(|state| state.flight.deadline().is_some());
         if let Some(state) = unanswered {
             state.contradictions += 1;
             if state.contradictions >= CONTRADICTIONS {

@@ -27,8 +27,18 @@ impl Receive {
     #[inline]
     pub(super) fn outcome(&self, report: Completion) -> Completion {
         let len = report.len.min(self.buffers.len());
-        let (overflow, error) = (report.len - len, (len < report.len).then_some(Error::Truncated));
-        Completion { token: self.token, addr: self.buffers.addr(), len, overflow, error, ..report }
+        let (overflow, error) = (
+            report.len - len,
+            (len < report.len).then_some(Error::Truncated),
+        );
+        Completion {
+            token: self.token,
+            addr: self.buffers.addr(),
+            len,
+            overflow,
+            error,
+            ..report
+        }
     }
 }
 
@@ -36,7 +46,13 @@ impl Message {
     #[inline]
     fn report(&self, token: Token) -> Completion {
         let data = self.has_data.then_some(self.data);
-        Completion { len: self.body.len(), tag: self.tag, data, source: self.source, ..Completion::of(token, None) }
+        Completion {
+            len: self.body.len(),
+            tag: self.tag,
+            data,
+            source: self.source,
+            ..Completion::of(token, None)
+        }
     }
 }
 
@@ -57,7 +73,12 @@ impl<L: Links> Engine<L> {
 
     /// The filter with its source resolved. `vacancy` handles a bare name with no occupant.
     #[inline(always)]
-    fn aim(&mut self, queue: Queue, filter: Filter, vacancy: fn(&mut Self, Queue, Filter) -> Filter) -> Filter {
+    fn aim(
+        &mut self,
+        queue: Queue,
+        filter: Filter,
+        vacancy: fn(&mut Self, Queue, Filter) -> Filter,
+    ) -> Filter {
         if filter.source == PeerId::ANY || !self.peer(filter.source).name.is_bare() {
             return filter;
         }
@@ -70,8 +91,12 @@ impl<L: Links> Engine<L> {
     /// The latest occupant's messages still count as the place's, even if it has exited.
     #[cold]
     fn look_back(&mut self, queue: Queue, filter: Filter) -> Filter {
-        let former = self.last_occupant(filter.source).map(|source| Filter { source, ..filter });
-        former.filter(|former| self.has_match(queue, former)).unwrap_or(filter)
+        let former = self
+            .last_occupant(filter.source)
+            .map(|source| Filter { source, ..filter });
+        former
+            .filter(|former| self.has_match(queue, former))
+            .unwrap_or(filter)
     }
 
     /// For a receive that may wait. If nobody is known at its place, a probe finds out who is there.
@@ -86,7 +111,10 @@ impl<L: Links> Engine<L> {
 
     pub fn receive(&mut self, queue: Queue, filter: Filter, buffers: Buffers, token: Token) {
         let filter = self.aim(queue, filter, Self::look_back_or_ask);
-        let lives = self.peers.get(filter.source.0 as usize).is_none_or(|peer| peer.dead.is_none());
+        let lives = self
+            .peers
+            .get(filter.source.0 as usize)
+            .is_none_or(|peer| peer.dead.is_none());
         let inbox = self.inbox(queue);
         if lives && inbox.unexpected.is_empty() {
             inbox.posted.push(Receive::new(filter, buffers, token));
@@ -96,11 +124,33 @@ impl<L: Links> Engine<L> {
     }
 
     /// Posts a buffer that takes messages until less than `minimum` of it is free.
-    pub fn receive_many(&mut self, queue: Queue, filter: Filter, free: Span<'static>, minimum: usize, token: Token) {
+    pub fn receive_many(
+        &mut self,
+        queue: Queue,
+        filter: Filter,
+        free: Span<'static>,
+        minimum: usize,
+        token: Token,
+    ) {
         let filter = self.aim(queue, filter, Self::look_back_or_ask);
-        let multi = Multi { queue, filter, token, free, minimum, used: false, retired: false, pieces: 0 };
+        let multi = Multi {
+            queue,
+            filter,
+            token,
+            free,
+            minimum,
+            used: false,
+            retired: false,
+            pieces: 0,
+        };
         let multi = Some(self.multis.insert(multi) as u32);
-        self.post(queue, Receive { multi, ..Receive::new(filter, Buffers::EMPTY, token) });
+        self.post(
+            queue,
+            Receive {
+                multi,
+                ..Receive::new(filter, Buffers::EMPTY, token)
+            },
+        );
     }
 
     #[inline(never)]
@@ -113,7 +163,10 @@ impl<L: Links> Engine<L> {
             };
         };
         self.inbox(queue).posted.push(receive);
-        while self.multis.get(multi as usize).is_some_and(|multi| !multi.retired)
+        while self
+            .multis
+            .get(multi as usize)
+            .is_some_and(|multi| !multi.retired)
             && let Some(found) = self.inbox(queue).unexpected.find(&filter)
         {
             let len = self.inbox(queue).unexpected.get(found).body.len();
@@ -121,14 +174,22 @@ impl<L: Links> Engine<L> {
                 self.deliver_stored(queue, found, piece);
             }
         }
-        if let Some(error) = self.peers.get(filter.source.0 as usize).and_then(|peer| peer.dead) {
+        if let Some(error) = self
+            .peers
+            .get(filter.source.0 as usize)
+            .and_then(|peer| peer.dead)
+        {
             self.fail_receives(filter.source, error);
         }
     }
 
     #[inline]
     fn await_message(&mut self, queue: Queue, receive: Receive) {
-        match self.peers.get(receive.filter.source.0 as usize).and_then(|peer| peer.dead) {
+        match self
+            .peers
+            .get(receive.filter.source.0 as usize)
+            .and_then(|peer| peer.dead)
+        {
             Some(error) => self.abandon(&receive, error),
             None => self.inbox(queue).posted.push(receive),
         }
@@ -140,18 +201,30 @@ impl<L: Links> Engine<L> {
         let unexpected = &mut self.inbox(queue).unexpected;
         let Some(found) = unexpected.find(&filter) else {
             // Probing a dead peer for ever would be a hang.
-            let dead = self.peers.get(filter.source.0 as usize).and_then(|peer| peer.dead);
+            let dead = self
+                .peers
+                .get(filter.source.0 as usize)
+                .and_then(|peer| peer.dead);
             let report = dead.map_or(Completion::of(token, Some(Error::NoMessage)), |error| {
                 Completion::failed(token, error, filter.source)
             });
-            return self.completions.push_back(Completion { tag: filter.tag, ..report });
+            return self.completions.push_back(Completion {
+                tag: filter.tag,
+                ..report
+            });
         };
         let report = unexpected.get(found).report(token);
         self.completions.push_back(report);
         if then != Peek::Leave {
             let message = self.inbox(queue).unexpected.remove(found);
-            let dropped = if then == Peek::Claim { self.claimed.insert(token.context, message) } else { Some(message) };
-            dropped.into_iter().for_each(|message| self.discard(message));
+            let dropped = if then == Peek::Claim {
+                self.claimed.insert(token.context, message)
+            } else {
+                Some(message)
+            };
+            dropped
+                .into_iter()
+                .for_each(|message| self.discard(message));
         }
     }
 
@@ -162,17 +235,26 @@ impl<L: Links> Engine<L> {
     /// Receives the message that was claimed with the token's context, or discards it if there are no buffers.
     pub fn receive_claimed(&mut self, buffers: Option<Buffers>, token: Token) {
         match (self.claimed.remove(&token.context), buffers) {
-            (None, _) => self.completions.push_back(Completion::of(token, Some(Error::NoMessage))),
-            (Some(message), Some(buffers)) => self.deliver(message, Receive::new(Filter::ALL, buffers, token)),
+            (None, _) => self
+                .completions
+                .push_back(Completion::of(token, Some(Error::NoMessage))),
+            (Some(message), Some(buffers)) => {
+                self.deliver(message, Receive::new(Filter::ALL, buffers, token))
+            }
             (Some(message), None) => {
-                self.completions.push_back(Completion { len: 0, ..message.report(token) });
+                self.completions.push_back(Completion {
+                    len: 0,
+                    ..message.report(token)
+                });
                 self.discard(message);
             }
         }
     }
 
     pub fn has_unexpected(&self) -> bool {
-        self.inboxes.iter().any(|inbox| !inbox.unexpected.is_empty())
+        self.inboxes
+            .iter()
+            .any(|inbox| !inbox.unexpected.is_empty())
     }
 
     /// Whether a receive with this filter would complete without waiting for a new message.
@@ -182,8 +264,13 @@ impl<L: Links> Engine<L> {
 
     /// Cancels the oldest posted receive whose token `wanted` picks. Returns whether there was one.
     pub fn cancel(&mut self, wanted: impl Fn(Token) -> bool) -> bool {
-        let found = self.inboxes.iter_mut().find_map(|inbox| inbox.posted.remove(|receive| wanted(receive.token)));
-        found.inspect(|receive| self.abandon(receive, Error::Cancelled)).is_some()
+        let found = self
+            .inboxes
+            .iter_mut()
+            .find_map(|inbox| inbox.posted.remove(|receive| wanted(receive.token)));
+        found
+            .inspect(|receive| self.abandon(receive, Error::Cancelled))
+            .is_some()
     }
 
     /// Drops a context's posted receives with no completion.
@@ -195,19 +282,31 @@ impl<L: Links> Engine<L> {
 
     /// Ends a receive that has left its queue with no message.
     fn abandon(&mut self, receive: &Receive, error: Error) {
-        let report =
-            Completion { tag: receive.filter.tag, ..Completion::failed(receive.token, error, receive.filter.source) };
+        let report = Completion {
+            tag: receive.filter.tag,
+            ..Completion::failed(receive.token, error, receive.filter.source)
+        };
         if let Some(multi) = receive.multi {
             let multi = &mut self.multis[multi as usize];
             (multi.retired, multi.pieces) = (true, multi.pieces + 1);
         }
-        self.complete(Completion { addr: receive.buffers.addr(), ..report }, receive.multi);
+        self.complete(
+            Completion {
+                addr: receive.buffers.addr(),
+                ..report
+            },
+            receive.multi,
+        );
     }
 
     /// Calls `change` on each receive that names `source`, and keeps the others in order.
     fn rework_receives(&mut self, source: PeerId, change: impl Fn(&mut Self, Queue, Receive)) {
         for index in 0..self.inboxes.len() {
-            if self.inboxes[index].posted.iter().any(|receive| receive.filter.source == source) {
+            if self.inboxes[index]
+                .posted
+                .iter()
+                .any(|receive| receive.filter.source == source)
+            {
                 for receive in self.inboxes[index].posted.take_all() {
                     if receive.filter.source == source {
                         change(self, Queue(index as u8), receive);
@@ -236,7 +335,9 @@ impl<L: Links> Engine<L> {
     pub(super) fn take_receive(&mut self, queue: Queue, message: &Completion) -> Option<Receive> {
         loop {
             let receive = self.inbox(queue).posted.take(message.tag, message.source)?;
-            let Some(multi) = receive.multi else { return Some(receive) };
+            let Some(multi) = receive.multi else {
+                return Some(receive);
+            };
             if let Some(piece) = self.carve(multi, message.len) {
                 return Some(piece);
             }
@@ -249,15 +350,24 @@ impl<L: Links> Engine<L> {
         let multi = &mut self.multis[id as usize];
         let piece = (len <= multi.free.len() || !multi.used).then(|| {
             let room = multi.free.slice(0, len.min(multi.free.len()));
-            (multi.free, multi.used, multi.pieces) = (multi.free.skip(room.len()), true, multi.pieces + 1);
-            Receive { multi: Some(id), ..Receive::new(multi.filter, Buffers::One(room), multi.token) }
+            (multi.free, multi.used, multi.pieces) =
+                (multi.free.skip(room.len()), true, multi.pieces + 1);
+            Receive {
+                multi: Some(id),
+                ..Receive::new(multi.filter, Buffers::One(room), multi.token)
+            }
         });
         if piece.is_none() || multi.free.len() < multi.minimum.max(1) {
             multi.retired = true;
-            self.inboxes[usize::from(multi.queue.0)].posted.remove(|receive| receive.multi == Some(id));
+            self.inboxes[usize::from(multi.queue.0)]
+                .posted
+                .remove(|receive| receive.multi == Some(id));
             if multi.pieces == 0 {
                 let token = self.multis.remove(id as usize).token;
-                self.completions.push_back(Completion { cause: Cause::Released, ..Completion::of(token, None) });
+                self.completions.push_back(Completion {
+                    cause: Cause::Released,
+                    ..Completion::of(token, None)
+                });
             }
         }
         piece
@@ -287,10 +397,17 @@ impl<L: Links> Engine<L> {
     pub(super) fn keep_unexpected(&mut self, queue: Queue, report: &Completion, body: Body) {
         let source = report.source;
         self.unexpected_bytes += body.stored().len();
-        let message =
-            Message { tag: report.tag, data: report.data.unwrap_or(0), has_data: report.data.is_some(), source, body };
+        let message = Message {
+            tag: report.tag,
+            data: report.data.unwrap_or(0),
+            has_data: report.data.is_some(),
+            source,
+            body,
+        };
         self.inbox(queue).unexpected.push(message);
-        if self.unexpected_bytes > self.config.unexpected_budget && !self.throttled.contains(&source) {
+        if self.unexpected_bytes > self.config.unexpected_budget
+            && !self.throttled.contains(&source)
+        {
             self.throttled.push(source);
             self.reply(source, Frame::Throttle { on: 1 });
         }
@@ -316,7 +433,13 @@ impl<L: Links> Engine<L> {
         if let Body::Offer(offer) = &message.body
             && offer.lost.is_none()
         {
-            self.reply(message.source, Frame::Done { id: offer.id, status: 0 });
+            self.reply(
+                message.source,
+                Frame::Done {
+                    id: offer.id,
+                    status: 0,
+                },
+            );
         }
         self.forget_stored(&message);
     }

@@ -44,8 +44,11 @@ impl<L: Links> Engine<L> {
 
     /// Puts off the probe of a bare name while a datagram, which costs far less, asks whether its occupant is there.
     fn ping_last_occupant(&mut self, bare: PeerId) {
-        let reachable = |id: &PeerId| !self.leaving.contains(id) && self.datagram_limit(*id).is_some();
-        let Some(occupant) = self.last_occupant(bare).filter(reachable) else { return };
+        let reachable =
+            |id: &PeerId| !self.leaving.contains(id) && self.datagram_limit(*id).is_some();
+        let Some(occupant) = self.last_occupant(bare).filter(reachable) else {
+            return;
+        };
         let resume_at = self.links.now() + PING_TIME;
         let dial = &mut self.work(bare).dial;
         if dial.step == Step::Idle {
@@ -96,25 +99,58 @@ impl<L: Links> Engine<L> {
     /// The line of dials that the peer belongs in, if it still waits: the slot that it needs, or none.
     pub(super) fn awaited_slot(&self, id: PeerId) -> Option<Option<Use>> {
         let peer = self.peer(id);
-        let Step::Queued(verb) = peer.work.as_ref().filter(|_| peer.conn == NO_CONN)?.dial.step else { return None };
+        let Step::Queued(verb) = peer
+            .work
+            .as_ref()
+            .filter(|_| peer.conn == NO_CONN)?
+            .dial
+            .step
+        else {
+            return None;
+        };
         let capped = self.route(id).is_some_and(|route| route.kind.is_capped());
-        Some(capped.then_some(if verb == Verb::Probe { Use::Probing } else { Use::Dialling }))
+        Some(capped.then_some(if verb == Verb::Probe {
+            Use::Probing
+        } else {
+            Use::Dialling
+        }))
     }
 
     /// Dials a queued peer. The caller has taken its slot.
     pub(super) fn dial(&mut self, id: PeerId) {
-        let Some(route) = self.route(id) else { return self.fail(id, Error::NoRoute) };
+        let Some(route) = self.route(id) else {
+            return self.fail(id, Error::NoRoute);
+        };
         let dial = &mut self.work(id).dial;
-        let Step::Queued(verb) = dial.step else { return };
+        let Step::Queued(verb) = dial.step else {
+            return;
+        };
         dial.step = Step::Dialling(verb);
         let patience = (PATIENCE << dial.attempts.min(4)).min(self.config.timeout);
-        let number =
-            self.new_conn(id, route, if verb == Verb::Probe { State::Probing } else { State::Dialling }, patience);
+        let number = self.new_conn(
+            id,
+            route,
+            if verb == Verb::Probe {
+                State::Probing
+            } else {
+                State::Dialling
+            },
+            patience,
+        );
         let peer = &mut self.peers[id.0 as usize];
         peer.number += u32::from(verb != Verb::Probe);
-        let hello = Hello::new(verb, self.config.name.id(), peer.name.id(), peer.epoch, peer.number);
+        let hello = Hello::new(
+            verb,
+            self.config.name.id(),
+            peer.name.id(),
+            peer.epoch,
+            peer.number,
+        );
         let to = self.address_of(id, route.kind);
-        if let Err(failure) = self.links.dial(number, &to, route, &hello.seal(&self.config.key)) {
+        if let Err(failure) = self
+            .links
+            .dial(number, &to, route, &hello.seal(&self.config.key))
+        {
             self.on_dial_failed(number, failure);
         }
     }
@@ -124,7 +160,14 @@ impl<L: Links> Engine<L> {
         let id = self.conns[number as usize].peer;
         let step = self.work(id).dial.step;
         self.disconnect(number);
-        (id, if let Step::Dialling(verb) = step { verb } else { Verb::Connect })
+        (
+            id,
+            if let Step::Dialling(verb) = step {
+                verb
+            } else {
+                Verb::Connect
+            },
+        )
     }
 
     /// Gives up the search for a peer that has no connection, with no verdict.
@@ -137,12 +180,25 @@ impl<L: Links> Engine<L> {
     }
 
     /// The name in the answer to a probe of `place`, if that is of an endpoint that operations can go to.
-    fn occupant_in(&self, answer: &Answer, from: u64, place: &Name, kind: Kind) -> Result<Name, Failure> {
-        let found = Name::parse(&answer[HELLO_LEN..]).ok().filter(|found| found.id() == from).ok_or(Failure::Denied)?;
+    fn occupant_in(
+        &self,
+        answer: &Answer,
+        from: u64,
+        place: &Name,
+        kind: Kind,
+    ) -> Result<Name, Failure> {
+        let found = Name::parse(&answer[HELLO_LEN..])
+            .ok()
+            .filter(|found| found.id() == from)
+            .ok_or(Failure::Denied)?;
         // Only tcp tells a host's addresses apart by itself, and only there can a port be forwarded.
         let elsewhere = kind != Kind::Tcp && !found.listens_at(place.target());
         let leaving = self.find(from).is_some_and(|id| self.leaving.contains(&id));
-        if elsewhere || leaving || self.is_disowned(from) { Err(Failure::Refused) } else { Ok(found) }
+        if elsewhere || leaving || self.is_disowned(from) {
+            Err(Failure::Refused)
+        } else {
+            Ok(found)
+        }
     }
 
     pub(super) fn on_answer(&mut self, number: ConnId, answer: &Answer, rings: Option<Rings>) {
@@ -150,12 +206,16 @@ impl<L: Links> Engine<L> {
         let (id, state, kind) = (conn.peer, conn.state, conn.route.kind);
         let name = self.peer(id).name;
         let hello = match Hello::open(answer, &self.config.key) {
-            Ok(hello) if hello.is(Verb::Denied) => return self.on_dial_failed(number, Failure::Denied),
+            Ok(hello) if hello.is(Verb::Denied) => {
+                return self.on_dial_failed(number, Failure::Denied);
+            }
             Ok(hello) if hello.is(Verb::Gone) || !name.is_bare() && hello.from != name.id() => {
                 return self.on_dial_failed(number, Failure::Refused);
             }
             Ok(hello) => hello,
-            Err(Stranger::Key | Stranger::Version) => return self.on_dial_failed(number, Failure::Denied),
+            Err(Stranger::Key | Stranger::Version) => {
+                return self.on_dial_failed(number, Failure::Denied);
+            }
         };
         if name.is_bare() {
             return match self.occupant_in(answer, hello.from.get(), &name, kind) {
@@ -211,11 +271,20 @@ impl<L: Links> Engine<L> {
         // A transfer that has waited for the connection now goes by datagram.
         self.mark(id);
         // The peer may only be slow, and hanging up would lose our place in its line.
-        if routes.len() == 1 && !self.share.is_awaited() && now - silent_since < self.config.timeout {
-            return self.set_deadline(number, (now + PATIENCE).min(silent_since + self.config.timeout));
+        if routes.len() == 1 && !self.share.is_awaited() && now - silent_since < self.config.timeout
+        {
+            return self.set_deadline(
+                number,
+                (now + PATIENCE).min(silent_since + self.config.timeout),
+            );
         }
-        let last_of_link = routes.get(usize::from(self.peer(id).route) + 1).is_none_or(|next| next.kind != route.kind);
-        if last_of_link && self.work(id).dial.attempts < ATTEMPTS_PER_LINK && now - silent_since < self.config.timeout {
+        let last_of_link = routes
+            .get(usize::from(self.peer(id).route) + 1)
+            .is_none_or(|next| next.kind != route.kind);
+        if last_of_link
+            && self.work(id).dial.attempts < ATTEMPTS_PER_LINK
+            && now - silent_since < self.config.timeout
+        {
             let (_, verb) = self.hang_up(number);
             self.try_next_rail(id, route.kind);
             self.work(id).dial.tried = 0;
@@ -232,8 +301,15 @@ impl<L: Links> Engine<L> {
         }
         let (id, verb) = self.hang_up(number);
         let peer = &mut self.peers[id.0 as usize];
-        log::debug!("dialling {} over {} failed: {failure:?}", peer.name, route.kind.label());
-        let (bare, routes) = (peer.name.is_bare(), self.links.routes(&peer.name).count() as u8);
+        log::debug!(
+            "dialling {} over {} failed: {failure:?}",
+            peer.name,
+            route.kind.label()
+        );
+        let (bare, routes) = (
+            peer.name.is_bare(),
+            self.links.routes(&peer.name).count() as u8,
+        );
         if matches!(failure, Failure::Refused | Failure::Denied) && peer.route_proven && !bare {
             return self.fail(id, Error::PeerGone);
         }
@@ -268,30 +344,54 @@ impl<L: Links> Engine<L> {
                 if verb == Verb::Probe
                     && !bare
                     && self.is_stray(id)
-                    && (outcome != (None, Some(Error::PeerGone)) || self.unverified.contains(&id)) =>
+                    && (outcome != (None, Some(Error::PeerGone))
+                        || self.unverified.contains(&id)) =>
             {
                 return self.stop_dialling(id);
             }
-            (Some(Error::Exhausted), _) => (Error::Exhausted, EXHAUSTION_TIME.min(self.config.timeout)),
+            (Some(Error::Exhausted), _) => {
+                (Error::Exhausted, EXHAUSTION_TIME.min(self.config.timeout))
+            }
             (Some(error), _) => (error, self.config.timeout),
             // A server may not have started yet.
             (None, Some(Error::PeerGone)) if bare && !self.expects_occupant(id) => {
                 if self.closing && now - silent_since >= LAST_CALL {
-                    log::error!("closing an endpoint whose last messages found no server at {}", self.peer(id).name);
+                    log::error!(
+                        "closing an endpoint whose last messages found no server at {}",
+                        self.peer(id).name
+                    );
                 }
-                (Error::TimedOut, if self.closing { LAST_CALL } else { self.config.timeout })
+                (
+                    Error::TimedOut,
+                    if self.closing {
+                        LAST_CALL
+                    } else {
+                        self.config.timeout
+                    },
+                )
             }
             (None, refusal) => (refusal.unwrap_or(Error::NoRoute), 0),
         };
-        if now - silent_since >= limit { self.fail(id, error) } else { self.pause(id, verb) }
+        if now - silent_since >= limit {
+            self.fail(id, error)
+        } else {
+            self.pause(id, verb)
+        }
     }
 
     /// Moves to the link's next route, or back to its first.
     fn try_next_rail(&mut self, id: PeerId, kind: Kind) {
         let peer = &mut self.peers[id.0 as usize];
-        let rails =
-            || (0..).zip(self.links.routes(&peer.name)).filter(|(_, route)| route.kind == kind).map(|(at, _)| at);
-        let next = rails().find(|at| *at > peer.route).or_else(|| rails().next()).unwrap_or(0);
+        let rails = || {
+            (0..)
+                .zip(self.links.routes(&peer.name))
+                .filter(|(_, route)| route.kind == kind)
+                .map(|(at, _)| at)
+        };
+        let next = rails()
+            .find(|at| *at > peer.route)
+            .or_else(|| rails().next())
+            .unwrap_or(0);
         (peer.route, peer.route_proven) = (next, peer.route_proven && next == peer.route);
     }
 
@@ -300,15 +400,30 @@ impl<L: Links> Engine<L> {
         let (now, jitter) = (self.links.now(), self.rng.u64(128..256));
         let dial = &mut self.work(id).dial;
         dial.attempts += 1;
-        let wait = if verb == Verb::Upgrade { 100 * MILLISECOND } else { MILLISECOND } << dial.attempts.min(8);
-        (dial.step, dial.resume_at) = (Step::Paused(verb), now + wait.min(2 * SECOND) * jitter / 256);
+        let wait = if verb == Verb::Upgrade {
+            100 * MILLISECOND
+        } else {
+            MILLISECOND
+        } << dial.attempts.min(8);
+        (dial.step, dial.resume_at) = (
+            Step::Paused(verb),
+            now + wait.min(2 * SECOND) * jitter / 256,
+        );
         let resume_at = dial.resume_at;
         self.set_timer(resume_at, Timer::Dial(id));
     }
 
     pub(super) fn resume_dial(&mut self, id: PeerId, now: Time) {
-        let Some(work) = self.peers.get_mut(id.0 as usize).and_then(|peer| peer.work.as_mut()) else { return };
-        let Step::Paused(verb) = work.dial.step else { return };
+        let Some(work) = self
+            .peers
+            .get_mut(id.0 as usize)
+            .and_then(|peer| peer.work.as_mut())
+        else {
+            return;
+        };
+        let Step::Paused(verb) = work.dial.step else {
+            return;
+        };
         if work.dial.resume_at > now {
             return;
         }

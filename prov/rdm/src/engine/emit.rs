@@ -31,7 +31,11 @@ impl Outlet {
 
 impl Job {
     pub fn kept_len(&self) -> usize {
-        if let Payload::Buffers(buffers) = &self.payload { buffers.kept_len() } else { 0 }
+        if let Payload::Buffers(buffers) = &self.payload {
+            buffers.kept_len()
+        } else {
+            0
+        }
     }
 }
 
@@ -41,7 +45,11 @@ impl<L: Links> Engine<L> {
         if self.peer(id).busy {
             let work = self.work(id);
             let waiting = !work.deferred.is_empty() || !work.direct.is_empty();
-            let outlet = if waiting || work.has_output() { self.outlet(id) } else { None };
+            let outlet = if waiting || work.has_output() {
+                self.outlet(id)
+            } else {
+                None
+            };
             if waiting {
                 self.release_deferred(id);
                 self.start_transfers(id);
@@ -51,7 +59,11 @@ impl<L: Links> Engine<L> {
                 self.emit(id, outlet);
                 // The last job before a fence has gone, and nothing else would bring us back here.
                 let work = self.work(id);
-                if queued > 0 && work.queue.is_empty() && work.bulk.is_empty() && !work.deferred.is_empty() {
+                if queued > 0
+                    && work.queue.is_empty()
+                    && work.bulk.is_empty()
+                    && !work.deferred.is_empty()
+                {
                     self.mark(id);
                 }
             }
@@ -64,9 +76,18 @@ impl<L: Links> Engine<L> {
             }
         }
         let peer = &self.peers[id.0 as usize];
-        let (number, idle) = (peer.conn, peer.work.as_ref().is_none_or(|work| work.is_idle()));
-        if let Some(conn) = self.conns.get_mut(number as usize).filter(|conn| conn.carries()) {
-            let empty = |work: &Work| work.held.is_empty() && work.queue.is_empty() && work.deferred.is_empty();
+        let (number, idle) = (
+            peer.conn,
+            peer.work.as_ref().is_none_or(|work| work.is_idle()),
+        );
+        if let Some(conn) = self
+            .conns
+            .get_mut(number as usize)
+            .filter(|conn| conn.carries())
+        {
+            let empty = |work: &Work| {
+                work.held.is_empty() && work.queue.is_empty() && work.deferred.is_empty()
+            };
             conn.clear = conn.state == State::Open
                 && !peer.wants_announcements
                 && !self.closing
@@ -80,10 +101,14 @@ impl<L: Links> Engine<L> {
 
     pub(super) fn outlet(&self, id: PeerId) -> Option<Outlet> {
         match self.conn_of(id) {
-            Some((number, conn)) if conn.state == State::Open => Some(Outlet::Ring(number, conn.route.kind)),
+            Some((number, conn)) if conn.state == State::Open => {
+                Some(Outlet::Ring(number, conn.route.kind))
+            }
             Some((_, conn)) if conn.state == State::Draining => None,
             _ if self.peer(id).name.id() == self.name().id() => Some(Outlet::Tape(Kind::Loop)),
-            _ => self.datagram_limit(id).map(|_| Outlet::Tape(Kind::Datagram)),
+            _ => self
+                .datagram_limit(id)
+                .map(|_| Outlet::Tape(Kind::Datagram)),
         }
     }
 
@@ -95,12 +120,20 @@ impl<L: Links> Engine<L> {
     pub(super) fn reply_with(&mut self, id: PeerId, frame: Frame, flags: u8, payload: &[u8]) {
         let header = frame.header(flags, Queue(0), payload.len());
         let peer = &mut self.peers[id.0 as usize];
-        let first = peer.work.as_ref().is_none_or(|work| work.replies.is_empty());
-        let conn = self.conns.get_mut(peer.conn as usize).filter(|conn| conn.clear && first);
-        let room = conn.and_then(|conn| conn.pipe.reserve(header.size())).unwrap_or_else(|| {
-            let replies = &mut peer.work().replies;
-            replies.span(replies.len(), header.size())
-        });
+        let first = peer
+            .work
+            .as_ref()
+            .is_none_or(|work| work.replies.is_empty());
+        let conn = self
+            .conns
+            .get_mut(peer.conn as usize)
+            .filter(|conn| conn.clear && first);
+        let room = conn
+            .and_then(|conn| conn.pipe.reserve(header.size()))
+            .unwrap_or_else(|| {
+                let replies = &mut peer.work().replies;
+                replies.span(replies.len(), header.size())
+            });
         header.write(&frame, room).fill(payload.into());
         self.mark(id);
     }
@@ -111,7 +144,9 @@ impl<L: Links> Engine<L> {
             let pipe = &mut self.conns[number as usize].pipe;
             for tape in [&mut work.held, &mut work.replies] {
                 while let Some(frame) = tape.first_frame() {
-                    let Some(room) = pipe.reserve(frame.len()) else { return };
+                    let Some(room) = pipe.reserve(frame.len()) else {
+                        return;
+                    };
                     let len = room.fill(frame);
                     tape.pop(len);
                 }
@@ -123,7 +158,14 @@ impl<L: Links> Engine<L> {
         loop {
             let work = self.work(id);
             let bulk = !work.bulk.is_empty() && (work.bulk_turn || work.queue.is_empty());
-            let Some(mut job) = (if bulk { &mut work.bulk } else { &mut work.queue }).pop_front() else { return };
+            let Some(mut job) = (if bulk {
+                &mut work.bulk
+            } else {
+                &mut work.queue
+            })
+            .pop_front() else {
+                return;
+            };
             let written = self.write_piece(id, outlet, &mut job);
             let work = self.work(id);
             work.bulk_turn = bulk == written.is_none();
@@ -132,7 +174,12 @@ impl<L: Links> Engine<L> {
                 self.finish_job(id, outlet, job.then);
                 continue;
             }
-            (if bulk { &mut work.bulk } else { &mut work.queue }).push_front(job);
+            (if bulk {
+                &mut work.bulk
+            } else {
+                &mut work.queue
+            })
+            .push_front(job);
             match (written, outlet) {
                 (None, _) => return,
                 // The peer copies out one piece while the next is copied in.
@@ -155,7 +202,13 @@ impl<L: Links> Engine<L> {
             (Ok(buffers), _) => buffers,
             (Err(error), frame) => {
                 if let Frame::Data { id: op, .. } = frame {
-                    self.reply(id, Frame::Done { id: op, status: error as u64 });
+                    self.reply(
+                        id,
+                        Frame::Done {
+                            id: op,
+                            status: error as u64,
+                        },
+                    );
                 }
                 job.then = Then::Nothing;
                 return Some(true);
@@ -164,13 +217,21 @@ impl<L: Links> Engine<L> {
         let piece = job.left.len().min(MAX_PAYLOAD);
         let last = piece == job.left.len();
         let ack = last && matches!(job.then, Then::Complete(_, level) if level > Level::Sent);
-        let header = job.frame.header(job.flags | if ack { ACK } else { 0 }, job.queue, piece);
-        buffers.gather(job.left.start, header.write(&job.frame, self.room(id, outlet, header.size())?));
+        let header = job
+            .frame
+            .header(job.flags | if ack { ACK } else { 0 }, job.queue, piece);
+        buffers.gather(
+            job.left.start,
+            header.write(&job.frame, self.room(id, outlet, header.size())?),
+        );
         job.left.start += piece;
 
         self.stats.on(outlet.kind()).count_sent(&job.frame, piece);
         job.frame = match job.frame {
-            Frame::Data { id, .. } => Frame::Data { id, at: job.left.start as u64 },
+            Frame::Data { id, .. } => Frame::Data {
+                id,
+                at: job.left.start as u64,
+            },
             _ => Frame::More {},
         };
         Some(last)
@@ -188,7 +249,9 @@ impl<L: Links> Engine<L> {
 
     /// Decides between one frame, several, and an announcement, now that the carrier is known.
     fn choose_protocol(&mut self, id: PeerId, outlet: Outlet, job: &mut Job, tag: u64, data: u64) {
-        let (Then::Complete(token, level), injected) = (&job.then, (1..=MAX_PAYLOAD).contains(&job.kept_len())) else {
+        let (Then::Complete(token, level), injected) =
+            (&job.then, (1..=MAX_PAYLOAD).contains(&job.kept_len()))
+        else {
             return;
         };
         let (total, token, level) = (job.left.len(), *token, *level);
@@ -200,18 +263,30 @@ impl<L: Links> Engine<L> {
         };
         if total <= eager && level != Level::Matched {
             if total > MAX_PAYLOAD {
-                job.frame = Frame::Begin { tag, data, total: total as u64 };
+                job.frame = Frame::Begin {
+                    tag,
+                    data,
+                    total: total as u64,
+                };
             }
             return;
         }
-        let Payload::Buffers(buffers) = std::mem::replace(&mut job.payload, Payload::Buffers(Buffers::EMPTY)) else {
+        let Payload::Buffers(buffers) =
+            std::mem::replace(&mut job.payload, Payload::Buffers(Buffers::EMPTY))
+        else {
             return;
         };
-        let expected = (outlet == Outlet::Tape(Kind::Datagram) && total >= WORTH_CONNECTING).then_some(Kind::Verbs);
-        let kind = self.conn_of(id).map(|(_, conn)| conn.route.kind).or(expected);
+        let expected = (outlet == Outlet::Tape(Kind::Datagram) && total >= WORTH_CONNECTING)
+            .then_some(Kind::Verbs);
+        let kind = self
+            .conn_of(id)
+            .map(|(_, conn)| conn.route.kind)
+            .or(expected);
         let memory = buffers.contiguous().filter(|_| total > MAX_PAYLOAD);
-        let (pin, window) =
-            kind.zip(memory).and_then(|(kind, memory)| self.links.pin(kind, memory, Purpose::Offer)).unzip();
+        let (pin, window) = kind
+            .zip(memory)
+            .and_then(|(kind, memory)| self.links.pin(kind, memory, Purpose::Offer))
+            .unzip();
         let kept = buffers.kept_len();
         let slot = self.new_op(id, token, level, buffers);
         let op = &mut self.ops[slot as usize];
@@ -238,7 +313,11 @@ impl<L: Links> Engine<L> {
             }
             Then::Complete(token, level) => {
                 let offset = self.produced(id);
-                self.work(id).awaiting.push_back(Awaited { offset, token, level });
+                self.work(id).awaiting.push_back(Awaited {
+                    offset,
+                    token,
+                    level,
+                });
             }
             Then::Await(slot) => {
                 let op = &mut self.ops[slot as usize];

@@ -290,7 +290,9 @@ impl<L: Links> Engine<L> {
     #[inline(never)]
     fn catch_up(&mut self) {
         for _ in 0..self.dirty.len() {
-            let Some(id) = self.dirty.pop_front() else { break };
+            let Some(id) = self.dirty.pop_front() else {
+                break;
+            };
             self.peer_mut(id).dirty = false;
             self.pump(id);
         }
@@ -309,7 +311,9 @@ impl<L: Links> Engine<L> {
             allowance -= 1;
             match control {
                 Control::Request(request, greeting) => self.on_request(request, &greeting),
-                Control::Accepted(conn, answer, rings) => self.on_answer(conn, &answer, Some(rings)),
+                Control::Accepted(conn, answer, rings) => {
+                    self.on_answer(conn, &answer, Some(rings))
+                }
                 Control::Rejected(conn, answer) => self.on_answer(conn, &answer, None),
                 Control::Failed(conn, failure) => self.on_dial_failed(conn, failure),
                 Control::Closed(conn) => self.on_closed(conn),

@@ -87,7 +87,11 @@ impl<L: Links> Engine<L> {
 
     /// The record for `name`, which stays valid until a [`release`](Self::release) with the same alias.
     pub fn hold(&mut self, name: &Name, alias: u32) -> PeerId {
-        let id = if name.is_bare() { self.bare_peer(name) } else { self.named_peer(name) };
+        let id = if name.is_bare() {
+            self.bare_peer(name)
+        } else {
+            self.named_peer(name)
+        };
         let peer = self.peer_mut(id);
         peer.holds += 1;
         peer.alias = peer.alias.min(alias);
@@ -113,12 +117,17 @@ impl<L: Links> Engine<L> {
     pub fn identity(&self, id: PeerId) -> Option<(&Name, Option<u32>)> {
         let peer = self.peers.get(id.0 as usize)?;
         let alias = |id: PeerId| Some(self.peer(id).alias).filter(|alias| *alias != NO_ALIAS);
-        Some((&peer.name, alias(id).or_else(|| self.bare_records(id).find_map(alias))))
+        Some((
+            &peer.name,
+            alias(id).or_else(|| self.bare_records(id).find_map(alias)),
+        ))
     }
 
     pub(super) fn find(&self, incarnation: u64) -> Option<PeerId> {
         self.by_incarnation
-            .find(hash(incarnation), |id| self.peers[*id as usize].name.id() == incarnation)
+            .find(hash(incarnation), |id| {
+                self.peers[*id as usize].name.id() == incarnation
+            })
             .map(|id| PeerId(*id))
     }
 
@@ -133,8 +142,13 @@ impl<L: Links> Engine<L> {
     /// The record for an incarnation whose name may still be unknown.
     pub(super) fn peer_for(&mut self, incarnation: u64) -> PeerId {
         self.find(incarnation).unwrap_or_else(|| {
-            let id = self.add_peer(Name::new(incarnation, Ipv4Addr::UNSPECIFIED.into(), 0)).0;
-            self.by_incarnation.insert_unique(hash(incarnation), id, |id| hash(self.peers[*id as usize].name.id()));
+            let id = self
+                .add_peer(Name::new(incarnation, Ipv4Addr::UNSPECIFIED.into(), 0))
+                .0;
+            self.by_incarnation
+                .insert_unique(hash(incarnation), id, |id| {
+                    hash(self.peers[*id as usize].name.id())
+                });
             self.unwanted.push(PeerId(id));
             PeerId(id)
         })
@@ -150,7 +164,11 @@ impl<L: Links> Engine<L> {
     pub(super) fn rest(&mut self, id: PeerId) {
         let peer = self.peer_mut(id);
         peer.busy = false;
-        if peer.work.as_mut().is_none_or(|work| std::mem::replace(&mut work.resting, true)) {
+        if peer
+            .work
+            .as_mut()
+            .is_none_or(|work| std::mem::replace(&mut work.resting, true))
+        {
             return;
         }
         self.resting.push_back(id);
@@ -167,8 +185,16 @@ impl<L: Links> Engine<L> {
 
     /// Frees records that nothing refers to any more.
     pub(super) fn forget(&mut self, freed: &HashSet<PeerId>) {
-        let lines = [&mut self.dials, &mut self.probes, &mut self.stray_probes, &mut self.free_dials];
-        for list in lines.into_iter().chain([&mut self.dirty, &mut self.resting]) {
+        let lines = [
+            &mut self.dials,
+            &mut self.probes,
+            &mut self.stray_probes,
+            &mut self.free_dials,
+        ];
+        for list in lines
+            .into_iter()
+            .chain([&mut self.dirty, &mut self.resting])
+        {
             list.retain(|id| !freed.contains(id));
             list.shrink_to(64);
         }
@@ -181,7 +207,10 @@ impl<L: Links> Engine<L> {
             self.leaving.remove(&id);
             self.unverified.remove(&id);
             let name = self.peers.remove(id.0 as usize).name;
-            if let Ok(entry) = self.by_incarnation.find_entry(hash(name.id()), |other| *other == id.0) {
+            if let Ok(entry) = self
+                .by_incarnation
+                .find_entry(hash(name.id()), |other| *other == id.0)
+            {
                 entry.remove();
             }
             if !name.is_bare() && name.port != 0 {
@@ -193,7 +222,8 @@ impl<L: Links> Engine<L> {
         }
         if self.peers.len() < self.peers.capacity() / 4 {
             self.peers.shrink_to_fit();
-            self.by_incarnation.shrink_to_fit(|id| hash(self.peers[*id as usize].name.id()));
+            self.by_incarnation
+                .shrink_to_fit(|id| hash(self.peers[*id as usize].name.id()));
             self.leaving.shrink_to_fit();
             self.unverified.shrink_to_fit();
         }
@@ -206,19 +236,34 @@ impl<L: Links> Engine<L> {
             *receives.entry(receive.filter.source).or_default() += 1;
         }
         let line = |(id, peer): (usize, &Peer)| {
-            let conn = self.conns.get(peer.conn as usize).filter(|conn| conn.carries());
+            let conn = self
+                .conns
+                .get(peer.conn as usize)
+                .filter(|conn| conn.carries());
             let count = |count: fn(&Work) -> usize| peer.work.as_deref().map_or(0, count);
             let waiting = [
-                (receives.get(&PeerId(id as u32)).copied().unwrap_or(0), "receives posted"),
-                (count(|work| work.queue.len() + work.deferred.len()), "operations queued"),
+                (
+                    receives.get(&PeerId(id as u32)).copied().unwrap_or(0),
+                    "receives posted",
+                ),
+                (
+                    count(|work| work.queue.len() + work.deferred.len()),
+                    "operations queued",
+                ),
                 (
                     count(|work| work.ops) + conn.map_or(0, |conn| conn.shorts.len()),
                     "transfers to be matched or answered",
                 ),
                 (count(|work| work.held.len()), "bytes unacknowledged"),
-                (count(|work| usize::from(work.dial.step != Step::Idle)), "dial unanswered"),
+                (
+                    count(|work| usize::from(work.dial.step != Step::Idle)),
+                    "dial unanswered",
+                ),
             ];
-            let waiting = waiting.iter().filter(|(count, _)| *count > 0).map(|(count, what)| format!("{count} {what}"));
+            let waiting = waiting
+                .iter()
+                .filter(|(count, _)| *count > 0)
+                .map(|(count, what)| format!("{count} {what}"));
             PeerLine {
                 name: peer.name.to_string(),
                 bytes_sent: peer.bytes_sent,
@@ -232,7 +277,11 @@ impl<L: Links> Engine<L> {
             max_conns: self.share.budget().cap(),
             peak_conns: self.share.budget().peak(),
             posted_receives: receives.values().sum(),
-            unexpected_messages: self.inboxes.iter().map(|inbox| inbox.unexpected.len()).sum(),
+            unexpected_messages: self
+                .inboxes
+                .iter()
+                .map(|inbox| inbox.unexpected.len())
+                .sum(),
             links: self.stats.by_label(),
             events: self.stats.events,
             peers: self.peers.iter().map(line).collect(),
@@ -242,11 +291,14 @@ impl<L: Links> Engine<L> {
 
     /// The link of the connection that carries the peer's stream.
     pub fn carrier(&self, id: PeerId) -> Option<Kind> {
-        self.conn_of(self.resolve(id)).filter(|(_, conn)| conn.carries()).map(|(_, conn)| conn.route.kind)
+        self.conn_of(self.resolve(id))
+            .filter(|(_, conn)| conn.carries())
+            .map(|(_, conn)| conn.route.kind)
     }
 
     /// Whether the peer has an open connection.
     pub fn is_connected(&self, id: PeerId) -> bool {
-        self.conn_of(id).is_some_and(|(_, conn)| conn.state == State::Open)
+        self.conn_of(id)
+            .is_some_and(|(_, conn)| conn.state == State::Open)
     }
 }

@@ -43,14 +43,25 @@ impl<L: Links> Engine<L> {
         if self.places.bare.is_empty() || id == PeerId::ANY {
             return id;
         }
-        Some(self.peer(id).occupant).filter(|occupant| *occupant != PeerId::ANY).unwrap_or(id)
+        Some(self.peer(id).occupant)
+            .filter(|occupant| *occupant != PeerId::ANY)
+            .unwrap_or(id)
     }
 
     /// Where the peer listens. Another host's loopback address is not ours.
     fn places_of(&self, id: PeerId) -> impl Iterator<Item = SocketAddr> {
         let name = &self.peer(id).name;
-        let listed = name.places().filter(|place| !place.ip().is_loopback() || name.host == self.name().host);
-        listed.chain(self.places.unlisted.get(&id).into_iter().flatten().map(|(place, _)| *place))
+        let listed = name
+            .places()
+            .filter(|place| !place.ip().is_loopback() || name.host == self.name().host);
+        listed.chain(
+            self.places
+                .unlisted
+                .get(&id)
+                .into_iter()
+                .flatten()
+                .map(|(place, _)| *place),
+        )
     }
 
     fn tenant(&self, place: SocketAddr) -> Option<Tenant> {
@@ -65,8 +76,12 @@ impl<L: Links> Engine<L> {
 
     /// The bare records that lead to the peer, or did until they were vacated.
     pub(super) fn bare_records(&self, id: PeerId) -> impl Iterator<Item = PeerId> {
-        let places = (!self.places.bare.is_empty()).then(|| self.places_of(id)).into_iter().flatten();
-        let rented = places.filter(move |place| self.tenant(*place).is_some_and(|tenant| tenant.peer == id));
+        let places = (!self.places.bare.is_empty())
+            .then(|| self.places_of(id))
+            .into_iter()
+            .flatten();
+        let rented =
+            places.filter(move |place| self.tenant(*place).is_some_and(|tenant| tenant.peer == id));
         rented.filter_map(|place| self.places.bare.get(&place).copied())
     }
 
@@ -94,11 +109,20 @@ impl<L: Links> Engine<L> {
     }
 
     fn index_tenants(&mut self) {
-        let mut named: Vec<_> = self.peers.iter().filter(|(_, peer)| peer.name.port != 0).collect();
-        named.sort_by_key(|(_, peer)| (peer.dead.is_none(), peer.conn != NO_CONN, peer.usage.stamp));
+        let mut named: Vec<_> = self
+            .peers
+            .iter()
+            .filter(|(_, peer)| peer.name.port != 0)
+            .collect();
+        named
+            .sort_by_key(|(_, peer)| (peer.dead.is_none(), peer.conn != NO_CONN, peer.usage.stamp));
         let tenancies = named.into_iter().flat_map(|(id, peer)| {
-            let tenant = Tenant { peer: PeerId(id as u32), ended: peer.dead.is_some() };
-            self.places_of(tenant.peer).map(move |place| (place, tenant))
+            let tenant = Tenant {
+                peer: PeerId(id as u32),
+                ended: peer.dead.is_some(),
+            };
+            self.places_of(tenant.peer)
+                .map(move |place| (place, tenant))
         });
         self.places.tenants = Some(tenancies.collect());
     }
@@ -108,7 +132,8 @@ impl<L: Links> Engine<L> {
         let peer = self.peer(id);
         let in_use = peer.usage.stamp > self.swept && peer.dead.is_none();
         let own = peer.name.id() == self.name().id();
-        own || !self.leaving.contains(&id) && (in_use || self.conn_of(id).is_some_and(|(_, conn)| conn.carries()))
+        own || !self.leaving.contains(&id)
+            && (in_use || self.conn_of(id).is_some_and(|(_, conn)| conn.carries()))
     }
 
     /// The peer has just told us its name, so it is the one at its places now.
@@ -124,7 +149,11 @@ impl<L: Links> Engine<L> {
     pub(super) fn on_found(&mut self, bare: PeerId, name: &Name, kind: Kind) {
         let (id, place) = (self.named_peer(name), self.peer(bare).name.target());
         if !self.places_of(id).any(|other| other == place) {
-            self.places.unlisted.entry(id).or_default().push((place, kind));
+            self.places
+                .unlisted
+                .entry(id)
+                .or_default()
+                .push((place, kind));
         }
         self.move_in(id);
     }
@@ -140,7 +169,13 @@ impl<L: Links> Engine<L> {
 
     fn move_in(&mut self, id: PeerId) {
         for place in self.places_of(id).collect::<Vec<_>>() {
-            self.places.tenants.get_or_insert_default().insert(place, Tenant { peer: id, ended: false });
+            self.places.tenants.get_or_insert_default().insert(
+                place,
+                Tenant {
+                    peer: id,
+                    ended: false,
+                },
+            );
             if let Some(bare) = self.places.bare.get(&place) {
                 self.identify(*bare, id);
             }
@@ -158,7 +193,10 @@ impl<L: Links> Engine<L> {
             self.stop_dialling(bare);
         }
         let work = self.work(bare);
-        let (deferred, injected) = (std::mem::take(&mut work.deferred), std::mem::take(&mut work.injected));
+        let (deferred, injected) = (
+            std::mem::take(&mut work.deferred),
+            std::mem::take(&mut work.injected),
+        );
         let work = self.work(occupant);
         work.deferred.extend(deferred);
         work.injected += injected;
@@ -177,8 +215,14 @@ impl<L: Links> Engine<L> {
 
     /// Vacates the records whose occupants could have ended unnoticed.
     pub(super) fn vacate_quiet(&mut self) {
-        let occupants = self.places.bare.values().map(|bare| self.peer(*bare).occupant);
-        let quiet: Vec<_> = occupants.filter(|id| *id != PeerId::ANY && !self.is_present(*id)).collect();
+        let occupants = self
+            .places
+            .bare
+            .values()
+            .map(|bare| self.peer(*bare).occupant);
+        let quiet: Vec<_> = occupants
+            .filter(|id| *id != PeerId::ANY && !self.is_present(*id))
+            .collect();
         for id in quiet {
             self.vacate(id);
         }
@@ -195,7 +239,9 @@ impl<L: Links> Engine<L> {
     /// about to start there.
     pub(super) fn expects_occupant(&self, bare: PeerId) -> bool {
         self.places.started.contains(&bare)
-            || self.tenant(self.peer(bare).name.target()).is_some_and(|tenant| !tenant.ended)
+            || self
+                .tenant(self.peer(bare).name.target())
+                .is_some_and(|tenant| !tenant.ended)
     }
 
     /// The caller has been told that the peer, or a bare record's occupant, is gone.
@@ -208,10 +254,19 @@ impl<L: Links> Engine<L> {
         self.places.started.remove(&id);
         for place in places {
             // What waits in the bare record was posted before this verdict, and gets its own from a probe.
-            if self.places.bare.get(&place).is_some_and(|bare| *bare != id && self.is_waited_on(*bare)) {
+            if self
+                .places
+                .bare
+                .get(&place)
+                .is_some_and(|bare| *bare != id && self.is_waited_on(*bare))
+            {
                 continue;
             }
-            let tenant = self.places.tenants.as_mut().and_then(|tenants| tenants.get_mut(&place));
+            let tenant = self
+                .places
+                .tenants
+                .as_mut()
+                .and_then(|tenants| tenants.get_mut(&place));
             if let Some(tenant) = tenant.filter(|tenant| tenant.peer == peer) {
                 tenant.ended = true;
             }
@@ -220,7 +275,10 @@ impl<L: Links> Engine<L> {
 
     fn is_waited_on(&self, bare: PeerId) -> bool {
         let mut receives = self.inboxes.iter().flat_map(|inbox| inbox.posted.iter());
-        self.peer(bare).work.as_ref().is_some_and(|work| !work.deferred.is_empty())
+        self.peer(bare)
+            .work
+            .as_ref()
+            .is_some_and(|work| !work.deferred.is_empty())
             || receives.any(|receive| receive.filter.source == bare)
     }
 
@@ -244,8 +302,13 @@ impl<L: Links> Engine<L> {
 
     /// The name to dial. A peer that tcp has reached at another address than its own is dialled there again.
     pub(super) fn address_of(&self, id: PeerId, kind: Kind) -> Name {
-        let (name, mut found) = (self.peer(id).name, self.places.unlisted.get(&id).into_iter().flatten());
+        let (name, mut found) = (
+            self.peer(id).name,
+            self.places.unlisted.get(&id).into_iter().flatten(),
+        );
         let forward = found.rfind(|(_, by)| kind == Kind::Tcp && *by == kind);
-        forward.map_or(name, |(place, _)| Name::new(name.id(), place.ip(), place.port()))
+        forward.map_or(name, |(place, _)| {
+            Name::new(name.id(), place.ip(), place.port())
+        })
     }
 }

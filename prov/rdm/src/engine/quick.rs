@@ -38,15 +38,43 @@ impl<L: Links> Engine<L> {
     /// Writes a message straight into the peer's ring, if it is small and nothing is queued before it.
     #[inline(always)]
     pub fn send_quickly(&mut self, id: PeerId, envelope: Envelope, bytes: View) -> Quick {
-        let (len, Envelope { queue, tag, data, confirm, more }) = (bytes.len(), envelope);
-        let Some(peer) = self.peers.get_mut(id.0 as usize).filter(|_| len <= MAX_PAYLOAD) else {
+        let (
+            len,
+            Envelope {
+                queue,
+                tag,
+                data,
+                confirm,
+                more,
+            },
+        ) = (bytes.len(), envelope);
+        let Some(peer) = self
+            .peers
+            .get_mut(id.0 as usize)
+            .filter(|_| len <= MAX_PAYLOAD)
+        else {
             return Quick::Declined;
         };
         let number = peer.conn;
-        let Some(conn) = self.conns.get_mut(number as usize).filter(|conn| conn.clear) else { return Quick::Declined };
-        let frame = Frame::Message { tag, data: data.unwrap_or(0) };
-        let header = frame.header(data_flag(data) | if confirm.is_some() { ACK } else { 0 }, queue, len);
-        let Some(room) = conn.pipe.reserve(header.size()) else { return Quick::Full };
+        let Some(conn) = self
+            .conns
+            .get_mut(number as usize)
+            .filter(|conn| conn.clear)
+        else {
+            return Quick::Declined;
+        };
+        let frame = Frame::Message {
+            tag,
+            data: data.unwrap_or(0),
+        };
+        let header = frame.header(
+            data_flag(data) | if confirm.is_some() { ACK } else { 0 },
+            queue,
+            len,
+        );
+        let Some(room) = conn.pipe.reserve(header.size()) else {
+            return Quick::Full;
+        };
         header.write(&frame, room).fill(bytes);
 
         let (kind, more) = (conn.route.kind, more || conn.pipe.is_bursting(self.polls));
@@ -66,7 +94,11 @@ impl<L: Links> Engine<L> {
         }
         if let Some(token) = confirm {
             let offset = conn.tx_base.wrapping_add(conn.pipe.written);
-            peer.work().awaiting.push_back(Awaited { offset, token, level: Level::Delivered });
+            peer.work().awaiting.push_back(Awaited {
+                offset,
+                token,
+                level: Level::Delivered,
+            });
         }
         // Behind a full window, the peer's next note sends it.
         if (flushed || !conn.pipe.can_flush()) && self.dirty.is_empty() {
@@ -86,14 +118,26 @@ impl<L: Links> Engine<L> {
 
     /// Posts a receive if no message is waiting in its queue. Otherwise returns false: use [`Engine::receive`].
     #[inline(always)]
-    pub fn receive_quickly(&mut self, queue: Queue, filter: Filter, buffer: Span<'static>, token: Token) -> bool {
+    pub fn receive_quickly(
+        &mut self,
+        queue: Queue,
+        filter: Filter,
+        buffer: Span<'static>,
+        token: Token,
+    ) -> bool {
         let source = self.peers.get(filter.source.0 as usize);
         let plain = source.is_none_or(|peer| peer.dead.is_none() && !peer.name.is_bare());
         let inbox = self
             .inboxes
             .get_mut(usize::from(queue.0))
             .filter(|inbox| plain && inbox.unexpected.is_empty() && inbox.posted.has_room());
-        inbox.map(|inbox| inbox.posted.push(Receive::new(filter, Buffers::One(buffer), token))).is_some()
+        inbox
+            .map(|inbox| {
+                inbox
+                    .posted
+                    .push(Receive::new(filter, Buffers::One(buffer), token))
+            })
+            .is_some()
     }
 
     /// Takes in a note, and copies its messages to the oldest receives for as long as they match.
@@ -105,11 +149,17 @@ impl<L: Links> Engine<L> {
         note: Note,
         take: &mut impl FnMut(&Completion) -> bool,
     ) -> bool {
-        let Some(conn) = self.conns.get_mut(number as usize).filter(|conn| conn.clear && !note.closing) else {
+        let Some(conn) = self
+            .conns
+            .get_mut(number as usize)
+            .filter(|conn| conn.clear && !note.closing)
+        else {
             return false;
         };
         let (source, pipe) = (conn.peer, &mut conn.pipe);
-        let (Some(base), Some(peer)) = (conn.rx_base, self.peers.get_mut(source.0 as usize)) else { return false };
+        let (Some(base), Some(peer)) = (conn.rx_base, self.peers.get_mut(source.0 as usize)) else {
+            return false;
+        };
         if base.wrapping_add(pipe.consumed) != peer.consumed || pipe.hear(note).is_err() {
             return false;
         }
@@ -118,9 +168,16 @@ impl<L: Links> Engine<L> {
                 return false;
             }
             let (word, tag) = (bytes.word(0), bytes.word(1));
-            let header = Header { kind: MESSAGE, fields: 2, ..Header::unpack(word) };
+            let header = Header {
+                kind: MESSAGE,
+                fields: 2,
+                ..Header::unpack(word)
+            };
             let len = usize::from(header.payload);
-            if (word ^ header.pack()) as u32 != 0 || len > MAX_PAYLOAD || header.size() > bytes.len() {
+            if (word ^ header.pack()) as u32 != 0
+                || len > MAX_PAYLOAD
+                || header.size() > bytes.len()
+            {
                 return false;
             }
             let inbox = self.inboxes.get_mut(usize::from(header.queue.0));
@@ -141,7 +198,14 @@ impl<L: Links> Engine<L> {
                 self.cache.touch(number);
             }
             let data = header.data(bytes.word(2));
-            let completion = Completion { len, addr: buffer.addr(), tag, data, source, ..Completion::of(token, None) };
+            let completion = Completion {
+                len,
+                addr: buffer.addr(),
+                tag,
+                data,
+                source,
+                ..Completion::of(token, None)
+            };
             if !self.completions.is_empty() || !take(&completion) {
                 self.completions.push_back(completion);
             }

@@ -30,9 +30,17 @@ impl<L: Links> Engine<L> {
                 }
             }
             // Whoever goes first gets a slot that has just come free, so neither line may always be first.
-            let turns = if self.rng.bool() { [Use::Accepting, Use::Dialling] } else { [Use::Dialling, Use::Accepting] };
+            let turns = if self.rng.bool() {
+                [Use::Accepting, Use::Dialling]
+            } else {
+                [Use::Dialling, Use::Accepting]
+            };
             for purpose in turns.into_iter().chain([Use::Probing]) {
-                let served = if purpose == Use::Accepting { self.serve_request() } else { self.serve_dial(purpose) };
+                let served = if purpose == Use::Accepting {
+                    self.serve_request()
+                } else {
+                    self.serve_dial(purpose)
+                };
                 self.unsettled |= served;
             }
             self.evict_excess();
@@ -54,7 +62,9 @@ impl<L: Links> Engine<L> {
         };
         let waits = self.awaited_slot(id) == Some(Some(purpose));
         let dial = self.peer(id).work.as_ref().map(|work| &work.dial);
-        let stamp = dial.filter(|dial| dial.step == Step::Queued(Verb::Connect)).and_then(|dial| dial.stamp);
+        let stamp = dial
+            .filter(|dial| dial.step == Step::Queued(Verb::Connect))
+            .and_then(|dial| dial.stamp);
         if waits && !self.take_slot(purpose, stamp) {
             return false;
         }
@@ -74,7 +84,10 @@ impl<L: Links> Engine<L> {
             self.refuse(request, &hello, verb);
         } else {
             let id = self.peer_for(hello.from.get());
-            if !self.take_slot(Use::Accepting, hello.is(Verb::Connect).then_some(self.peer(id).usage.stamp)) {
+            if !self.take_slot(
+                Use::Accepting,
+                hello.is(Verb::Connect).then_some(self.peer(id).usage.stamp),
+            ) {
                 return false;
             }
             self.accept(request, &hello);
@@ -88,7 +101,10 @@ impl<L: Links> Engine<L> {
             return self.share.take(purpose);
         }
         if !self.config.overlap {
-            if self.share.free() == 0 && self.share.used(Use::Draining) == 0 && self.cache.least_recent().is_some() {
+            if self.share.free() == 0
+                && self.share.used(Use::Draining) == 0
+                && self.cache.least_recent().is_some()
+            {
                 self.evict_one(stamp);
                 return false;
             } else if self.share.used(Use::Draining) >= self.share.free().max(1) {
@@ -98,7 +114,8 @@ impl<L: Links> Engine<L> {
         let needs_victim = self.share.free() == 0;
         if needs_victim {
             // An endpoint that has just become busy must not look cheaper than one that is still idle.
-            self.share.raise_price(self.recent_messages() / (self.share.open() as u64 + 1));
+            self.share
+                .raise_price(self.recent_messages() / (self.share.open() as u64 + 1));
         }
         let taken = self.share.take(purpose);
         if taken && needs_victim {
@@ -123,7 +140,8 @@ impl<L: Links> Engine<L> {
         let stamp = |number: ConnId| {
             let conn = &self.conns[number as usize];
             let peer = &self.peers[conn.peer.0 as usize];
-            (now - conn.since >= QUANTUM || conn.rx_base.is_some() && !peer.busy).then_some(peer.usage.stamp)
+            (now - conn.since >= QUANTUM || conn.rx_base.is_some() && !peer.busy)
+                .then_some(peer.usage.stamp)
         };
         let Some(victim) = self.cache.victim(newcomer, stamp) else {
             if self.slots_timer <= now {
@@ -143,11 +161,15 @@ impl<L: Links> Engine<L> {
     /// What losing a slot would cost this endpoint: nothing if a connection has been idle since the last sweep, and
     /// otherwise its messages for each connection since then.
     fn price(&self) -> u64 {
-        let oldest = self.cache.least_recent().map(|number| self.peer(self.conns[number as usize].peer));
+        let oldest = self
+            .cache
+            .least_recent()
+            .map(|number| self.peer(self.conns[number as usize].peer));
         if oldest.is_some_and(|peer| peer.usage.stamp <= self.swept && !peer.busy) {
             return 0;
         }
-        self.recent_messages().div_ceil(self.share.open().max(1) as u64)
+        self.recent_messages()
+            .div_ceil(self.share.open().max(1) as u64)
     }
 
     fn recent_messages(&self) -> u64 {
@@ -166,7 +188,11 @@ impl<L: Links> Engine<L> {
         if open > 0 && open.saturating_sub(1).max(1) < cap {
             let first = self.share.budget().lower(open - 1, self.links.now());
             log::log!(
-                if first { log::Level::Error } else { log::Level::Warn },
+                if first {
+                    log::Level::Error
+                } else {
+                    log::Level::Warn
+                },
                 "lowering the connection cap from {cap} to {} for now: the system refused the descriptors, queue pair \
                  or locked memory for another; raise ulimit -n and ulimit -l",
                 self.share.budget().cap()
@@ -193,7 +219,10 @@ impl<L: Links> Engine<L> {
         } else if !self.dials.is_empty() || !self.newcomers.is_empty() {
             return false;
         }
-        let victim = self.cache.least_recent().map(|number| &self.conns[number as usize]);
+        let victim = self
+            .cache
+            .least_recent()
+            .map(|number| &self.conns[number as usize]);
         let is_colder = |victim: &Conn| {
             self.cache.clock() - victim.opened >= TENURE
                 && heat / MARGIN > self.cache.heat(&self.peer(victim.peer).usage)

@@ -100,7 +100,10 @@ pub struct Work {
 
 impl Work {
     pub fn has_output(&self) -> bool {
-        !(self.held.is_empty() && self.replies.is_empty() && self.queue.is_empty() && self.bulk.is_empty())
+        !(self.held.is_empty()
+            && self.replies.is_empty()
+            && self.queue.is_empty()
+            && self.bulk.is_empty())
     }
 
     pub fn is_idle(&self) -> bool {
@@ -114,7 +117,10 @@ impl Work {
             && self.awaiting.is_empty()
             && self.ops == 0
             && self.sink.is_none()
-            && self.datagrams.as_ref().is_none_or(|datagrams| datagrams.assembly.is_empty() && !datagrams.answer_due)
+            && self
+                .datagrams
+                .as_ref()
+                .is_none_or(|datagrams| datagrams.assembly.is_empty() && !datagrams.answer_due)
     }
 }
 
@@ -202,7 +208,10 @@ pub struct Sink {
 pub enum Destination {
     Posted(Receive),
     Heap(Vec<u8>),
-    Region { id: u64, grant: Result<Grant, Error> },
+    Region {
+        id: u64,
+        grant: Result<Grant, Error>,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -322,7 +331,17 @@ pub struct Direct {
 
 #[derive(Clone, Copy)]
 pub enum Goal {
-    Pull { offer: u64, window: Window },
-    Write { target: Target, queue: Queue, data: Option<u64> },
-    Read { target: Target, queue: Queue },
+    Pull {
+        offer: u64,
+        window: Window,
+    },
+    Write {
+        target: Target,
+        queue: Queue,
+        data: Option<u64>,
+    },
+    Read {
+        target: Target,
+        queue: Queue,
+    },
 }

@@ -22,7 +22,14 @@ pub(super) fn data_flag(data: Option<u64>) -> u8 {
 
 impl Job {
     pub fn new(frame: Frame, flags: u8, queue: Queue, buffers: Buffers, then: Then) -> Job {
-        Job { frame, flags, queue, left: 0..buffers.len(), payload: Payload::Buffers(buffers), then }
+        Job {
+            frame,
+            flags,
+            queue,
+            left: 0..buffers.len(),
+            payload: Payload::Buffers(buffers),
+            then,
+        }
     }
 }
 
@@ -35,13 +42,38 @@ impl Then {
 
 impl<L: Links> Engine<L> {
     /// Sends a message.
-    pub fn send(&mut self, id: PeerId, common: Common, tag: u64, buffers: Buffers) -> Result<(), Error> {
-        let Common { token, level, queue, data, more, .. } = common;
-        let envelope = Envelope { queue, tag, data, confirm: (level == Level::Delivered).then_some(token), more };
-        let memory = buffers.contiguous().filter(|_| level != Level::Matched && !common.fence);
-        match memory.map_or(Quick::Declined, |memory| self.send_quickly(id, envelope, memory.view())) {
+    pub fn send(
+        &mut self,
+        id: PeerId,
+        common: Common,
+        tag: u64,
+        buffers: Buffers,
+    ) -> Result<(), Error> {
+        let Common {
+            token,
+            level,
+            queue,
+            data,
+            more,
+            ..
+        } = common;
+        let envelope = Envelope {
+            queue,
+            tag,
+            data,
+            confirm: (level == Level::Delivered).then_some(token),
+            more,
+        };
+        let memory = buffers
+            .contiguous()
+            .filter(|_| level != Level::Matched && !common.fence);
+        match memory.map_or(Quick::Declined, |memory| {
+            self.send_quickly(id, envelope, memory.view())
+        }) {
             Quick::Full if common.inject && buffers.len() > KEEP_LIMIT => return Err(Error::Again),
-            Quick::Full | Quick::Declined => return self.submit(id, common, Action::Send { tag }, buffers),
+            Quick::Full | Quick::Declined => {
+                return self.submit(id, common, Action::Send { tag }, buffers);
+            }
             Quick::Sent | Quick::SentAndMore => {}
         }
         if level == Level::Sent {
@@ -52,7 +84,13 @@ impl<L: Links> Engine<L> {
 
     /// Starts any outgoing operation. Only an injected, silent one fails here for a reason other than `Again`.
     #[inline(never)]
-    pub(super) fn submit(&mut self, id: PeerId, common: Common, action: Action, buffers: Buffers) -> Result<(), Error> {
+    pub(super) fn submit(
+        &mut self,
+        id: PeerId,
+        common: Common,
+        action: Action,
+        buffers: Buffers,
+    ) -> Result<(), Error> {
         let resolved = self.resolve(id);
         if resolved != id
             && let Action::Send { tag } = action
@@ -67,7 +105,8 @@ impl<L: Links> Engine<L> {
             if common.inject && common.level == Level::Silent {
                 return Err(error);
             }
-            self.completions.push_back(Completion::failed(common.token, error, id));
+            self.completions
+                .push_back(Completion::failed(common.token, error, id));
             return Ok(());
         }
 
@@ -78,14 +117,22 @@ impl<L: Links> Engine<L> {
             // No message may overtake this operation while it waits for the pump.
             conn.clear = false;
         }
-        peer.bytes_sent += if matches!(action, Action::Read { .. }) { 0 } else { len as u64 };
+        peer.bytes_sent += if matches!(action, Action::Read { .. }) {
+            0
+        } else {
+            len as u64
+        };
         let (stamp, bare) = (peer.usage.stamp, peer.name.is_bare());
         let work = peer.work();
         if !connected {
             work.dial.stamp.get_or_insert(stamp);
         }
         // An atomic's operands are few, and copying them spares its callers a second lifetime to think about.
-        let buffers = if common.inject || matches!(action, Action::Atomic { .. }) { buffers.keep() } else { buffers };
+        let buffers = if common.inject || matches!(action, Action::Atomic { .. }) {
+            buffers.keep()
+        } else {
+            buffers
+        };
         if common.fence || bare || !work.deferred.is_empty() {
             work.injected += buffers.kept_len();
             work.deferred.push_back((common, action, buffers));
@@ -103,10 +150,14 @@ impl<L: Links> Engine<L> {
     /// Whether an operation to the peer would get [`Error::Again`].
     pub fn is_crowded(&self, id: PeerId, inject: bool) -> bool {
         self.closing
-            || self.peer(self.resolve(id)).work.as_ref().is_some_and(|work| {
-                work.queue.len() + work.deferred.len() + work.direct.len() >= QUEUE_LIMIT
-                    || inject && work.injected >= INJECT_LIMIT
-            })
+            || self
+                .peer(self.resolve(id))
+                .work
+                .as_ref()
+                .is_some_and(|work| {
+                    work.queue.len() + work.deferred.len() + work.direct.len() >= QUEUE_LIMIT
+                        || inject && work.injected >= INJECT_LIMIT
+                })
     }
 
     /// Tells the cache about one message to or from the peer.
@@ -122,26 +173,61 @@ impl<L: Links> Engine<L> {
     }
 
     fn start(&mut self, id: PeerId, common: Common, action: Action, buffers: Buffers) {
-        let Common { token, level, queue, data, .. } = common;
+        let Common {
+            token,
+            level,
+            queue,
+            data,
+            ..
+        } = common;
         let direct = |targets: &Targets| match targets.list() {
-            [target] if !common.fence && !buffers.is_empty() && buffers.contiguous().is_some() => Some(*target),
+            [target] if !common.fence && !buffers.is_empty() && buffers.contiguous().is_some() => {
+                Some(*target)
+            }
             _ => None,
         };
         match action {
             Action::Send { tag } => {
-                let frame = Frame::Message { tag, data: data.unwrap_or(0) };
-                self.enqueue(id, Job::new(frame, data_flag(data), queue, buffers, Then::Complete(token, level)));
+                let frame = Frame::Message {
+                    tag,
+                    data: data.unwrap_or(0),
+                };
+                self.enqueue(
+                    id,
+                    Job::new(
+                        frame,
+                        data_flag(data),
+                        queue,
+                        buffers,
+                        Then::Complete(token, level),
+                    ),
+                );
             }
             // A small write with remote data is one frame, so that data and notice travel together.
             Action::Write { targets } => {
                 match direct(&targets).filter(|_| data.is_none() || buffers.len() > MAX_PAYLOAD) {
                     Some(target) if self.may_go_direct(id) => {
                         let op = self.new_op(id, token, level, buffers);
-                        self.go_direct(op, Goal::Write { target, queue, data });
+                        self.go_direct(
+                            op,
+                            Goal::Write {
+                                target,
+                                queue,
+                                data,
+                            },
+                        );
                     }
                     _ => {
-                        let op = (level != Level::Silent).then(|| self.new_op(id, token, level, Buffers::EMPTY));
-                        self.write_by_stream(id, Then::after(op, token), targets, queue, data, buffers);
+                        let op = (level != Level::Silent)
+                            .then(|| self.new_op(id, token, level, Buffers::EMPTY));
+                        self.write_by_stream(
+                            id,
+                            Then::after(op, token),
+                            targets,
+                            queue,
+                            data,
+                            buffers,
+                        );
                     }
                 }
             }
@@ -153,12 +239,31 @@ impl<L: Links> Engine<L> {
                     None => self.read_by_stream(op, targets, queue),
                 }
             }
-            Action::Atomic { targets, operation, result } => {
+            Action::Atomic {
+                targets,
+                operation,
+                result,
+            } => {
                 let operation = operation.pack(result.is_some());
                 let answered = level != Level::Silent || result.is_some();
-                let op = answered.then(|| self.new_op(id, token, level, result.unwrap_or(Buffers::EMPTY)));
-                let frame = Frame::Atomic { id: self.op_id(op), data: data.unwrap_or(0), operation, targets };
-                self.enqueue(id, Job::new(frame, data_flag(data), queue, buffers, Then::after(op, token)));
+                let op = answered
+                    .then(|| self.new_op(id, token, level, result.unwrap_or(Buffers::EMPTY)));
+                let frame = Frame::Atomic {
+                    id: self.op_id(op),
+                    data: data.unwrap_or(0),
+                    operation,
+                    targets,
+                };
+                self.enqueue(
+                    id,
+                    Job::new(
+                        frame,
+                        data_flag(data),
+                        queue,
+                        buffers,
+                        Then::after(op, token),
+                    ),
+                );
             }
         }
     }
@@ -172,14 +277,28 @@ impl<L: Links> Engine<L> {
         data: Option<u64>,
         buffers: Buffers,
     ) {
-        let op = if let Then::Await(slot) = then { Some(slot) } else { None };
-        let frame = Frame::Write { id: self.op_id(op), data: data.unwrap_or(0), targets };
+        let op = if let Then::Await(slot) = then {
+            Some(slot)
+        } else {
+            None
+        };
+        let frame = Frame::Write {
+            id: self.op_id(op),
+            data: data.unwrap_or(0),
+            targets,
+        };
         self.enqueue(id, Job::new(frame, data_flag(data), queue, buffers, then));
     }
 
     pub(super) fn read_by_stream(&mut self, op: u32, targets: Targets, queue: Queue) {
-        let frame = Frame::Read { id: self.op_id(Some(op)), targets };
-        self.enqueue(self.ops[op as usize].peer, Job::new(frame, 0, queue, Buffers::EMPTY, Then::Await(op)));
+        let frame = Frame::Read {
+            id: self.op_id(Some(op)),
+            targets,
+        };
+        self.enqueue(
+            self.ops[op as usize].peer,
+            Job::new(frame, 0, queue, Buffers::EMPTY, Then::Await(op)),
+        );
     }
 
     pub(super) fn enqueue(&mut self, id: PeerId, job: Job) {
@@ -219,7 +338,13 @@ impl<L: Links> Engine<L> {
         false
     }
 
-    pub(super) fn new_op(&mut self, id: PeerId, token: Token, level: Level, buffers: Buffers) -> u32 {
+    pub(super) fn new_op(
+        &mut self,
+        id: PeerId,
+        token: Token,
+        level: Level,
+        buffers: Buffers,
+    ) -> u32 {
         self.add_op(id, Completion::of(token, None), level, buffers, false)
     }
 
@@ -236,14 +361,27 @@ impl<L: Links> Engine<L> {
         work.own_ops += usize::from(!incoming);
         self.op_serial = self.op_serial.wrapping_add(1);
         let (serial, len, stage) = (self.op_serial, buffers.len(), Stage::Queued);
-        let op =
-            Op { peer: id, serial, report, level, pin: None, buffers, len, moved: 0, incoming, multi: None, stage };
+        let op = Op {
+            peer: id,
+            serial,
+            report,
+            level,
+            pin: None,
+            buffers,
+            len,
+            moved: 0,
+            incoming,
+            multi: None,
+            stage,
+        };
         self.ops.insert(op) as u32
     }
 
     /// How the peer refers to an operation.
     pub(super) fn op_id(&self, op: Option<u32>) -> u64 {
-        op.map_or(NO_ID, |slot| u64::from(self.ops[slot as usize].serial) << 32 | u64::from(slot))
+        op.map_or(NO_ID, |slot| {
+            u64::from(self.ops[slot as usize].serial) << 32 | u64::from(slot)
+        })
     }
 
     pub(super) fn take_op(&mut self, slot: u32) -> Op<L::Pin> {
@@ -258,7 +396,12 @@ impl<L: Links> Engine<L> {
     }
 
     pub(super) fn finish_op(&mut self, slot: u32, error: Option<Error>) {
-        let Op { mut report, level, multi, .. } = self.take_op(slot);
+        let Op {
+            mut report,
+            level,
+            multi,
+            ..
+        } = self.take_op(slot);
         if error.is_some() {
             (report.error, report.len, report.overflow) = (error, 0, 0);
         }

@@ -36,7 +36,11 @@ impl<L: Links> Engine<L> {
             && let Some(Reverse((_, timer))) = self.timers.pop()
         {
             match timer {
-                Timer::Conn(number) => match self.conns.get(number as usize).filter(|conn| conn.deadline <= now) {
+                Timer::Conn(number) => match self
+                    .conns
+                    .get(number as usize)
+                    .filter(|conn| conn.deadline <= now)
+                {
                     Some(conn) if matches!(conn.state, State::Dialling | State::Probing) => {
                         self.on_dial_overdue(number)
                     }

@@ -38,12 +38,18 @@ impl Rings {
         let [before, after] = self.0[id as usize];
         self.0[before as usize][1] = after;
         self.0[after as usize][0] = before;
-        if id != oldest { Some(oldest) } else { Some(after).filter(|after| *after != id) }
+        if id != oldest {
+            Some(oldest)
+        } else {
+            Some(after).filter(|after| *after != id)
+        }
     }
 
     #[inline]
     pub fn walk(&self, oldest: Option<u32>) -> impl Iterator<Item = u32> {
-        std::iter::successors(oldest, move |id| Some(self.0[*id as usize][1]).filter(|next| Some(*next) != oldest))
+        std::iter::successors(oldest, move |id| {
+            Some(self.0[*id as usize][1]).filter(|next| Some(*next) != oldest)
+        })
     }
 }
 
@@ -64,7 +70,11 @@ impl Chains {
     #[inline]
     pub fn push(&mut self, id: u32, rings: &mut Rings, key_of: impl Fn(u32) -> Key) {
         let key = key_of(id);
-        match self.0.entry(hash(key), |other| key_of(*other) == key, |other| hash(key_of(*other))) {
+        match self.0.entry(
+            hash(key),
+            |other| key_of(*other) == key,
+            |other| hash(key_of(*other)),
+        ) {
             Entry::Occupied(oldest) => rings.link(id, Some(*oldest.get())),
             Entry::Vacant(room) => rings.link(*room.insert(id).get(), None),
         }
@@ -73,7 +83,10 @@ impl Chains {
     #[inline]
     pub fn remove(&mut self, id: u32, rings: &mut Rings, key_of: impl Fn(u32) -> Key) {
         let key = key_of(id);
-        let Ok(mut oldest) = self.0.find_entry(hash(key), |other| *other == id || key_of(*other) == key) else {
+        let Ok(mut oldest) = self
+            .0
+            .find_entry(hash(key), |other| *other == id || key_of(*other) == key)
+        else {
             return;
         };
         match rings.unlink(id, *oldest.get()) {

@@ -21,7 +21,12 @@ pub struct Receive {
 impl Receive {
     #[inline]
     pub fn new(filter: Filter, buffers: Buffers, token: Token) -> Receive {
-        Receive { filter, buffers, token, multi: None }
+        Receive {
+            filter,
+            buffers,
+            token,
+            multi: None,
+        }
     }
 }
 
@@ -58,8 +63,19 @@ impl Posted {
 
     /// The usual case of `take`: the oldest receive of all accepts the message, and has one buffer that holds it.
     #[inline(always)]
-    pub fn take_plain(&mut self, tag: u64, source: PeerId, len: usize) -> Option<(Span<'static>, Token)> {
-        let Receive { filter, buffers: Buffers::One(buffer), token, multi: None } = *self.recent.front()? else {
+    pub fn take_plain(
+        &mut self,
+        tag: u64,
+        source: PeerId,
+        len: usize,
+    ) -> Option<(Span<'static>, Token)> {
+        let Receive {
+            filter,
+            buffers: Buffers::One(buffer),
+            token,
+            multi: None,
+        } = *self.recent.front()?
+        else {
             return None;
         };
         if !self.indexed.is_empty() || !filter.accepts(tag, source) || buffer.len() < len {
@@ -83,36 +99,57 @@ impl Posted {
     }
 
     fn search(&mut self, tag: u64, source: PeerId) -> Option<Receive> {
-        let stand_in = |multi: &Receive| Receive { buffers: Buffers::EMPTY, ..*multi };
-        let firsts = self
-            .classes
-            .iter()
-            .filter_map(|(class, chains)| chains.oldest(class.key(tag, source), keys(&self.indexed, *class)));
+        let stand_in = |multi: &Receive| Receive {
+            buffers: Buffers::EMPTY,
+            ..*multi
+        };
+        let firsts = self.classes.iter().filter_map(|(class, chains)| {
+            chains.oldest(class.key(tag, source), keys(&self.indexed, *class))
+        });
         if let Some(id) = firsts.min_by_key(|id| self.indexed[*id as usize].0) {
             let receive = &self.indexed[id as usize].1;
-            return Some(if receive.multi.is_some() { stand_in(receive) } else { self.unindex(id) });
+            return Some(if receive.multi.is_some() {
+                stand_in(receive)
+            } else {
+                self.unindex(id)
+            });
         }
-        let mut at = self.recent.iter().position(|receive| receive.filter.accepts(tag, source));
+        let mut at = self
+            .recent
+            .iter()
+            .position(|receive| receive.filter.accepts(tag, source));
         let passed = at.unwrap_or(self.recent.len());
         if passed > SCAN {
             (0..passed).for_each(|_| self.index_oldest());
             at = at.map(|_| 0);
         }
         let receive = &self.recent[at?];
-        if receive.multi.is_some() { Some(stand_in(receive)) } else { self.recent.remove(at?) }
+        if receive.multi.is_some() {
+            Some(stand_in(receive))
+        } else {
+            self.recent.remove(at?)
+        }
     }
 
     fn index_oldest(&mut self) {
-        let Some(receive) = self.recent.pop_front() else { return };
+        let Some(receive) = self.recent.pop_front() else {
+            return;
+        };
         let class = Class::of(&receive.filter);
         let id = self.indexed.insert((self.next_place, receive)) as u32;
         self.next_place += 1;
-        let at = self.classes.iter().position(|(other, _)| *other == class).unwrap_or_else(|| {
-            self.classes.retain(|(_, chains)| !chains.is_empty());
-            self.classes.push((class, Chains::default()));
-            self.classes.len() - 1
-        });
-        self.classes[at].1.push(id, &mut self.rings, keys(&self.indexed, class));
+        let at = self
+            .classes
+            .iter()
+            .position(|(other, _)| *other == class)
+            .unwrap_or_else(|| {
+                self.classes.retain(|(_, chains)| !chains.is_empty());
+                self.classes.push((class, Chains::default()));
+                self.classes.len() - 1
+            });
+        self.classes[at]
+            .1
+            .push(id, &mut self.rings, keys(&self.indexed, class));
     }
 
     fn unindex(&mut self, id: u32) -> Receive {
@@ -124,17 +161,25 @@ impl Posted {
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Receive> {
-        self.indexed.iter().map(|(_, (_, receive))| receive).chain(&self.recent)
+        self.indexed
+            .iter()
+            .map(|(_, (_, receive))| receive)
+            .chain(&self.recent)
     }
 
     pub fn tokens_mut(&mut self) -> impl Iterator<Item = &mut Token> {
         let indexed = self.indexed.iter_mut().map(|(_, (_, receive))| receive);
-        indexed.chain(&mut self.recent).map(|receive| &mut receive.token)
+        indexed
+            .chain(&mut self.recent)
+            .map(|receive| &mut receive.token)
     }
 
     /// Removes the oldest receive that `wanted` picks.
     pub fn remove(&mut self, wanted: impl Fn(&Receive) -> bool) -> Option<Receive> {
-        let indexed = self.indexed.iter().filter(|(_, (_, receive))| wanted(receive));
+        let indexed = self
+            .indexed
+            .iter()
+            .filter(|(_, (_, receive))| wanted(receive));
         match indexed.min_by_key(|(_, (place, _))| *place) {
             Some((id, _)) => Some(self.unindex(id as u32)),
             None => self.recent.remove(self.recent.iter().position(wanted)?),
@@ -143,7 +188,9 @@ impl Posted {
 
     /// Removes all receives, oldest first.
     pub fn take_all(&mut self) -> impl Iterator<Item = Receive> + use<> {
-        let Posted { recent, indexed, .. } = std::mem::take(self);
+        let Posted {
+            recent, indexed, ..
+        } = std::mem::take(self);
         let mut older: Vec<_> = indexed.into_iter().map(|(_, entry)| entry).collect();
         older.sort_unstable_by_key(|(place, _)| *place);
         older.into_iter().map(|(_, receive)| receive).chain(recent)

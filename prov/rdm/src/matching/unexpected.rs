@@ -54,7 +54,11 @@ impl Body {
 
     #[inline]
     pub fn len(&self) -> usize {
-        if let Body::Offer(offer) = self { offer.total } else { self.stored().len() }
+        if let Body::Offer(offer) = self {
+            offer.total
+        } else {
+            self.stored().len()
+        }
     }
 }
 
@@ -107,7 +111,10 @@ impl Unexpected {
 
     /// Any message that `wanted` picks. It looks at them all.
     pub fn position(&self, wanted: impl Fn(&Message) -> bool) -> Option<u32> {
-        self.messages.iter().find(|(_, message)| wanted(message)).map(|(id, _)| id as u32)
+        self.messages
+            .iter()
+            .find(|(_, message)| wanted(message))
+            .map(|(id, _)| id as u32)
     }
 
     #[inline]
@@ -116,7 +123,9 @@ impl Unexpected {
         self.order.link(id, self.oldest);
         self.oldest.get_or_insert(id);
         for index in &mut self.indexes {
-            index.chains.push(id, &mut index.rings, keys(&self.messages, index.class));
+            index
+                .chains
+                .push(id, &mut index.rings, keys(&self.messages, index.class));
         }
     }
 
@@ -125,31 +134,49 @@ impl Unexpected {
     pub fn find(&mut self, filter: &Filter) -> Option<u32> {
         let oldest = self.oldest?;
         let first = self.get(oldest);
-        if filter.accepts(first.tag, first.source) { Some(oldest) } else { self.search(filter) }
+        if filter.accepts(first.tag, first.source) {
+            Some(oldest)
+        } else {
+            self.search(filter)
+        }
     }
 
     fn search(&mut self, filter: &Filter) -> Option<u32> {
         let class = Class::of(filter);
         let key = class.key(filter.tag, filter.source);
-        let at = self.indexes.iter().position(|index| index.class == class).unwrap_or(self.indexes.len());
+        let at = self
+            .indexes
+            .iter()
+            .position(|index| index.class == class)
+            .unwrap_or(self.indexes.len());
         if at == self.indexes.len() {
             let accepted = |id: &u32| keys(&self.messages, class)(*id) == key;
             if self.len() <= 2 * SCAN || at == MAX_INDEXES {
                 return self.order.walk(self.oldest).find(accepted);
             }
-            let mut index = Index { class, chains: Chains::default(), rings: Rings::default() };
+            let mut index = Index {
+                class,
+                chains: Chains::default(),
+                rings: Rings::default(),
+            };
             for id in self.order.walk(self.oldest) {
-                index.chains.push(id, &mut index.rings, keys(&self.messages, class));
+                index
+                    .chains
+                    .push(id, &mut index.rings, keys(&self.messages, class));
             }
             self.indexes.push(index);
         }
-        self.indexes[at].chains.oldest(key, keys(&self.messages, class))
+        self.indexes[at]
+            .chains
+            .oldest(key, keys(&self.messages, class))
     }
 
     #[inline]
     pub fn remove(&mut self, id: u32) -> Message {
         for index in &mut self.indexes {
-            index.chains.remove(id, &mut index.rings, keys(&self.messages, index.class));
+            index
+                .chains
+                .remove(id, &mut index.rings, keys(&self.messages, index.class));
         }
         self.oldest = self.order.unlink(id, self.oldest.unwrap_or(id));
         let message = self.messages.remove(id as usize);

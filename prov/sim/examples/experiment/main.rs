@@ -31,8 +31,16 @@ const COLUMNS: [&str; 9] = [
 fn setups() -> Vec<Setup> {
     let mut all = Vec::new();
     for overlap in [true, false] {
-        for (pattern, cap) in Pattern::ALL.into_iter().flat_map(|pattern| CAPS.map(|cap| (pattern, cap))) {
-            all.extend([Policy::Lru, Policy::LruM].map(|policy| Setup { pattern, cap, policy, overlap }));
+        for (pattern, cap) in Pattern::ALL
+            .into_iter()
+            .flat_map(|pattern| CAPS.map(|cap| (pattern, cap)))
+        {
+            all.extend([Policy::Lru, Policy::LruM].map(|policy| Setup {
+                pattern,
+                cap,
+                policy,
+                overlap,
+            }));
         }
     }
     all
@@ -41,12 +49,19 @@ fn setups() -> Vec<Setup> {
 /// The first cells of a setup's row.
 fn key(setup: Setup) -> String {
     let overlap = if setup.overlap { "on" } else { "off" };
-    format!("{}\t{}\t{}\t{overlap}\t", setup.pattern.label(), setup.cap, setup.policy)
+    format!(
+        "{}\t{}\t{}\t{overlap}\t",
+        setup.pattern.label(),
+        setup.cap,
+        setup.policy
+    )
 }
 
 fn main() -> Result<(), Box<dyn Error>> {
     let mut args = std::env::args().skip(1);
-    let endpoints = args.next().map_or(Some(8192), |text| text.parse::<usize>().ok());
+    let endpoints = args
+        .next()
+        .map_or(Some(8192), |text| text.parse::<usize>().ok());
     let endpoints = endpoints.filter(|count| count.is_power_of_two() && *count >= 128);
     let endpoints = endpoints.ok_or("ENDPOINTS must be a power of two, from 128")?;
     let folder = PathBuf::from(args.next().unwrap_or("target/experiment".into()));
@@ -56,13 +71,22 @@ fn main() -> Result<(), Box<dyn Error>> {
     let mut table = std::fs::read_to_string(&path).unwrap_or(COLUMNS.join("\t") + "\theap MiB\n");
 
     let mut missing = setups();
-    missing.retain(|setup| words.iter().all(|word| key(*setup).split('\t').any(|cell| cell == word)));
+    missing.retain(|setup| {
+        words
+            .iter()
+            .all(|word| key(*setup).split('\t').any(|cell| cell == word))
+    });
     if missing.is_empty() {
         return Err(format!("no run has all of {words:?}").into());
     }
     missing.retain(|setup| !table.contains(&key(*setup)));
     for (index, setup) in missing.iter().enumerate() {
-        eprintln!("run {} of {}: {}", index + 1, missing.len(), key(*setup).replace('\t', " "));
+        eprintln!(
+            "run {} of {}: {}",
+            index + 1,
+            missing.len(),
+            key(*setup).replace('\t', " ")
+        );
         let (result, heap) = heap::peak_during(|| workload::run(endpoints, *setup));
         let (events, time, peak) = result?;
         let mean = |total: u64| total as f64 / endpoints as f64;
@@ -85,8 +109,15 @@ fn main() -> Result<(), Box<dyn Error>> {
             println!("{}|", "|---".repeat(line.split('\t').count()));
         }
     }
-    let cell =
-        |setup, column| table.lines().find(|line| line.starts_with(&key(setup)))?.split('\t').nth(column)?.parse().ok();
+    let cell = |setup, column| {
+        table
+            .lines()
+            .find(|line| line.starts_with(&key(setup)))?
+            .split('\t')
+            .nth(column)?
+            .parse()
+            .ok()
+    };
     std::fs::write(path.with_extension("svg"), plot::draw(endpoints, cell))?;
     Ok(())
 }

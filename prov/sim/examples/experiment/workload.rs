@@ -56,7 +56,11 @@ struct Rank {
 
 /// Returns the sum of all counters, the virtual time taken, and the most connections that a process had.
 pub fn run(endpoints: usize, setup: Setup) -> Result<(Events, Time, usize), String> {
-    let profile = Profile { jitter: 20 * MICROSECOND, control_latency: 250 * MICROSECOND, ..Profile::IWARP.compact() };
+    let profile = Profile {
+        jitter: 20 * MICROSECOND,
+        control_latency: 250 * MICROSECOND,
+        ..Profile::IWARP.compact()
+    };
     let mut world = World::new(1, profile);
     // An endpoint's peers are its number XOR each of these, so being peers is mutual.
     let mut masks: Vec<usize> = (1..endpoints).collect();
@@ -64,9 +68,17 @@ pub fn run(endpoints: usize, setup: Setup) -> Result<(Events, Time, usize), Stri
     let mut ranks = Vec::new();
     for node in 0..endpoints {
         let process = world.add_process(setup.cap);
-        world.add_endpoint(process, |config| (config.policy, config.overlap) = (setup.policy, setup.overlap));
-        world.call(node, |engine| engine.receive(QUEUE, Filter::ALL, Buffers::EMPTY, Token::default()));
-        ranks.push(Rank { rng: Rng::with_seed(node as u64), sent: 0, peer: PeerId::ANY });
+        world.add_endpoint(process, |config| {
+            (config.policy, config.overlap) = (setup.policy, setup.overlap)
+        });
+        world.call(node, |engine| {
+            engine.receive(QUEUE, Filter::ALL, Buffers::EMPTY, Token::default())
+        });
+        ranks.push(Rank {
+            rng: Rng::with_seed(node as u64),
+            sent: 0,
+            peer: PeerId::ANY,
+        });
     }
     let mut send_next = |world: &mut World, node: usize| {
         let rank = &mut ranks[node];
@@ -74,19 +86,28 @@ pub fn run(endpoints: usize, setup: Setup) -> Result<(Events, Time, usize), Stri
             return Ok(());
         }
         if rank.sent.is_multiple_of(MESSAGES_PER_VISIT) {
-            let to = node ^ masks[setup.pattern.peer(rank.sent / MESSAGES_PER_VISIT, &mut rank.rng)];
+            let to = node
+                ^ masks[setup
+                    .pattern
+                    .peer(rank.sent / MESSAGES_PER_VISIT, &mut rank.rng)];
             let name = world.name(to);
             rank.peer = world.call(node, |engine| engine.hold(&name, to as u32));
         }
         rank.sent += 1;
         let common = Common::new(Token::default(), Level::Delivered, QUEUE);
-        world.call(node, |engine| engine.send(rank.peer, common, 0, Buffers::EMPTY)).map_err(|error| error.to_string())
+        world
+            .call(node, |engine| {
+                engine.send(rank.peer, common, 0, Buffers::EMPTY)
+            })
+            .map_err(|error| error.to_string())
     };
 
     let (start, mut delivered, mut received) = (world.now(), 0, 0);
     (0..endpoints).try_for_each(|node| send_next(&mut world, node))?;
     while delivered < endpoints * MESSAGES {
-        let node = world.step(start + 600 * SECOND).ok_or("the job did not finish")?;
+        let node = world
+            .step(start + 600 * SECOND)
+            .ok_or("the job did not finish")?;
         while !world.engine(node).completions.is_empty()
             && let Some(completion) = world.call(node, |engine| engine.completions.pop_front())
         {
@@ -97,12 +118,20 @@ pub fn run(endpoints: usize, setup: Setup) -> Result<(Events, Time, usize), Stri
                 send_next(&mut world, node)?;
             } else {
                 received += 1;
-                world.call(node, |engine| engine.receive(QUEUE, Filter::ALL, Buffers::EMPTY, Token::default()));
+                world.call(node, |engine| {
+                    engine.receive(QUEUE, Filter::ALL, Buffers::EMPTY, Token::default())
+                });
             }
         }
     }
     if received != delivered {
-        return Err(format!("{delivered} messages were delivered and {received} received"));
+        return Err(format!(
+            "{delivered} messages were delivered and {received} received"
+        ));
     }
-    Ok((world.events(), world.now() - start, world.peak_connections()))
+    Ok((
+        world.events(),
+        world.now() - start,
+        world.peak_connections(),
+    ))
 }

@@ -17,7 +17,14 @@ fn a_victim_that_never_answers_is_closed_alone_and_loses_nothing() {
         }
         let newcomer = job.message((0, 2), 10, DELIVERED);
         // The new connection does not wait for the drain. After a break it may wait for a dial to time out.
-        job.wait(newcomer, if case.fault.is_none() { 20 * MILLISECOND } else { 30 * SECOND });
+        job.wait(
+            newcomer,
+            if case.fault.is_none() {
+                20 * MILLISECOND
+            } else {
+                30 * SECOND
+            },
+        );
         job.run_for(2500 * MILLISECOND);
         assert!(!job.is_connected((0, 1)));
         job.world.set_stopped(1, false);
@@ -48,7 +55,10 @@ fn crossed_dials_leave_one_connection() {
         job.settle();
         job.run_for(100 * MILLISECOND);
         let connections = [0, 1].map(|process| job.world.connections(process));
-        assert!(connections == [1, 1] || case.fault.is_some() && connections == [0, 0], "{connections:?}");
+        assert!(
+            connections == [1, 1] || case.fault.is_some() && connections == [0, 0],
+            "{connections:?}"
+        );
         job
     });
 }
@@ -69,14 +79,23 @@ fn what_waits_for_the_application_holds_no_slot() {
     with_breaks(&CONNECTED, |case| {
         let mut job = Job::new(case, 3, 1);
         let unmatched = job.send((0, 1), 100_000, SENT);
-        job.send((0, 0), 100_000, Style { level: Level::Matched, ..SENT });
+        job.send(
+            (0, 0),
+            100_000,
+            Style {
+                level: Level::Matched,
+                ..SENT
+            },
+        );
         job.run_until(30 * SECOND, |job| job.world.engine(1).has_unexpected());
         job.run_for(20 * MILLISECOND);
         let other = job.message((0, 2), 10, DELIVERED);
         job.wait(other, 30 * SECOND);
         job.run_for(100 * MILLISECOND);
         assert_eq!(job.outcome(unmatched), None);
-        assert!(case.fault.is_some() || job.world.connections(0) == 1 && job.world.connections(1) == 0);
+        assert!(
+            case.fault.is_some() || job.world.connections(0) == 1 && job.world.connections(1) == 0
+        );
         job
     });
 }
@@ -90,7 +109,10 @@ fn a_directed_receive_takes_no_connection_from_anyone() {
         job.run_for(20 * SECOND);
         assert_eq!(job.outcome(waiting), None);
         let events = job.world.events();
-        assert_eq!((events.connections_opened, events.connections_evicted), (1, 0));
+        assert_eq!(
+            (events.connections_opened, events.connections_evicted),
+            (1, 0)
+        );
         job.kill(2);
         job
     });
@@ -139,7 +161,9 @@ fn closing_lingers_until_injected_messages_have_arrived() {
             job.send((0, 1), 4000, INJECTED);
         }
         job.world.call(0, |engine| engine.begin_close());
-        job.run_until(30 * SECOND, |job| job.world.call(0, |engine| engine.is_closed()));
+        job.run_until(30 * SECOND, |job| {
+            job.world.call(0, |engine| engine.is_closed())
+        });
         job.kill(0);
         let last = job.receive((0, 1)).unwrap();
         assert_eq!(job.outcome(last), Some(None));

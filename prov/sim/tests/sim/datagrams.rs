@@ -12,7 +12,10 @@ const FAULTS: [Fault; 4] = [Fault::Lose, Fault::Repeat, Fault::Delay, Fault::Bre
 
 /// Sends messages until something has left on a connection.
 fn earn_a_connection(job: &mut Job, pair: Pair) {
-    let (before, deadline) = (bytes_sent(job, pair.0, Kind::Verbs), job.world.now() + 5 * SECOND);
+    let (before, deadline) = (
+        bytes_sent(job, pair.0, Kind::Verbs),
+        job.world.now() + 5 * SECOND,
+    );
     let earned = |job: &Job| bytes_sent(job, pair.0, Kind::Verbs) > before;
     while !earned(job) {
         assert!(job.world.now() < deadline, "{pair:?} got no connection");
@@ -65,9 +68,16 @@ fn every_operation_survives_a_fault_at_any_step() {
         // Only a break frees the slot.
         if !matches!(case.fault, Some((_, Fault::Break))) {
             let by_connection = job.world.engine(1).stats.links[Kind::Verbs as usize];
-            assert_eq!((by_connection.bytes_sent, by_connection.bytes_received), (0, 0));
+            assert_eq!(
+                (by_connection.bytes_sent, by_connection.bytes_received),
+                (0, 0)
+            );
         }
-        assert!(case.profile.loss == 0.0 || case.fault.is_some() || job.world.events().retransmissions > 0);
+        assert!(
+            case.profile.loss == 0.0
+                || case.fault.is_some()
+                || job.world.events().retransmissions > 0
+        );
         job
     });
 }
@@ -84,7 +94,9 @@ fn a_stream_changes_carrier_in_mid_flight() {
             let before = datagrams(&job);
             job.world.break_connections(0);
             // Datagrams take over what the connection had not delivered, long before any timer.
-            job.run_until(MILLISECOND, |job| !job.is_connected((0, 1)) && datagrams(job) > before);
+            job.run_until(MILLISECOND, |job| {
+                !job.is_connected((0, 1)) && datagrams(job) > before
+            });
         }
         job
     });
@@ -92,29 +104,46 @@ fn a_stream_changes_carrier_in_mid_flight() {
 
 #[test]
 fn a_connection_that_opens_in_the_middle_of_a_frame_leaves_no_part_of_it_behind() {
-    undisturbed(4, &[Profile { datagram_queue: 1, ..Profile::ROCE }], |case| {
-        let mut job = Job::new(case, 2, 1);
-        // The frame takes two datagrams, and the second finds the queue full.
-        job.world.set_stopped(1, true);
-        let message = job.message((0, 1), 6000, DELIVERED);
-        job.run_for(MILLISECOND);
-        job.world.set_stopped(1, false);
-        let busy = |job: &Job| job.world.engine(1).busy_peers().map(|(_, reason)| reason).next();
-        job.run_until(MILLISECOND, |job| busy(job) == Some("a partial frame"));
-        // With no more datagrams getting through, a connection takes over and repeats the frame.
-        job.world.adjust(|profile| profile.loss = 1.0);
-        job.wait(message, 30 * SECOND);
-        job.run_for(MILLISECOND);
-        assert_eq!(job.world.engine(1).stats.links[Kind::Verbs as usize].messages_received, 1);
-        assert_eq!(busy(&job), None);
-        job
-    });
+    undisturbed(
+        4,
+        &[Profile {
+            datagram_queue: 1,
+            ..Profile::ROCE
+        }],
+        |case| {
+            let mut job = Job::new(case, 2, 1);
+            // The frame takes two datagrams, and the second finds the queue full.
+            job.world.set_stopped(1, true);
+            let message = job.message((0, 1), 6000, DELIVERED);
+            job.run_for(MILLISECOND);
+            job.world.set_stopped(1, false);
+            let busy = |job: &Job| {
+                job.world
+                    .engine(1)
+                    .busy_peers()
+                    .map(|(_, reason)| reason)
+                    .next()
+            };
+            job.run_until(MILLISECOND, |job| busy(job) == Some("a partial frame"));
+            // With no more datagrams getting through, a connection takes over and repeats the frame.
+            job.world.adjust(|profile| profile.loss = 1.0);
+            job.wait(message, 30 * SECOND);
+            job.run_for(MILLISECOND);
+            assert_eq!(
+                job.world.engine(1).stats.links[Kind::Verbs as usize].messages_received,
+                1
+            );
+            assert_eq!(busy(&job), None);
+            job
+        },
+    );
 }
 
 #[test]
 fn a_long_first_message_is_read_directly_if_a_connection_can_be_had() {
     const LONG: usize = 1 << 20;
-    let direct_bytes = |job: &Job| job.world.engine(1).stats.links[Kind::Verbs as usize].direct_bytes;
+    let direct_bytes =
+        |job: &Job| job.world.engine(1).stats.links[Kind::Verbs as usize].direct_bytes;
     undisturbed(4, &[Profile::ROCE], |case| {
         let mut job = Job::new(case, 2, 1);
         job.message((0, 1), LONG, SENT);
@@ -129,13 +158,20 @@ fn a_long_first_message_is_read_directly_if_a_connection_can_be_had() {
         assert_eq!(direct_bytes(&job), 0);
         job
     });
-    undisturbed(4, &[Profile { control_latency: 20 * SECOND, ..Profile::ROCE }], |case| {
-        let mut job = Job::new(case, 2, 1);
-        let long = job.message((0, 1), LONG, SENT);
-        assert_eq!(job.wait(long, 3 * SECOND), None);
-        job.run_for(60 * SECOND);
-        job
-    });
+    undisturbed(
+        4,
+        &[Profile {
+            control_latency: 20 * SECOND,
+            ..Profile::ROCE
+        }],
+        |case| {
+            let mut job = Job::new(case, 2, 1);
+            let long = job.message((0, 1), LONG, SENT);
+            assert_eq!(job.wait(long, 3 * SECOND), None);
+            job.run_for(60 * SECOND);
+            job
+        },
+    );
 }
 
 #[test]
@@ -148,7 +184,10 @@ fn a_thousand_senders_do_not_collapse_one_receiver() {
         let start = job.world.now();
         job.settle();
         let (events, took) = (job.world.events(), job.world.now() - start);
-        assert!(took < 10 * SECOND && events.retransmissions < events.datagrams_sent / 2, "{took} ns, {events:?}");
+        assert!(
+            took < 10 * SECOND && events.retransmissions < events.datagrams_sent / 2,
+            "{took} ns, {events:?}"
+        );
         assert!(events.connections_opened < 100, "{events:?}");
         job
     });
@@ -160,10 +199,14 @@ fn after_a_phase_change_the_new_hot_peers_hold_the_connections() {
         let mut job = Job::new(case, 13, 4);
         for phase in [1..5, 5..9, 9..13] {
             for _ in 0..700 {
-                phase.clone().for_each(|node| _ = job.message((0, node), 200, SENT));
+                phase
+                    .clone()
+                    .for_each(|node| _ = job.message((0, node), 200, SENT));
                 job.settle();
             }
-            let connected: Vec<_> = (1..13).filter(|node| job.is_connected((0, *node))).collect();
+            let connected: Vec<_> = (1..13)
+                .filter(|node| job.is_connected((0, *node)))
+                .collect();
             assert_eq!(connected, phase.collect::<Vec<_>>());
         }
         assert_eq!(job.world.events().connections_opened, 12);
@@ -173,26 +216,43 @@ fn after_a_phase_change_the_new_hot_peers_hold_the_connections() {
 
 #[test]
 fn a_peer_that_datagrams_never_reach_gets_a_connection() {
-    undisturbed(5, &[Profile { loss: 1.0, ..Profile::ROCE }], |case| {
-        let mut job = Job::new(case, 2, 1);
-        mix(&mut job, (0, 1));
-        mix(&mut job, (1, 0));
-        job.settle();
-        assert!(job.is_connected((0, 1)));
-        job
-    });
+    undisturbed(
+        5,
+        &[Profile {
+            loss: 1.0,
+            ..Profile::ROCE
+        }],
+        |case| {
+            let mut job = Job::new(case, 2, 1);
+            mix(&mut job, (0, 1));
+            mix(&mut job, (1, 0));
+            job.settle();
+            assert!(job.is_connected((0, 1)));
+            job
+        },
+    );
 }
 
 #[test]
 fn a_peer_whose_datagrams_arrive_while_ours_are_lost_gets_a_connection() {
-    undisturbed(4, &[Profile { routes: &RAILS, ..Profile::ROCE }], |case| {
-        let mut job = Job::new(case, 2, 1);
-        job.world.set_route(1, RAILS[0], Condition::Absent);
-        // The receive is directed, so endpoint 1 keeps asking after endpoint 0.
-        let message = job.message((0, 1), 100, DELIVERED);
-        assert_eq!(job.wait(message, 10 * SECOND), None);
-        assert!(job.world.engine(0).stats.events.datagrams_received > 0);
-        assert_eq!(job.world.engine(1).stats.links[Kind::Verbs as usize].messages_received, 1);
-        job
-    });
+    undisturbed(
+        4,
+        &[Profile {
+            routes: &RAILS,
+            ..Profile::ROCE
+        }],
+        |case| {
+            let mut job = Job::new(case, 2, 1);
+            job.world.set_route(1, RAILS[0], Condition::Absent);
+            // The receive is directed, so endpoint 1 keeps asking after endpoint 0.
+            let message = job.message((0, 1), 100, DELIVERED);
+            assert_eq!(job.wait(message, 10 * SECOND), None);
+            assert!(job.world.engine(0).stats.events.datagrams_received > 0);
+            assert_eq!(
+                job.world.engine(1).stats.links[Kind::Verbs as usize].messages_received,
+                1
+            );
+            job
+        },
+    );
 }

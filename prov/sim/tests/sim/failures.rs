@@ -37,9 +37,15 @@ fn start_one_of_each(job: &mut Job) -> [usize; 5] {
 fn operations_on_a_killed_peer_fail_within_five_seconds() {
     in_every_standing(|job| {
         job.kill(1);
-        let (doomed, other) = (start_one_of_each(job), job.message((0, 2), 50_000, DELIVERED));
+        let (doomed, other) = (
+            start_one_of_each(job),
+            job.message((0, 2), 50_000, DELIVERED),
+        );
         job.run_for(5 * SECOND);
-        assert_eq!(doomed.map(|id| job.outcome(id)), [Some(Some(Error::PeerGone)); 5]);
+        assert_eq!(
+            doomed.map(|id| job.outcome(id)),
+            [Some(Some(Error::PeerGone)); 5]
+        );
         assert_eq!(job.outcome(other), Some(None));
     });
 }
@@ -71,7 +77,10 @@ fn a_restarted_peer_is_a_new_peer_and_gets_none_of_the_old_data() {
         let old = job.send((0, 1), 100, DELIVERED);
         job.run_for(MILLISECOND);
         let successor = job.restart(1);
-        let new = [job.message((0, successor), 200, DELIVERED), job.message((successor, 0), 300, DELIVERED)];
+        let new = [
+            job.message((0, successor), 200, DELIVERED),
+            job.message((successor, 0), 300, DELIVERED),
+        ];
         assert_eq!(job.wait(old, 5 * SECOND), Some(Error::PeerGone));
         job.settle();
         assert_eq!(new.map(|id| job.outcome(id)), [Some(None); 2]);
@@ -104,10 +113,20 @@ fn a_sender_that_is_refused_for_lack_of_room_learns_that_the_host_has_gone() {
         let mut job = Job::new(case, 2, 1);
         job.message((0, 1), 10, DELIVERED);
         job.settle();
-        let (peer, common) = (job.peer((0, 1)), Common::new(Token::default(), Level::Silent, Queue(0)));
+        let (peer, common) = (
+            job.peer((0, 1)),
+            Common::new(Token::default(), Level::Silent, Queue(0)),
+        );
         let inject = |job: &mut Job| {
-            let (common, bytes) = (Common { inject: true, ..common }, Buffers::from(vec![0; 8192]));
-            job.world.call(0, |engine| engine.send(peer, common, 0, bytes))
+            let (common, bytes) = (
+                Common {
+                    inject: true,
+                    ..common
+                },
+                Buffers::from(vec![0; 8192]),
+            );
+            job.world
+                .call(0, |engine| engine.send(peer, common, 0, bytes))
         };
         job.world.set_stopped(1, true);
         while inject(&mut job).is_ok() {
@@ -129,10 +148,15 @@ fn a_peer_with_another_key_is_turned_away_while_the_others_go_on() {
         let process = job.world.add_process(1);
         let stranger = job.add(process, |config| config.key = JobKey::new(b"another job"));
         job.lenient = true;
-        let (refused, good) = (job.send((stranger, 0), 100, DELIVERED), job.message((1, 0), 50_000, DELIVERED));
+        let (refused, good) = (
+            job.send((stranger, 0), 100, DELIVERED),
+            job.message((1, 0), 50_000, DELIVERED),
+        );
         assert_eq!(job.wait(good, 10 * MILLISECOND), None);
         assert_eq!(job.wait(refused, 5 * SECOND), Some(Error::Denied));
-        assert!(job.world.engine(0).stats.events.strangers > 0 && !job.world.engine(0).has_unexpected());
+        assert!(
+            job.world.engine(0).stats.events.strangers > 0 && !job.world.engine(0).has_unexpected()
+        );
         job.lenient = false;
         job.kill(stranger);
         job
@@ -145,7 +169,8 @@ fn datagrams_of_random_bytes_change_nothing() {
         let (mut job, mut rng) = (Job::new(case, 2, 1), fastrand::Rng::with_seed(case.seed));
         job.message((0, 1), 50_000, DELIVERED);
         for len in 0..200 {
-            job.world.inject_datagram(1, (0..len).map(|_| rng.u8(..)).collect());
+            job.world
+                .inject_datagram(1, (0..len).map(|_| rng.u8(..)).collect());
         }
         job.settle();
         assert!(job.world.engine(1).stats.events.strangers > 150);

@@ -35,10 +35,23 @@ pub struct Style {
     pub split: bool,
 }
 
-pub const SENT: Style =
-    Style { level: Level::Sent, inject: false, more: false, fence: false, data: false, split: false };
-pub const DELIVERED: Style = Style { level: Level::Delivered, ..SENT };
-pub const INJECTED: Style = Style { level: Level::Silent, inject: true, ..SENT };
+pub const SENT: Style = Style {
+    level: Level::Sent,
+    inject: false,
+    more: false,
+    fence: false,
+    data: false,
+    split: false,
+};
+pub const DELIVERED: Style = Style {
+    level: Level::Delivered,
+    ..SENT
+};
+pub const INJECTED: Style = Style {
+    level: Level::Silent,
+    inject: true,
+    ..SENT
+};
 
 enum Check {
     Send,
@@ -183,13 +196,20 @@ impl Job {
 
     pub fn peer(&mut self, (from, to): Pair) -> PeerId {
         let name = self.world.name(to);
-        *self.peers.entry((from, to)).or_insert_with(|| self.world.call(from, |engine| engine.hold(&name, to as u32)))
+        *self.peers.entry((from, to)).or_insert_with(|| {
+            self.world
+                .call(from, |engine| engine.hold(&name, to as u32))
+        })
     }
 
     /// Makes `from` know `to` only by its place.
     pub fn use_bare_name(&mut self, (from, to): Pair) {
         let name = Name::bare(self.world.name(to).place());
-        self.peers.insert((from, to), self.world.call(from, |engine| engine.hold(&name, to as u32)));
+        self.peers.insert(
+            (from, to),
+            self.world
+                .call(from, |engine| engine.hold(&name, to as u32)),
+        );
     }
 
     pub fn is_connected(&mut self, pair: Pair) -> bool {
@@ -202,7 +222,14 @@ impl Job {
         self.records[id].outcome
     }
 
-    fn record(&mut self, pair: Pair, style: Style, check: Check, buffer: Vec<u8>, bytes: Vec<u8>) -> (usize, Buffers) {
+    fn record(
+        &mut self,
+        pair: Pair,
+        style: Style,
+        check: Check,
+        buffer: Vec<u8>,
+        bytes: Vec<u8>,
+    ) -> (usize, Buffers) {
         let (id, block) = (self.records.len(), Block::from(buffer));
         let whole = span(&block);
         let cut = if style.split { whole.len() / 3 } else { 0 };
@@ -221,20 +248,61 @@ impl Job {
         } else {
             self.pending.insert(id);
         }
-        (id, [whole.slice(0, cut), whole.skip(cut)].into_iter().collect())
+        (
+            id,
+            [whole.slice(0, cut), whole.skip(cut)].into_iter().collect(),
+        )
     }
 
     fn submit(&mut self, id: usize, action: Action, buffers: Buffers) {
-        let Record { pair, style: Style { level, inject, more, fence, data, .. }, .. } = self.records[id];
-        let (peer, token) = (self.peer(pair), Token { context: id as u64, label: 0 });
-        let common = Common { token, level, queue: QUEUE, data: data.then_some(id as u64), inject, more, fence };
+        let Record {
+            pair,
+            style:
+                Style {
+                    level,
+                    inject,
+                    more,
+                    fence,
+                    data,
+                    ..
+                },
+            ..
+        } = self.records[id];
+        let (peer, token) = (
+            self.peer(pair),
+            Token {
+                context: id as u64,
+                label: 0,
+            },
+        );
+        let common = Common {
+            token,
+            level,
+            queue: QUEUE,
+            data: data.then_some(id as u64),
+            inject,
+            more,
+            fence,
+        };
         let whole = span(&self.records[id].block);
         let posted = match action {
             // A long inject is refused while the ring is full. In two parts it is queued.
-            Action::Send { tag } => self.world.send(pair.0, peer, common, tag, buffers).or_else(|_| {
-                self.world.send(pair.0, peer, common, tag, [whole.slice(0, 1), whole.skip(1)].into_iter().collect())
+            Action::Send { tag } => {
+                self.world
+                    .send(pair.0, peer, common, tag, buffers)
+                    .or_else(|_| {
+                        self.world.send(
+                            pair.0,
+                            peer,
+                            common,
+                            tag,
+                            [whole.slice(0, 1), whole.skip(1)].into_iter().collect(),
+                        )
+                    })
+            }
+            action => self.world.call(pair.0, |engine| {
+                engine.access(peer, common, action, buffers)
             }),
-            action => self.world.call(pair.0, |engine| engine.access(peer, common, action, buffers)),
         };
         assert_eq!(posted, Ok(()));
         if inject {
@@ -263,15 +331,31 @@ impl Job {
     /// Posts the receives for what has been sent, and returns the last.
     pub fn receive(&mut self, (from, to): Pair) -> Option<usize> {
         let messages = self.unposted.remove(&(from, to))?;
-        messages.into_iter().map(|message| self.post_receive((from, to), message, from as u64)).reduce(|_, last| last)
+        messages
+            .into_iter()
+            .map(|message| self.post_receive((from, to), message, from as u64))
+            .reduce(|_, last| last)
     }
 
     fn post_receive(&mut self, (from, to): Pair, message: usize, tag: u64) -> usize {
         let (bytes, split) = (self.records[message].bytes.clone(), message % 5 == 4);
         let buffer = vec![0; bytes.len()];
-        let (id, buffers) = self.record((to, from), Style { split, ..SENT }, Check::Receive { message }, buffer, bytes);
-        let filter = Filter { tag, ignore: 0, source: self.peer((to, from)) };
-        let token = Token { context: id as u64, label: 0 };
+        let (id, buffers) = self.record(
+            (to, from),
+            Style { split, ..SENT },
+            Check::Receive { message },
+            buffer,
+            bytes,
+        );
+        let filter = Filter {
+            tag,
+            ignore: 0,
+            source: self.peer((to, from)),
+        };
+        let token = Token {
+            context: id as u64,
+            label: 0,
+        };
         if self.records[message].fate != Fate::Ordinary {
             self.records[id].fate = Fate::MayBeCancelled;
         }
@@ -282,9 +366,30 @@ impl Job {
 
     /// Posts a receive for a message that `from` never sends.
     pub fn receive_in_vain(&mut self, (from, to): Pair) -> usize {
-        let (id, buffers) = self.record((to, from), SENT, Check::Receive { message: usize::MAX }, vec![], vec![]);
-        let filter = Filter { tag: u64::MAX, ignore: 0, source: self.peer((to, from)) };
-        self.world.receive(to, QUEUE, filter, buffers, Token { context: id as u64, label: 0 });
+        let (id, buffers) = self.record(
+            (to, from),
+            SENT,
+            Check::Receive {
+                message: usize::MAX,
+            },
+            vec![],
+            vec![],
+        );
+        let filter = Filter {
+            tag: u64::MAX,
+            ignore: 0,
+            source: self.peer((to, from)),
+        };
+        self.world.receive(
+            to,
+            QUEUE,
+            filter,
+            buffers,
+            Token {
+                context: id as u64,
+                label: 0,
+            },
+        );
         id
     }
 
@@ -296,26 +401,52 @@ impl Job {
     }
 
     /// Notes an access to a lane, and fences it if an unfinished one overlaps.
-    fn access(&mut self, pair: Pair, range: &Range<usize>, style: &mut Style) -> (&mut Lane, Targets) {
+    fn access(
+        &mut self,
+        pair: Pair,
+        range: &Range<usize>,
+        style: &mut Style,
+    ) -> (&mut Lane, Targets) {
         let lane = self.lanes.entry(pair).or_insert_with(|| {
             let block = Block::zeroed(LANE);
             self.regions[&pair.1].insert(pair.0 as u64, Region::new(span(&block), 0, Access::BOTH));
-            Lane { block, model: vec![0; LANE], accesses: Vec::new() }
+            Lane {
+                block,
+                model: vec![0; LANE],
+                accesses: Vec::new(),
+            }
         });
-        lane.accesses.retain(|(id, _)| self.records[*id].outcome.is_none());
-        style.fence |= lane.accesses.iter().any(|(_, other)| other.start < range.end && range.start < other.end);
+        lane.accesses
+            .retain(|(id, _)| self.records[*id].outcome.is_none());
+        style.fence |= lane
+            .accesses
+            .iter()
+            .any(|(_, other)| other.start < range.end && range.start < other.end);
         if style.fence {
             lane.accesses.clear();
         }
         lane.accesses.push((self.records.len(), range.clone()));
-        (lane, Targets::one(Target { addr: range.start as u64, len: range.len() as u64, key: pair.0 as u64 }))
+        (
+            lane,
+            Targets::one(Target {
+                addr: range.start as u64,
+                len: range.len() as u64,
+                key: pair.0 as u64,
+            }),
+        )
     }
 
     pub fn write(&mut self, pair: Pair, range: Range<usize>, mut style: Style) -> usize {
         let bytes = pattern(self.records.len(), range.len());
         let (lane, targets) = self.access(pair, &range, &mut style);
         lane.model[range.clone()].copy_from_slice(&bytes);
-        let (id, buffers) = self.record(pair, style, Check::Write { at: range.start }, bytes.clone(), bytes);
+        let (id, buffers) = self.record(
+            pair,
+            style,
+            Check::Write { at: range.start },
+            bytes.clone(),
+            bytes,
+        );
         self.submit(id, Action::Write { targets }, buffers);
         id
     }
@@ -330,8 +461,20 @@ impl Job {
 
     /// Writes to memory that may not exist.
     pub fn write_astray(&mut self, pair: Pair, target: Target) -> usize {
-        let (id, buffers) = self.record(pair, SENT, Check::Send, vec![1; target.len as usize], vec![]);
-        self.submit(id, Action::Write { targets: Targets::one(target) }, buffers);
+        let (id, buffers) = self.record(
+            pair,
+            SENT,
+            Check::Send,
+            vec![1; target.len as usize],
+            vec![],
+        );
+        self.submit(
+            id,
+            Action::Write {
+                targets: Targets::one(target),
+            },
+            buffers,
+        );
         id
     }
 
@@ -346,24 +489,47 @@ impl Job {
         let counter = self.counters.entry(pair.1).or_insert_with(|| {
             let block = Block::zeroed(8);
             self.regions[&pair.1].insert(COUNTER_KEY, Region::new(span(&block), 0, Access::BOTH));
-            Counter { block, added: 0, fetched: BTreeSet::new() }
+            Counter {
+                block,
+                added: 0,
+                fetched: BTreeSet::new(),
+            }
         });
         counter.added += 1;
-        let style = Style { inject: false, data: false, split: false, ..style };
+        let style = Style {
+            inject: false,
+            data: false,
+            split: false,
+            ..style
+        };
         let (id, result) = self.record(pair, style, Check::Add { fetch }, vec![0xdd; 8], vec![]);
-        let targets = Targets::one(Target { addr: 0, len: 8, key: COUNTER_KEY });
+        let targets = Targets::one(Target {
+            addr: 0,
+            len: 8,
+            key: COUNTER_KEY,
+        });
         let operation = Operation::new(Op::Sum, Type::U64).unwrap();
-        let action = Action::Atomic { targets, operation, result: fetch.then_some(result) };
+        let action = Action::Atomic {
+            targets,
+            operation,
+            result: fetch.then_some(result),
+        };
         self.submit(id, action, 1u64.to_ne_bytes().to_vec().into());
         id
     }
 
     /// Runs one endpoint, with the case's fault if this is its step. Returns false if none was due by `limit`.
     pub fn step(&mut self, limit: Time) -> bool {
-        let fault = self.fault.take_if(|(step, _)| *step == self.steps).map(|(_, fault)| fault);
+        let fault = self
+            .fault
+            .take_if(|(step, _)| *step == self.steps)
+            .map(|(_, fault)| fault);
         let mut before = None;
         match fault {
-            Some(Fault::Break) => self.living.iter().for_each(|node| self.world.break_connections(*node)),
+            Some(Fault::Break) => self
+                .living
+                .iter()
+                .for_each(|node| self.world.break_connections(*node)),
             Some(Fault::Silence(route)) => {
                 for node in &self.living {
                     self.world.set_route(*node, route, Condition::Silent);
@@ -381,7 +547,9 @@ impl Job {
             None => {}
         }
         let node = self.world.step(limit);
-        before.into_iter().for_each(|before| self.world.adjust(|profile| *profile = before));
+        before
+            .into_iter()
+            .for_each(|before| self.world.adjust(|profile| *profile = before));
         self.steps += u64::from(node.is_some());
         node.map(|node| self.harvest(node)).is_some()
     }
@@ -394,15 +562,33 @@ impl Job {
     pub fn run_until(&mut self, time: Time, mut done: impl FnMut(&mut Job) -> bool) {
         let limit = self.world.now() + time;
         while !done(self) {
-            assert!(self.step(limit), "past the deadline, with {}", self.describe());
+            assert!(
+                self.step(limit),
+                "past the deadline, with {}",
+                self.describe()
+            );
         }
     }
 
     fn describe(&self) -> String {
-        let mut text = format!("operations {:?} pending", self.pending.iter().take(20).collect::<Vec<_>>());
+        let mut text = format!(
+            "operations {:?} pending",
+            self.pending.iter().take(20).collect::<Vec<_>>()
+        );
         for node in self.living.iter().take(8) {
-            for peer in self.world.engine(*node).report().peers.iter().filter(|peer| !peer.waiting.is_empty()).take(8) {
-                text += &format!("\n  {node} to {} [{}]: {}", peer.name, peer.link, peer.waiting);
+            for peer in self
+                .world
+                .engine(*node)
+                .report()
+                .peers
+                .iter()
+                .filter(|peer| !peer.waiting.is_empty())
+                .take(8)
+            {
+                text += &format!(
+                    "\n  {node} to {} [{}]: {}",
+                    peer.name, peer.link, peer.waiting
+                );
             }
         }
         text
@@ -426,7 +612,14 @@ impl Job {
     pub fn finish(&mut self) {
         for pair in std::mem::take(&mut self.unflushed) {
             if !self.lenient && self.survives(pair) {
-                self.send(pair, 0, Style { fence: true, ..DELIVERED });
+                self.send(
+                    pair,
+                    0,
+                    Style {
+                        fence: true,
+                        ..DELIVERED
+                    },
+                );
             }
         }
         self.settle();
@@ -451,7 +644,9 @@ impl Job {
     fn busy_peer(&self) -> Option<String> {
         self.living.iter().find_map(|node| {
             let (name, reason) = self.world.engine(*node).busy_peers().next()?;
-            Some(format!("endpoint {node}'s peer {name} is not idle: it has {reason}"))
+            Some(format!(
+                "endpoint {node}'s peer {name} is not idle: it has {reason}"
+            ))
         })
     }
 }

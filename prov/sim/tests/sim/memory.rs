@@ -42,7 +42,15 @@ fn weigh(job: &mut Job, node: usize) -> isize {
 
 /// Endpoint 0 exchanges messages with each of its clients. With `dying`, it then lets go and they end.
 fn serve(profile: Profile, clients: usize, dying: bool) -> isize {
-    let mut job = Job::new(&Case { seed: 0, profile: profile.compact(), fault: None }, 1 + clients, 4);
+    let mut job = Job::new(
+        &Case {
+            seed: 0,
+            profile: profile.compact(),
+            fault: None,
+        },
+        1 + clients,
+        4,
+    );
     for client in 1..=clients {
         job.message((client, 0), 50, SENT);
         job.message((0, client), 50, DELIVERED);
@@ -51,7 +59,8 @@ fn serve(profile: Profile, clients: usize, dying: bool) -> isize {
         if dying {
             job.kill(client);
             let peer = job.peer((0, client));
-            job.world.call(0, |engine| engine.release(peer, client as u32));
+            job.world
+                .call(0, |engine| engine.release(peer, client as u32));
             job.run_for(50 * MILLISECOND);
         }
     }
@@ -68,7 +77,10 @@ fn an_idle_peer_costs_at_most_256_bytes() {
         for peers in (900..1300).step_by(50) {
             let each = (serve(profile, peers, false) - base) / (peers as isize - 32);
             println!("{each} bytes for each of {peers} peers");
-            assert!((64..=256).contains(&each), "{each} bytes for each of {peers} peers");
+            assert!(
+                (64..=256).contains(&each),
+                "{each} bytes for each of {peers} peers"
+            );
         }
     }
 }

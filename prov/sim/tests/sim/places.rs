@@ -68,7 +68,10 @@ fn a_sender_that_is_never_held_is_forgotten_once_it_has_gone_and_not_before() {
         }
         job.kill(2);
         job.run_for(10 * SECOND);
-        assert_eq!([1, 2].map(|client| job.world.engine(0).knows(&job.world.name(client))), [true, false]);
+        assert_eq!(
+            [1, 2].map(|client| job.world.engine(0).knows(&job.world.name(client))),
+            [true, false]
+        );
         job.read((1, 0), 0..10, SENT);
         job
     });
@@ -77,31 +80,45 @@ fn a_sender_that_is_never_held_is_forgotten_once_it_has_gone_and_not_before() {
 #[test]
 fn a_client_that_cannot_be_dialled_back_keeps_its_stream_across_an_eviction() {
     for condition in [Condition::Refused, Condition::Absent, Condition::Denied] {
-        undisturbed(3, &[Profile { routes: &[TCP], ..Profile::SOCKET }], |case| {
-            let mut job = Job::new(case, 3, 1);
-            job.world.set_route(1, TCP, condition);
-            for client in [1, 2, 1] {
-                job.write((client, 0), 0..10, DELIVERED);
-                job.settle();
-                job.run_for(10 * SECOND);
-            }
-            job
-        });
+        undisturbed(
+            3,
+            &[Profile {
+                routes: &[TCP],
+                ..Profile::SOCKET
+            }],
+            |case| {
+                let mut job = Job::new(case, 3, 1);
+                job.world.set_route(1, TCP, condition);
+                for client in [1, 2, 1] {
+                    job.write((client, 0), 0..10, DELIVERED);
+                    job.settle();
+                    job.run_for(10 * SECOND);
+                }
+                job
+            },
+        );
     }
 }
 
 #[test]
 fn datagrams_confirm_an_idle_occupant_sooner_than_a_probe_could() {
-    undisturbed(3, &[Profile { control_latency: MILLISECOND, ..Profile::ROCE }], |case| {
-        let mut job = Job::new(case, 2, 1);
-        job.use_bare_name((0, 1));
-        job.write((0, 1), 0..10, DELIVERED);
-        job.settle();
-        job.run_for(3 * SECOND);
-        let later = job.write((0, 1), 0..10, DELIVERED);
-        assert_eq!(job.wait(later, MILLISECOND / 2), None);
-        job
-    });
+    undisturbed(
+        3,
+        &[Profile {
+            control_latency: MILLISECOND,
+            ..Profile::ROCE
+        }],
+        |case| {
+            let mut job = Job::new(case, 2, 1);
+            job.use_bare_name((0, 1));
+            job.write((0, 1), 0..10, DELIVERED);
+            job.settle();
+            job.run_for(3 * SECOND);
+            let later = job.write((0, 1), 0..10, DELIVERED);
+            assert_eq!(job.wait(later, MILLISECOND / 2), None);
+            job
+        },
+    );
 }
 
 #[test]
@@ -114,7 +131,10 @@ fn all_that_was_posted_before_the_verdict_on_an_occupant_fails_with_it() {
         job.kill(1);
         job.run_for(MILLISECOND);
         let receive = job.receive_in_vain((1, 0));
-        assert_eq!([unmatched, receive].map(|id| job.wait(id, 5 * SECOND)), [Some(Error::PeerGone); 2]);
+        assert_eq!(
+            [unmatched, receive].map(|id| job.wait(id, 5 * SECOND)),
+            [Some(Error::PeerGone); 2]
+        );
         job
     });
 }

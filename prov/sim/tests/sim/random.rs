@@ -9,13 +9,33 @@ use weft_sim::routes::{Condition, EVERY_ROUTE, RAILS, SHM, TCP};
 use crate::job::*;
 use crate::seeds::*;
 
-const ROUTES: [&[Route]; 4] = [&RAILS, &[RAILS[1], RAILS[0], TCP], &[SHM, TCP], &EVERY_ROUTE];
+const ROUTES: [&[Route]; 4] = [
+    &RAILS,
+    &[RAILS[1], RAILS[0], TCP],
+    &[SHM, TCP],
+    &EVERY_ROUTE,
+];
 
 fn profile(rng: &mut Rng) -> Profile {
-    let base = rng.choice([Profile::IWARP, Profile::SOCKET, Profile::ROCE, Profile::LOSSY]).unwrap();
+    let base = rng
+        .choice([
+            Profile::IWARP,
+            Profile::SOCKET,
+            Profile::ROCE,
+            Profile::LOSSY,
+        ])
+        .unwrap();
     Profile {
-        routes: if rng.bool() { base.routes } else { rng.choice(ROUTES).unwrap() },
-        window: if base.window == 0 { 0 } else { rng.choice([2, 4, 8]).unwrap() },
+        routes: if rng.bool() {
+            base.routes
+        } else {
+            rng.choice(ROUTES).unwrap()
+        },
+        window: if base.window == 0 {
+            0
+        } else {
+            rng.choice([2, 4, 8]).unwrap()
+        },
         jitter: rng.choice([0, 3000, 100_000]).unwrap(),
         control_latency: rng.choice([1000, 20_000, MILLISECOND]).unwrap(),
         chunk: base.chunk.map(|_| rng.choice([2048, 16 << 10]).unwrap()),
@@ -30,7 +50,9 @@ fn profile(rng: &mut Rng) -> Profile {
 fn size(rng: &mut Rng, most: usize) -> usize {
     match rng.u8(..10) {
         0..5 => rng.usize(..200),
-        5 => rng.choice([0, 8191, 8192, 8193, 32 << 10, (32 << 10) + 1]).unwrap(),
+        5 => rng
+            .choice([0, 8191, 8192, 8193, 32 << 10, (32 << 10) + 1])
+            .unwrap(),
         6..9 => rng.usize(..12_000),
         _ => rng.usize(..most),
     }
@@ -48,14 +70,36 @@ fn operate(job: &mut Job, rng: &mut Rng, pair: Pair) {
         data: rng.u8(..4) == 0,
         split: rng.u8(..6) == 0,
     };
-    let injected = Style { inject: true, level: rng.choice([Level::Silent, style.level]).unwrap(), ..style };
-    let outgoing = if len <= 4096 && rng.u8(..3) == 0 { injected } else { style };
+    let injected = Style {
+        inject: true,
+        level: rng.choice([Level::Silent, style.level]).unwrap(),
+        ..style
+    };
+    let outgoing = if len <= 4096 && rng.u8(..3) == 0 {
+        injected
+    } else {
+        style
+    };
     match kind {
         0..3 => job.message(pair, len, outgoing),
         3 => job.send(pair, len, outgoing),
-        4 => job.send(pair, len, Style { level: Level::Matched, ..style }),
+        4 => job.send(
+            pair,
+            len,
+            Style {
+                level: Level::Matched,
+                ..style
+            },
+        ),
         5 | 6 => job.write(pair, at..at + len.max(1).min(LANE - at), outgoing),
-        7 => job.read(pair, at.min(LANE - 1)..(at + len.max(1)).min(LANE), Style { data: false, ..style }),
+        7 => job.read(
+            pair,
+            at.min(LANE - 1)..(at + len.max(1)).min(LANE),
+            Style {
+                data: false,
+                ..style
+            },
+        ),
         8 => job.add_one(pair, true, style),
         _ => job.add_one(pair, false, injected),
     };
@@ -63,7 +107,11 @@ fn operate(job: &mut Job, rng: &mut Rng, pair: Pair) {
 
 fn build(seed: u64, rng: &mut Rng) -> (Job, usize) {
     let profile = profile(rng);
-    let mut job = Job::empty(&Case { seed, profile, fault: None });
+    let mut job = Job::empty(&Case {
+        seed,
+        profile,
+        fault: None,
+    });
     let (count, mut process) = (rng.usize(2..8), 0);
     for node in 0..count {
         if node == 0 || rng.u8(..4) > 0 {
@@ -76,7 +124,9 @@ fn build(seed: u64, rng: &mut Rng) -> (Job, usize) {
         // The last route always leads to the endpoint. A refusal on one that has worked would mean its death.
         for route in &profile.routes[..profile.routes.len() - 1] {
             if rng.u8(..3) == 0 {
-                let condition = rng.choice([Condition::Absent, Condition::Refused, Condition::Denied]).unwrap();
+                let condition = rng
+                    .choice([Condition::Absent, Condition::Refused, Condition::Denied])
+                    .unwrap();
                 job.world.set_route(node, *route, condition);
             }
         }
@@ -94,11 +144,18 @@ fn disturb(job: &mut Job, rng: &mut Rng, node: usize) {
         4 => job.world.set_stopped(node, true),
         5 => job.world.set_isolated(node, true),
         6..14 => heal(job, node),
-        14 => job.run_for(rng.choice([MILLISECOND, 20 * MILLISECOND, 3 * SECOND]).unwrap()),
+        14 => job.run_for(
+            rng.choice([MILLISECOND, 20 * MILLISECOND, 3 * SECOND])
+                .unwrap(),
+        ),
         15 | 16 => job.world.cut_route(node, rng.choice(EVERY_ROUTE).unwrap()),
-        17 | 18 => {
-            replace_condition(job, node, rng.choice(EVERY_ROUTE).unwrap(), Condition::Working, Condition::Silent)
-        }
+        17 | 18 => replace_condition(
+            job,
+            node,
+            rng.choice(EVERY_ROUTE).unwrap(),
+            Condition::Working,
+            Condition::Silent,
+        ),
         _ => {}
     }
     let limit = job.world.now() + MILLISECOND;
@@ -169,20 +226,30 @@ fn closing_at_a_random_time_delivers_all_that_was_reported_sent() {
         let mut sent = Vec::new();
         for _ in 0..rng.u32(1..30) {
             let (to, style) = (rng.usize(1..count), rng.choice([SENT, INJECTED]).unwrap());
-            let send = job.send((0, to), size(rng, 100_000).min(if style.inject { 4096 } else { usize::MAX }), style);
+            let send = job.send(
+                (0, to),
+                size(rng, 100_000).min(if style.inject { 4096 } else { usize::MAX }),
+                style,
+            );
             sent.push((style.inject, send, job.receive((0, to)).unwrap()));
             let node = rng.usize(..count);
             disturb(&mut job, rng, node);
         }
         (0..count).for_each(|node| heal(&mut job, node));
         job.run_until(60 * SECOND, |job| {
-            sent.iter().all(|(injected, send, _)| *injected || job.outcome(*send).is_some())
+            sent.iter()
+                .all(|(injected, send, _)| *injected || job.outcome(*send).is_some())
         });
         job.world.call(0, |engine| engine.begin_close());
-        job.run_until(60 * SECOND, |job| job.world.call(0, |engine| engine.is_closed()));
+        job.run_until(60 * SECOND, |job| {
+            job.world.call(0, |engine| engine.is_closed())
+        });
         job.kill(0);
         job.finish();
-        assert!(sent.iter().all(|(.., receive)| job.outcome(*receive) == Some(None)));
+        assert!(
+            sent.iter()
+                .all(|(.., receive)| job.outcome(*receive) == Some(None))
+        );
     });
 }
 
@@ -193,8 +260,14 @@ fn operations_that_are_taken_back_at_random_times_disturb_no_others() {
         let (mut job, count) = build(seed, rng);
         let (pair, mut messages, mut reads) = ((0, rng.usize(..count)), Vec::new(), Vec::new());
         for _ in 0..rng.u32(5..40) {
-            let style = Style { fence: rng.u8(..8) == 0, split: rng.u8(..4) == 0, ..DELIVERED };
-            let pick = rng.usize(..messages.len().max(1)).max(messages.len().saturating_sub(2));
+            let style = Style {
+                fence: rng.u8(..8) == 0,
+                split: rng.u8(..4) == 0,
+                ..DELIVERED
+            };
+            let pick = rng
+                .usize(..messages.len().max(1))
+                .max(messages.len().saturating_sub(2));
             match (rng.u8(..12), messages.get_mut(pick)) {
                 (0..3, _) => {
                     let len = rng.choice([200, 20_000, 100_000]).unwrap();

@@ -9,12 +9,21 @@ use weft_sim::routes::{EVERY_ROUTE, RAILS, SHM, TCP};
 use crate::job::*;
 use crate::seeds::*;
 
-const NEARBY: Profile = Profile { routes: &EVERY_ROUTE, ..Profile::IWARP };
-const REMOTE: Profile = Profile { routes: &[RAILS[0], RAILS[1], TCP], ..Profile::IWARP };
+const NEARBY: Profile = Profile {
+    routes: &EVERY_ROUTE,
+    ..Profile::IWARP
+};
+const REMOTE: Profile = Profile {
+    routes: &[RAILS[0], RAILS[1], TCP],
+    ..Profile::IWARP
+};
 const TIMEOUT: Time = 60 * SECOND;
 
 fn with_datagrams(profile: Profile) -> Profile {
-    Profile { routes: profile.routes, ..Profile::ROCE }
+    Profile {
+        routes: profile.routes,
+        ..Profile::ROCE
+    }
 }
 
 /// Two endpoints, with the first routes to endpoint 1 in these conditions.
@@ -36,11 +45,15 @@ fn set_routes(job: &mut Job, case: &Case, conditions: &[Condition]) {
 
 /// Sends a message to endpoint 1, and checks that a connection on `route` carried it.
 fn expect_route(job: &mut Job, route: Route, time: Time) {
-    let received = |job: &Job| job.world.engine(1).stats.links[route.kind as usize].messages_received;
+    let received =
+        |job: &Job| job.world.engine(1).stats.links[route.kind as usize].messages_received;
     let before = received(job);
     let message = job.message((0, 1), 100, DELIVERED);
     assert_eq!(job.wait(message, time), None);
-    assert_eq!((job.world.routes_in_use(0), received(job)), (vec![route], before + 1));
+    assert_eq!(
+        (job.world.routes_in_use(0), received(job)),
+        (vec![route], before + 1)
+    );
 }
 
 #[test]
@@ -49,7 +62,15 @@ fn the_first_route_that_works_is_taken() {
         for (bad, route) in EVERY_ROUTE.into_iter().enumerate() {
             undisturbed(2, &[NEARBY], |case| {
                 let mut job = pair(case, &vec![condition; bad]);
-                expect_route(&mut job, route, if condition == Silent { 30 * SECOND } else { MILLISECOND });
+                expect_route(
+                    &mut job,
+                    route,
+                    if condition == Silent {
+                        30 * SECOND
+                    } else {
+                        MILLISECOND
+                    },
+                );
                 job
             });
         }
@@ -75,31 +96,52 @@ fn a_stream_falls_over_from_route_to_route_and_returns_from_tcp() {
 
 #[test]
 fn every_operation_survives_the_loss_of_its_route_at_any_step() {
-    let one_rail = Profile { routes: &[RAILS[0], TCP], ..Profile::IWARP };
-    for (profile, next) in [(NEARBY, Kind::Verbs), (REMOTE, Kind::Verbs), (one_rail, Kind::Tcp)] {
+    let one_rail = Profile {
+        routes: &[RAILS[0], TCP],
+        ..Profile::IWARP
+    };
+    for (profile, next) in [
+        (NEARBY, Kind::Verbs),
+        (REMOTE, Kind::Verbs),
+        (one_rail, Kind::Tcp),
+    ] {
         let lost = profile.routes[0];
-        with_faults(2, &[profile, with_datagrams(profile)], &[Fault::Silence(lost)], |case| {
-            let mut job = Job::new(case, 2, 1);
-            for pair in [(0, 1), (1, 0)] {
-                job.message(pair, 10, INJECTED);
-                job.message(pair, 40_000, SENT);
-                job.write(pair, 0..10_000, SENT);
-                job.add_one(pair, true, SENT);
-                job.read(pair, 9000..9100, SENT);
-            }
-            job.settle();
-            if job.world.condition(0, lost) == Silent {
-                let carriers = if lost == SHM { &[next, Kind::Datagram][..] } else { &[next] };
-                let received = |job: &Job| -> u64 {
-                    carriers.iter().map(|kind| job.world.engine(1).stats.links[*kind as usize].messages_received).sum()
-                };
-                let before = received(&job);
-                job.message((0, 1), 10, DELIVERED);
+        with_faults(
+            2,
+            &[profile, with_datagrams(profile)],
+            &[Fault::Silence(lost)],
+            |case| {
+                let mut job = Job::new(case, 2, 1);
+                for pair in [(0, 1), (1, 0)] {
+                    job.message(pair, 10, INJECTED);
+                    job.message(pair, 40_000, SENT);
+                    job.write(pair, 0..10_000, SENT);
+                    job.add_one(pair, true, SENT);
+                    job.read(pair, 9000..9100, SENT);
+                }
                 job.settle();
-                assert_eq!(received(&job), before + 1);
-            }
-            job
-        });
+                if job.world.condition(0, lost) == Silent {
+                    let carriers = if lost == SHM {
+                        &[next, Kind::Datagram][..]
+                    } else {
+                        &[next]
+                    };
+                    let received = |job: &Job| -> u64 {
+                        carriers
+                            .iter()
+                            .map(|kind| {
+                                job.world.engine(1).stats.links[*kind as usize].messages_received
+                            })
+                            .sum()
+                    };
+                    let before = received(&job);
+                    job.message((0, 1), 10, DELIVERED);
+                    job.settle();
+                    assert_eq!(received(&job), before + 1);
+                }
+                job
+            },
+        );
     }
 }
 
@@ -115,15 +157,29 @@ fn shm_takes_no_slot_from_a_peer_on_verbs() {
         job.run_for(100 * MILLISECOND);
         assert!((1..8).all(|node| job.is_connected((0, node))));
         let events = job.world.events();
-        assert_eq!((events.shm_connections, events.connections_opened, events.connections_evicted), (6, 1, 0));
+        assert_eq!(
+            (
+                events.shm_connections,
+                events.connections_opened,
+                events.connections_evicted
+            ),
+            (6, 1, 0)
+        );
         job
     });
 }
 
 /// Any silence leaves the peer a chance, another job's answer says more than a refusal, and absence says least.
 fn verdict(conditions: &[Condition]) -> Error {
-    let verdicts = [(Silent, Error::TimedOut), (Denied, Error::Denied), (Refused, Error::PeerGone)];
-    verdicts.into_iter().find(|(sign, _)| conditions.contains(sign)).map_or(Error::NoRoute, |(_, error)| error)
+    let verdicts = [
+        (Silent, Error::TimedOut),
+        (Denied, Error::Denied),
+        (Refused, Error::PeerGone),
+    ];
+    verdicts
+        .into_iter()
+        .find(|(sign, _)| conditions.contains(sign))
+        .map_or(Error::NoRoute, |(_, error)| error)
 }
 
 #[test]
@@ -136,14 +192,26 @@ fn routes_that_disagree_give_the_same_verdict_in_any_order() {
             let start = job.world.now();
             job.lenient = true;
             let lost = job.write((0, 1), 0..100, DELIVERED);
-            assert_eq!(job.wait(lost, TIMEOUT + 30 * SECOND), Some(error), "{conditions:?}");
+            assert_eq!(
+                job.wait(lost, TIMEOUT + 30 * SECOND),
+                Some(error),
+                "{conditions:?}"
+            );
             let took = job.world.now() - start;
-            assert!(if error == Error::TimedOut { took >= TIMEOUT } else { took < MILLISECOND }, "{conditions:?}");
+            assert!(
+                if error == Error::TimedOut {
+                    took >= TIMEOUT
+                } else {
+                    took < MILLISECOND
+                },
+                "{conditions:?}"
+            );
 
             // Only a verdict on the peer itself is final.
             set_routes(&mut job, case, &[Working; 3]);
             let later = job.add_one((0, 1), true, SENT);
-            let expected = Some(error).filter(|error| matches!(error, Error::PeerGone | Error::Denied));
+            let expected =
+                Some(error).filter(|error| matches!(error, Error::PeerGone | Error::Denied));
             assert_eq!(job.wait(later, SECOND), expected, "{conditions:?}");
             job.lenient = false;
             job

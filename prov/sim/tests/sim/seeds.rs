@@ -9,7 +9,10 @@ pub const CONNECTED: [Profile; 2] = [Profile::IWARP, Profile::SOCKET];
 pub const ALL: [Profile; 3] = [Profile::IWARP, Profile::SOCKET, Profile::ROCE];
 
 pub fn setting(name: &str) -> Option<u64> {
-    std::env::var(name).ok().map(|text| text.parse().unwrap_or_else(|_| panic!("{name} must be a number")))
+    std::env::var(name).ok().map(|text| {
+        text.parse()
+            .unwrap_or_else(|_| panic!("{name} must be a number"))
+    })
 }
 
 /// Prints its text if a panic passes by.
@@ -52,17 +55,28 @@ pub struct Case {
 
 /// Runs the scenario undisturbed, and then once for each of its steps and each fault. Two seeds or more take both
 /// the general and the fast path.
-pub fn with_faults(seeds: u64, profiles: &[Profile], faults: &[Fault], scenario: impl Fn(&Case) -> Job) {
+pub fn with_faults(
+    seeds: u64,
+    profiles: &[Profile],
+    faults: &[Fault],
+    scenario: impl Fn(&Case) -> Job,
+) {
     each_seed(seeds, |seed| {
         for &profile in profiles {
             let run = |fault| {
                 let _note = Note(format!("with the step and fault {fault:?} on {profile:?}"));
-                let mut job = scenario(&Case { seed, profile, fault });
+                let mut job = scenario(&Case {
+                    seed,
+                    profile,
+                    fault,
+                });
                 job.finish();
                 job.steps
             };
             for step in 0..run(None) {
-                faults.iter().for_each(|fault| _ = run(Some((step, *fault))));
+                faults
+                    .iter()
+                    .for_each(|fault| _ = run(Some((step, *fault))));
             }
         }
     });

@@ -21,7 +21,12 @@ fn everybody_dials_one_endpoint() {
 
 #[test]
 fn everybody_dials_everybody() {
-    for (cap, policy) in [(1, Policy::Lru), (1, Policy::LruM), (2, Policy::LruM), (4, Policy::Lru)] {
+    for (cap, policy) in [
+        (1, Policy::Lru),
+        (1, Policy::LruM),
+        (2, Policy::LruM),
+        (4, Policy::Lru),
+    ] {
         undisturbed(3, &ALL, |case| {
             let mut job = Job::empty(case);
             for _ in 0..16 {
@@ -29,11 +34,18 @@ fn everybody_dials_everybody() {
                 job.add(process, |config| config.policy = policy);
             }
             for (from, to) in (0..16).flat_map(|from| (0..16).map(move |to| (from, to))) {
-                job.message((from, to), if (from + to) % 5 == 0 { 70_000 } else { 1000 }, DELIVERED);
+                job.message(
+                    (from, to),
+                    if (from + to) % 5 == 0 { 70_000 } else { 1000 },
+                    DELIVERED,
+                );
             }
             let start = job.world.now();
             job.settle();
-            assert!(job.world.now() - start < SECOND, "it took a timeout to make progress");
+            assert!(
+                job.world.now() - start < SECOND,
+                "it took a timeout to make progress"
+            );
             job
         });
     }
@@ -63,8 +75,13 @@ fn endless_talkers_starve_nobody() {
         let mut job = Job::new(case, 12, 1);
         job.world.adjust(|profile| profile.latency *= 50);
         let mut talk = [(0, 1), (2, 0)].map(|pair| (pair, job.message(pair, 100, DELIVERED)));
-        let quiet: Vec<_> = (3..12).map(|node| if node % 2 == 0 { (node, 0) } else { (0, node) }).collect();
-        let quiet: Vec<_> = quiet.into_iter().map(|pair| job.message(pair, 100, DELIVERED)).collect();
+        let quiet: Vec<_> = (3..12)
+            .map(|node| if node % 2 == 0 { (node, 0) } else { (0, node) })
+            .collect();
+        let quiet: Vec<_> = quiet
+            .into_iter()
+            .map(|pair| job.message(pair, 100, DELIVERED))
+            .collect();
         job.run_until(SECOND, |job| {
             for (pair, latest) in &mut talk {
                 if job.outcome(*latest).is_some() {

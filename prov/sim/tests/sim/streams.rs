@@ -22,7 +22,10 @@ fn two_full_rings_do_not_deadlock() {
 
 #[test]
 fn a_stopped_receiver_never_runs_out_of_receives() {
-    let profiles = [4, MAX_WINDOW as u8 - 1].map(|window| Profile { window, ..Profile::IWARP });
+    let profiles = [4, MAX_WINDOW as u8 - 1].map(|window| Profile {
+        window,
+        ..Profile::IWARP
+    });
     with_faults(2, &profiles, &[Fault::Break], |case| {
         let (mut job, window) = (Job::new(case, 3, 1), usize::from(case.profile.window));
         // Both windows start empty.
@@ -46,7 +49,10 @@ fn a_stopped_receiver_never_runs_out_of_receives() {
         job.run_for(20 * MILLISECOND);
         // The link checks each note against the receives that verbs posts. This shows that the test came that far.
         let used = job.world.peak_receives();
-        assert!(case.fault.is_some() || used > 2 * window, "only {used} receives were needed");
+        assert!(
+            case.fault.is_some() || used > 2 * window,
+            "only {used} receives were needed"
+        );
         job.world.set_stopped(1, false);
         job
     });
@@ -67,7 +73,11 @@ fn unexpected_messages_do_not_hold_up_the_stream_and_past_the_budget_are_announc
         assert_eq!(job.wait(behind, 30 * SECOND), None);
         let announced = job.send((0, 1), 7000, SENT);
         job.run_for(100 * MILLISECOND);
-        assert_eq!(job.outcome(announced), None, "the receiver is over its budget, and has not matched it");
+        assert_eq!(
+            job.outcome(announced),
+            None,
+            "the receiver is over its budget, and has not matched it"
+        );
         job
     });
 }
@@ -85,7 +95,11 @@ fn writes_leave_at_once_and_what_is_behind_a_burst_follows_unprompted() {
             job.world.set_stopped(0, true);
             job.run_for(MILLISECOND);
             let arrived = job.world.engine(1).stats.links[Kind::Verbs as usize].messages_received;
-            assert_eq!(arrived, 1 + u64::from(case.profile.window / 2), "one burst, and the message before it");
+            assert_eq!(
+                arrived,
+                1 + u64::from(case.profile.window / 2),
+                "one burst, and the message before it"
+            );
             job.world.set_stopped(0, false);
         }
         job.settle();
@@ -102,10 +116,27 @@ fn delivery_waits_for_the_peer_and_a_refused_write_reports_the_refusal() {
         job.world.set_stopped(1, true);
         job.lenient = true;
         let message = job.message((0, 1), 100, DELIVERED);
-        let unknown = job.write_astray((0, 1), Target { addr: 0, len: 100, key: 77 });
-        let outside = job.write_astray((0, 1), Target { addr: LANE as u64 - 8, len: 20_000, key: 0 });
+        let unknown = job.write_astray(
+            (0, 1),
+            Target {
+                addr: 0,
+                len: 100,
+                key: 77,
+            },
+        );
+        let outside = job.write_astray(
+            (0, 1),
+            Target {
+                addr: LANE as u64 - 8,
+                len: 20_000,
+                key: 0,
+            },
+        );
         job.run_for(MILLISECOND);
-        assert_eq!([message, unknown, outside].map(|id| job.outcome(id)), [None; 3]);
+        assert_eq!(
+            [message, unknown, outside].map(|id| job.outcome(id)),
+            [None; 3]
+        );
         job.world.set_stopped(1, false);
         let errors = [message, unknown, outside].map(|id| job.wait(id, 30 * SECOND));
         assert_eq!(errors, [None, Some(Error::BadKey), Some(Error::OutOfRange)]);
@@ -116,7 +147,10 @@ fn delivery_waits_for_the_peer_and_a_refused_write_reports_the_refusal() {
 
 #[test]
 fn frames_cross_the_end_of_the_ring_wherever_a_connection_resumes() {
-    let small = Profile { shared_rings: false, ..Profile::IWARP.compact() };
+    let small = Profile {
+        shared_rings: false,
+        ..Profile::IWARP.compact()
+    };
     with_breaks(&[small, Profile { window: 0, ..small }], |case| {
         let mut job = Job::new(case, 2, 1);
         for len in 0..=96 {
@@ -135,8 +169,23 @@ fn messages_of_every_protocol_keep_their_order() {
         job.send((0, 1), 20_000, Style { more: true, ..SENT });
         job.send((0, 1), 1, INJECTED);
         job.send((0, 1), 100_000, SENT);
-        job.send((0, 1), 70_000, Style { split: true, data: true, ..SENT });
-        job.send((0, 1), 0, Style { level: Level::Matched, ..SENT });
+        job.send(
+            (0, 1),
+            70_000,
+            Style {
+                split: true,
+                data: true,
+                ..SENT
+            },
+        );
+        job.send(
+            (0, 1),
+            0,
+            Style {
+                level: Level::Matched,
+                ..SENT
+            },
+        );
         job
     });
 }
@@ -150,8 +199,22 @@ fn one_sided_operations_happen_once_and_behind_their_fences() {
             job.add_one(pair, false, INJECTED);
             job.write(pair, 100..200, INJECTED);
             job.read(pair, 0..LANE, SENT);
-            job.write(pair, 9000..30_000, Style { data: true, ..DELIVERED });
-            job.add_one(pair, true, Style { fence: true, ..SENT });
+            job.write(
+                pair,
+                9000..30_000,
+                Style {
+                    data: true,
+                    ..DELIVERED
+                },
+            );
+            job.add_one(
+                pair,
+                true,
+                Style {
+                    fence: true,
+                    ..SENT
+                },
+            );
         }
         job
     });
@@ -160,13 +223,23 @@ fn one_sided_operations_happen_once_and_behind_their_fences() {
 #[test]
 fn a_large_message_is_read_directly_unless_its_memory_cannot_be_pinned() {
     for (pin_failure, direct) in [(0.0, 200_000), (1.0, 0)] {
-        undisturbed(3, &[Profile { pin_failure, ..Profile::IWARP }], |case| {
-            let mut job = Job::new(case, 2, 1);
-            job.message((0, 1), 200_000, SENT);
-            job.settle();
-            assert_eq!(job.world.engine(1).stats.links[Kind::Verbs as usize].direct_bytes, direct);
-            job
-        });
+        undisturbed(
+            3,
+            &[Profile {
+                pin_failure,
+                ..Profile::IWARP
+            }],
+            |case| {
+                let mut job = Job::new(case, 2, 1);
+                job.message((0, 1), 200_000, SENT);
+                job.settle();
+                assert_eq!(
+                    job.world.engine(1).stats.links[Kind::Verbs as usize].direct_bytes,
+                    direct
+                );
+                job
+            },
+        );
     }
 }
 
@@ -178,12 +251,20 @@ fn a_closed_region_takes_no_more_writes_from_a_peer_that_holds_its_lease() {
             job.write((0, 1), 0..20_000, DELIVERED);
             job.settle();
         }
-        let leased = case.profile.chunk.is_some() && case.profile.datagram.is_none() && case.fault.is_none();
+        let leased =
+            case.profile.chunk.is_some() && case.profile.datagram.is_none() && case.fault.is_none();
         assert!(!leased || job.world.pins() == 1, "the peer holds no lease");
         job.close_lane((0, 1));
         assert_eq!(job.world.pins(), 0);
         job.lenient = true;
-        let late = job.write_astray((0, 1), Target { addr: 0, len: 20_000, key: 0 });
+        let late = job.write_astray(
+            (0, 1),
+            Target {
+                addr: 0,
+                len: 20_000,
+                key: 0,
+            },
+        );
         assert_eq!(job.wait(late, 30 * SECOND), Some(Error::BadKey));
         job.lenient = false;
         job

@@ -18,7 +18,10 @@ impl Job {
         let (send, buffers) = self.record(pair, style, Check::Send, bytes.clone(), bytes);
         self.records[send].fate = Fate::MayBeCancelled;
         self.submit(send, Action::Send { tag: tag_of(send) }, buffers);
-        Doomed { send, receive: None }
+        Doomed {
+            send,
+            receive: None,
+        }
     }
 
     pub fn receive_doomed(&mut self, doomed: &mut Doomed) {
@@ -30,18 +33,29 @@ impl Job {
     }
 
     pub fn cancel(&mut self, id: usize) {
-        let (node, meant) = (self.records[id].pair.0, |token: Token| token.context == id as u64);
-        self.world.call(node, |engine| engine.cancel(meant) || engine.cancel_outgoing(meant));
+        let (node, meant) = (self.records[id].pair.0, |token: Token| {
+            token.context == id as u64
+        });
+        self.world.call(node, |engine| {
+            engine.cancel(meant) || engine.cancel_outgoing(meant)
+        });
         self.harvest(node);
     }
 
     /// Takes the operation's buffer back at once, and reuses it.
     pub fn abandon(&mut self, id: usize) {
-        let (node, meant) = (self.records[id].pair.0, |token: Token| token.context == id as u64);
+        let (node, meant) = (self.records[id].pair.0, |token: Token| {
+            token.context == id as u64
+        });
         if self.outcome(id).is_none() {
             let unposted = self.world.call(node, |engine| engine.cancel(meant));
-            self.world.call(node, |engine| engine.abandon_operations(meant));
-            self.records[id].fate = if unposted { Fate::Unposted } else { Fate::Abandoned };
+            self.world
+                .call(node, |engine| engine.abandon_operations(meant));
+            self.records[id].fate = if unposted {
+                Fate::Unposted
+            } else {
+                Fate::Abandoned
+            };
             self.scribble(id);
             self.harvest(node);
         }
@@ -50,7 +64,9 @@ impl Job {
     /// Ends the message, and checks that it has arrived if and only if its sender was told so.
     pub fn conclude(&mut self, doomed: &mut Doomed) {
         // A receive that was abandoned before its message came has left the message for another.
-        doomed.receive = doomed.receive.filter(|id| self.records[*id].fate != Fate::Unposted);
+        doomed.receive = doomed
+            .receive
+            .filter(|id| self.records[*id].fate != Fate::Unposted);
         self.receive_doomed(doomed);
         let (receive, sent) = (doomed.receive.unwrap(), self.wait(doomed.send, DEADLINE));
         if sent.is_some() {
@@ -58,7 +74,10 @@ impl Job {
             self.cancel(receive);
         }
         let received = self.wait(receive, DEADLINE);
-        if [doomed.send, receive].iter().all(|id| self.records[*id].fate != Fate::Abandoned) {
+        if [doomed.send, receive]
+            .iter()
+            .all(|id| self.records[*id].fate != Fate::Abandoned)
+        {
             assert_eq!(sent, received, "message {}", doomed.send);
         }
     }
