@@ -6,7 +6,7 @@ source "$(dirname "$0")/../../../scripts/lib/common.sh"
 star=${release%/*}/star weft=$release/weft
 if (($# == 0)); then
   need_packages iproute2
-  gcc -O2 -Wall -Wextra -Werror -o "$star" "$root/prov/cli/tests/star.c" -lfabric
+  gcc -O2 -Wall -Wextra -Werror -o "$star" "$root/tools/cli/tests/star.c" -lfabric
   unset "${!FI_@}"
   isolated timeout 90 "$0" host
   exec "$root/scripts/guest" --timeout 200 env CARGO_TARGET_DIR="${release%/*}" "$(realpath "$0")" guest
