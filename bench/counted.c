@@ -6,6 +6,9 @@
  *   datagram    the same, from a peer whose rival keeps the only connection; needs FI_WEFT_MAX_CONNS=2
  *               and FI_WEFT_IMITATE=busy.
  *               Each round is a burst of messages, and gets a profile of its own
+ *   sockaddr, counter, readfrom, untagged, tsendmsg
+ *               a message with socket addresses; counted at both ends; read with its source; with no tag;
+ *               or sent by fi_tsendmsg
  *   poll        one empty poll, with SCALE peers connected
  *   posted      one match, with SCALE receives posted and messages arriving in reverse order
  *   unexpected  one match, with SCALE messages waiting and receives posted in reverse order
@@ -73,6 +76,39 @@ static void message(struct side *from, uint64_t tag)
 	arrive(from, tag);
 }
 
+static void message_with_source(void)
+{
+	struct fi_cq_tagged_entry entry;
+	fi_addr_t source = FI_ADDR_NOTAVAIL;
+
+	post(0);
+	inject(&sender, 0);
+	do
+		poll_once(&sender);
+	while (fi_cq_readfrom(receiver.cq, &entry, 1, &source) != 1);
+	EXPECT(source == 0);
+}
+
+static void untagged_message(void)
+{
+	uint64_t zero = 0;
+
+	MUST(fi_recv(receiver.ep, &word, 8, desc, FI_ADDR_UNSPEC, contexts));
+	POST(&sender, fi_inject(sender.ep, &zero, 8, 0));
+	arrive(&sender, 0);
+}
+
+/* The sender's completions are selective, so this has no entry, like an inject. */
+static void described_message(void)
+{
+	uint64_t zero = 0;
+	struct fi_msg_tagged described = { .msg_iov = &(struct iovec){ &zero, 8 }, .iov_count = 1 };
+
+	post(0);
+	POST(&sender, fi_tsendmsg(sender.ep, &described, FI_INJECT));
+	arrive(&sender, 0);
+}
+
 static void send_unexpected(long count)
 {
 	for (long tag = 0; tag < count; tag++) {
@@ -89,7 +125,7 @@ static void rival_burst(void)
 	CALLGRIND_TOGGLE_COLLECT;
 	for (int i = 0; i < BURST; i++)
 		message(&rival, 0);
-	/* Takes the sender back from the service thread. */
+	/* Takes the sender back from the progress thread. */
 	poll_once(&sender);
 	CALLGRIND_TOGGLE_COLLECT;
 	allocations = before;
@@ -118,6 +154,15 @@ static long round_of(char work, long scale)
 	switch (work) {
 	case 'm':
 		message(&sender, 0);
+		return 1;
+	case 'r':
+		message_with_source();
+		return 1;
+	case 'n':
+		untagged_message();
+		return 1;
+	case 't':
+		described_message();
 		return 1;
 	case 'd':
 		rival_burst();
@@ -150,12 +195,21 @@ int main(int argc, char **argv)
 {
 	EXPECT(argc == 4);
 	long scale = atol(argv[2]), rounds = atol(argv[3]), operations = 0;
-	char work = strcmp(argv[1], "poll") ? argv[1][0] : 'e';
+	char work = argv[1][0];
 
+	receiver.addr_format = work == 's' ? FI_SOCKADDR_IN : FI_FORMAT_UNSPEC;
+	receiver.counts = work == 'c';
+	if (work == 's' || work == 'c')
+		work = 'm';
+	else if (!strcmp(argv[1], "poll"))
+		work = 'e';
+	else if (!strcmp(argv[1], "untagged"))
+		work = 'n';
 	alarm(900);
 	contexts = calloc(scale + 1, sizeof(*contexts));
-	open_side(&receiver, FI_TAGGED);
+	open_side(&receiver, FI_TAGGED | (work == 'n' ? FI_MSG : 0) | (work == 'r' ? FI_SOURCE : 0));
 	sender = receiver;
+	sender.selective = work == 't';
 	open_side(&sender, FI_TAGGED);
 	desc = fi_mr_desc(region(&receiver, &word, 8));
 	insert(&sender, receiver.name);
@@ -181,6 +235,7 @@ int main(int argc, char **argv)
 		operations += round_of(work, scale);
 	CALLGRIND_STOP_INSTRUMENTATION;
 	rounds = allocations;
+	EXPECT(!receiver.counts || fi_cntr_read(receiver.cntr) > (uint64_t)operations);
 	printf("%ld %ld\n", operations, rounds);
 	fflush(stdout);
 	/* The first half of one more round, so that the receiver's report shows where such messages wait. */

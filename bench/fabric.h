@@ -23,6 +23,10 @@ struct side {
 	struct fid_cq *cq;
 	struct fid_eq *eq;
 	struct fid_ep *ep;
+	/* Set before open_side: the format of addresses, and whether to bind a counter and to bind the queue selectively. */
+	uint32_t addr_format;
+	int counts, selective;
+	struct fid_cntr *cntr;
 	char name[NAME_LEN];
 	/* Completions that have been read and not yet waited for, of receives and of the rest. */
 	long received, done;
@@ -89,6 +93,7 @@ static inline void open_side(struct side *side, uint64_t caps)
 		struct fi_info *hints = fi_allocinfo();
 
 		hints->caps = caps;
+		hints->addr_format = side->addr_format;
 		hints->mode = FI_CONTEXT | FI_CONTEXT2;
 		hints->ep_attr->type = FI_EP_RDM;
 		hints->domain_attr->threading = FI_THREAD_DOMAIN;
@@ -101,10 +106,14 @@ static inline void open_side(struct side *side, uint64_t caps)
 	MUST(fi_cq_open(side->domain, &cq, &side->cq, NULL));
 	MUST(fi_endpoint(side->domain, side->info, &side->ep, NULL));
 	MUST(fi_ep_bind(side->ep, &side->av->fid, 0));
-	MUST(fi_ep_bind(side->ep, &side->cq->fid, FI_TRANSMIT | FI_RECV));
+	MUST(fi_ep_bind(side->ep, &side->cq->fid, FI_TRANSMIT | FI_RECV | (side->selective ? FI_SELECTIVE_COMPLETION : 0)));
 	if (caps & FI_COLLECTIVE) {
 		MUST(fi_eq_open(side->fabric, &eq, &side->eq, NULL));
 		MUST(fi_ep_bind(side->ep, &side->eq->fid, 0));
+	}
+	if (side->counts) {
+		MUST(fi_cntr_open(side->domain, &(struct fi_cntr_attr){ 0 }, &side->cntr, NULL));
+		MUST(fi_ep_bind(side->ep, &side->cntr->fid, FI_SEND | FI_RECV));
 	}
 	MUST(fi_enable(side->ep));
 	MUST(fi_getname(&side->ep->fid, side->name, &len));

@@ -30,6 +30,7 @@ MOST_INSTRUCTIONS = {
 # Of rxm in libfabric 2.6.
 MOST_OF_RXM = 0.467
 MOST_GROWTH = 1.5
+MOST_OF_PLAIN = 1.15
 MOST_ALLOCATIONS = 0.001
 
 
@@ -85,6 +86,8 @@ def excesses(results: report.Results) -> Iterator[str]:
     for row, values in counts.items():
         if "large" in values and values["large"][0] > MOST_GROWTH * values["small"][0]:
             yield f"{row} grows more than {MOST_GROWTH} times with scale"
+        if "plain" in values and values["weft"][0] > MOST_OF_PLAIN * values["plain"][0]:
+            yield f"{row} takes over {MOST_OF_PLAIN} times the instructions of a plain message"
 
 
 def main() -> None:

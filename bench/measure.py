@@ -25,6 +25,8 @@ OSU = Path(os.environ.get("WEFT_BENCH_OSU", ""))
 PORT = "47611"
 # The messages that counted.c sends before it counts.
 WARM_UP = 601
+# Other ways to pass a small message, which take the same path through weft.
+VARIANTS = ("sockaddr", "counter", "readfrom", "untagged", "tsendmsg")
 SIZES = [size for bit in range(27) for size in (1 << bit, 3 << bit >> 1) if size <= 64 << 20]
 # rxm gets its collectives from the off_coll provider.
 RXM: Settings = {"FI_PROVIDER": "verbs;ofi_rxm,off_coll", "FI_UNIVERSE_SIZE": "16"}
@@ -100,7 +102,7 @@ def instructions_in(profile: Path) -> float:
 
 
 class Count(NamedTuple):
-    """For one operation. In a guest, the service thread's share depends on the speed and the load of the host."""
+    """For one operation. In a guest, the progress thread's share depends on the speed and the load of the host."""
 
     instructions: float
     of_caller: float
@@ -115,7 +117,7 @@ def counted(settings: Settings, work: str, scale: int, rounds: int) -> Count:
         operations, allocations = map(int, text.split())
         total = sum(map(instructions_in, Path(folder).glob("profile*-[0-9]*")))
         if work == "datagram":
-            # The service thread takes over some rounds' work, so this is the round at the ninth decile.
+            # The progress thread takes over some rounds' work, so this is the round at the ninth decile.
             of_caller = rounds * quantiles(map(instructions_in, Path(folder).glob("profile.*-01")), n=10)[-1]
         else:
             of_caller = instructions_in(Path(folder, "profile-01"))
@@ -137,6 +139,9 @@ def counts(peers: int) -> Iterator[Sample]:
             yield f"instructions:{work}", who, instructions
             if (work, who) == ("message", "small"):
                 yield "allocations", "weft", allocations
+                for variant in VARIANTS:
+                    yield f"instructions:{variant}", "weft", counted(weft("shm"), variant, scale, rounds).instructions
+                    yield f"instructions:{variant}", "plain", instructions
     yield "instructions:one unexpected", "weft", counted(weft("shm"), "unexpected", 1, 100_000).instructions
 
 

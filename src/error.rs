@@ -1,19 +1,42 @@
 //! libfabric's error codes.
 
+use std::num::NonZeroI32;
+
 use libfabric_sys::*;
 use weft_rdm::Error;
 
 /// A positive `FI_E*` code.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Errno(pub i32);
+pub struct Errno(NonZeroI32);
+
+impl Errno {
+    pub const AGAIN: Errno = Errno::new(libc::EAGAIN);
+
+    pub const fn new(code: i32) -> Errno {
+        Errno(NonZeroI32::new(code).expect("zero is not an error"))
+    }
+
+    pub fn code(self) -> i32 {
+        self.0.get()
+    }
+}
+
+/// The names that `fault!` takes.
+pub mod codes {
+    pub use libc::{
+        EACCES, EADDRNOTAVAIL, EBUSY, EINVAL, EMSGSIZE, ENODATA, ENOENT, ENOSPC, ENOSYS,
+        EOPNOTSUPP, EPERM,
+    };
+    pub use libfabric_sys::*;
+}
 
 pub type Result<T = ()> = std::result::Result<T, Errno>;
 
 /// An error whose cause goes to libfabric's log.
 macro_rules! fault {
-    ($code:expr, $($cause:tt)*) => {{
+    ($code:ident, $($cause:tt)*) => {{
         $crate::error::log_cause(format_args!($($cause)*));
-        $crate::error::Errno($code as i32)
+        $crate::error::Errno::new($crate::error::codes::$code)
     }};
 }
 
@@ -27,6 +50,26 @@ macro_rules! require {
     };
 }
 
+/// Refuses flags outside `allowed`.
+#[inline(always)]
+pub fn allow_flags(flags: u64, allowed: u64, call: &str) -> Result {
+    #[cold]
+    fn refuse(excess: u64, call: &str) -> Errno {
+        fault!(FI_EBADFLAGS, "{call} does not take the flags {excess:#x}")
+    }
+    match flags & !allowed {
+        0 => Ok(()),
+        excess => Err(refuse(excess, call)),
+    }
+}
+
+/// Unlike indexing's own panic, it has no arguments for the usual case to prepare.
+#[cold]
+#[inline(never)]
+pub fn stale_key() -> ! {
+    panic!("a key names an object that is gone")
+}
+
 #[cold]
 pub fn log_cause(cause: std::fmt::Arguments) {
     log::warn!("{cause}");
@@ -34,7 +77,7 @@ pub fn log_cause(cause: std::fmt::Arguments) {
 
 impl From<Error> for Errno {
     fn from(error: Error) -> Errno {
-        Errno(match error {
+        Errno::new(match error {
             Error::Again => libc::EAGAIN,
             Error::Truncated => FI_ETRUNC,
             Error::Cancelled => libc::ECANCELED,
@@ -52,18 +95,22 @@ impl From<Error> for Errno {
 
 impl From<std::io::Error> for Errno {
     fn from(error: std::io::Error) -> Errno {
-        let code = error.raw_os_error().unwrap_or(libc::EIO);
+        let code = error
+            .raw_os_error()
+            .filter(|code| *code != 0)
+            .unwrap_or(libc::EIO);
         if matches!(code, libc::EMFILE | libc::ENFILE) {
             log::error!(
                 "out of file descriptors: RLIMIT_NOFILE is too low; raise it with ulimit -n"
             );
         }
-        fault!(code, "{error}")
+        log::warn!("{error}");
+        Errno::new(code)
     }
 }
 
 /// A setting or a host that weft cannot work with. The user must see this even with libfabric's log off.
 pub fn unusable(code: i32, cause: &str) -> Errno {
     log::error!("{cause}");
-    Errno(code)
+    Errno::new(code)
 }

@@ -1,31 +1,21 @@
-//! The libfabric plugin. One module per libfabric object turns C calls into typed ones and back.
+//! The libfabric plugin. Each of these layers uses only those before it:
 //!
-//! Everything that a domain owns lives in one [`core::State`] behind one lock. The objects that C code holds
-//! are [`ffi::Handle`]s: a libfabric header, the domain, and an index into that state.
+//! - [`limits`], [`error`] and [`lock`].
+//! - [`objects`]: address vectors, queues, counters and regions.
+//! - [`worker`]: an engine with its transports, and its way to the queues and counters.
+//! - [`endpoint`]: endpoints and contexts, and posting operations through them.
+//! - [`offload`]: triggered operations and collectives.
+//! - [`domain`]: the lock around all of those, the routing between them, and the progress thread.
+//! - [`abi`]: libfabric's tables of calls and their argument checks. Nothing else sees a C pointer.
 
 #[macro_use]
 mod error;
 
-mod address;
-mod av;
-mod cntr;
-mod collective;
-mod core;
-mod cq;
+mod abi;
 mod domain;
-mod ep;
-mod eq;
-mod fabric;
-mod ffi;
-mod info;
-mod mr;
-mod provider;
-mod sets;
-mod trigger;
-
-/// The plugin's only export. It runs under libfabric's start-up lock even if another provider is wanted, and may
-/// run twice, so it does no more than describe the provider.
-#[unsafe(no_mangle)]
-pub extern "C" fn fi_prov_ini() -> *mut libfabric_sys::fi_provider {
-    std::panic::catch_unwind(provider::describe).unwrap_or_default()
-}
+mod endpoint;
+mod limits;
+mod lock;
+mod objects;
+mod offload;
+mod worker;

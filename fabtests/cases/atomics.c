@@ -42,7 +42,7 @@ static const int samples[3][ELEMENTS] = { { 3, 0, -7, 5, 0, 11 }, { 2, 9, 4, -6,
 	X(FI_LONG_DOUBLE_COMPLEX, long double complex, ANY_TYPE, (0.25L + 3 * I))
 
 enum form { BASE, FETCH, COMPARING };
-static struct window windows[MAX_RANKS];
+static struct remote_buffer remotes[MAX_RANKS];
 
 static bool is_offered(enum form form, enum fi_datatype type, enum fi_op op, size_t size)
 {
@@ -56,7 +56,7 @@ static bool is_offered(enum form form, enum fi_datatype type, enum fi_op op, siz
 
 static void apply(enum form form, enum fi_datatype type, enum fi_op kind, size_t size, void *operands, void *comparands, void *target, void *old)
 {
-	uint64_t at = windows[1].address, key = windows[1].key;
+	uint64_t at = remotes[1].address, key = remotes[1].key;
 	RUN(fi_write(net.ep, target, ELEMENTS * size, NULL, peers[1], at, key, &op));
 	RUN(form == BASE  ? fi_atomic(net.ep, operands, ELEMENTS, NULL, peers[1], at, key, type, kind, &op) :
 	    form == FETCH ? fi_fetch_atomic(net.ep, operands, ELEMENTS, NULL, old, NULL, peers[1], at, key, type, kind, &op) :
@@ -89,23 +89,23 @@ static void apply(enum form form, enum fi_datatype type, enum fi_op kind, size_t
 	}
 TYPES(CHECKER)
 
-CASE(atomic_every_operation_and_type)
+CASE(atomic_every_operation_and_type, .also = NO_DATAGRAMS)
 {
 	static long double complex memory[ELEMENTS];
 	JOIN();
-	expose(memory, sizeof memory, windows);
+	expose(memory, sizeof memory, remotes);
 #define CALL(name, ...) check_##name(form, op);
 	EACH(form, rank ? 0 : 3) EACH(op, FI_MSWAP + 1) {
 		TYPES(CALL)
 	}
 }
 
-CASE(atomic_vectors_order_and_errors)
+CASE(atomic_vectors_order_and_errors, .also = THREAD_SAFE | NO_DATAGRAMS | IWARP)
 {
 	static uint32_t memory[4];
 	JOIN(.provider_keys = true);
-	expose(memory, sizeof memory, windows);
-	uint64_t at = windows[1].address, key = windows[1].key;
+	expose(memory, sizeof memory, remotes);
+	uint64_t at = remotes[1].address, key = remotes[1].key;
 	uint32_t values[] = { 1, 2, 3, 4 }, old[4], wanted[4] = { 0 };
 	struct fi_ioc parts[] = { { values, 1 }, { values + 1, 3 } }, results[] = { { old, 3 }, { old + 3, 1 } };
 	if (rank == 1)
@@ -134,8 +134,8 @@ CASE(atomic_read_has_no_operands_and_counts_as_a_read)
 	uint64_t got[2] = { 0 };
 	struct fi_ioc ignored = { NULL, 77 }, result = { got, 2 };
 	JOIN(.caps = FI_RMA_EVENT, .counters = true);
-	expose(memory, sizeof memory, windows);
-	RUN(fi_fetch_atomicv(net.ep, &ignored, NULL, 1, &result, NULL, 1, peers[!rank], 0, windows[!rank].key, FI_UINT64, FI_ATOMIC_READ, &op));
+	expose(memory, sizeof memory, remotes);
+	RUN(fi_fetch_atomicv(net.ep, &ignored, NULL, 1, &result, NULL, 1, peers[!rank], 0, remotes[!rank].key, FI_UINT64, FI_ATOMIC_READ, &op));
 	CHECK(got[0] == 11 && got[1] == 22);
 	OK(fi_cntr_wait(net.counters[REMOTELY_READ], 1, -1));
 	CHECK(fi_cntr_read(net.counters[READ]) == 1 && !fi_cntr_read(net.counters[REMOTELY_WRITTEN]));
@@ -147,13 +147,13 @@ CASE(atomic_inject_size_is_true)
 	static uint8_t memory[16 * KIB], data[16 * KIB];
 	size_t most, len = sizeof most;
 	JOIN();
-	expose(memory, sizeof memory, windows);
+	expose(memory, sizeof memory, remotes);
 	OK(fi_getopt(&net.ep->fid, FI_OPT_ENDPOINT, INJECT_ATOMIC_SIZE, &most, &len));
 	COMPARE(most, <, sizeof data);
 	fill(data, most, rank);
-	EQUAL(fi_inject_atomic(net.ep, data, most + 1, peers[!rank], 0, windows[!rank].key, FI_UINT8, FI_SUM), -FI_EMSGSIZE);
-	POST(fi_inject_atomic(net.ep, data, most, peers[!rank], 0, windows[!rank].key, FI_UINT8, FI_SUM));
-	RUN(fi_fetch_atomic(net.ep, NULL, most, NULL, data + most, NULL, peers[!rank], 0, windows[!rank].key, FI_UINT8, FI_ATOMIC_READ, &op));
+	EQUAL(fi_inject_atomic(net.ep, data, most + 1, peers[!rank], 0, remotes[!rank].key, FI_UINT8, FI_SUM), -FI_EMSGSIZE);
+	POST(fi_inject_atomic(net.ep, data, most, peers[!rank], 0, remotes[!rank].key, FI_UINT8, FI_SUM));
+	RUN(fi_fetch_atomic(net.ep, NULL, most, NULL, data + most, NULL, peers[!rank], 0, remotes[!rank].key, FI_UINT8, FI_ATOMIC_READ, &op));
 	VERIFY(data + most, most, rank);
 }
 
@@ -166,11 +166,11 @@ static void draw_tickets(void)
 	size_t count = SIZED(place == VERBS ? 1000 : MOST, MOST);
 	uint64_t one = 1;
 	JOIN();
-	expose(&next, sizeof next, windows);
+	expose(&next, sizeof next, remotes);
 	EACH(batch, count / WINDOW) {
 		struct op ops[WINDOW] = { 0 };
 		EACH(i, WINDOW)
-			POST(fi_fetch_atomic(net.ep, &one, 1, NULL, &tickets[batch * WINDOW + i], NULL, peers[0], 0, windows[0].key, FI_UINT64, FI_SUM, &ops[i]));
+			POST(fi_fetch_atomic(net.ep, &one, 1, NULL, &tickets[batch * WINDOW + i], NULL, peers[0], 0, remotes[0].key, FI_UINT64, FI_SUM, &ops[i]));
 		EACH(i, WINDOW)
 			FINISH(&ops[i]);
 	}

@@ -12,19 +12,19 @@ static void evicted(void)
 	COMPARE(counter(NULL, "connections_evicted"), >, 0);
 }
 
-#define EVICTING(id, count, most, policy)                                                                  \
+#define EVICTING(id, count, most, policy, ...)                                                             \
 	VARIANT(cache_##id, exchange, .ranks = count, .cap = most, .on = TCP | VERBS, .after = evicted, .seconds = 120, \
-		.env = "FI_WEFT_DATAGRAMS=0 FI_WEFT_POLICY=" policy)
+		.env = "FI_WEFT_DATAGRAMS=0 FI_WEFT_POLICY=" policy, __VA_ARGS__)
 EVICTING(8_ranks_cap_1_lru, 8, 1, "lru")
 EVICTING(8_ranks_cap_2_lru_m, 8, 2, "lru-m")
 EVICTING(8_ranks_cap_4_lru, 8, 4, "lru")
-EVICTING(12_ranks_cap_1_lru, 12, 1, "lru")
-EVICTING(12_ranks_cap_1_lru_m, 12, 1, "lru-m")
+EVICTING(12_ranks_cap_1_lru, 12, 1, "lru", .except = QUICK_GUEST)
+EVICTING(12_ranks_cap_1_lru_m, 12, 1, "lru-m", .except = QUICK_GUEST)
 EVICTING(12_ranks_cap_2_lru, 12, 2, "lru")
-EVICTING(12_ranks_cap_2_lru_m, 12, 2, "lru-m")
-EVICTING(12_ranks_cap_4_lru, 12, 4, "lru")
-EVICTING(12_ranks_cap_4_lru_m, 12, 4, "lru-m")
-VARIANT(cache_default_settings, exchange, .ranks = 8)
+EVICTING(12_ranks_cap_2_lru_m, 12, 2, "lru-m", .except = QUICK_GUEST)
+EVICTING(12_ranks_cap_4_lru, 12, 4, "lru", .except = QUICK_GUEST)
+EVICTING(12_ranks_cap_4_lru_m, 12, 4, "lru-m", .except = QUICK_GUEST)
+VARIANT(cache_default_settings, exchange, .ranks = 8, .also = CAP_1)
 
 /* soft-RoCE numbers queue pairs in turn, so a new endpoint's number shows how many were created before it. */
 CASE(cache_misses_go_by_datagram, .ranks = 12, .cap = 2, .on = VERBS, .after = used_datagrams, .seconds = 120)
@@ -50,7 +50,7 @@ CASE(cache_misses_go_by_datagram, .ranks = 12, .cap = 2, .on = VERBS, .after = u
 	COMPARE(created, <=, 120);
 }
 
-CASE(cache_mix_at_cap_1, .ranks = 4, .cap = 1, .on = TCP | VERBS, .env = "FI_WEFT_DATAGRAMS=0", .after = evicted)
+CASE(cache_mix_at_cap_1, .ranks = 4, .cap = 1, .on = TCP | VERBS, .env = "FI_WEFT_DATAGRAMS=0", .after = evicted, .also = IWARP)
 {
 	JOIN();
 	checked_mix(SIZED(20, 500));
@@ -144,9 +144,9 @@ CASE(server_outlives_clients, .seconds = 120)
 CASE(cache_gives_an_idle_endpoints_slot_to_a_busy_one, .ranks = 4, .cap = 2, .on = VERBS, .after = used_datagrams)
 {
 	static char memory[4096], in[4096];
-	struct window windows[4];
+	struct remote_buffer remotes[4];
 	JOIN();
-	expose(fill(memory, sizeof memory, 1), sizeof memory, windows);
+	expose(fill(memory, sizeof memory, 1), sizeof memory, remotes);
 	EACH(i, rank < 3 ? 64 : 0) {
 		if (rank == 0)
 			send_checked(peers[1 + i % 2], 32 * KIB, i);
@@ -157,7 +157,7 @@ CASE(cache_gives_an_idle_endpoints_slot_to_a_busy_one, .ranks = 4, .cap = 2, .on
 		return;
 	struct fid_ep *busy = open_endpoint(&net);
 	for (double end = now() + 4 * patience; now() < end; VERIFY(in, sizeof in, 1))
-		RUN(fi_read(busy, in, sizeof in, NULL, peers[3], 0, windows[3].key, &op));
+		RUN(fi_read(busy, in, sizeof in, NULL, peers[3], 0, remotes[3].key, &op));
 	OK(fi_close(&busy->fid));
 	COMPARE(own_counter("verbs", "reads"), >, 0);
 }

@@ -34,7 +34,7 @@ CASE(cancel_operations_to_a_server_that_has_not_started)
 	FINISH(&kept);
 }
 
-CASE(cancel_a_long_send_that_nobody_receives)
+CASE(cancel_a_long_send_that_nobody_receives, .also = NO_DATAGRAMS)
 {
 	struct op op = { 0 };
 	JOIN();
@@ -181,9 +181,9 @@ static void close_transmit_context(bool stopped)
 }
 
 CASE(context_closes_with_an_unmatched_send) { close_transmit_context(false); }
-CASE(context_closes_while_its_peer_is_stopped) { close_transmit_context(true); }
+CASE(context_closes_while_its_peer_is_stopped, .also = CAP_1) { close_transmit_context(true); }
 
-/* The sender is stopped once the receiver knows of its long message, which has several parts and so must be fetched. */
+/* The sender is stopped once the receiver knows of its long message, which has several parts and so waits for a CTS. */
 CASE(context_closes_in_mid_receive)
 {
 	static struct op ops[SIBLINGS], dropped;

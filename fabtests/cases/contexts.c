@@ -96,7 +96,28 @@ CASE(trigger_counter_closed_under_deferred_work_passes_nothing_on)
 	EQUAL(fi_cntr_read(successor), 0);
 }
 
-CASE(context_scalable_endpoint)
+CASE(trigger_receive_needs_no_output_but_its_own_counter)
+{
+	static char in[100];
+	struct iovec part = { in, sizeof in };
+	struct fid_ep *ep;
+	fi_addr_t others[2];
+	JOIN(.caps = FI_TRIGGER);
+	struct fi_deferred_work work = { .triggering_cntr = open_counter(), .completion_cntr = open_counter(), .op_type = FI_OP_TRECV };
+	OK(fi_endpoint(net.domain, net.info, &ep, NULL));
+	own(&ep->fid);
+	OK(fi_ep_bind(ep, &net.av->fid, 0) || fi_ep_bind(ep, &net.cq->fid, FI_TRANSMIT) || fi_enable(ep));
+	introduce(ep, others);
+	EQUAL(fi_trecv(ep, in, sizeof in, NULL, ANY, 6, 0, NULL), -FI_ENOCQ);
+	work.op.tagged = &(struct fi_op_tagged){ ep, { &part, NULL, 1, ANY, 6, 0, NULL, 0 }, 0 };
+	OK(fi_control(&net.domain->fid, FI_QUEUE_WORK, &work));
+	send_checked(others[!rank], sizeof in, 6);
+	OK(fi_cntr_wait(work.completion_cntr, 1, -1));
+	VERIFY(in, sizeof in, 6);
+	barrier();
+}
+
+CASE(context_scalable_endpoint, .also = CAP_1)
 {
 	enum { CONTEXTS = 3 };
 	struct fid_ep *tx[CONTEXTS], *rx[CONTEXTS];
@@ -129,7 +150,7 @@ CASE(context_scalable_endpoint)
 		FINISH(&sends[i]);
 }
 
-CASE(context_shared_by_endpoints)
+CASE(context_shared_by_endpoints, .also = CAP_1)
 {
 	struct fid_stx *tx;
 	struct fid_ep *rx, *endpoints[2];

@@ -66,17 +66,17 @@ static void stopped(enum acquaintance how)
 
 #define ONE_SLOT .env = "FI_WEFT_DATAGRAMS=0 FI_WEFT_MAX_CONNS=1", .on = TCP | VERBS
 #define DATAGRAM_ONLY .on = VERBS, .after = used_datagrams
-CASE(peer_killed_connected, .ranks = 3, .victims = 2) { killed(CONNECTED); }
-CASE(peer_killed_after_one_message, .ranks = 3, .victims = 2) { killed(BRIEF); }
-CASE(peer_killed_unmet, .ranks = 3, .victims = 2) { killed(NONE); }
-CASE(peer_killed_evicted, .ranks = 3, .victims = 2, ONE_SLOT) { killed(EVICTED); }
-CASE(peer_killed_datagram_only, .ranks = 3, .victims = 2, DATAGRAM_ONLY) { killed(DATAGRAMS); }
+CASE(peer_killed_connected, .ranks = 3, .victims = 2, .also = THREAD_SAFE | CAP_1 | IWARP) { killed(CONNECTED); }
+CASE(peer_killed_after_one_message, .ranks = 3, .victims = 2, .also = THREAD_SAFE) { killed(BRIEF); }
+CASE(peer_killed_unmet, .ranks = 3, .victims = 2, .also = THREAD_SAFE | NO_DATAGRAMS) { killed(NONE); }
+CASE(peer_killed_evicted, .ranks = 3, .victims = 2, ONE_SLOT, .also = THREAD_SAFE) { killed(EVICTED); }
+CASE(peer_killed_datagram_only, .ranks = 3, .victims = 2, DATAGRAM_ONLY, .also = THREAD_SAFE) { killed(DATAGRAMS); }
 CASE(peer_stopped_datagram_only, DATAGRAM_ONLY) { stopped(DATAGRAMS); }
-CASE(peer_stopped_connected) { stopped(CONNECTED); }
+CASE(peer_stopped_connected, .also = THREAD_SAFE) { stopped(CONNECTED); }
 CASE(peer_stopped_after_one_message) { stopped(BRIEF); }
 CASE(peer_stopped_evicted, .ranks = 3, ONE_SLOT) { stopped(EVICTED); }
 
-CASE(peer_killed_while_awaited, .victims = 2)
+CASE(peer_killed_while_awaited, .victims = 2, .also = THREAD_SAFE | NO_DATAGRAMS)
 {
 	struct op receive = { 0 };
 	char in[8];
@@ -90,7 +90,7 @@ CASE(peer_killed_while_awaited, .victims = 2)
 }
 
 /* Rank 2 takes over the port of rank 1, so both have the same socket address. */
-CASE(peer_restarted, .ranks = 3, .victims = 2)
+CASE(peer_restarted, .ranks = 3, .victims = 2, .also = NO_DATAGRAMS)
 {
 	char name[NAME_ROOM];
 	struct op old = { 0 };
@@ -151,7 +151,7 @@ static void broke_often(void)
 	COMPARE(counter(NULL, "connections_broken"), >=, SIZED(20, 1000));
 }
 
-CASE(broken_queue_pairs_lose_nothing, .on = VERBS, .env = "FI_WEFT_DATAGRAMS=0 FI_WEFT_IMITATE=faults:40", .after = broke_often, .seconds = 120)
+CASE(broken_queue_pairs_lose_nothing, .on = VERBS, .env = "FI_WEFT_DATAGRAMS=0 FI_WEFT_IMITATE=faults:40", .after = broke_often, .seconds = 120, .also = THREAD_SAFE)
 {
 	JOIN();
 	checked_mix(SIZED(200, 7000));

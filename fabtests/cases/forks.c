@@ -2,7 +2,7 @@
 #include "harness.h"
 
 enum { LEN = 256 * KIB };
-enum topic { NAME, WINDOW, FINISHED };
+enum topic { NAME, REMOTE, FINISHED };
 
 static void wait_for(pid_t child)
 {
@@ -11,7 +11,7 @@ static void wait_for(pid_t child)
 	OK(status);
 }
 
-static void refused_in_child(char *data, struct window to)
+static void refused_in_child(char *data, struct remote_buffer to)
 {
 	struct fi_cq_tagged_entry entry;
 	struct fid_ep *ep;
@@ -45,15 +45,15 @@ static void nothing_broke(void)
 CASE(fork_leaves_inherited_objects_to_the_parent, .after = nothing_broke)
 {
 	static char memory[LEN], data[LEN], awaited[8];
-	struct window windows[2];
+	struct remote_buffer remotes[2];
 	struct op posted = { 0 };
 	JOIN(.counters = true, .wait = FI_WAIT_UNSPEC);
 	warm_up();
-	expose(fill(memory, LEN, rank), LEN, windows);
+	expose(fill(memory, LEN, rank), LEN, remotes);
 	POST(fi_trecv(net.ep, awaited, sizeof awaited, NULL, ANY, 1, 0, &posted));
 	pid_t child = spawn();
 	if (!child) {
-		refused_in_child(data, windows[!rank]);
+		refused_in_child(data, remotes[!rank]);
 		close_port(&net);
 		exit(0);
 	}
@@ -62,7 +62,7 @@ CASE(fork_leaves_inherited_objects_to_the_parent, .after = nothing_broke)
 	send_checked(peers[!rank], sizeof awaited, 1);
 	FINISH(&posted);
 	VERIFY(awaited, sizeof awaited, 1);
-	RUN(fi_read(net.ep, data, LEN, NULL, peers[!rank], windows[!rank].address, windows[!rank].key, &op));
+	RUN(fi_read(net.ep, data, LEN, NULL, peers[!rank], remotes[!rank].address, remotes[!rank].key, &op));
 	VERIFY(data, LEN, !rank);
 	all_to_all(2);
 }
@@ -82,19 +82,19 @@ static _Noreturn void work_in_child(void)
 	tell(NAME, name, NAME_ROOM);
 	hear(!rank, NAME, name, NAME_ROOM);
 	fi_addr_t peer = insert(&net, name);
-	struct window window = region(&memory, sizeof memory, FI_REMOTE_READ | FI_REMOTE_WRITE, NULL);
-	tell(WINDOW, &window, sizeof window);
-	hear(!rank, WINDOW, &window, sizeof window);
+	struct remote_buffer remote = region(&memory, sizeof memory, FI_REMOTE_READ | FI_REMOTE_WRITE, NULL);
+	tell(REMOTE, &remote, sizeof remote);
+	hear(!rank, REMOTE, &remote, sizeof remote);
 	/* The first is long enough to earn a connection. */
 	(rank ? receive_checked : send_checked)(peer, 2 * MIB, 100);
 	EACH(round, 4 * COUNT(sizes)) {
 		uint64_t one = 1, before = -1;
 		size_t len = sizes[round % COUNT(sizes)];
 		(round % 2 == (size_t)rank ? receive_checked : send_checked)(peer, len, round);
-		RUN(fi_write(net.ep, fill(data, len, round), len, NULL, peer, window.address + 8, window.key, &op));
-		RUN(fi_read(net.ep, memset(data, 0, len), len, NULL, peer, window.address + 8, window.key, &op));
+		RUN(fi_write(net.ep, fill(data, len, round), len, NULL, peer, remote.address + 8, remote.key, &op));
+		RUN(fi_read(net.ep, memset(data, 0, len), len, NULL, peer, remote.address + 8, remote.key, &op));
 		VERIFY(data, len, round);
-		RUN(fi_fetch_atomic(net.ep, &one, 1, NULL, &before, NULL, peer, window.address, window.key, FI_UINT64, FI_SUM, &op));
+		RUN(fi_fetch_atomic(net.ep, &one, 1, NULL, &before, NULL, peer, remote.address, remote.key, FI_UINT64, FI_SUM, &op));
 		EQUAL(before, round);
 	}
 	tell(FINISHED, NULL, 0);

@@ -40,7 +40,7 @@ static struct fi_info *plain_hints(void)
 	return hints;
 }
 
-CASE(hints_for_sizes_are_met_or_refused, .ranks = 1, .links = "")
+CASE(hints_for_sizes_are_met_or_refused, .ranks = 1, .links = "", .except = QUICK_GUEST)
 {
 	const size_t values[] = { 1, 4, 1000, 4096, 100000 };
 	size_t known = COUNT(sizes) - (fi_version() < FI_VERSION(2, 0)) - (fi_version() < FI_VERSION(1, 20)), matches = 0;
@@ -58,7 +58,7 @@ CASE(hints_for_sizes_are_met_or_refused, .ranks = 1, .links = "")
 	COMPARE(matches, >=, 99);
 }
 
-CASE(hints_for_one_side_are_met, .ranks = 1, .links = "self")
+CASE(hints_for_one_side_are_met, .ranks = 1, .links = "self", .except = QUICK_GUEST)
 {
 	struct fi_info *hints = plain_hints();
 	hints->tx_attr->caps = FI_TAGGED | FI_RMA | FI_WRITE | FI_FENCE;
@@ -83,7 +83,7 @@ static int source_port(const char *node, const char *service, uint64_t flags, vo
 	return ntohs(((struct sockaddr_in *)info->src_addr)->sin_port);
 }
 
-CASE(hints_with_addresses_as_programs_write_them, .ranks = 1, .links = "")
+CASE(hints_with_addresses_as_programs_write_them, .ranks = 1, .links = "", .except = QUICK_GUEST)
 {
 	struct sockaddr_storage zeros = { 0 }, storage = { 0 }, rubbish;
 	*(struct sockaddr_in *)&storage = (struct sockaddr_in){ AF_INET, htons(7479), { htonl(INADDR_LOOPBACK) } };

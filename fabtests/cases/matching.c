@@ -1,7 +1,7 @@
 /* Which receive a message meets: tags, sources, probes, cancelling and floods. */
 #include "harness.h"
 
-CASE(match_tags_and_order)
+CASE(match_tags_and_order, .also = NO_DATAGRAMS)
 {
 	const uint64_t tags[] = { 0x10, 0x21, 0x11, 1ul << 63, 0x10, 0x22 };
 	const struct { uint64_t tag, ignore, message; } receives[] = {
@@ -28,7 +28,7 @@ CASE(match_tags_and_order)
 	}
 }
 
-CASE(match_sources, .ranks = 4)
+CASE(match_sources, .ranks = 4, .also = NO_DATAGRAMS | CAP_1)
 {
 	JOIN(.caps = FI_SOURCE);
 	uint64_t value = rank;
@@ -50,7 +50,7 @@ static int probe(struct op *op, uint64_t tag, uint64_t flags, void *buffer, size
 	return outcome(op);
 }
 
-CASE(match_peek_claim_discard)
+CASE(match_peek_claim_discard, .also = NO_DATAGRAMS)
 {
 	JOIN();
 	EACH(large, 2) {
@@ -81,7 +81,7 @@ CASE(match_peek_claim_discard)
 	}
 }
 
-CASE(match_cancel)
+CASE(match_cancel, .also = NO_DATAGRAMS)
 {
 	struct op tagged = { 0 }, untagged = { 0 };
 	uint64_t untouched = 0;

@@ -83,10 +83,10 @@ static void every_call(bool tagged)
 	EQUAL(notice_count, 0);
 }
 
-CASE(msg_untagged_calls) { every_call(false); }
-CASE(msg_tagged_calls) { every_call(true); }
+CASE(msg_untagged_calls, .also = NO_DATAGRAMS) { every_call(false); }
+CASE(msg_tagged_calls, .also = THREAD_SAFE | NO_DATAGRAMS | CAP_1 | IWARP) { every_call(true); }
 
-CASE(msg_to_self, .ranks = 1, .links = "self")
+CASE(msg_to_self, .ranks = 1, .links = "self", .also = NO_DATAGRAMS)
 {
 	JOIN();
 	EACH(i, COUNT(sizes)) {
@@ -123,7 +123,7 @@ CASE(msg_past_4_gib, .on = SHM, .seconds = 120)
 	VERIFY(data + len - period, period, 2);
 }
 
-CASE(msg_truncation)
+CASE(msg_truncation, .also = NO_DATAGRAMS | IWARP)
 {
 	JOIN();
 	EACH(i, COUNT(sizes)) EACH(eighths, sizes[i] ? 2 : 0) {
@@ -144,7 +144,7 @@ CASE(msg_truncation)
 	}
 }
 
-CASE(msg_multi_receive)
+CASE(msg_multi_receive, .also = NO_DATAGRAMS)
 {
 	enum { MESSAGES = 10, LEN = 30000 };
 	JOIN(.caps = FI_MULTI_RECV);
@@ -173,7 +173,7 @@ CASE(msg_multi_receive)
 	}
 }
 
-CASE(msg_selective_completion)
+CASE(msg_selective_completion, .also = NO_DATAGRAMS)
 {
 	JOIN(.bind_flags = FI_SELECTIVE_COMPLETION, .counters = true);
 	struct op ops[4] = { 0 };
@@ -192,7 +192,7 @@ CASE(msg_selective_completion)
 	}
 }
 
-CASE(msg_completion_levels)
+CASE(msg_completion_levels, .also = NO_DATAGRAMS)
 {
 	const uint64_t levels[] = { FI_INJECT_COMPLETE, FI_TRANSMIT_COMPLETE, FI_DELIVERY_COMPLETE, FI_MATCH_COMPLETE };
 	JOIN();
@@ -212,7 +212,7 @@ CASE(msg_completion_levels)
 	}
 }
 
-CASE(msg_queue_formats)
+CASE(msg_queue_formats, .also = NO_DATAGRAMS)
 {
 	const size_t entry_sizes[] = { sizeof(struct fi_cq_entry), sizeof(struct fi_cq_msg_entry), sizeof(struct fi_cq_data_entry),
 				       sizeof(struct fi_cq_tagged_entry) };
@@ -233,7 +233,7 @@ CASE(msg_queue_formats)
 	}
 }
 
-CASE(msg_receive_takes_flags_that_change_nothing)
+CASE(msg_receive_takes_flags_that_change_nothing, .also = NO_DATAGRAMS)
 {
 	const uint64_t flags[] = { FI_MORE, FI_REMOTE_CQ_DATA, FI_TRANSMIT_COMPLETE, FI_DELIVERY_COMPLETE };
 	char data[100];

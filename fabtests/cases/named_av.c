@@ -54,7 +54,7 @@ static void pass_around(void)
 	free(data);
 }
 
-CASE(named_av_gives_every_process_the_same_addresses, .ranks = 4)
+CASE(named_av_gives_every_process_the_same_addresses, .ranks = 4, .except = QUICK_GUEST)
 {
 	char mine[NAME_ROOM], names[MAX_RANKS][NAME_ROOM];
 	unsigned used = 0;
@@ -76,7 +76,7 @@ CASE(named_av_gives_every_process_the_same_addresses, .ranks = 4)
 	expect_no_entry(net.av, ranks);
 }
 
-CASE(named_av_takes_inserts_from_all_at_once, .ranks = 4, .links = "")
+CASE(named_av_takes_inserts_from_all_at_once, .ranks = 4, .links = "", .except = QUICK_GUEST)
 {
 	enum { EACH_INSERTS = 200 };
 	struct name name;
@@ -103,7 +103,7 @@ CASE(named_av_takes_inserts_from_all_at_once, .ranks = 4, .links = "")
 	expect_no_entry(reader, ranks * EACH_INSERTS);
 }
 
-CASE(named_av_opens_for_reading)
+CASE(named_av_opens_for_reading, .except = QUICK_GUEST)
 {
 	char mine[NAME_ROOM], names[MAX_RANKS][NAME_ROOM];
 	if (rank == 0)
@@ -133,7 +133,7 @@ CASE(named_av_opens_for_reading)
 		expect_entry(net.av, i, names[i]);
 }
 
-CASE(named_av_for_reading_must_exist, .ranks = 1, .links = "")
+CASE(named_av_for_reading_must_exist, .ranks = 1, .links = "", .except = QUICK_GUEST)
 {
 	char name[NAME_ROOM], other_name[300];
 	struct fid_av *av, *other;
@@ -154,7 +154,7 @@ CASE(named_av_for_reading_must_exist, .ranks = 1, .links = "")
 	EQUAL(open_named(net.domain, &(struct fi_av_attr){ .flags = FI_READ }, &av), -FI_ENOENT);
 }
 
-CASE(named_av_shares_a_map_by_its_map_addr)
+CASE(named_av_shares_a_map_by_its_map_addr, .except = QUICK_GUEST)
 {
 	char mine[NAME_ROOM], names[MAX_RANKS][NAME_ROOM];
 	struct fi_av_attr attr = { .type = FI_AV_MAP, .count = ranks };
@@ -202,7 +202,7 @@ static void leave_a_killed_jobs_vector(void)
 	EQUAL(status, SIGKILL);
 }
 
-CASE(named_av_of_a_killed_job_starts_empty)
+CASE(named_av_of_a_killed_job_starts_empty, .except = QUICK_GUEST)
 {
 	if (rank == 0)
 		leave_a_killed_jobs_vector();
@@ -216,7 +216,7 @@ CASE(named_av_of_a_killed_job_starts_empty)
 	pass_around();
 }
 
-CASE(named_av_keeps_its_entries_if_one_user_is_killed, .ranks = 3, .victims = 1 << 0)
+CASE(named_av_keeps_its_entries_if_one_user_is_killed, .ranks = 3, .victims = 1 << 0, .except = QUICK_GUEST)
 {
 	char mine[NAME_ROOM];
 	if (rank == 0) {
@@ -246,7 +246,7 @@ CASE(named_av_keeps_its_entries_if_one_user_is_killed, .ranks = 3, .victims = 1 
 	expect_entry(net.av, 1, mine);
 }
 
-CASE(named_av_of_a_killed_job_does_not_open_for_reading, .ranks = 1, .links = "")
+CASE(named_av_of_a_killed_job_does_not_open_for_reading, .ranks = 1, .links = "", .except = QUICK_GUEST)
 {
 	struct fid_av *av;
 	leave_a_killed_jobs_vector();
@@ -260,7 +260,7 @@ CASE(named_av_of_a_killed_job_does_not_open_for_reading, .ranks = 1, .links = ""
 	EQUAL(result, -FI_ENOENT);
 }
 
-CASE(named_av_outlives_its_creator, .ranks = 1, .links = "")
+CASE(named_av_outlives_its_creator, .ranks = 1, .links = "", .except = QUICK_GUEST)
 {
 	char name[NAME_ROOM];
 	struct fid_av *creator, *user, *latecomer;
@@ -277,7 +277,7 @@ CASE(named_av_outlives_its_creator, .ranks = 1, .links = "")
 	EQUAL(open_named(net.domain, &(struct fi_av_attr){ .flags = FI_READ }, &latecomer), -FI_ENOENT);
 }
 
-CASE(named_av_names_a_source_that_another_process_inserted)
+CASE(named_av_names_a_source_that_another_process_inserted, .except = QUICK_GUEST)
 {
 	struct op op = { 0 };
 	char data[8];

@@ -21,7 +21,7 @@ static void *converse(void *argument)
 	return NULL;
 }
 
-CASE(process_threads_share_an_endpoint)
+CASE(process_threads_share_an_endpoint, .also = NO_DATAGRAMS)
 {
 	pthread_t threads[4];
 	JOIN(.threads = true);
@@ -31,7 +31,7 @@ CASE(process_threads_share_an_endpoint)
 		OK(pthread_join(threads[i], NULL));
 }
 
-CASE(process_forks_in_mid_transfer)
+CASE(process_forks_in_mid_transfer, .also = NO_DATAGRAMS)
 {
 	enum { LEN = 2 * MIB };
 	char *data = malloc(LEN);
@@ -54,7 +54,7 @@ CASE(process_forks_in_mid_transfer)
 static volatile sig_atomic_t alarms;
 static void on_alarm(int number) { alarms++; }
 
-CASE(process_is_interrupted_by_signals)
+CASE(process_is_interrupted_by_signals, .also = NO_DATAGRAMS)
 {
 	OK(sigaction(SIGALRM, &(struct sigaction){ .sa_handler = on_alarm }, NULL));
 	OK(setitimer(ITIMER_REAL, &(struct itimerval){ { 0, 2000 }, { 0, 100 } }, NULL));
@@ -64,7 +64,7 @@ CASE(process_is_interrupted_by_signals)
 	COMPARE(alarms, >, 0);
 }
 
-CASE(process_exits_without_closing)
+CASE(process_exits_without_closing, .also = NO_DATAGRAMS)
 {
 	JOIN();
 	EACH(i, 500) {
@@ -90,7 +90,7 @@ static void *send_for_ever(void *unused)
 }
 
 /* Rank 2 lets the receiver run only now and then, so the threads keep the queue to it full. */
-CASE(process_exits_while_threads_send, .ranks = 3)
+CASE(process_exits_while_threads_send, .ranks = 3, .also = NO_DATAGRAMS)
 {
 	static char data[1000];
 	static struct op op;
@@ -131,24 +131,24 @@ static void add_in_a_new_domain(void)
 	alarm(10 * patience);
 	open_port(&net, (struct wants){ 0 });
 	name_of(net.ep, name);
-	struct window own = region(&word, 8, FI_REMOTE_WRITE, NULL);
+	struct remote_buffer own = region(&word, 8, FI_REMOTE_WRITE, NULL);
 	RUN(fi_atomic(net.ep, &two, 1, NULL, insert(&net, name), own.address, own.key, FI_UINT64, FI_SUM, &op));
 	_exit(word != 3);
 }
 
-/* Rank 0's service thread spends most of its time in rank 1's atomics, so most forks come in the middle of one. */
+/* Rank 0's progress thread spends most of its time in rank 1's atomics, so most forks come in the middle of one. */
 CASE(process_forks_while_it_serves_atomics)
 {
 	static uint8_t memory[4096], ones[4096];
-	struct window windows[2];
+	struct remote_buffer remotes[2];
 	int status;
 	JOIN();
-	expose(memory, sizeof memory, windows);
+	expose(memory, sizeof memory, remotes);
 	warm_up();
 	memset(ones, 1, sizeof ones);
 	if (rank == 1) {
 		while (!has_told(0, 0))
-			POST(fi_inject_atomic(net.ep, ones, sizeof ones, peers[0], 0, windows[0].key, FI_UINT8, FI_MAX));
+			POST(fi_inject_atomic(net.ep, ones, sizeof ones, peers[0], 0, remotes[0].key, FI_UINT8, FI_MAX));
 		return;
 	}
 	while (!*(volatile uint8_t *)memory)
@@ -164,18 +164,18 @@ CASE(process_forks_while_it_serves_atomics)
 	tell(0, NULL, 0);
 }
 
-CASE(process_closes_with_work_in_flight)
+CASE(process_closes_with_work_in_flight, .also = NO_DATAGRAMS)
 {
 	static struct op ops[3][8];
 	static char memory[MIB], in[MIB];
-	struct window windows[2];
+	struct remote_buffer remotes[2];
 	JOIN();
-	expose(memory, MIB, windows);
+	expose(memory, MIB, remotes);
 	warm_up();
 	EACH(i, 8) {
 		POST(fi_tsend(net.ep, memory, MIB, NULL, peers[!rank], 1, &ops[0][i]));
 		POST(fi_trecv(net.ep, in, MIB, NULL, ANY, 2, 0, &ops[1][i]));
-		POST(fi_read(net.ep, in, MIB, NULL, peers[!rank], 0, windows[!rank].key, &ops[2][i]));
+		POST(fi_read(net.ep, in, MIB, NULL, peers[!rank], 0, remotes[!rank].key, &ops[2][i]));
 	}
 	close_port(&net);
 	fill(in, MIB, 1);
@@ -194,7 +194,7 @@ static void limit_locked_memory(size_t bytes)
 	OK(syscall(SYS_capset, &header, sets));
 }
 
-CASE(limit_of_8_mib_locked, .ranks = 8, .on = VERBS, .seconds = 120)
+CASE(limit_of_8_mib_locked, .ranks = 8, .on = VERBS, .seconds = 120, .also = NO_DATAGRAMS)
 {
 	limit_locked_memory(8 * MIB);
 	JOIN();

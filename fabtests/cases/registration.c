@@ -92,7 +92,7 @@ static void move(char *buffer, int sender, uint64_t seed)
 	move_part(buffer, LEN, sender, seed);
 }
 
-static void went_direct(void)
+static void went_zero_copy(void)
 {
 	COMPARE(counter("verbs", "direct_bytes"), >, 0);
 }
@@ -109,7 +109,7 @@ static void never_stale(void)
 		}
 	}
 }
-VARIANT(memory_is_never_stale, never_stale)
+VARIANT(memory_is_never_stale, never_stale, .also = NO_DATAGRAMS)
 UNPRIVILEGED(memory_is_never_stale, never_stale)
 VARIANT(memory_is_never_stale_uncached, never_stale, .on = VERBS, .env = "FI_WEFT_MR_CACHE=0")
 
@@ -159,7 +159,7 @@ static void never_stale_without_events(void)
 			move_part(buffer, len, sender, seed++);
 	}
 }
-BOTH_WAYS(memory_replaced_with_no_event, never_stale_without_events, .after = went_direct)
+BOTH_WAYS(memory_replaced_with_no_event, never_stale_without_events, .after = went_zero_copy)
 
 static long registrations_after(size_t sends)
 {
@@ -217,16 +217,16 @@ static void cached_after_a_shortage(void)
 }
 BOTH_WAYS(memory_is_cached_after_a_shortage_of_descriptors, cached_after_a_shortage, .env = "FI_WEFT_DATAGRAMS=0")
 
-/* Rank 1 takes a lease on that much of rank 0's memory. */
-static void lend_region(size_t len)
+/* Rank 1 caches the rkey of that much of rank 0's memory. */
+static void expose_and_read(size_t len)
 {
-	struct window windows[2];
+	struct remote_buffer remotes[2];
 	char *memory = map(NULL, len);
 	JOIN();
 	warm_up();
-	expose(rank ? memory : fill(memory, LEN, 7), len, windows);
+	expose(rank ? memory : fill(memory, LEN, 7), len, remotes);
 	if (rank) {
-		RUN(fi_read(net.ep, memory, LEN, NULL, peers[0], windows[0].address, windows[0].key, &op));
+		RUN(fi_read(net.ep, memory, LEN, NULL, peers[0], remotes[0].address, remotes[0].key, &op));
 		VERIFY(memory, LEN, 7);
 	}
 	barrier();
@@ -235,7 +235,7 @@ static void lend_region(size_t len)
 CASE(memory_is_cached_beside_a_lease_of_1_gib, .on = VERBS, .env = "FI_WEFT_DATAGRAMS=0", .seconds = 180)
 {
 	char *buffers = map(NULL, 2 * LEN);
-	lend_region(1024 * MIB);
+	expose_and_read(1024 * MIB);
 	EACH(i, 10)
 		move(buffers + i % 2 * LEN, 0, i);
 	sender_registered(1 + 2);
@@ -247,7 +247,7 @@ CASE(memory_is_not_evicted_in_vain, .on = VERBS, .env = "FI_WEFT_DATAGRAMS=0")
 	/* The application's quarter is 4 MiB. */
 	OK(setrlimit(RLIMIT_MEMLOCK, &(struct rlimit){ 16 * MIB, 16 * MIB }));
 	give_up(CAP_IPC_LOCK);
-	lend_region(3 * MIB);
+	expose_and_read(3 * MIB);
 	EACH(i, 3) {
 		move(buffer, 0, i);
 		move_part(too_long, 2 * MIB, 0, 10 + i);
@@ -275,8 +275,8 @@ static int verified_in_child(const char *buffer, size_t len, uint64_t seed)
 static void inherited_with_fork_protection(void)
 {
 	enum { SIZE = 40000 };
-	struct window windows[2];
-	char *buffer = malloc(SIZE), *leased = map(NULL, LEN);
+	struct remote_buffer remotes[2];
+	char *buffer = malloc(SIZE), *exposed = map(NULL, LEN);
 	OK(ibv_fork_init());
 	JOIN();
 	warm_up();
@@ -284,15 +284,15 @@ static void inherited_with_fork_protection(void)
 		move_part(buffer, SIZE, turn / 2, turn);
 		OK(verified_in_child(buffer, SIZE, turn));
 	}
-	expose(fill(leased, LEN, 10 + rank), LEN, windows);
-	RUN(fi_read(net.ep, buffer, SIZE, NULL, peers[!rank], windows[!rank].address, windows[!rank].key, &op));
+	expose(fill(exposed, LEN, 10 + rank), LEN, remotes);
+	RUN(fi_read(net.ep, buffer, SIZE, NULL, peers[!rank], remotes[!rank].address, remotes[!rank].key, &op));
 	VERIFY(buffer, SIZE, 10 + !rank);
 	barrier();
-	OK(verified_in_child(leased, LEN, 10 + rank));
+	OK(verified_in_child(exposed, LEN, 10 + rank));
 }
-BOTH_WAYS(memory_is_inherited_with_fork_protection, inherited_with_fork_protection, .after = went_direct)
+BOTH_WAYS(memory_is_inherited_with_fork_protection, inherited_with_fork_protection, .after = went_zero_copy)
 
-CASE(memory_stays_hidden_from_children, .on = VERBS, .after = went_direct)
+CASE(memory_stays_hidden_from_children, .on = VERBS, .after = went_zero_copy)
 {
 	char *buffer = map(NULL, LEN);
 	OK(madvise(buffer, LEN, MADV_DONTFORK));
@@ -334,7 +334,7 @@ static void beside_own_userfaultfd(void)
 	OK(ioctl(fd, UFFDIO_COPY, &(struct uffdio_copy){ (uintptr_t)buffer + LEN, (uintptr_t)fill(page, PAGE, 3), PAGE }));
 	VERIFY(buffer + LEN, PAGE, 3);
 }
-BOTH_WAYS(memory_takes_the_programs_userfaultfd, beside_own_userfaultfd, .after = went_direct)
+BOTH_WAYS(memory_takes_the_programs_userfaultfd, beside_own_userfaultfd, .after = went_zero_copy)
 
 static void resized_and_released(void)
 {
@@ -357,28 +357,28 @@ static void resized_and_released(void)
 	claim(open_userfaultfd(), buffer, 5 * LEN);
 	VERIFY(buffer + LEN, LEN, 2);
 }
-BOTH_WAYS(memory_is_resized_and_then_released, resized_and_released, .after = went_direct)
+BOTH_WAYS(memory_is_resized_and_then_released, resized_and_released, .after = went_zero_copy)
 
 enum { REFRESHES = 4 };
 
-static void used_new_leases(void)
+static void used_new_rkeys(void)
 {
-	/* The first read after a refresh may meet the old lease, and then goes by the target. */
+	/* The first read after a refresh may meet the old rkey, and is then emulated by the target. */
 	if (place == VERBS)
 		COMPARE(counter("verbs", "direct_bytes"), >=, (REFRESHES + 1) * LEN);
 }
 
 /* Rank 0 owns the region, and rank 1 reads and writes it. */
-CASE(memory_is_refreshed, .after = used_new_leases)
+CASE(memory_is_refreshed, .after = used_new_rkeys)
 {
 	struct fid_mr *mr;
-	struct window windows[2];
+	struct remote_buffer remotes[2];
 	char *memory = map(NULL, LEN);
 	JOIN();
 	warm_up();
-	struct window mine = region(memory, LEN, FI_REMOTE_READ | FI_REMOTE_WRITE, &mr);
+	struct remote_buffer mine = region(memory, LEN, FI_REMOTE_READ | FI_REMOTE_WRITE, &mr);
 	own(&mr->fid);
-	gather(&mine, sizeof mine, windows);
+	gather(&mine, sizeof mine, remotes);
 	EACH(turn, REFRESHES + 1) {
 		if (rank == 0 && turn) {
 			struct iovec changed = turn % 2 ? (struct iovec){ memory, LEN } : (struct iovec){ memory + LEN / 2, LEN / 4 };
@@ -389,10 +389,10 @@ CASE(memory_is_refreshed, .after = used_new_leases)
 		fill(memory, LEN, rank ? 99 : 2 * turn);
 		barrier();
 		if (rank) {
-			RUN(fi_read(net.ep, memory, LEN, NULL, peers[0], windows[0].address, windows[0].key, &op));
+			RUN(fi_read(net.ep, memory, LEN, NULL, peers[0], remotes[0].address, remotes[0].key, &op));
 			VERIFY(memory, LEN, 2 * turn);
-			RUN(fi_write(net.ep, fill(memory, LEN, 2 * turn + 1), LEN, NULL, peers[0], windows[0].address, windows[0].key, &op));
-			RUN(fi_read(net.ep, memory, LEN, NULL, peers[0], windows[0].address, windows[0].key, &op));
+			RUN(fi_write(net.ep, fill(memory, LEN, 2 * turn + 1), LEN, NULL, peers[0], remotes[0].address, remotes[0].key, &op));
+			RUN(fi_read(net.ep, memory, LEN, NULL, peers[0], remotes[0].address, remotes[0].key, &op));
 		}
 		barrier();
 		VERIFY(memory, LEN, 2 * turn + 1);

@@ -9,11 +9,11 @@
 
 enum { ROOM = 2 * MIB };
 static char memory[ROOM];
-static struct window windows[MAX_RANKS];
+static struct remote_buffer remotes[MAX_RANKS];
 
 static void access_by(int call, bool write, char *data, size_t len, size_t offset)
 {
-	uint64_t at = windows[1].address + offset, key = windows[1].key;
+	uint64_t at = remotes[1].address + offset, key = remotes[1].key;
 	struct op op = { 0 };
 	struct iovec parts[] = { { data, len / 3 }, { data + len / 3, len - len / 3 } };
 	struct fi_rma_iov targets[] = { { at, len / 2, key }, { at + len / 2, len - len / 2, key } };
@@ -28,11 +28,11 @@ static void access_by(int call, bool write, char *data, size_t len, size_t offse
 	EQUAL(op.entry.flags, FI_RMA | (write ? FI_WRITE : FI_READ));
 }
 
-BOTH_KEYS(rma_calls)
+BOTH_KEYS(rma_calls, .also = THREAD_SAFE | NO_DATAGRAMS | CAP_1 | IWARP)
 {
 	const size_t sizes[] = { 0, 1, 8, 100, 4096, 8193, 70001, MIB + 5 };
 	JOIN(.provider_keys = provider_keys);
-	expose(memory, ROOM, windows);
+	expose(memory, ROOM, remotes);
 	EACH(call, 3) EACH(i, COUNT(sizes)) {
 		size_t len = sizes[i], offset = 1 + 37 * i, seed = call * 100 + i;
 		if (rank == 0) {
@@ -52,11 +52,11 @@ BOTH_KEYS(rma_calls)
 	}
 }
 
-BOTH_KEYS(rma_data_comes_before_its_notice)
+BOTH_KEYS(rma_data_comes_before_its_notice, .also = NO_DATAGRAMS | IWARP)
 {
 	const size_t sizes[] = { 0, 8, 200, 4000, 100000 };
 	JOIN(.provider_keys = provider_keys);
-	expose(memory, ROOM, windows);
+	expose(memory, ROOM, remotes);
 	EACH(i, 4 * COUNT(sizes)) {
 		size_t len = sizes[i % COUNT(sizes)];
 		uint64_t data = 0xabcd00000000 + i;
@@ -68,23 +68,23 @@ BOTH_KEYS(rma_data_comes_before_its_notice)
 			EQUAL(notices[0].entry.data, data);
 			VERIFY(memory, len, i);
 		} else if (i % 2 && len <= net.info->tx_attr->inject_size) {
-			POST(fi_inject_writedata(net.ep, fill(memory, len, i), len, data, peers[1], windows[1].address, windows[1].key));
+			POST(fi_inject_writedata(net.ep, fill(memory, len, i), len, data, peers[1], remotes[1].address, remotes[1].key));
 			memset(memory, 0, len);
 		} else {
-			RUN(fi_writedata(net.ep, fill(memory, len, i), len, NULL, data, peers[1], windows[1].address, windows[1].key, &op));
+			RUN(fi_writedata(net.ep, fill(memory, len, i), len, NULL, data, peers[1], remotes[1].address, remotes[1].key, &op));
 		}
 		barrier();
 	}
 }
 
-BOTH_KEYS(rma_fence)
+BOTH_KEYS(rma_fence, .also = NO_DATAGRAMS)
 {
 	JOIN(.provider_keys = provider_keys, .caps = FI_FENCE);
-	expose(memory, ROOM, windows);
+	expose(memory, ROOM, remotes);
 	EACH(i, 8) {
 		struct op write = { 0 };
 		if (rank == 0) {
-			POST(fi_write(net.ep, fill(memory, MIB, i), MIB, NULL, peers[1], windows[1].address, windows[1].key, &write));
+			POST(fi_write(net.ep, fill(memory, MIB, i), MIB, NULL, peers[1], remotes[1].address, remotes[1].key, &write));
 			RUN(fi_sendmsg(net.ep, &(struct fi_msg){ NULL, NULL, 0, peers[1], &op, 0 }, FI_FENCE));
 			FINISH(&write);
 		} else {
@@ -95,11 +95,11 @@ BOTH_KEYS(rma_fence)
 	}
 }
 
-BOTH_KEYS(rma_counters)
+BOTH_KEYS(rma_counters, .also = NO_DATAGRAMS)
 {
 	JOIN(.provider_keys = provider_keys, .caps = FI_RMA_EVENT, .counters = true);
-	expose(memory, ROOM, windows);
-	struct window to = windows[1];
+	expose(memory, ROOM, remotes);
+	struct remote_buffer to = remotes[1];
 	if (rank == 0) {
 		EACH(i, 20)
 			POST(fi_inject_write(net.ep, fill(memory, 64, i), 64, peers[1], to.address + 64 * i, to.key));
@@ -117,7 +117,7 @@ BOTH_KEYS(rma_counters)
 }
 
 /* What upstream's fi_multi_mr and fi_rdm_rma_trigger count on. */
-CASE(rma_counted_region_keeps_its_key_and_needs_no_wait_object)
+CASE(rma_counted_region_keeps_its_key_and_needs_no_wait_object, .also = NO_DATAGRAMS)
 {
 	struct fid_cntr *cntr;
 	struct fid_mr *mr;
@@ -132,7 +132,7 @@ CASE(rma_counted_region_keeps_its_key_and_needs_no_wait_object)
 	VERIFY(memory, 64, !rank);
 }
 
-static int attempt(bool write, struct window to, size_t offset, size_t len)
+static int attempt(bool write, struct remote_buffer to, size_t offset, size_t len)
 {
 	struct op op = { 0 };
 	uint64_t at = to.address + offset;
@@ -141,10 +141,10 @@ static int attempt(bool write, struct window to, size_t offset, size_t len)
 	return outcome(&op);
 }
 
-BOTH_KEYS(rma_bad_access_fails_alone)
+BOTH_KEYS(rma_bad_access_fails_alone, .also = NO_DATAGRAMS | IWARP)
 {
 	enum { PART = 128 * KIB, GOOD = 0, READ_ONLY, WRITE_ONLY, CLOSED, PARTS };
-	struct window parts[PARTS];
+	struct remote_buffer parts[PARTS];
 	struct fid_mr *closed;
 	JOIN(.provider_keys = provider_keys);
 	warm_up();
@@ -169,7 +169,7 @@ BOTH_KEYS(rma_bad_access_fails_alone)
 	barrier();
 	EACH(write, 2) EACH(large, 2) {
 		size_t len = large ? PART : 8;
-		struct { struct window to; size_t offset; } bad[] = {
+		struct { struct remote_buffer to; size_t offset; } bad[] = {
 			{ { parts[GOOD].address, 0xdead }, 0 }, { parts[GOOD], PART - len + 1 }, { parts[GOOD], -4 },
 			{ parts[write ? READ_ONLY : WRITE_ONLY], 0 }, { parts[CLOSED], 0 },
 		};
@@ -182,7 +182,7 @@ BOTH_KEYS(rma_bad_access_fails_alone)
 	barrier();
 }
 
-CASE(rma_reused_key_means_the_new_region)
+CASE(rma_reused_key_means_the_new_region, .also = NO_DATAGRAMS)
 {
 	JOIN();
 	warm_up();
@@ -212,9 +212,9 @@ static void spared_the_target(void)
 BOTH_KEYS(rma_goes_straight_to_the_device, .on = VERBS, .env = "FI_WEFT_DATAGRAMS=0", .after = spared_the_target)
 {
 	JOIN(.provider_keys = provider_keys);
-	expose(memory, ROOM, windows);
+	expose(memory, ROOM, remotes);
 	EACH(i, rank ? 0 : 200)
-		OK(attempt(i % 2 == 0, windows[1], 0, 65536));
+		OK(attempt(i % 2 == 0, remotes[1], 0, 65536));
 	barrier();
 	VERIFY(memory, 65536, 7);
 }
@@ -225,7 +225,7 @@ static void many_small(void)
 	enum { PIECES = 100, LEN = 24 };
 	static struct op ops[PIECES];
 	JOIN(.caps = FI_FENCE);
-	expose(memory, ROOM, windows);
+	expose(memory, ROOM, remotes);
 	EACH(round, 10) {
 		char piece[LEN];
 		if (rank == 1) {
@@ -234,10 +234,10 @@ static void many_small(void)
 				VERIFY(memory + i * LEN, LEN, round << 8 | i);
 		} else {
 			EACH(i, PIECES)
-				POST(fi_inject_write(net.ep, fill(piece, LEN, round << 8 | i), LEN, peers[1], i * LEN, windows[1].key));
+				POST(fi_inject_write(net.ep, fill(piece, LEN, round << 8 | i), LEN, peers[1], i * LEN, remotes[1].key));
 			RUN(fi_sendmsg(net.ep, &(struct fi_msg){ NULL, NULL, 0, peers[1], &op, 0 }, FI_FENCE));
 			EACH(i, PIECES)
-				POST(fi_read(net.ep, memory + i * LEN, LEN, NULL, peers[1], i * LEN, windows[1].key, &ops[i]));
+				POST(fi_read(net.ep, memory + i * LEN, LEN, NULL, peers[1], i * LEN, remotes[1].key, &ops[i]));
 			EACH(i, PIECES) {
 				FINISH(&ops[i]);
 				VERIFY(memory + i * LEN, LEN, round << 8 | i);
@@ -247,7 +247,7 @@ static void many_small(void)
 	}
 }
 
-/* The first round is posted before the lease has come. */
+/* The first round is posted before the rkey has come. */
 static void served_the_first_only(void)
 {
 	COMPARE(counter("verbs", "served"), <=, 200);
@@ -258,11 +258,11 @@ static void broke(void)
 	COMPARE(counter(NULL, "connections_broken"), >, 0);
 }
 
-VARIANT(rma_many_small, many_small)
+VARIANT(rma_many_small, many_small, .also = NO_DATAGRAMS | IWARP)
 VARIANT(rma_many_small_go_straight, many_small, .on = VERBS, .env = "FI_WEFT_DATAGRAMS=0", .after = served_the_first_only)
 VARIANT(rma_many_small_survive_breaks, many_small, .on = VERBS, .env = "FI_WEFT_DATAGRAMS=0 FI_WEFT_IMITATE=faults:30", .after = broke)
 
-BOTH_KEYS(rma_raw_keys)
+BOTH_KEYS(rma_raw_keys, .also = NO_DATAGRAMS)
 {
 	struct { uint64_t base; uint8_t key[8]; } raw[2], mine;
 	struct fid_mr *mr;
@@ -286,10 +286,10 @@ BOTH_KEYS(rma_raw_keys)
 CASE(rma_passive_targets_survive_eviction, .ranks = 5, .cap = 1, .env = "FI_WEFT_DATAGRAMS=0")
 {
 	JOIN();
-	expose(memory, ROOM, windows);
+	expose(memory, ROOM, remotes);
 	EACH(round, rank ? 0 : 5) for (int to = 1; to < ranks; to++) {
-		RUN(fi_write(net.ep, fill(memory, 50000, round + to), 50000, NULL, peers[to], 0, windows[to].key, &op));
-		RUN(fi_read(net.ep, memory + MIB, 50000, NULL, peers[to], 0, windows[to].key, &op));
+		RUN(fi_write(net.ep, fill(memory, 50000, round + to), 50000, NULL, peers[to], 0, remotes[to].key, &op));
+		RUN(fi_read(net.ep, memory + MIB, 50000, NULL, peers[to], 0, remotes[to].key, &op));
 		VERIFY(memory + MIB, 50000, round + to);
 	}
 }

@@ -282,7 +282,7 @@ static size_t heap(void)
 	return info.uordblks + info.hblkhd;
 }
 
-CASE(server_forgets_clients_that_it_never_inserted, .seconds = 180)
+CASE(server_forgets_clients_that_it_never_inserted, .seconds = 180, .except = LIBFABRIC_2)
 {
 	size_t batches = (place == VERBS ? SIZED(300, 2000) : SIZED(1000, 8000)) / BATCH, before = 0;
 	char name[NAME_ROOM];

@@ -231,7 +231,7 @@ static unsigned await_members(struct fid_poll *set)
 }
 
 /* fi_poll(3) allows false positives. weft gives none. */
-CASE(poll_set_names_the_member_with_news)
+CASE(poll_set_names_the_member_with_news, .except = QUICK_GUEST)
 {
 	JOIN();
 	open_members(NULL);
@@ -257,7 +257,7 @@ CASE(poll_set_names_the_member_with_news)
 	close_members();
 }
 
-CASE(poll_set_loses_nothing_to_a_short_array)
+CASE(poll_set_loses_nothing_to_a_short_array, .except = QUICK_GUEST)
 {
 	unsigned seen = 0, queues = 1u << FIRST_QUEUE | 1u << SECOND_QUEUE;
 	JOIN();
@@ -327,7 +327,7 @@ CASE(sets_refuse_what_cannot_be_a_member, .ranks = 1, .links = "")
 }
 
 /* fi_poll(3) has fi_trywait followed by fi_poll, to learn which member needs attention. */
-CASE(poll_set_names_the_counter_that_ended_a_wait)
+CASE(poll_set_names_the_counter_that_ended_a_wait, .except = QUICK_GUEST)
 {
 	JOIN();
 	struct fid_wait *waited = open_wait_set(FI_WAIT_UNSPEC);
@@ -345,7 +345,7 @@ CASE(poll_set_names_the_counter_that_ended_a_wait)
 }
 
 /* A change counts from the last fi_poll, fi_cntr_set or fi_cntr_add. */
-CASE(poll_set_names_a_counter_that_was_reset)
+CASE(poll_set_names_a_counter_that_was_reset, .except = QUICK_GUEST)
 {
 	struct member *member = &members[THE_COUNTER];
 	JOIN();

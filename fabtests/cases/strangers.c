@@ -45,13 +45,13 @@ static void with_wrong_key(struct wants wants)
 	EQUAL(warnings, rank == 0);
 }
 
-CASE(stranger_with_wrong_job_key, .ranks = 3)
+CASE(stranger_with_wrong_job_key, .ranks = 3, .also = NO_DATAGRAMS)
 {
 	setenv("FI_WEFT_JOB_KEY", rank == 2 ? "theirs" : "ours", 1);
 	with_wrong_key((struct wants){ 0 });
 }
 
-CASE(stranger_with_wrong_auth_key, .ranks = 3)
+CASE(stranger_with_wrong_auth_key, .ranks = 3, .also = NO_DATAGRAMS)
 {
 	with_wrong_key((struct wants){ .auth_key = rank == 2 ? "theirs" : "ours" });
 }
@@ -162,10 +162,10 @@ static void babble(bool as_next_version)
 	barrier();
 	close_port(&net);
 	EQUAL(warnings, rank == 0);
-	/* On tcp, two of the random greetings are unfinished. */
+	/* On tcp, two of the random connection requests are unfinished. */
 	if (rank == 0)
 		COMPARE(own_counter(NULL, "strangers"), >=, place == TCP ? CALLS - 2 : target.datagram_qp ? 2 * CALLS : CALLS);
 }
 
-CASE(stranger_with_random_bytes, .ranks = 3, .on = TCP | VERBS) { babble(false); }
-CASE(stranger_with_another_version, .ranks = 3, .on = TCP | VERBS) { babble(true); }
+CASE(stranger_with_random_bytes, .ranks = 3, .on = TCP | VERBS, .also = NO_DATAGRAMS) { babble(false); }
+CASE(stranger_with_another_version, .ranks = 3, .on = TCP | VERBS, .also = NO_DATAGRAMS) { babble(true); }

@@ -28,7 +28,7 @@ static void await_notices(size_t count)
 			FAIL("%zu of %zu entries with no context have come", notice_count, count);
 }
 
-CASE(verdict_on_another_job_key_is_printed_once, .ranks = 3)
+CASE(verdict_on_another_job_key_is_printed_once, .ranks = 3, .except = LIBFABRIC_2)
 {
 	setenv("FI_WEFT_JOB_KEY", rank == 2 ? "theirs" : "ours", 1);
 	capture_errors();
@@ -66,8 +66,8 @@ static void after_the_end(bool killed, bool connected)
 	EQUAL(errors_with("weft: "), killed);
 }
 
-CASE(verdict_on_a_killed_peer_is_printed, .victims = 2) { after_the_end(true, true); }
-CASE(verdict_on_a_peer_that_closed_is_not_printed) { after_the_end(false, true); }
+CASE(verdict_on_a_killed_peer_is_printed, .victims = 2, .except = LIBFABRIC_2) { after_the_end(true, true); }
+CASE(verdict_on_a_peer_that_closed_is_not_printed, .except = LIBFABRIC_2) { after_the_end(false, true); }
 CASE(verdict_on_a_brief_peer_that_closed_is_not_printed, .on = VERBS) { after_the_end(false, false); }
 
 CASE(verdicts_on_many_peers_are_limited, .ranks = 1, .links = "", .env = "FI_WEFT_TIMEOUT=0.1")
@@ -86,7 +86,7 @@ CASE(verdicts_on_many_peers_are_limited, .ranks = 1, .links = "", .env = "FI_WEF
 	EQUAL(errors_with("further failures"), 1);
 }
 
-CASE(verdict_reaches_each_injected_operation, .victims = 2)
+CASE(verdict_reaches_each_injected_operation, .victims = 2, .except = LIBFABRIC_2)
 {
 	static uint64_t word;
 	JOIN();

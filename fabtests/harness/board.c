@@ -1,16 +1,16 @@
-/* Notes between ranks: in shared memory on one host, and in files between two guests. */
+/* What ranks tell each other: in shared memory on one host, and in files between two guests. */
 #include "harness.h"
 #include <fcntl.h>
 #include <stdatomic.h>
 
-enum { NOTES = 2048 };
+enum { POSTS = 2048 };
 static struct board {
 	pid_t pids[MAX_RANKS];
 	atomic_bool excused[MAX_RANKS];
-	struct note {
+	struct post {
 		atomic_bool ready;
 		char data[NAME_ROOM];
-	} notes[NOTES][MAX_RANKS];
+	} posts[POSTS][MAX_RANKS];
 } *board;
 
 void open_board(void)
@@ -36,7 +36,7 @@ void await_death(int of)
 	excuse(of);
 }
 
-static int open_note(int from, int topic, int flags)
+static int open_post(int from, int topic, int flags)
 {
 	char path[512];
 	snprintf(path, sizeof path, "%s/%s.%d.%d", getenv("GUEST_SHARED"), current_case, from, topic);
@@ -45,36 +45,36 @@ static int open_note(int from, int topic, int flags)
 
 void tell(int topic, const void *data, size_t len)
 {
-	CHECK(topic < NOTES && len <= NAME_ROOM);
-	struct note *note = &board->notes[topic][rank];
+	CHECK(topic < POSTS && len <= NAME_ROOM);
+	struct post *post = &board->posts[topic][rank];
 	if (len)
-		memcpy(note->data, data, len);
-	note->ready = true;
+		memcpy(post->data, data, len);
+	post->ready = true;
 	if (place == TWO_GUESTS) {
-		int file = open_note(rank, topic, O_WRONLY | O_CREAT);
-		EQUAL(write(file, note->data, NAME_ROOM), NAME_ROOM);
+		int file = open_post(rank, topic, O_WRONLY | O_CREAT);
+		EQUAL(write(file, post->data, NAME_ROOM), NAME_ROOM);
 		close(file);
 	}
 }
 
 void hear(int from, int topic, void *data, size_t len)
 {
-	struct note *note = &board->notes[topic][from];
-	for (int pause = 100; !note->ready && !(topic >= TOPICS && board->excused[from]); pause += pause < 10000 ? pause / 4 : 0) {
-		int file = place == TWO_GUESTS ? open_note(from, topic, O_RDONLY) : -1;
-		if (file >= 0 && read(file, note->data, NAME_ROOM) == NAME_ROOM)
-			note->ready = true;
+	struct post *post = &board->posts[topic][from];
+	for (int pause = 100; !post->ready && !(topic >= TOPICS && board->excused[from]); pause += pause < 10000 ? pause / 4 : 0) {
+		int file = place == TWO_GUESTS ? open_post(from, topic, O_RDONLY) : -1;
+		if (file >= 0 && read(file, post->data, NAME_ROOM) == NAME_ROOM)
+			post->ready = true;
 		if (file >= 0)
 			close(file);
 		usleep(pause);
 	}
 	if (len)
-		memcpy(data, note->data, len);
+		memcpy(data, post->data, len);
 }
 
 bool has_told(int from, int topic)
 {
-	return board->notes[topic][from].ready;
+	return board->posts[topic][from].ready;
 }
 
 void gather(const void *mine, size_t len, void *all)

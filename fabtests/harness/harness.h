@@ -31,12 +31,25 @@ enum { MAX_RANKS = 16, NAME_ROOM = 256 };
 
 /* runner.c: a case is a function that each of its ranks runs in a process of its own. */
 enum place { SHM = 1, TCP = 2, VERBS = 4, TWO_GUESTS = 8 };
+/* Guests are slow, so their runs take a case as NAME:mpi only, and few cases are repeated. */
+enum also {
+	THREAD_SAFE = 1,  /* in a guest, as NAME:safe too; the full size does that for every case */
+	NO_DATAGRAMS = 2, /* again with FI_WEFT_DATAGRAMS=0 */
+	CAP_1 = 4,	  /* again with FI_WEFT_MAX_CONNS=1 */
+	IWARP = 8,	  /* again under the limits of each iWARP device */
+};
+enum except {
+	QUICK_GUEST = 1, /* in a guest, only at the full size */
+	LIBFABRIC_2 = 2, /* not again on the newer libfabric */
+};
 struct test {
 	const char *name;
 	void (*run)(void);
 	int ranks;	    /* 2 unless given */
 	int seconds;	    /* the deadline: 60 unless given */
 	int on;		    /* places where it runs: every single-host link unless given */
+	enum also also;	    /* further runs of scripts/test that take it */
+	enum except except; /* usual runs that leave it out */
 	const char *env;    /* NAME=VALUE words */
 	int cap;	    /* FI_WEFT_MAX_CONNS, which the kernel's count is held against */
 	const char *links;  /* the links that must carry its traffic, if not the run's; "" for none */
@@ -140,7 +153,7 @@ struct name {
 	uint32_t host, datagram_qp, lid_and_mtu, ip;
 	char rest[NAME_ROOM - 32];
 };
-struct window {
+struct remote_buffer {
 	uint64_t address, key;
 };
 extern struct port net;
@@ -161,8 +174,8 @@ fi_addr_t insert_service(const char *node, const char *service);
 void introduce(struct fid_ep *ep, fi_addr_t *addresses);
 void join(struct wants wants);
 #define JOIN(...) join((struct wants){ __VA_ARGS__ })
-struct window region(void *memory, size_t len, uint64_t access, struct fid_mr **mr);
-void expose(void *memory, size_t len, struct window *all);
+struct remote_buffer region(void *memory, size_t len, uint64_t access, struct fid_mr **mr);
+void expose(void *memory, size_t len, struct remote_buffer *all);
 
 void progress(void);
 int outcome(struct op *op); /* waits, and gives 0 or the positive error */

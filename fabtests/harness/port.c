@@ -144,7 +144,7 @@ void join(struct wants wants)
 }
 
 /* With no `mr`, the region is closed with the port. */
-struct window region(void *memory, size_t len, uint64_t access, struct fid_mr **mr)
+struct remote_buffer region(void *memory, size_t len, uint64_t access, struct fid_mr **mr)
 {
 	static uint64_t next_key = 100;
 	struct fid_mr *made;
@@ -153,12 +153,12 @@ struct window region(void *memory, size_t len, uint64_t access, struct fid_mr **
 		*mr = made;
 	else
 		own(&made->fid);
-	return (struct window){ net.info->domain_attr->mr_mode & FI_MR_VIRT_ADDR ? (uintptr_t)memory : 0, fi_mr_key(made) };
+	return (struct remote_buffer){ net.info->domain_attr->mr_mode & FI_MR_VIRT_ADDR ? (uintptr_t)memory : 0, fi_mr_key(made) };
 }
 
-void expose(void *memory, size_t len, struct window *all)
+void expose(void *memory, size_t len, struct remote_buffer *all)
 {
-	struct window mine = region(memory, len, FI_REMOTE_READ | FI_REMOTE_WRITE, NULL);
+	struct remote_buffer mine = region(memory, len, FI_REMOTE_READ | FI_REMOTE_WRITE, NULL);
 	gather(&mine, sizeof mine, all);
 }
 

@@ -78,12 +78,12 @@ static void run_rank(const struct test *test)
 static void check_links(const struct test *test)
 {
 	const char *expected = test->links ? test->links : link_name, *datagrams = getenv("FI_WEFT_DATAGRAMS");
-	const char *labels[] = { "shm", "tcp", "verbs", "self" };
-	EACH(i, COUNT(labels)) {
-		long traffic = carried(labels[i]) + (strcmp(labels[i], "verbs") ? 0 : carried("datagram"));
-		bool wanted = strstr(expected, labels[i]);
-		if (wanted ? !traffic : traffic && strcmp(labels[i], "self"))
-			FAIL("%s carried %ld, but the case runs on \"%s\"", labels[i], traffic, expected);
+	const char *links[] = { "shm", "tcp", "verbs", "self" };
+	EACH(i, COUNT(links)) {
+		long traffic = carried(links[i]) + (strcmp(links[i], "verbs") ? 0 : carried("datagram"));
+		bool wanted = strstr(expected, links[i]);
+		if (wanted ? !traffic : traffic && strcmp(links[i], "self"))
+			FAIL("%s carried %ld, but the case runs on \"%s\"", links[i], traffic, expected);
 	}
 	if (datagrams && !strcmp(datagrams, "0"))
 		EQUAL(carried("datagram"), 0);
@@ -181,6 +181,46 @@ static bool passes(const struct test *test)
 	return !status;
 }
 
+static bool in_guest(const struct test *test)
+{
+	return full_size || (as_mpi ? !(test->except & QUICK_GUEST) : test->also & THREAD_SAFE);
+}
+
+static bool on_libfabric_2(const struct test *test)
+{
+	return as_mpi && !(test->except & LIBFABRIC_2);
+}
+
+static bool without_datagrams(const struct test *test)
+{
+	return as_mpi && test->also & NO_DATAGRAMS;
+}
+
+static bool at_cap_1(const struct test *test)
+{
+	return as_mpi && test->also & CAP_1;
+}
+
+static bool as_iwarp(const struct test *test)
+{
+	return as_mpi && test->also & IWARP;
+}
+
+/* The runs of scripts/test. */
+static const struct run {
+	const char *name;
+	bool (*takes)(const struct test *test);
+	char *setting;
+} runs[] = {
+	{ "guest", in_guest },
+	{ "libfabric-2", on_libfabric_2 },
+	{ "no-datagrams", without_datagrams, "FI_WEFT_DATAGRAMS=0" },
+	{ "cap-1", at_cap_1, "FI_WEFT_MAX_CONNS=1" },
+	{ "erdma", as_iwarp, "FI_WEFT_IMITATE=erdma" },
+	{ "siw", as_iwarp, "FI_WEFT_IMITATE=siw" },
+	{ "irdma", as_iwarp, "FI_WEFT_IMITATE=irdma" },
+};
+
 static bool is_picked(const struct test *test, char **patterns)
 {
 	bool named = false, any_named = false;
@@ -215,35 +255,66 @@ static void start_libfabric(void)
 		OK(umount("/dev/infiniband"));
 }
 
+static _Noreturn void usage(const char *program)
+{
+	fprintf(stderr, "usage: %s [--list] [--run RUN] shm|tcp|verbs|two-guests [PATTERN | -PATTERN]...\nruns:\n", program);
+	EACH(i, COUNT(runs))
+		fprintf(stderr, "  %s\n", runs[i].name);
+	fprintf(stderr, "cases:\n");
+	EACH(i, test_count)
+		fprintf(stderr, "  %s\n", tests[i]->name);
+	exit(2);
+}
+
+static const struct run *run_called(const char *name)
+{
+	EACH(i, COUNT(runs))
+		if (!strcmp(name, runs[i].name))
+			return &runs[i];
+	return NULL;
+}
+
 int main(int count, char **arguments)
 {
-	const char *places[] = { "shm", "tcp", "verbs", "two-guests" };
+	const char *places[] = { "shm", "tcp", "verbs", "two-guests" }, *program = *arguments++;
+	const struct run *run = NULL;
+	bool listing = false;
+	for (; *arguments && **arguments == '-'; arguments++) {
+		if (!strcmp(*arguments, "--list"))
+			listing = true;
+		else if (strcmp(*arguments, "--run") || !arguments[1] || !(run = run_called(*++arguments)))
+			usage(program);
+	}
 	full_size = getenv("WEFT_TEST_FULL");
 	if (getenv("WEFT_TEST_PATIENCE"))
 		patience = atof(getenv("WEFT_TEST_PATIENCE"));
 	EACH(i, COUNT(places))
-		if (count > 1 && !strcmp(arguments[1], places[i]))
+		if (*arguments && !strcmp(*arguments, places[i]))
 			place = 1 << i;
-	if (!place) {
-		fprintf(stderr, "usage: %s shm|tcp|verbs|two-guests [PATTERN | -PATTERN]...\ncases:\n", arguments[0]);
-		EACH(i, test_count)
-			fprintf(stderr, "  %s\n", tests[i]->name);
-		return 2;
-	}
-	link_name = place == TWO_GUESTS ? "verbs" : arguments[1];
+	if (!place)
+		usage(program);
+	if (run && run->setting)
+		putenv(run->setting);
+	link_name = place == TWO_GUESTS ? "verbs" : *arguments;
 	setenv("FI_WEFT_LINKS", link_name, 1);
 	setenv("FI_PROVIDER", "weft", 1);
 	/* So that no rank of one case is left when the next begins. */
 	prctl(PR_SET_CHILD_SUBREAPER, 1);
-	start_libfabric();
+	if (!listing)
+		start_libfabric();
 	int ran = 0, failed = 0;
 	EACH(i, test_count) EACH(way, 2) {
 		char label[128];
 		as_mpi = way;
 		snprintf(label, sizeof label, "%s:%s", tests[i]->name, as_mpi ? "mpi" : "safe");
 		current_case = label;
-		if (is_picked(tests[i], arguments + 2))
-			ran++, failed += !passes(tests[i]);
+		if (!is_picked(tests[i], arguments + 1) || (run && !run->takes(tests[i])))
+			continue;
+		ran++;
+		if (listing)
+			puts(label);
+		else
+			failed += !passes(tests[i]);
 	}
 	if (!ran)
 		FAIL("no case matches");

@@ -43,10 +43,10 @@ void checked_mix(size_t rounds)
 		char data[MOST];
 	} memory;
 	static char out[MOST], in[MOST], back[MOST];
-	struct window windows[MAX_RANKS];
-	expose(&memory, sizeof memory, windows);
+	struct remote_buffer remotes[MAX_RANKS];
+	expose(&memory, sizeof memory, remotes);
 	int next = (rank + 1) % ranks, previous = (rank + ranks - 1) % ranks;
-	struct window to = windows[next];
+	struct remote_buffer to = remotes[next];
 	EACH(round, rounds) {
 		struct op send = { 0 }, receive = { 0 }, write = { 0 }, add = { 0 };
 		uint64_t one = 1, before = -1;

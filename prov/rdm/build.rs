@@ -1,7 +1,7 @@
 fn main() {
-    println!("cargo:rerun-if-changed=src/long_double.c");
+    println!("cargo:rerun-if-changed=src/reduce/long_double.c");
     cc::Build::new()
-        .file("src/long_double.c")
+        .file("src/reduce/long_double.c")
         .warnings_into_errors(true)
         .compile("long_double");
 }

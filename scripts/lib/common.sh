@@ -38,7 +38,7 @@ build() {
   need_packages gcc libc6-dev libclang-dev libfabric-dev libibverbs-dev librdmacm-dev
   command -v cargo >/dev/null || need_packages ca-certificates cargo-web
   say "building weft"
-  (cd "$root" && cargo build --quiet --locked --release --workspace)
+  (cd "$root" && cargo build --quiet --locked --release --package weft --package weft-cli)
 }
 
 # Creates the conda-forge environment $cache/NAME from the given packages, once.

@@ -11,11 +11,10 @@ static GENERATION: AtomicU32 = AtomicU32::new(0);
 
 extern "C" fn in_child() {
     GENERATION.fetch_add(1, Ordering::Relaxed);
-    for (index, word) in PRIVATE
-        .iter()
-        .enumerate()
-        .filter(|(_, word)| word.load(Ordering::Relaxed) != 0)
-    {
+    for (index, word) in PRIVATE.iter().enumerate() {
+        if word.load(Ordering::Relaxed) == 0 {
+            continue;
+        }
         let bits = word.swap(0, Ordering::Relaxed);
         for bit in (0..64).filter(|bit| bits >> bit & 1 != 0) {
             // SAFETY: the owner belongs to an earlier generation, which is never used or dropped here.
@@ -36,38 +35,42 @@ pub fn generation() -> u32 {
     GENERATION.load(Ordering::Relaxed)
 }
 
-/// While this lives, a forked child closes the descriptor. Drop it before the descriptor is closed.
-pub struct Private(RawFd);
+/// While this lives, a forked child closes the descriptor.
+pub struct CloseOnFork(RawFd);
 
-impl Private {
-    pub fn new(fd: RawFd) -> Private {
+impl CloseOnFork {
+    /// # Safety
+    /// The caller must own the descriptor, and drop the result before closing it.
+    pub unsafe fn new(fd: RawFd) -> CloseOnFork {
         watch_forks();
-        PRIVATE
-            .get(fd as usize / 64)
-            .map(|word| word.fetch_or(1 << (fd % 64), Ordering::Relaxed));
-        Private(fd)
+        if let Some(word) = PRIVATE.get(fd as usize / 64) {
+            word.fetch_or(1 << (fd % 64), Ordering::Relaxed);
+        }
+        CloseOnFork(fd)
     }
 }
 
-impl Drop for Private {
+impl Drop for CloseOnFork {
     fn drop(&mut self) {
-        PRIVATE
-            .get(self.0 as usize / 64)
-            .map(|word| word.fetch_and(!(1 << (self.0 % 64)), Ordering::Relaxed));
+        if let Some(word) = PRIVATE.get(self.0 as usize / 64) {
+            word.fetch_and(!(1 << (self.0 % 64)), Ordering::Relaxed);
+        }
     }
 }
 
 /// A descriptor that forked children do not keep.
 pub struct Fd {
     /// Dropped together, and only by the process that made them.
-    owned: ManuallyDrop<(Private, OwnedFd)>,
+    owned: ManuallyDrop<(CloseOnFork, OwnedFd)>,
     generation: u32,
 }
 
 impl From<OwnedFd> for Fd {
     fn from(fd: OwnedFd) -> Fd {
+        // SAFETY: a tuple drops its first field first.
+        let mark = unsafe { CloseOnFork::new(fd.as_raw_fd()) };
         Fd {
-            owned: ManuallyDrop::new((Private::new(fd.as_raw_fd()), fd)),
+            owned: ManuallyDrop::new((mark, fd)),
             generation: generation(),
         }
     }
@@ -102,8 +105,8 @@ impl<T: Send + Sync> PerProcess<T> {
         loop {
             let current = self.0.load(Ordering::Acquire);
             // SAFETY: the pointer is null or comes from a box that is never freed.
-            if let Some((_, cell)) =
-                unsafe { current.as_ref() }.filter(|(made, _)| *made == generation())
+            if let Some((made, cell)) = unsafe { current.as_ref() }
+                && *made == generation()
             {
                 return cell.get_or_init(make);
             }

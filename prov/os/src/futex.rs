@@ -1,20 +1,17 @@
 //! Sleeping until a word of this process changes.
 
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
+use std::time::Duration;
 
 use rustix::thread::futex::{self, Flags};
-use weft_rdm::{SECOND, Time};
 
-use crate::{Wake, timespec};
+use crate::clock::timespec;
+use crate::poll::Wake;
 
 /// Sleeps while `word` is `seen`, for at most `timeout`. It may return early.
-pub fn wait(word: &AtomicU32, seen: u32, timeout: Time) -> Wake {
-    Wake::of(futex::wait(
-        word,
-        Flags::PRIVATE,
-        seen,
-        Some(&timespec(timeout.min(3600 * SECOND))),
-    ))
+pub fn wait(word: &AtomicU32, seen: u32, timeout: Duration) -> Wake {
+    let timeout = timespec(timeout);
+    Wake::of(futex::wait(word, Flags::PRIVATE, seen, Some(&timeout)))
 }
 
 /// Changes `word` and wakes all who sleep on it.

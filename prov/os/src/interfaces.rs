@@ -47,16 +47,17 @@ unsafe fn ip_of(address: *const libc::sockaddr) -> Option<IpAddr> {
 
 /// The addresses of interfaces that are up: IPv4 first, loopback last, and no link-local IPv6.
 pub fn interfaces() -> Vec<Interface> {
-    let (mut first, mut found) = (std::ptr::null_mut(), Vec::new());
+    let mut first = null_mut();
+    let mut found = Vec::new();
     // SAFETY: the list is valid from `getifaddrs` until `freeifaddrs`, and its names are C strings.
     unsafe {
         if libc::getifaddrs(&mut first) != 0 {
             return found;
         }
         for entry in std::iter::successors(first.as_ref(), |entry| entry.ifa_next.as_ref()) {
-            let up = entry.ifa_flags & libc::IFF_UP as u32 != 0;
-            if let (true, Some(ip), Some(mask)) =
-                (up, ip_of(entry.ifa_addr), ip_of(entry.ifa_netmask))
+            if entry.ifa_flags & libc::IFF_UP as u32 != 0
+                && let Some(ip) = ip_of(entry.ifa_addr)
+                && let Some(mask) = ip_of(entry.ifa_netmask)
             {
                 let name = CStr::from_ptr(entry.ifa_name).to_string_lossy().into();
                 found.push(Interface {
@@ -82,18 +83,15 @@ pub fn is_own_address(ip: IpAddr) -> bool {
 pub fn host_name(ip: IpAddr, patience: Duration) -> Option<String> {
     let (sender, answer) = std::sync::mpsc::channel();
     let look_up = move || {
-        let (address, mut name) = (
-            SocketAddr::new(ip, 0).as_any(),
-            [0u8; libc::NI_MAXHOST as usize],
-        );
-        let (out, room) = (name.as_mut_ptr().cast(), libc::NI_MAXHOST);
+        let address = SocketAddr::new(ip, 0).as_any();
+        let mut name = [0u8; libc::NI_MAXHOST as usize];
         // SAFETY: the address and the output have the lengths that are passed.
         let failed = unsafe {
             libc::getnameinfo(
                 address.as_ptr().cast(),
                 address.addr_len(),
-                out,
-                room,
+                name.as_mut_ptr().cast(),
+                libc::NI_MAXHOST,
                 null_mut(),
                 0,
                 libc::NI_NAMEREQD,
@@ -104,6 +102,6 @@ pub fn host_name(ip: IpAddr, patience: Duration) -> Option<String> {
             .filter(|_| failed == 0);
         _ = sender.send(name.map(|name| name.to_string_lossy().into_owned()));
     };
-    crate::spawn("weft-lookup", look_up).ok()?;
+    crate::process::spawn("weft-lookup", look_up).ok()?;
     answer.recv_timeout(patience).ok()?
 }

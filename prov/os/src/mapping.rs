@@ -1,52 +1,56 @@
 //! Memory from `mmap`, which forked children do not inherit.
 
+use std::ffi::c_void;
 use std::io;
 use std::os::fd::AsFd;
 use std::ptr::null_mut;
 
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
-use weft_rdm::Span;
 
-pub struct Mapping(Span<'static>);
+const ACCESS: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
+
+pub struct Mapping {
+    start: *mut c_void,
+    size: usize,
+}
+
+// SAFETY: a mapping belongs to no thread, and this type never touches its bytes.
+unsafe impl Send for Mapping {}
+// SAFETY: as above.
+unsafe impl Sync for Mapping {}
 
 impl Mapping {
-    const ACCESS: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
-
     /// Zeroed memory.
-    pub fn private(len: usize) -> io::Result<Mapping> {
+    pub fn private(size: usize) -> io::Result<Mapping> {
         // SAFETY: the kernel picks the address, so nothing is replaced.
-        Ok(Mapping::adopt(
-            unsafe { mm::mmap_anonymous(null_mut(), len, Self::ACCESS, MapFlags::PRIVATE) }?,
-            len,
-        ))
+        let start = unsafe { mm::mmap_anonymous(null_mut(), size, ACCESS, MapFlags::PRIVATE) }?;
+        Ok(Mapping { start, size }.hide_from_children())
     }
 
-    pub fn shared(file: impl AsFd, len: usize) -> io::Result<Mapping> {
+    pub fn shared(file: impl AsFd, size: usize) -> io::Result<Mapping> {
         // SAFETY: as above.
-        Ok(Mapping::adopt(
-            unsafe { mm::mmap(null_mut(), len, Self::ACCESS, MapFlags::SHARED, file, 0) }?,
-            len,
-        ))
+        let start = unsafe { mm::mmap(null_mut(), size, ACCESS, MapFlags::SHARED, file, 0) }?;
+        Ok(Mapping { start, size }.hide_from_children())
     }
 
-    fn adopt(start: *mut std::ffi::c_void, len: usize) -> Mapping {
-        // SAFETY: the range was just mapped, and stays so until this is dropped.
-        unsafe {
-            _ = mm::madvise(start, len, Advice::LinuxDontFork);
-            Mapping(Span::new(start.cast(), len))
-        }
+    fn hide_from_children(self) -> Mapping {
+        // SAFETY: this owns the range.
+        _ = unsafe { mm::madvise(self.start, self.size, Advice::LinuxDontFork) };
+        self
     }
 
-    /// The caller must stop using the span before the mapping is dropped.
-    #[inline]
-    pub fn span(&self) -> Span<'static> {
-        self.0
+    pub fn ptr(&self) -> *mut u8 {
+        self.start.cast()
+    }
+
+    pub fn size(&self) -> usize {
+        self.size
     }
 }
 
 impl Drop for Mapping {
     fn drop(&mut self) {
         // SAFETY: this owns the range.
-        _ = unsafe { mm::munmap(self.0.ptr().cast(), self.0.len()) };
+        _ = unsafe { mm::munmap(self.start, self.size) };
     }
 }

@@ -1,46 +1,46 @@
 //! What the engine's caller asks for, and what it gets back.
 
-use crate::atomic::Operation;
-use crate::mem::Buffers;
-use crate::wire::Targets;
-
-/// A peer record in one engine.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct PeerId(pub u32);
-
-impl PeerId {
-    /// As a receive's source: anyone. In a completion: no source applies.
-    pub const ANY: PeerId = PeerId(u32::MAX);
-}
+use crate::keys::PeerId;
 
 /// Two words of the caller's, returned with the operation's completion.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Token {
+pub struct OpContext {
     pub context: u64,
-    pub label: u64,
+    /// Where the caller reports the completion.
+    pub route: u64,
 }
 
-/// When an outgoing operation completes. A failure is reported at every level.
+/// When an outgoing operation completes, as in fi_cq(3). A failure is reported at every level.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Level {
+pub enum CompletionLevel {
     /// Success is not reported.
     Silent,
     /// Its buffer is free, and a live connection has the data.
-    Sent,
+    Inject,
     /// The peer's CPU can see the data.
-    Delivered,
+    Delivery,
     /// A receive has taken the message.
-    Matched,
+    Match,
 }
 
 /// Which of an endpoint's receive queues a message is for: its context, and whether it is tagged.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Queue(pub u8);
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct RxQueue(pub(crate) u8);
 
-impl Queue {
+impl RxQueue {
     #[inline]
-    pub const fn new(context: u8, tagged: bool) -> Queue {
-        Queue(context << 1 | tagged as u8)
+    pub const fn untagged(context: u8) -> RxQueue {
+        RxQueue(context << 1)
+    }
+
+    #[inline]
+    pub const fn tagged(context: u8) -> RxQueue {
+        RxQueue(context << 1 | 1)
+    }
+
+    /// The queue that a peer's one-sided operation named, from that operation's completion here.
+    pub fn of_remote(op: OpContext) -> RxQueue {
+        RxQueue(op.route as u8)
     }
 
     pub fn context(self) -> usize {
@@ -48,54 +48,44 @@ impl Queue {
     }
 }
 
-/// What every outgoing operation has.
-#[derive(Clone, Copy, Debug)]
-pub struct Common {
-    pub token: Token,
-    pub level: Level,
-    pub queue: Queue,
-    /// Remote completion data.
-    pub data: Option<u64>,
-    /// The source buffers are only valid during the call.
-    pub inject: bool,
-    /// Another operation follows at once.
-    pub more: bool,
-    /// Start only when every earlier operation to the peer has completed.
-    pub fence: bool,
-}
-
-impl Common {
-    pub fn new(token: Token, level: Level, queue: Queue) -> Common {
-        Common {
-            token,
-            level,
-            queue,
-            data: None,
-            inject: false,
-            more: false,
-            fence: false,
-        }
+bitflags::bitflags! {
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub struct TxFlags: u8 {
+        /// The source buffers are only valid during the call.
+        const INJECT = 1;
+        /// Another operation follows at once.
+        const MORE = 2;
+        /// Start only when every earlier operation to the peer has completed.
+        const FENCE = 4;
     }
 }
 
-#[derive(Debug)]
-pub enum Action {
-    Send {
-        tag: u64,
-    },
-    Write {
-        targets: Targets,
-    },
-    /// Reads into the request's buffers.
-    Read {
-        targets: Targets,
-    },
-    /// The request's buffers hold the operands, then the values to compare with.
-    Atomic {
-        targets: Targets,
-        operation: Operation,
-        result: Option<Buffers>,
-    },
+/// What every outgoing operation has.
+#[derive(Clone, Copy, Debug)]
+pub struct TxOptions {
+    pub op: OpContext,
+    pub level: CompletionLevel,
+    pub queue: RxQueue,
+    /// Remote completion data.
+    pub data: Option<u64>,
+    pub flags: TxFlags,
+}
+
+impl TxOptions {
+    pub fn new(op: OpContext, level: CompletionLevel, queue: RxQueue) -> TxOptions {
+        TxOptions {
+            op,
+            level,
+            queue,
+            data: None,
+            flags: TxFlags::empty(),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn has(&self, flag: TxFlags) -> bool {
+        self.flags.contains(flag)
+    }
 }
 
 /// Which messages a receive takes.
@@ -197,7 +187,7 @@ pub enum Cause {
     Last,
     /// A multi-receive buffer is the caller's again; there is no message.
     Released,
-    /// A peer wrote or read a region. The token's context is the region's key, and its label the [`Queue`].
+    /// A peer wrote or read a region. The context is the region's key; see [`RxQueue::of_remote`].
     Written,
     Read,
     /// As `Written` and `Read`, by an atomic operation.
@@ -207,7 +197,7 @@ pub enum Cause {
 
 #[derive(Clone, Copy, Debug)]
 pub struct Completion {
-    pub token: Token,
+    pub op: OpContext,
     /// Bytes stored; for a peek, the message's length.
     pub len: usize,
     /// Bytes that did not fit.
@@ -223,25 +213,68 @@ pub struct Completion {
 
 impl Completion {
     #[inline]
-    pub fn of(token: Token, error: Option<Error>) -> Completion {
-        let (source, cause) = (PeerId::ANY, Cause::Own);
+    pub fn success(op: OpContext) -> Completion {
         Completion {
-            token,
+            op,
             len: 0,
             overflow: 0,
             addr: 0,
             tag: 0,
             data: None,
-            source,
-            cause,
-            error,
+            source: PeerId::ANY,
+            cause: Cause::Own,
+            error: None,
         }
     }
 
-    pub fn failed(token: Token, error: Error, peer: PeerId) -> Completion {
+    pub fn failure(op: OpContext, error: Error, source: PeerId) -> Completion {
         Completion {
-            source: peer,
-            ..Completion::of(token, Some(error))
+            source,
+            ..Completion::success(op).failed(error)
+        }
+    }
+
+    pub(crate) fn failed(self, error: Error) -> Completion {
+        Completion {
+            error: Some(error),
+            len: 0,
+            overflow: 0,
+            ..self
+        }
+    }
+}
+
+/// Takes completions as they happen, which spares them the engine's own queue.
+///
+/// It is offered only successes with [`Cause::Own`], in order, and none while an earlier completion
+/// is queued. A message may be copied just after its completion is offered.
+pub trait CompletionSink {
+    /// Returns false to have the completion queued. `av_index` finds the source's address.
+    fn accept(&mut self, completion: &Completion, av_index: impl FnOnce() -> Option<u32>) -> bool;
+}
+
+/// Has every completion queued.
+pub struct NoSink;
+
+impl CompletionSink for NoSink {
+    fn accept(&mut self, _: &Completion, _: impl FnOnce() -> Option<u32>) -> bool {
+        false
+    }
+}
+
+/// Whether a call may have queued a completion or a message, left a backlog, or set a deadline.
+#[must_use]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FollowUp {
+    None,
+    Needed,
+}
+
+impl std::ops::BitOrAssign for FollowUp {
+    #[inline]
+    fn bitor_assign(&mut self, other: FollowUp) {
+        if other == FollowUp::Needed {
+            *self = other;
         }
     }
 }

@@ -5,38 +5,24 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use hashbrown::HashMap;
 use parking_lot::Mutex;
+use weft_transport::{Buffers, RemoteAccess, Span};
 
-use crate::mem::{Buffers, Span};
 use crate::op::Error;
 use crate::wire::{Target, Targets};
-
-/// What peers may do with a region.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Access(pub u8);
-
-impl Access {
-    pub const READ: Access = Access(1);
-    pub const WRITE: Access = Access(2);
-    pub const BOTH: Access = Access(3);
-
-    pub fn allows(self, wanted: Access) -> bool {
-        self.0 & wanted.0 == wanted.0
-    }
-}
 
 #[derive(Debug)]
 pub struct Region {
     pub memory: Span<'static>,
     /// The address that peers use for the first byte.
     pub base: u64,
-    pub access: Access,
+    pub access: RemoteAccess,
     /// Every remote access yields a completion, so none may go straight to the NIC.
-    pub counted: AtomicBool,
+    counted: AtomicBool,
     open: AtomicBool,
 }
 
 impl Region {
-    pub fn new(memory: Span<'static>, base: u64, access: Access) -> Region {
+    pub fn new(memory: Span<'static>, base: u64, access: RemoteAccess) -> Region {
         Region {
             memory,
             base,
@@ -44,6 +30,10 @@ impl Region {
             counted: false.into(),
             open: true.into(),
         }
+    }
+
+    pub fn count_accesses(&self) {
+        self.counted.store(true, Ordering::Relaxed);
     }
 
     pub fn is_counted(&self) -> bool {
@@ -79,28 +69,26 @@ impl Regions {
         }
     }
 
-    /// Checks all of a peer's targets before any is touched. Only a `lasting` grant may outlive the engine's call.
+    /// Checks all of a peer's targets before any is touched.
     #[inline(always)]
     pub(crate) fn grant(
         &self,
         targets: &Targets,
-        access: Access,
-        lasting: bool,
+        access: RemoteAccess,
+        term: Term,
     ) -> Result<Grant, Error> {
         let (table, mut regions, mut counted) = (self.0.lock(), Vec::new(), false);
         let mut span = |target: &Target| {
             let region = table.get(&target.key).ok_or(Error::BadKey)?;
-            if !region.access.allows(access) {
+            if !region.access.contains(access) {
                 return Err(Error::Forbidden);
             }
-            let at = offset_in(
-                region.base,
-                region.memory.len() as u64,
-                target.addr,
-                target.len,
-            )?;
+            let size = region.memory.len() as u64;
+            let at = offset_in(region.base, size, target.addr, target.len)?;
             counted |= region.is_counted();
-            regions.extend(lasting.then(|| region.clone()));
+            if term == Term::Lasting {
+                regions.push(region.clone());
+            }
             Ok(region.memory.slice(at as usize, target.len as usize))
         };
         let buffers = match targets.list() {
@@ -115,6 +103,14 @@ impl Regions {
     }
 }
 
+/// How long a [`Grant`] is kept.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Term {
+    /// Only during the engine's current call, in which no region can close.
+    Call,
+    Lasting,
+}
+
 /// Memory that a peer's operation may touch for as long as its regions stay open.
 pub(crate) struct Grant {
     buffers: Buffers,
@@ -126,14 +122,8 @@ pub(crate) struct Grant {
 impl Grant {
     #[inline]
     pub fn buffers(&self) -> Result<&Buffers, Error> {
-        let open = self
-            .regions
-            .iter()
-            .all(|region| region.open.load(Ordering::Relaxed));
-        if open {
-            Ok(&self.buffers)
-        } else {
-            Err(Error::BadKey)
-        }
+        let is_open = |region: &Arc<Region>| region.open.load(Ordering::Relaxed);
+        let open = self.regions.iter().all(is_open);
+        open.then_some(&self.buffers).ok_or(Error::BadKey)
     }
 }

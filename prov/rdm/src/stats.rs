@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
+use weft_transport::Link;
 
-use crate::link::Kind;
 use crate::wire::Frame;
 
 /// The format of [`Report`]. Fields may be added without changing it.
@@ -16,7 +16,7 @@ pub const LIVE_PREFIX: &str = "weft-live-";
 pub const TRACE_MAGIC: &str = "weft-trace";
 /// The format in which traces are recorded.
 pub const TRACE_FORMAT: u64 = 2;
-/// A trace's word for verbs with datagrams. Other links go by [`Kind::label`]. No word starts with another, so a
+/// A trace's word for verbs with datagrams. Other links go by [`Link::label`]. No word starts with another, so a
 /// line that is cut does not read as a whole one.
 pub const TRACE_DATAGRAMS: &str = "datagram+verbs";
 
@@ -55,7 +55,7 @@ counters! {
         writes,
         reads,
         atomics,
-        /// Payload that this end moved by direct reads and writes.
+        /// Payload that this end moved by zero-copy reads and writes.
         direct_bytes,
         /// Peers' one-sided operations that this end's CPU carried out.
         served,
@@ -67,7 +67,7 @@ impl Traffic {
     pub(crate) fn count_sent(&mut self, frame: &Frame, payload: usize) {
         self.bytes_sent += payload as u64;
         match frame {
-            Frame::Message { .. } | Frame::Begin { .. } | Frame::Announce { .. } => {
+            Frame::Eager { .. } | Frame::Begin { .. } | Frame::Rts { .. } => {
                 self.messages_sent += 1
             }
             Frame::Write { .. } => self.writes += 1,
@@ -81,7 +81,7 @@ impl Traffic {
 counters! {
     /// Connections and datagrams.
     Events {
-        /// Capped connections that this end dialled. The sum over a job counts each connection once.
+        /// Capped connections that this end asked for. The sum over a job counts each connection once.
         connections_opened,
         connections_accepted,
         connections_evicted,
@@ -104,21 +104,19 @@ counters! {
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Stats {
-    pub links: [Traffic; Kind::ALL.len()],
+    pub links: [Traffic; Link::ALL.len()],
     pub events: Events,
 }
 
 impl Stats {
     #[inline]
-    pub fn on(&mut self, kind: Kind) -> &mut Traffic {
-        &mut self.links[kind as usize]
+    pub fn on(&mut self, link: Link) -> &mut Traffic {
+        &mut self.links[link as usize]
     }
 
     pub fn by_label(&self) -> BTreeMap<String, Traffic> {
-        Kind::ALL
-            .iter()
-            .map(|kind| (kind.label().into(), self.links[*kind as usize]))
-            .collect()
+        let entry = |link: &Link| (link.label().into(), self.links[*link as usize]);
+        Link::ALL.iter().map(entry).collect()
     }
 }
 

@@ -1,14 +1,10 @@
 //! The `FI_WEFT_*` settings, as the plugin and the command read them.
+//!
+//! Only their text is checked here. Each transport checks what they name on this host.
 
-use std::net::IpAddr;
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
-
-use weft_os::Interface;
-use weft_rdm::link::Kind;
-use weft_rdm::{MILLISECOND, Policy, SECOND, Time};
-use weft_verbs::Profile;
-use weft_verbs::sysfs::PortStatus;
+use std::time::Duration;
 
 /// Each setting's name after `FI_WEFT_`, and its help text.
 pub const HELP: [(&str, &str); 16] = [
@@ -78,6 +74,69 @@ pub const HELP: [(&str, &str); 16] = [
     ),
 ];
 
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(300);
+
+/// What `FI_WEFT_LINKS` chooses from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Transport {
+    Shm,
+    Verbs,
+    Tcp,
+}
+
+impl Transport {
+    pub const ALL: [Transport; 3] = [Transport::Shm, Transport::Verbs, Transport::Tcp];
+
+    pub fn label(self) -> &'static str {
+        ["shm", "verbs", "tcp"][self as usize]
+    }
+}
+
+/// How a connection is picked for eviction.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Policy {
+    Lru,
+    #[default]
+    LruM,
+}
+
+/// Limits of other devices, to impose on the one at hand.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Profile {
+    #[default]
+    Native,
+    Erdma,
+    Siw,
+    Irdma,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct VerbsSettings {
+    /// Device names, each with an optional `:port`. Empty means all.
+    pub devices: Vec<String>,
+    pub datagrams: bool,
+    pub cache_registrations: bool,
+    /// The program may put guard pages on memory that it has transferred.
+    pub guard_pages: bool,
+    pub traffic_class: Option<u8>,
+    pub service_level: Option<u8>,
+    pub profile: Profile,
+    /// Put a queue pair into the error state after about this many writes, to test recovery.
+    pub fault_interval: u32,
+}
+
+/// Whether an item of `FI_WEFT_DEVICES` stands for this port.
+pub fn names_port(item: &str, device: &str, port: u8) -> bool {
+    item.eq_ignore_ascii_case(device) || item.eq_ignore_ascii_case(&format!("{device}:{port}"))
+}
+
+impl VerbsSettings {
+    pub fn allows(&self, device: &str, port: u8) -> bool {
+        let is_named = |item: &String| names_port(item, device, port);
+        self.devices.is_empty() || self.devices.iter().any(is_named)
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Output {
     StandardError,
@@ -87,18 +146,18 @@ pub enum Output {
 #[derive(Clone, Debug)]
 pub struct Settings {
     /// `None` allows all.
-    pub links: Option<Vec<Kind>>,
+    pub links: Option<Vec<Transport>>,
     pub iface: Vec<String>,
     pub max_conns: Option<usize>,
     pub policy: Policy,
-    pub timeout: Time,
+    pub timeout: Duration,
     /// For tests: the process's other endpoints always count as too busy to give up a slot.
     pub busy_endpoints: bool,
     pub job_key: Vec<u8>,
     pub shm_dir: Option<PathBuf>,
     pub stats: Option<Output>,
     pub trace: Option<PathBuf>,
-    pub verbs: weft_verbs::Options,
+    pub verbs: VerbsSettings,
 }
 
 fn list(text: &str) -> Vec<String> {
@@ -134,35 +193,51 @@ pub fn count(text: &str, range: RangeInclusive<usize>) -> Result<usize, String> 
     ))
 }
 
-fn duration(text: &str) -> Result<Time, String> {
+fn duration(text: &str) -> Result<Duration, String> {
     let text = text.to_lowercase();
     let units = [
-        ("ms", MILLISECOND),
-        ("s", SECOND),
-        ("min", 60 * SECOND),
-        ("m", 60 * SECOND),
-        ("h", 3600 * SECOND),
-        ("", SECOND),
+        ("ms", 1e6),
+        ("s", 1e9),
+        ("min", 6e10),
+        ("m", 6e10),
+        ("h", 3.6e12),
+        ("", 1e9),
     ];
-    let time = units.iter().find_map(|(suffix, unit)| {
-        Some(text.strip_suffix(suffix)?.trim().parse::<f64>().ok()? * *unit as f64)
+    let nanos = units.iter().find_map(|(suffix, unit)| {
+        Some(text.strip_suffix(suffix)?.trim().parse::<f64>().ok()? * unit)
     });
-    let valid = time.filter(|time| (1e8..=1e16).contains(time));
-    valid
-        .map(|time| time as Time)
+    nanos
+        .filter(|nanos| (1e8..=1e16).contains(nanos))
+        .map(|nanos| Duration::from_nanos(nanos as u64))
         .ok_or("it takes from 0.1 to 10000000 seconds, or a time such as 90s or 5m".into())
 }
 
-fn links(text: &str) -> Result<Vec<Kind>, String> {
-    let kind = |item: &String| {
-        Kind::CONNECTED
+fn links(text: &str) -> Result<Vec<Transport>, String> {
+    let find = |item: &String| {
+        Transport::ALL
             .into_iter()
-            .find(|kind| kind.label().eq_ignore_ascii_case(item))
+            .find(|link| link.label().eq_ignore_ascii_case(item))
     };
-    let kinds: Option<Vec<Kind>> = list(text).iter().map(kind).collect();
-    kinds
-        .filter(|kinds| !kinds.is_empty())
+    let links: Option<Vec<_>> = list(text).iter().map(find).collect();
+    links
+        .filter(|links| !links.is_empty())
         .ok_or("it takes one or more of shm, verbs and tcp, separated by commas".into())
+}
+
+pub fn policy(text: &str) -> Result<Policy, String> {
+    match text.trim().to_lowercase().replace(['_', '-'], "").as_str() {
+        "lru" => Ok(Policy::Lru),
+        "lrum" => Ok(Policy::LruM),
+        _ => Err("it takes lru or lru-m".into()),
+    }
+}
+
+fn output(text: &str) -> Result<Option<Output>, String> {
+    match switch(text) {
+        Ok(on) => Ok(on.then_some(Output::StandardError)),
+        Err(_) if text.contains('/') => Ok(Some(Output::Folder(text.into()))),
+        Err(_) => Err("it takes yes, no, or a folder with a slash in it, such as ./stats".into()),
+    }
 }
 
 #[derive(Default)]
@@ -187,76 +262,57 @@ fn imitation(text: &str) -> Result<Imitation, String> {
     Ok(imitation)
 }
 
-fn subnet(text: &str) -> Option<Interface> {
-    let (ip, prefix) = text
-        .split_once('/')
-        .map_or((text, None), |(ip, prefix)| (ip, Some(prefix)));
-    let ip: IpAddr = ip.parse().ok()?;
-    let most = if ip.is_ipv4() { 32 } else { 128 };
-    let prefix = prefix
-        .map_or(Some(most), |prefix| prefix.parse().ok())
-        .filter(|prefix| *prefix <= most)?;
-    Some(Interface {
-        name: String::new(),
-        ip,
-        prefix,
-    })
+/// Gives a setting's text by its name in [`HELP`].
+struct Source<F>(F);
+
+impl<F: Fn(&str) -> Option<String>> Source<F> {
+    /// Empty if it is not set.
+    fn text(&self, name: &str) -> String {
+        self.0(name).unwrap_or_default().trim().into()
+    }
+
+    fn parse<T>(
+        &self,
+        name: &str,
+        parse: fn(&str) -> Result<T, String>,
+    ) -> Result<Option<T>, String> {
+        let text = self.text(name);
+        let refusal = |why| format!("FI_WEFT_{} is {text:?}, but {why}", name.to_uppercase());
+        (!text.is_empty())
+            .then(|| parse(&text).map_err(refusal))
+            .transpose()
+    }
 }
 
 impl Settings {
     /// `get` gives a setting's text by its name in [`HELP`]. The error names the setting and what it takes.
     pub fn read(get: impl Fn(&str) -> Option<String>) -> Result<Settings, String> {
-        macro_rules! parse {
-            ($name:literal, $parse:expr) => {
-                match get($name)
-                    .as_deref()
-                    .map(str::trim)
-                    .filter(|text| !text.is_empty())
-                {
-                    None => None,
-                    Some(text) => Some($parse(text).map_err(|why| {
-                        format!("FI_WEFT_{} is {text:?}, but {why}", $name.to_uppercase())
-                    })?),
-                }
-            };
-        }
-        let text = |text: &str| Ok::<_, String>(text.to_owned());
-        let output = |text: &str| {
-            let folder = Some(Output::Folder(text.into())).filter(|_| text.contains('/'));
-            let chosen = switch(text).map(|on| on.then_some(Output::StandardError));
-            chosen.or_else(|_| {
-                folder
-                    .map(Some)
-                    .ok_or("it takes yes, no, or a folder with a slash in it, such as ./stats")
-            })
-        };
-        let Imitation {
-            profile,
-            fault_interval,
-            busy_endpoints,
-        } = parse!("imitate", imitation).unwrap_or_default();
+        let source = Source(get);
+        let path = |text: &str| Ok(PathBuf::from(text));
+        let imitation = source.parse("imitate", imitation)?.unwrap_or_default();
         Ok(Settings {
-            links: parse!("links", links),
-            iface: list(&parse!("iface", text).unwrap_or_default()),
-            max_conns: parse!("max_conns", |text| count(text, 1..=1 << 16)),
-            policy: parse!("policy", str::parse::<Policy>).unwrap_or_default(),
-            timeout: parse!("timeout", duration).unwrap_or(300 * SECOND),
-            busy_endpoints,
-            job_key: parse!("job_key", text).unwrap_or_default().into(),
-            shm_dir: parse!("shm_dir", text).map(PathBuf::from),
-            stats: parse!("stats", output).flatten(),
-            trace: parse!("trace", text).map(PathBuf::from),
-            verbs: weft_verbs::Options {
-                devices: list(&parse!("devices", text).unwrap_or_default()),
-                datagrams: parse!("datagrams", switch).unwrap_or(true),
-                cache_registrations: parse!("mr_cache", switch).unwrap_or(true),
-                guard_pages: parse!("guard_pages", switch).unwrap_or(true),
-                traffic_class: parse!("tclass", |text| count(text, 0..=255))
-                    .map(|class| class as u8),
-                service_level: parse!("service_level", |text| count(text, 0..=15))
-                    .map(|level| level as u8),
-                profile,
-                fault_interval,
+            links: source.parse("links", links)?,
+            iface: list(&source.text("iface")),
+            max_conns: source.parse("max_conns", |text| count(text, 1..=1 << 16))?,
+            policy: source.parse("policy", policy)?.unwrap_or_default(),
+            timeout: source
+                .parse("timeout", duration)?
+                .unwrap_or(DEFAULT_TIMEOUT),
+            busy_endpoints: imitation.busy_endpoints,
+            job_key: source.text("job_key").into(),
+            shm_dir: source.parse("shm_dir", path)?,
+            stats: source.parse("stats", output)?.flatten(),
+            trace: source.parse("trace", path)?,
+            verbs: VerbsSettings {
+                devices: list(&source.text("devices")),
+                datagrams: source.parse("datagrams", switch)?.unwrap_or(true),
+                cache_registrations: source.parse("mr_cache", switch)?.unwrap_or(true),
+                guard_pages: source.parse("guard_pages", switch)?.unwrap_or(true),
+                traffic_class: source.parse("tclass", |text| Ok(count(text, 0..=255)? as u8))?,
+                service_level: source
+                    .parse("service_level", |text| Ok(count(text, 0..=15)? as u8))?,
+                profile: imitation.profile,
+                fault_interval: imitation.fault_interval,
             },
         })
     }
@@ -268,94 +324,19 @@ impl Settings {
         })
     }
 
-    pub fn allows(&self, kind: Kind) -> bool {
+    pub fn allows(&self, link: Transport) -> bool {
         self.links
             .as_ref()
-            .is_none_or(|links| links.contains(&kind))
+            .is_none_or(|links| links.contains(&link))
     }
 
-    /// Checks that the folder, interface and devices that are named exist on this host.
-    /// Returns the RDMA ports that may be used.
-    pub fn check(&self) -> Result<Vec<PortStatus>, String> {
-        match self
-            .shm_dir
-            .as_ref()
-            .filter(|folder| self.allows(Kind::Shm) && !folder.is_dir())
-        {
-            Some(folder) => Err(format!(
+    pub fn check_shm_dir(&self) -> Result<(), String> {
+        match &self.shm_dir {
+            Some(folder) if self.allows(Transport::Shm) && !folder.is_dir() => Err(format!(
                 "FI_WEFT_SHM_DIR is {folder:?}, but it takes a folder that exists"
             )),
-            None => self.interface().and_then(|_| self.ports()),
+            _ => Ok(()),
         }
-    }
-
-    /// The address for tcp, or `None` if no interface is up.
-    pub fn interface(&self) -> Result<Option<Interface>, String> {
-        let all = weft_os::interfaces();
-        if self.iface.is_empty() {
-            // A bridge for containers has the same address on every host.
-            let is_bridge = |one: &&Interface| {
-                ["docker", "virbr", "br-", "cni", "podman"]
-                    .iter()
-                    .any(|prefix| one.name.starts_with(prefix))
-            };
-            return Ok(all
-                .iter()
-                .find(|one| !is_bridge(one))
-                .or(all.first())
-                .cloned());
-        }
-        let find = |wanted: &String| {
-            all.iter().find(|one| {
-                one.name.eq_ignore_ascii_case(wanted)
-                    || subnet(wanted).is_some_and(|net| net.is_near(one.ip))
-            })
-        };
-        self.iface.iter().find_map(find).cloned().map(Some).ok_or_else(|| {
-            let have: Vec<_> = all.iter().map(|one| format!("{} {}", one.name, one.ip)).collect();
-            format!(
-                "FI_WEFT_IFACE is {:?}, but it takes a name or subnet of an interface that is up: {}",
-                self.iface.join(","),
-                have.join(", ")
-            )
-        })
-    }
-
-    /// It is an error if `FI_WEFT_DEVICES` names a device that is not there.
-    fn ports(&self) -> Result<Vec<PortStatus>, String> {
-        let all = if self.allows(Kind::Verbs) {
-            weft_verbs::sysfs::ports()
-        } else {
-            return Ok(Vec::new());
-        };
-        let allowed: Vec<_> = all
-            .iter()
-            .filter(|port| self.verbs.allows(&port.device, port.port))
-            .cloned()
-            .collect();
-        let exists = |name: &String| {
-            let only = weft_verbs::Options {
-                devices: vec![name.clone()],
-                ..Default::default()
-            };
-            all.iter().any(|port| only.allows(&port.device, port.port))
-        };
-        if !self.verbs.devices.iter().all(exists) {
-            let have: Vec<_> = all
-                .iter()
-                .map(|port| format!("{}:{}", port.device, port.port))
-                .collect();
-            let have = if have.is_empty() {
-                "it has none".into()
-            } else {
-                have.join(", ")
-            };
-            return Err(format!(
-                "FI_WEFT_DEVICES is {:?}, but it takes RDMA devices of this host: {have}",
-                self.verbs.devices.join(",")
-            ));
-        }
-        Ok(allowed)
     }
 }
 
@@ -371,13 +352,16 @@ mod tests {
     fn untidy_values_read_like_clean_ones() {
         assert_eq!(
             with("links", " SHM , Verbs\r\n").unwrap().links,
-            Some(vec![Kind::Shm, Kind::Verbs])
+            Some(vec![Transport::Shm, Transport::Verbs])
         );
         assert_eq!(with("max_conns", " 64K ").unwrap().max_conns, Some(65536));
         assert_eq!(with("max_conns", "  ").unwrap().max_conns, None);
         assert_eq!(with("policy", "LRU_M").unwrap().policy, Policy::LruM);
-        assert_eq!(with("timeout", "1.5 min").unwrap().timeout, 90 * SECOND);
-        assert_eq!(with("timeout", "500ms").unwrap().timeout, SECOND / 2);
+        assert_eq!(
+            with("timeout", "1.5 min").unwrap().timeout.as_millis(),
+            90_000
+        );
+        assert_eq!(with("timeout", "500ms").unwrap().timeout.as_millis(), 500);
         assert_eq!(
             with("stats", "Yes").unwrap().stats,
             Some(Output::StandardError)

@@ -6,36 +6,68 @@ use std::sync::atomic::AtomicU64;
 
 use rustix::fs::{MemfdFlags, SealFlags};
 use weft_os::Mapping;
-use weft_rdm::Span;
-use weft_rdm::link::RING_SLACK;
+use weft_transport::{RING_SLACK, Span};
 
 use crate::signal::{Doorbell, End, Line};
 
 pub const RING: usize = 128 << 10;
 const RING_LEN: usize = (RING + RING_SLACK).next_multiple_of(128);
 
-#[repr(C)]
-pub struct Pair {
-    pub ends: [End; 2],
-    /// Random. Reading it back from the peer's address space proves that a process id is the peer's.
-    pub cookie: Line<AtomicU64>,
+/// Which end of a connection: the one that asked for it, or the one that accepted.
+#[derive(Clone, Copy)]
+#[repr(usize)]
+pub enum Side {
+    Active,
+    Passive,
 }
 
-/// A `T` at the start of a memfd, followed by `extra` bytes. `T` must consist of atomics only.
+impl Side {
+    #[inline]
+    pub fn other(self) -> Side {
+        match self {
+            Side::Active => Side::Passive,
+            Side::Passive => Side::Active,
+        }
+    }
+}
+
+/// A connection's shared words. Its two rings follow.
+#[repr(C)]
+pub struct Pair {
+    ends: [End; 2],
+    cookie: Line<AtomicU64>,
+}
+
+impl Pair {
+    pub fn end(&self, side: Side) -> &End {
+        &self.ends[side as usize]
+    }
+
+    /// Random. Reading it back from the peer's address space proves that a process id is the peer's.
+    pub fn cookie(&self) -> &AtomicU64 {
+        &self.cookie.0
+    }
+}
+
+/// A `T` at the start of a memfd, followed by `T::EXTRA` bytes.
 pub struct Shared<T> {
     mapping: Mapping,
     kind: std::marker::PhantomData<T>,
 }
 
-pub trait Layout {
+/// # Safety
+/// The type must consist of atomics only, since another process may store anything at any time.
+pub unsafe trait Layout {
     const EXTRA: usize;
 }
 
-impl Layout for Pair {
+// SAFETY: it has only atomic words.
+unsafe impl Layout for Pair {
     const EXTRA: usize = 2 * RING_LEN;
 }
 
-impl Layout for Doorbell {
+// SAFETY: as above.
+unsafe impl Layout for Doorbell {
     const EXTRA: usize = 0;
 }
 
@@ -64,22 +96,22 @@ impl<T: Layout> Shared<T> {
     }
 }
 
-impl<T> std::ops::Deref for Shared<T> {
+impl<T: Layout> std::ops::Deref for Shared<T> {
     type Target = T;
 
     #[inline]
     fn deref(&self) -> &T {
         // SAFETY: the mapping is page-aligned and long enough, and any bytes are valid atomics.
-        unsafe { &*self.mapping.span().ptr().cast() }
+        unsafe { &*self.mapping.ptr().cast() }
     }
 }
 
 impl Shared<Pair> {
-    /// The ring that end `side` writes.
+    /// The ring that `side` writes.
     #[inline]
-    pub fn ring(&self, side: usize) -> Span<'static> {
-        self.mapping
-            .span()
-            .slice(size_of::<Pair>() + side * RING_LEN, RING_LEN)
+    pub fn ring(&self, side: Side) -> Span<'_> {
+        let at = size_of::<Pair>() + side as usize * RING_LEN;
+        // SAFETY: both rings are inside the mapping, which the span borrows.
+        unsafe { Span::new(self.mapping.ptr().add(at), RING_LEN) }
     }
 }

@@ -3,7 +3,7 @@
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
 use rustix::net::{self, *};
@@ -39,18 +39,19 @@ pub fn connect(folder: Option<&Path>, name: &str) -> io::Result<Fd> {
 }
 
 pub struct Listener {
-    pub socket: Fd,
+    socket: Fd,
     path: Option<PathBuf>,
 }
 
 impl Listener {
     pub fn new(folder: Option<&Path>, name: &str) -> io::Result<Listener> {
-        let (socket, path) = (socket()?, folder.map(|folder| folder.join(name)));
+        let socket = socket()?;
+        let path = folder.map(|folder| folder.join(name));
         // A killed process leaves its file behind.
-        if let Some(path) = path.as_ref().filter(|_| {
-            connect(folder, name)
-                .is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused)
-        }) {
+        if let Some(path) = &path
+            && let Err(error) = connect(folder, name)
+            && error.kind() == io::ErrorKind::ConnectionRefused
+        {
             std::fs::remove_file(path)?;
         }
         net::bind(&socket, &address(folder, name)?)?;
@@ -63,11 +64,17 @@ impl Listener {
     }
 }
 
+impl AsFd for Listener {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}
+
 impl Drop for Listener {
     fn drop(&mut self) {
-        self.path
-            .iter()
-            .for_each(|path| _ = std::fs::remove_file(path));
+        if let Some(path) = &self.path {
+            _ = std::fs::remove_file(path);
+        }
     }
 }
 
@@ -75,12 +82,8 @@ pub fn send(socket: &Fd, parts: [&[u8]; 2], files: &[BorrowedFd]) -> io::Result<
     let mut room = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
     let mut control = SendAncillaryBuffer::new(&mut room);
     control.push(SendAncillaryMessage::ScmRights(files));
-    net::sendmsg(
-        socket,
-        &parts.map(IoSlice::new),
-        &mut control,
-        SendFlags::NOSIGNAL,
-    )?;
+    let parts = parts.map(IoSlice::new);
+    net::sendmsg(socket, &parts, &mut control, SendFlags::NOSIGNAL)?;
     Ok(())
 }
 
@@ -88,18 +91,11 @@ pub fn send(socket: &Fd, parts: [&[u8]; 2], files: &[BorrowedFd]) -> io::Result<
 pub fn receive(socket: &Fd, bytes: &mut [u8]) -> io::Result<(usize, Vec<OwnedFd>)> {
     let mut room = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
     let mut control = RecvAncillaryBuffer::new(&mut room);
-    let message = net::recvmsg(
-        socket,
-        &mut [IoSliceMut::new(bytes)],
-        &mut control,
-        RecvFlags::CMSG_CLOEXEC,
-    )?;
-    let files = control.drain().flat_map(|item| {
-        if let RecvAncillaryMessage::ScmRights(files) = item {
-            files.collect()
-        } else {
-            Vec::new()
-        }
+    let mut parts = [IoSliceMut::new(bytes)];
+    let message = net::recvmsg(socket, &mut parts, &mut control, RecvFlags::CMSG_CLOEXEC)?;
+    let files = control.drain().flat_map(|item| match item {
+        RecvAncillaryMessage::ScmRights(files) => files.collect(),
+        _ => Vec::new(),
     });
     Ok((message.bytes, files.collect()))
 }

@@ -1,4 +1,4 @@
-//! Runs the link's `signal` module and the engine's ring accounts under loom, which tries the interleavings of up
+//! Runs the transport's `signal` module and the engine's ring accounts under loom, which tries the interleavings of up
 //! to three preemptions, with weak memory. loom has no `membarrier`, so both sides use fences.
 
 #[allow(dead_code)]
@@ -8,9 +8,9 @@ mod signal;
 use loom::cell::UnsafeCell;
 use loom::sync::Arc;
 use loom::thread;
-use signal::{Doorbell, End, Line};
-use weft_rdm::link::{Note, Rings};
-use weft_rdm::{Pipe, Span};
+use signal::{Barrier, Doorbell, End, Slot};
+use weft_rdm::Ring;
+use weft_transport::{RingUpdate, Rings, Span};
 
 /// loom weakens `SeqCst` accesses to acquire and release. Fences around them restore their order.
 mod atomic {
@@ -48,21 +48,11 @@ mod atomic {
     }
 }
 
-fn word() -> Line<atomic::AtomicU64> {
-    Line(Default::default())
-}
-
-fn end() -> End {
-    End {
-        note: word(),
-        watching: word(),
-    }
-}
-
 fn explore(model: impl Fn() + Send + Sync + 'static) {
     let mut builder = loom::model::Builder::new();
     // A loop that makes no progress passes this bound and fails.
-    (builder.max_branches, builder.preemption_bound) = (2000, Some(3));
+    builder.max_branches = 2000;
+    builder.preemption_bound = Some(3);
     builder.check(model);
 }
 
@@ -70,61 +60,67 @@ const FRAME: usize = 8;
 const SLOTS: usize = 2;
 const FRAMES: u64 = 2 * SLOTS as u64 + 1;
 
-/// Only the offsets of this pipe's memory are used: loom's cells stand for the bytes.
-fn pipe() -> (Pipe, u64) {
-    let memory = Span::from(vec![0u8; (SLOTS + 1) * FRAME].leak());
-    (
-        Pipe::new(Rings {
-            tx: memory,
-            rx: memory,
-            size: (SLOTS * FRAME) as u32,
-            window: 0,
-            burst: 0,
-            eager: 0,
-        }),
-        memory.addr(),
-    )
+/// Its memory stays zero, which reads as frames of 8 bytes. loom's cells stand for what they hold.
+fn ring() -> Ring {
+    let memory = Span::from(vec![0u8; (SLOTS + 1) * FRAME].leak()).into();
+    let rings = Rings {
+        tx: memory,
+        rx: memory,
+        size: (SLOTS * FRAME) as u32,
+        window: 0,
+        burst: 0,
+        eager: 0,
+    };
+    // SAFETY: the memory is leaked.
+    unsafe { Ring::new(rings) }
 }
 
 #[test]
 fn frames_are_read_whole_and_in_order_around_the_ring() {
     explore(|| {
-        let shared = Arc::new(([end(), end()], [(); SLOTS].map(|()| UnsafeCell::new(0))));
+        let shared = Arc::new(<([End; 2], [UnsafeCell<u64>; SLOTS])>::default());
         let theirs = shared.clone();
         let writer = thread::spawn(move || {
-            let (([mine, other], ring), (mut pipe, base), mut last) = (&*theirs, pipe(), 0);
+            let ([mine, other], cells) = &*theirs;
+            let mut ring = ring();
+            let mut last = 0;
             for frame in 1..=FRAMES {
-                let room = loop {
-                    other
-                        .news(&mut last)
-                        .into_iter()
-                        .for_each(|note| pipe.hear(note).unwrap());
-                    match pipe.reserve(FRAME) {
-                        Some(room) => break room,
-                        None => thread::yield_now(),
+                loop {
+                    if let Some(update) = other.poll(&mut last) {
+                        ring.on_update(update).unwrap();
                     }
-                };
+                    if ring.reserve(FRAME).is_some() {
+                        break;
+                    }
+                    thread::yield_now();
+                }
+                let write = ring.next_write().unwrap();
                 // SAFETY: loom fails the test if this races with the reader.
-                ring[(room.addr() - base) as usize / FRAME]
-                    .with_mut(|slot| unsafe { *slot = frame });
-                pipe.flush(|_, _, note| mine.publish(note, other, false));
+                cells[write.at / FRAME].with_mut(|cell| unsafe { *cell = frame });
+                mine.publish(write.update, other, Barrier::Full);
+                ring.on_written(write);
             }
         });
-        let (([other, mine], ring), (mut pipe, _), mut last) = (&*shared, pipe(), 0);
+        let ([other, mine], cells) = &*shared;
+        let mut ring = ring();
+        let mut last = 0;
         for frame in 1..=FRAMES {
-            while pipe.unread().is_none() {
-                match other.news(&mut last) {
-                    Some(note) => pipe.hear(note).unwrap(),
+            let position = loop {
+                // SAFETY: the bytes are not used.
+                if let Some((position, ..)) = unsafe { ring.next_frame() }.unwrap() {
+                    break position as usize;
+                }
+                match other.poll(&mut last) {
+                    Some(update) => ring.on_update(update).unwrap(),
                     None => thread::yield_now(),
                 }
-            }
+            };
             // SAFETY: loom fails the test if this races with the writer.
-            assert_eq!(
-                ring[pipe.consumed as usize / FRAME % SLOTS].with(|slot| unsafe { *slot }),
-                frame
-            );
-            pipe.consumed += FRAME as u64;
-            pipe.send_note(false, |_, _, note| mine.publish(note, other, false));
+            let read = cells[position / FRAME % SLOTS].with(|cell| unsafe { *cell });
+            assert_eq!(read, frame);
+            let write = ring.credit_write();
+            mine.publish(write.update, other, Barrier::Full);
+            ring.on_written(write);
         }
         writer.join().unwrap();
     });
@@ -132,29 +128,18 @@ fn frames_are_read_whole_and_in_order_around_the_ring() {
 
 /// Two peers publish while the owner, which watches the first, goes to sleep.
 #[test]
-fn an_endpoint_that_goes_to_sleep_sees_every_note_or_is_woken() {
-    const SLOT_OF: [usize; 2] = [3, 70];
+fn an_endpoint_that_goes_to_sleep_sees_every_update_or_is_woken() {
+    const SLOT_OF: [Slot; 2] = [Slot(3), Slot(70)];
     explore(|| {
-        let doorbell = Doorbell {
-            summary: word(),
-            asleep: word(),
-            rung: [(); 64].map(|()| Default::default()),
-        };
-        let shared = Arc::new((doorbell, [[end(), end()], [end(), end()]]));
+        let shared = Arc::new(<(Doorbell, [[End; 2]; 2])>::default());
         let (doorbell, pairs) = &*shared;
         pairs[0][0].watch();
         let peers = [0, 1].map(|peer| {
             let shared = shared.clone();
             thread::spawn(move || {
                 let (doorbell, [owner, mine]) = (&shared.0, &shared.1[peer]);
-                mine.publish(
-                    Note {
-                        written: 8,
-                        ..Note::default()
-                    },
-                    owner,
-                    false,
-                ) && doorbell.ring(SLOT_OF[peer] as u32)
+                let update = RingUpdate::unpack(8);
+                mine.publish(update, owner, Barrier::Full) && doorbell.ring(SLOT_OF[peer])
             })
         });
 
@@ -163,12 +148,12 @@ fn an_endpoint_that_goes_to_sleep_sees_every_note_or_is_woken() {
             if doorbell.is_rung() {
                 doorbell.answer(|slot| {
                     let peer = usize::from(slot == SLOT_OF[1]);
-                    pairs[peer][1].news(&mut last[peer]);
+                    pairs[peer][1].poll(&mut last[peer]);
                 });
             }
         };
         End::unwatch([&pairs[0][0]].into_iter(), || ());
-        pairs[0][1].news(&mut last[0]);
+        pairs[0][1].poll(&mut last[0]);
         doorbell.sleep();
         poll(&mut last);
         if peers.map(|peer| peer.join().unwrap()).contains(&true) {
@@ -176,7 +161,7 @@ fn an_endpoint_that_goes_to_sleep_sees_every_note_or_is_woken() {
         }
         assert_eq!(
             last, [8; 2],
-            "a note is neither seen nor followed by a wake-up"
+            "an update is neither seen nor followed by a wake-up"
         );
     });
 }

@@ -1,275 +1,423 @@
-//! Safe handles for rdma_cm.
+//! Listening, connecting and accepting through rdma_cm, for connections and for their lanes.
 
 use std::io;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::BorrowedFd;
-use std::ptr::{null, null_mut};
+use std::sync::Arc;
 
-use rustix::net::addr::SocketAddrArg;
+use hashbrown::HashMap;
+use slab::Slab;
 use verbs_sys::*;
-use weft_os::Private;
+use weft_transport::*;
+use zerocopy::IntoBytes;
 
-use crate::Ptr;
-use crate::fork::without_forks;
+use crate::block;
+use crate::cq::CompletionQueue;
+use crate::devices::Devices;
+use crate::multi_rail::Lane;
+use crate::qp::Qp;
+use crate::rail::Rail;
+use crate::rc::{Conn, Connections};
+use crate::rdmacm::{Channel, CmId, RdmaEvent, ReadDepths};
+use crate::wire::ConnParams;
+use crate::wr_id::{WorkQueue, WrId};
 
-/// How long address and route resolution may take, in milliseconds.
-const RESOLVE_TIME: i32 = 4000;
-const BACKLOG: i32 = 1024;
-/// A packet is resent after 4.096 µs × 2^16, a quarter of a second, so a dead path shows within seconds.
-const ACK_TIMEOUT: u8 = 16;
-/// The most is 7, but soft-RoCE takes that for no limit, and would never report a host that has vanished.
-const RETRIES: u8 = 6;
-/// The private data that an accept can hold.
-pub const PRIVATE_LEN: usize = 196;
+/// InfiniBand's reason for a reject when nobody listens, and iWARP's.
+const NO_LISTENER: [i32; 2] = [8, -libc::ECONNREFUSED];
+/// The private data of a reject for lack of resources, which iWARP would otherwise report like no listener.
+const TRY_AGAIN: [u8; 2] = [0, 1];
+/// Starts the private data of a lane, where a handshake has its version.
+const LANE: u8 = 0xff;
+/// Ports above those that Linux hands out by default.
+const SPARE_PORTS: std::ops::RangeInclusive<u16> = 61000..=u16::MAX;
+/// What the active side of a connection offers, before the device's limits apply.
+const ANY_DEPTHS: ReadDepths = ReadDepths {
+    responder: u8::MAX,
+    initiator: u8::MAX,
+};
 
-fn check(result: i32) -> io::Result<()> {
-    if result == 0 {
-        Ok(())
-    } else {
-        Err(io::Error::last_os_error())
+fn route(rail: u8) -> Route {
+    Route {
+        link: Link::Verbs,
+        rail,
+        capabilities: Capabilities::CAPPED | Capabilities::RKEYS | Capabilities::DATAGRAMS,
     }
 }
 
-pub fn set_nonblocking(fd: BorrowedFd) -> io::Result<()> {
-    Ok(rustix::io::ioctl_fionbio(fd, true)?)
+/// The port at which an endpoint that is bound to `place` listens on the rail with address `rail`. On the other
+/// rails its own port belongs to whoever is bound there, so it takes a spare one that follows from its place.
+fn port_on_rail(place: SocketAddr, rail: IpAddr) -> u16 {
+    let address = match place.ip() {
+        ip if ip == rail => return place.port(),
+        IpAddr::V4(ip) => ip.to_bits().into(),
+        IpAddr::V6(ip) => ip.to_bits(),
+    };
+    let count = SPARE_PORTS.len() as u128;
+    // Neighbouring addresses start far apart, since servers tend to take runs of ports.
+    SPARE_PORTS.start() + ((address % count * 1733 + u128::from(place.port())) % count) as u16
 }
 
-/// It must outlive its ids.
-pub struct Channel {
-    api: &'static Api,
-    raw: Ptr<rdma_event_channel>,
-    private: Option<Private>,
+fn is_loopback(to: &Name) -> bool {
+    to.is_unresolved() && to.target().ip().is_loopback()
 }
 
-/// A copy of an event that has been acknowledged.
-pub struct CmEvent {
-    pub kind: rdma_cm_event_type,
-    pub status: i32,
-    /// What the id was labelled with.
-    pub label: usize,
-    /// The new id of a connect request.
-    pub request: Option<Id>,
-    /// Padded with zeros.
-    pub private: [u8; PRIVATE_LEN],
-    /// How many reads the peer may have in flight to us, and we to it.
-    pub depths: (u8, u8),
-}
-
-impl Channel {
-    pub fn new(api: &'static Api) -> io::Result<Channel> {
-        // SAFETY: the call takes nothing, and its result is checked.
-        let raw = without_forks(|| unsafe { (api.rdma_create_event_channel)().as_mut() })
-            .ok_or_else(io::Error::last_os_error)?;
-        let channel = Channel {
-            api,
-            private: Some(Private::new(raw.fd)),
-            raw: Ptr(raw),
-        };
-        set_nonblocking(channel.fd())?;
-        Ok(channel)
+/// As much of `offered` as the device allows.
+fn read_depths(rail: &Rail, offered: ReadDepths) -> ReadDepths {
+    let most = |device: i32| device.clamp(1, MAX_RMA_OPS as i32) as u8;
+    let attr = &rail.device_attr;
+    ReadDepths {
+        responder: offered.responder.min(most(attr.max_qp_rd_atom)),
+        initiator: offered.initiator.min(most(attr.max_qp_init_rd_atom)),
     }
+}
 
-    pub fn fd(&self) -> BorrowedFd<'_> {
-        // SAFETY: the channel owns the descriptor.
-        unsafe { BorrowedFd::borrow_raw((*self.raw.0).fd) }
+fn failure_of(error: io::Error) -> Failure {
+    match error.raw_os_error() {
+        Some(libc::ENOMEM | libc::EMFILE | libc::ENFILE) => Failure::Exhausted,
+        _ => Failure::Silent,
     }
+}
 
-    pub fn next(&self) -> Option<CmEvent> {
-        let mut raw = null_mut();
-        // SAFETY: the event, its id and its private data are valid until the acknowledgement.
-        unsafe {
-            check(without_forks(|| {
-                (self.api.rdma_get_cm_event)(self.raw.0, &mut raw)
-            }))
-            .ok()?;
-            let (event, conn) = (&*raw, (*raw).param.conn);
-            let mut private = [0; PRIVATE_LEN];
-            if !conn.private_data.is_null() {
-                let len = usize::from(conn.private_data_len).min(PRIVATE_LEN);
-                std::ptr::copy_nonoverlapping(conn.private_data.cast(), private.as_mut_ptr(), len);
-            }
-            let copy = CmEvent {
-                kind: event.event,
-                status: event.status,
-                label: (*event.id).context as usize,
-                request: (event.event == RDMA_CM_EVENT_CONNECT_REQUEST).then(|| Id {
-                    api: self.api,
-                    raw: Ptr(event.id),
-                }),
-                private,
-                depths: (conn.responder_resources, conn.initiator_depth),
+/// A request that the engine has not answered.
+struct Incoming {
+    id: CmId,
+    params: ConnParams,
+    depths: ReadDepths,
+}
+
+/// A request of ours that has had no reply.
+enum Outgoing {
+    Resolving(CmId, RequestData),
+    /// The id has gone to the connection's queue pair.
+    Sent,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Side {
+    Active,
+    Passive,
+}
+
+pub struct Cm {
+    /// By the index of a [`ConnId`].
+    outgoing: HashMap<usize, Outgoing>,
+    incoming: Slab<Incoming>,
+    listeners: Vec<CmId>,
+    channel: Arc<Channel>,
+    /// One for each rail.
+    cqs: Vec<Arc<CompletionQueue>>,
+    devices: &'static Devices,
+    traffic_class: Option<u8>,
+    /// That of the latest connection.
+    generation: u16,
+}
+
+impl Cm {
+    /// Adds the rails that it listens on to `name`, and the port if that is 0.
+    pub fn listen(
+        devices: &'static Devices,
+        cqs: Vec<Arc<CompletionQueue>>,
+        name: &mut Name,
+        traffic_class: Option<u8>,
+    ) -> io::Result<Cm> {
+        let channel = Channel::new(devices.rails()[0].api)?;
+        let mut listeners = Vec::new();
+        for ip in devices.rails().iter().map(|rail| rail.interface.ip) {
+            let port = if name.is_bound() {
+                port_on_rail(name.place(), ip)
+            } else {
+                name.port.get()
             };
-            (self.api.rdma_ack_cm_event)(raw);
-            Some(copy)
+            let id = CmId::bound(&channel, (ip, port).into())?;
+            let port = id.listen()?;
+            if name.port == 0 {
+                name.port = port.into();
+            }
+            listeners.push(id);
+            if !name.add_rail(ip) {
+                break;
+            }
         }
-    }
-}
-
-impl Drop for Channel {
-    fn drop(&mut self) {
-        self.private = None;
-        // SAFETY: this owns the channel.
-        unsafe { (self.api.rdma_destroy_event_channel)(self.raw.0) }
-    }
-}
-
-/// An rdma_cm id and its queue pair. Dropping it disconnects.
-pub struct Id {
-    api: &'static Api,
-    raw: Ptr<rdma_cm_id>,
-}
-
-impl Id {
-    pub fn new(channel: &Channel) -> io::Result<Id> {
-        let mut raw = null_mut();
-        // SAFETY: the channel is open and the output is valid.
-        check(without_forks(|| unsafe {
-            (channel.api.rdma_create_id)(channel.raw.0, &mut raw, null_mut(), RDMA_PS_TCP)
-        }))?;
-        Ok(Id {
-            api: channel.api,
-            raw: Ptr(raw),
+        // On InfiniBand over rdma_cm the same option selects the service level.
+        let settings = devices.settings();
+        let by_level = settings.service_level.map(|level| level << 5);
+        Ok(Cm {
+            outgoing: HashMap::new(),
+            incoming: Slab::new(),
+            listeners,
+            channel,
+            cqs,
+            devices,
+            traffic_class: traffic_class.or(settings.traffic_class).or(by_level),
+            generation: 0,
         })
     }
 
-    pub fn bound(channel: &Channel, place: SocketAddr) -> io::Result<Id> {
-        let id = Id::new(channel)?;
-        // SAFETY: the id is open, and the address lasts for the call.
-        check(without_forks(|| unsafe {
-            (id.api.rdma_bind_addr)(id.raw.0, place.as_any().as_ptr().cast())
-        }))?;
+    pub fn descriptor(&self) -> BorrowedFd<'_> {
+        self.channel.descriptor()
+    }
+
+    /// The peer's rails. A nearby one of ours comes first, and otherwise peers are spread over them.
+    /// A loopback address has two routes: to whoever is bound there, and to whoever listens at all addresses.
+    pub fn routes(&self, to: &Name) -> impl Iterator<Item = Route> + use<> {
+        let rails = usize::from(to.has_link(Link::Verbs)) * to.rails().len();
+        let count = rails + usize::from(is_loopback(to));
+        let nearby = self.devices.rails().iter().filter(|rail| rail.nearby);
+        let favoured = match nearby.count() {
+            0 => self.listeners.len(),
+            nearby => nearby,
+        };
+        let first = to.id() as usize % favoured.min(count).max(1);
+        (0..count).map(move |step| route(((first + step) % count) as u8))
+    }
+
+    /// An id that has begun to resolve one of the peer's rails.
+    fn resolve(&self, to: &Name, peer_rail: u8, owner: WrId) -> io::Result<CmId> {
+        let rails = self.devices.rails();
+        let own = is_loopback(to).then_some(rails[0].interface.ip);
+        let ip = own.or(to.rails().nth(peer_rail.into()));
+        let ip = ip.ok_or(io::ErrorKind::NotFound)?;
+        let port = if to.is_bound() || is_loopback(to) && peer_rail == 0 {
+            port_on_rail(to.target(), ip)
+        } else {
+            to.port.get()
+        };
+        // With several ports in one subnet, routing alone would send everything through the first.
+        let near = rails.iter().filter(|own| own.interface.is_near(ip));
+        let near: Vec<IpAddr> = near.map(|own| own.interface.ip).collect();
+        let spread = near.get(usize::from(peer_rail) % near.len().max(1));
+        let from = near.iter().find(|own| **own == ip).or(spread);
+        let mut id = CmId::new(&self.channel)?;
+        id.set_owner(Some(owner));
+        if let Some(class) = self.traffic_class {
+            id.set_traffic_class(class);
+        }
+        id.resolve_address(from.map(|from| (*from, 0).into()), (ip, port).into())?;
         Ok(id)
     }
 
-    fn get(&self) -> &rdma_cm_id {
-        // SAFETY: this owns the id, and librdmacm changes it only inside calls that we make.
-        unsafe { &*self.raw.0 }
+    /// The completion queue on the id's rail.
+    fn cq_of(&self, id: &CmId) -> Option<&Arc<CompletionQueue>> {
+        let port = id.port()?;
+        self.cqs.iter().find(|cq| cq.rail().is(port))
     }
 
-    pub fn label(&mut self, label: usize) {
-        // SAFETY: the field is the caller's to use.
-        unsafe { (*self.raw.0).context = label as _ }
+    fn take_owner(&mut self, conn: ConnId) -> Option<WrId> {
+        self.generation = self.generation.wrapping_add(1);
+        WrId::first(conn, self.generation)
     }
 
-    /// librdmacm's context for the device, and the port. Null until the id is bound or resolved.
-    pub fn device(&self) -> (*mut ibv_context, u8) {
-        (self.get().verbs, self.get().port_num)
-    }
-
-    pub fn qp(&self) -> *mut ibv_qp {
-        self.get().qp
-    }
-
-    /// Returns the port.
-    pub fn listen(&self) -> io::Result<u16> {
-        // SAFETY: the id is open.
-        unsafe {
-            check((self.api.rdma_listen)(self.raw.0, BACKLOG))
-                .map(|()| u16::from_be((self.api.rdma_get_src_port)(self.raw.0)))
-        }
-    }
-
-    /// Kernels that lack an option keep their default.
-    fn set(&self, option: u32, value: u8) {
-        // SAFETY: the value is one byte, as both options that we use require.
-        unsafe {
-            (self.api.rdma_set_option)(
-                self.raw.0,
-                RDMA_OPTION_ID as _,
-                option as _,
-                (&raw const value).cast(),
-                1,
-            )
-        };
-    }
-
-    pub fn set_traffic_class(&self, class: u8) {
-        self.set(RDMA_OPTION_ID_TOS, class);
-    }
-
-    pub fn resolve_address(&self, from: Option<SocketAddr>, to: SocketAddr) -> io::Result<()> {
-        let (from, to) = (from.map(|from| from.as_any()), to.as_any());
-        let from = from.as_ref().map_or(null(), |from| from.as_ptr().cast());
-        // SAFETY: the id is open, and both addresses last for the call.
-        check(unsafe {
-            (self.api.rdma_resolve_addr)(self.raw.0, from, to.as_ptr().cast(), RESOLVE_TIME)
-        })
-    }
-
-    pub fn resolve_route(&self) -> io::Result<()> {
-        // SAFETY: the id is open.
-        check(unsafe { (self.api.rdma_resolve_route)(self.raw.0, RESOLVE_TIME) })
-    }
-
-    /// # Safety
-    /// The protection domain and the queues in `attr` must be of the id's device, and outlive the id.
-    pub unsafe fn create_qp(&self, pd: *mut ibv_pd, attr: &mut ibv_qp_init_attr) -> bool {
-        self.set(RDMA_OPTION_ID_ACK_TIMEOUT, ACK_TIMEOUT);
-        // SAFETY: the caller's promise. librdmacm makes the queue pair in the context that this field names, which must
-        // be the domain's. It keeps its own context elsewhere, and later calls go through the queue pair.
-        unsafe {
-            let shared = std::mem::replace(&mut (*self.raw.0).verbs, (*pd).context);
-            let created = (self.api.rdma_create_qp)(self.raw.0, pd, attr) == 0;
-            (*self.raw.0).verbs = shared;
-            created
-        }
-    }
-
-    /// Whether the dialler has given up. That can happen at any moment, and the id then takes no queue pair.
-    pub fn is_withdrawn(&self) -> bool {
-        let mut attr = ibv_qp_attr {
-            qp_state: IBV_QPS_INIT,
-            ..Default::default()
-        };
-        // SAFETY: the id is open, and the outputs last for the call.
-        unsafe { (self.api.rdma_init_qp_attr)(self.raw.0, &mut attr, &mut 0) != 0 }
-    }
-
-    /// Connects, or accepts. Flow control is exact, so a missing receive is an error and never retried.
-    pub fn join(&self, accept: bool, private: &[u8], depths: (u8, u8)) -> io::Result<()> {
-        let mut param = rdma_conn_param {
-            private_data: private.as_ptr().cast(),
-            private_data_len: private.len() as u8,
-            responder_resources: depths.0,
-            initiator_depth: depths.1,
-            retry_count: RETRIES,
-            ..Default::default()
-        };
-        // SAFETY: the id is open, and the private data lasts for the call.
-        check(unsafe {
-            (if accept {
-                self.api.rdma_accept
-            } else {
-                self.api.rdma_connect
-            })(self.raw.0, &mut param)
-        })
-    }
-
-    pub fn reject(&self, private: &[u8]) {
-        // SAFETY: as above.
-        unsafe { (self.api.rdma_reject)(self.raw.0, private.as_ptr().cast(), private.len() as u8) };
-    }
-
-    /// Returns false if there is no queue pair, or the device refuses.
-    pub fn move_to(&self, qp_state: ibv_qp_state) -> bool {
-        let mut attr = ibv_qp_attr {
-            qp_state,
-            ..Default::default()
-        };
-        // SAFETY: the queue pair is open, and the attributes last for the call.
-        !self.qp().is_null()
-            && unsafe { (self.api.ibv_modify_qp)(self.qp(), &mut attr, IBV_QP_STATE as _) } == 0
-    }
-}
-
-impl Drop for Id {
-    fn drop(&mut self) {
-        // SAFETY: this owns both, and every event of the id has been acknowledged, so neither call waits.
-        unsafe {
-            if !self.qp().is_null() {
-                (self.api.rdma_destroy_qp)(self.raw.0);
+    /// Gives an id its queue pair and memory. The passive side rejects the request if it cannot.
+    fn create_conn(&self, id: CmId, owner: WrId, side: Side) -> Result<Conn, Failure> {
+        let fail = |id: &CmId, failure| {
+            if side == Side::Passive {
+                id.reject(&TRY_AGAIN);
             }
-            without_forks(|| (self.api.rdma_destroy_id)(self.raw.0));
+            Err(failure)
+        };
+        let Some(cq) = self.cq_of(&id) else {
+            return fail(&id, Failure::Absent);
+        };
+        let qp = match Qp::new(id, cq, owner) {
+            Ok(qp) => qp,
+            Err(id) if id.is_withdrawn() => return fail(&id, Failure::Silent),
+            Err(id) => return fail(&id, Failure::Exhausted),
+        };
+        match block::allocate(self.devices.mr_cache(), cq.rail()) {
+            Some(block) => Ok(Conn::new(qp, block, self.cqs.len())),
+            None => fail(qp.cm_id(), Failure::Exhausted),
         }
+    }
+
+    pub fn connect(
+        &mut self,
+        conn: ConnId,
+        to: &Name,
+        by: Route,
+        data: &RequestData,
+    ) -> Result<(), Failure> {
+        let owner = self.take_owner(conn).ok_or(Failure::Exhausted)?;
+        let id = self.resolve(to, by.rail, owner).map_err(failure_of)?;
+        self.outgoing
+            .insert(conn.index(), Outgoing::Resolving(id, *data));
+        Ok(())
+    }
+
+    fn send_request(&mut self, conns: &mut Connections, owner: WrId) -> Result<(), Failure> {
+        let before = self.outgoing.insert(owner.conn().index(), Outgoing::Sent);
+        let Some(Outgoing::Resolving(id, data)) = before else {
+            return Err(Failure::Silent);
+        };
+        let conn = conns.insert(self.create_conn(id, owner, Side::Active)?);
+        let private = [&data[..], conn.params().as_bytes()].concat();
+        let depths = read_depths(conn.qp().rail(), ANY_DEPTHS);
+        let id = conn.qp().cm_id();
+        id.connect(&private, depths).map_err(failure_of)
+    }
+
+    pub fn accept(
+        &mut self,
+        conns: &mut Connections,
+        conn: ConnId,
+        request: RequestId,
+        data: &ReplyData,
+    ) -> Result<Rings, Failure> {
+        let mut incoming = self.incoming.remove(request.id as usize);
+        if incoming.id.is_withdrawn() {
+            return Err(Failure::Silent);
+        }
+        let owner = self.take_owner(conn).ok_or(Failure::Silent)?;
+        incoming.id.set_owner(Some(owner));
+        let conn = conns.insert(self.create_conn(incoming.id, owner, Side::Passive)?);
+        let private = [&data[..], conn.params().as_bytes()].concat();
+        let rings = conn.start(incoming.params);
+        let depths = read_depths(conn.qp().rail(), incoming.depths);
+        let id = conn.qp().cm_id();
+        id.accept(&private, depths).map_err(failure_of)?;
+        Ok(rings)
+    }
+
+    pub fn reject(&mut self, request: RequestId, data: &ReplyData) {
+        self.incoming.remove(request.id as usize).id.reject(data);
+    }
+
+    pub fn abort(&mut self, conn: ConnId) {
+        self.outgoing.remove(&conn.index());
+    }
+
+    pub fn poll(&mut self, conns: &mut Connections) -> Option<CmEvent> {
+        while let Some(mut event) = self.channel.take_event() {
+            let (kind, status, owner) = (event.kind, event.status, event.owner);
+            log::debug!("rdma_cm event {kind} with status {status} for {owner:?}");
+            let is_lane = owner.is_some_and(|owner| owner.queue != WorkQueue::SEND);
+            let outcome = match event.request.take() {
+                Some(id) if event.private[0] == LANE => {
+                    self.accept_lane(conns, id, &event).and(None)
+                }
+                Some(id) => self.on_request(id, &event),
+                None if is_lane => self.on_lane_event(conns, &event),
+                None => self.on_event(conns, &event),
+            };
+            if outcome.is_some() {
+                return outcome;
+            }
+        }
+        conns.free_stranded();
+        None
+    }
+
+    fn on_request(&mut self, id: CmId, event: &RdmaEvent) -> Option<CmEvent> {
+        let route = route(self.cq_of(&id)?.rail().id.0);
+        let id = self.incoming.insert(Incoming {
+            id,
+            params: ConnParams::parse(&event.private[REQUEST_LEN..]),
+            depths: event.depths,
+        }) as u32;
+        let data = *event.private.first_chunk()?;
+        Some(CmEvent::Request(RequestId { route, id }, data))
+    }
+
+    fn on_event(&mut self, conns: &mut Connections, event: &RdmaEvent) -> Option<CmEvent> {
+        let owner = event.owner?;
+        let conn = owner.conn();
+        let data: ReplyData = *event.private.first_chunk()?;
+        let has_no_listener = NO_LISTENER.contains(&event.status) && data[..2] != TRY_AGAIN;
+        let failure = match (event.kind, self.outgoing.get(&conn.index())) {
+            (RDMA_CM_EVENT_TIMEWAIT_EXIT | RDMA_CM_EVENT_ADDR_CHANGE, _) => return None,
+            (RDMA_CM_EVENT_ESTABLISHED, None) => return None,
+            (_, None) => return Some(CmEvent::Closed(conn)),
+            (RDMA_CM_EVENT_ADDR_RESOLVED, Some(Outgoing::Resolving(id, _))) => {
+                failure_of(id.resolve_route().err()?)
+            }
+            (RDMA_CM_EVENT_ROUTE_RESOLVED, _) => self.send_request(conns, owner).err()?,
+            (RDMA_CM_EVENT_ESTABLISHED, _) => {
+                self.outgoing.remove(&conn.index());
+                let params = ConnParams::parse(&event.private[REPLY_LEN..]);
+                let rings = conns.get_mut(conn)?.start(params);
+                return Some(CmEvent::Accepted(conn, data, rings));
+            }
+            // iWARP reports the peer's own reject as a refusal too, so the private data decides.
+            (RDMA_CM_EVENT_REJECTED, _) if data[0] != 0 => {
+                return Some(CmEvent::Rejected(conn, data));
+            }
+            (RDMA_CM_EVENT_REJECTED, _) if has_no_listener => Failure::Refused,
+            _ => Failure::Silent,
+        };
+        Some(CmEvent::Failed(conn, failure))
+    }
+
+    /// Starts a lane to each of the peer's other rails that has none.
+    pub fn connect_lanes(&self, conns: &mut Connections, conn: ConnId, to: &Name) {
+        let Some(conn) = conns.get_mut(conn) else {
+            return;
+        };
+        let (used, owner) = (conn.peer_params().rail, conn.qp().wr_id());
+        let lanes = conn.lanes_mut();
+        if !lanes.take_turn() {
+            return;
+        }
+        for rail in (0..to.rails().count() as u8).filter(|rail| *rail != used) {
+            let lane = WorkQueue::own_lane(rail);
+            if lanes.get(lane).is_none()
+                && let Ok(id) = self.resolve(to, rail, owner.on(lane, 0))
+            {
+                lanes.insert(lane, Lane::Resolving(id));
+            }
+        }
+    }
+
+    /// A lane is admitted by quoting our parameters, which only the connection's peer has seen.
+    fn accept_lane(&self, conns: &mut Connections, mut id: CmId, event: &RdmaEvent) -> Option<()> {
+        let cq = self.cq_of(&id)?;
+        let conn = conns.find(ConnParams::parse(&event.private[1..]))?;
+        let rail = cq.rail().id.0;
+        let owner = conn.qp().wr_id().on(WorkQueue::peers_lane(rail), 0);
+        id.set_owner(Some(owner));
+        let qp = Qp::new(id, cq, owner).ok()?;
+        let depths = read_depths(cq.rail(), event.depths);
+        qp.cm_id().accept(&[LANE, rail], depths).ok()?;
+        conn.lanes_mut().insert(owner.queue, Lane::Idle(qp));
+        Some(())
+    }
+
+    /// A lane that fails before it is up is dropped, and may be tried again later.
+    fn on_lane_event(&self, conns: &mut Connections, event: &RdmaEvent) -> Option<CmEvent> {
+        let owner = event.owner?;
+        let conn = conns.get_mut(owner.conn())?;
+        let mut outcome = None;
+        let next = match (event.kind, conn.lanes_mut().take(owner.queue)?) {
+            (RDMA_CM_EVENT_ADDR_RESOLVED, Lane::Resolving(id)) => {
+                let is_other = self.cq_of(&id)?.rail().id != conn.qp().rail().id;
+                (is_other && id.resolve_route().is_ok()).then_some(Lane::Resolving(id))?
+            }
+            (RDMA_CM_EVENT_ROUTE_RESOLVED, Lane::Resolving(id)) => {
+                let cq = self.cq_of(&id)?;
+                let qp = Qp::new(id, cq, owner).ok()?;
+                let private = [&[LANE], conn.peer_params().as_bytes()].concat();
+                let mut depths = read_depths(cq.rail(), ANY_DEPTHS);
+                depths.responder = 1;
+                if qp.cm_id().connect(&private, depths).is_err() {
+                    conns.dispose(qp);
+                    return None;
+                }
+                Lane::Idle(qp)
+            }
+            (RDMA_CM_EVENT_ESTABLISHED, Lane::Idle(qp)) if owner.queue.is_own_lane() => {
+                let peer_rail = event.private[1];
+                Lane::Up { qp, peer_rail }
+            }
+            (RDMA_CM_EVENT_ESTABLISHED, lane) => lane,
+            (RDMA_CM_EVENT_TIMEWAIT_EXIT | RDMA_CM_EVENT_ADDR_CHANGE, lane) => lane,
+            (_, lane @ Lane::Up { .. }) => {
+                outcome = Some(CmEvent::Closed(owner.conn()));
+                lane
+            }
+            (_, lane) => {
+                conns.dispose(lane.into_qp()?);
+                return None;
+            }
+        };
+        conn.lanes_mut().insert(owner.queue, next);
+        outcome
     }
 }

@@ -2,13 +2,13 @@
 
 use std::sync::Once;
 use std::sync::atomic::{AtomicU8, AtomicU32, Ordering::SeqCst};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustix::mm::{Advice, madvise};
 use verbs_sys::Api;
-use weft_rdm::{SECOND, Span, Time};
+use weft_transport::Span;
 
-use crate::pagemap::whole_pages;
+use crate::pages::{range_of, whole_pages};
 
 /// After `ibv_fork_init`, `RDMAV_FORK_SAFE` or `IBV_FORK_SAFE`, libibverbs keeps registered pages out of children.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -44,19 +44,14 @@ impl Protection {
 
 /// Lets children inherit application memory that libibverbs has just hidden from them.
 pub fn let_children_inherit(memory: Span) {
-    let pages = whole_pages(&(memory.addr()..memory.addr() + memory.len() as u64));
+    let pages = whole_pages(&range_of(memory));
+    let len = (pages.end - pages.start) as usize;
     // SAFETY: this advice changes nothing that the process itself can see.
-    _ = unsafe {
-        madvise(
-            pages.start as _,
-            (pages.end - pages.start) as usize,
-            Advice::LinuxDoFork,
-        )
-    };
+    _ = unsafe { madvise(pages.start as _, len, Advice::LinuxDoFork) };
 }
 
 /// A call that hangs in the kernel delays a fork for no longer than this.
-const FORK_PATIENCE: Time = SECOND;
+const FORK_PATIENCE: Duration = Duration::from_secs(1);
 const PAUSE: Duration = Duration::from_micros(50);
 
 static CALLS: AtomicU32 = AtomicU32::new(0);
@@ -64,8 +59,8 @@ static FORKS: AtomicU32 = AtomicU32::new(0);
 
 extern "C" fn before_fork() {
     FORKS.fetch_add(1, SeqCst);
-    let deadline = weft_os::now() + FORK_PATIENCE;
-    while CALLS.load(SeqCst) != 0 && weft_os::now() < deadline {
+    let start = Instant::now();
+    while CALLS.load(SeqCst) != 0 && start.elapsed() < FORK_PATIENCE {
         std::thread::sleep(PAUSE);
     }
 }
@@ -83,9 +78,9 @@ extern "C" fn in_child() {
 /// find that lock held for ever. `call` must not come here again.
 pub fn without_forks<R>(call: impl FnOnce() -> R) -> R {
     static HANDLERS: Once = Once::new();
-    // SAFETY: the child's handler only stores to atomics, which is safe after a fork.
     HANDLERS.call_once(|| {
-        _ = unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) }
+        // SAFETY: the child's handler only stores to atomics, which is safe after a fork.
+        unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) };
     });
     CALLS.fetch_add(1, SeqCst);
     while FORKS.load(SeqCst) != 0 {

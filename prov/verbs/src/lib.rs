@@ -1,315 +1,282 @@
-//! The verbs link: rings written by RDMA, direct reads and writes, and datagrams.
+//! The verbs transport: rings written by RDMA, zero-copy reads and writes, and datagrams.
 //!
-//! The methods of [`Verbs`] are those of [`weft_rdm::Links`]. This file has the data path, and `setup` the rest.
+//! `rc` has the data path of connections, `ud` that of datagrams, and `cm` the set-up. [`Verbs`]
+//! passes each call and each completion to one of them. [`Devices`] is what a process's endpoints share.
 
-mod cache;
+mod block;
 mod cm;
-mod conn;
-mod context;
-mod datagram;
+mod cq;
+mod deferred;
+mod devices;
 mod fork;
-mod host;
-mod lanes;
-mod mappings;
-mod memory;
 mod monitor;
-mod pagemap;
-mod pool;
-mod port;
+mod mr;
+mod mr_cache;
+mod multi_rail;
+mod pages;
+mod ptr;
 mod qp;
-mod setup;
+mod rail;
+mod rc;
+mod rdmacm;
+mod rma;
 pub mod sysfs;
-mod watch;
+mod ud;
+mod ud_pool;
+mod wire;
+mod wr_id;
 
 use std::io;
 use std::mem::MaybeUninit;
+use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
-pub use conn::block_size;
-pub use host::{Host, Options, Profile};
-use slab::Slab;
-use verbs_sys::*;
-use weft_rdm::link::{ConnId, Event, Note, Purpose, Reach, Transfer, Window};
-use weft_rdm::{Name, Span, View};
+use verbs_sys::{IBV_WC_SUCCESS, ibv_wc};
+use weft_transport::*;
 
-use crate::conn::Conn;
-use crate::qp::Ticket;
+pub use crate::block::block_size;
+use crate::cm::Cm;
+use crate::cq::{BATCH, CompletionQueue};
+use crate::deferred::Deferred;
+pub use crate::devices::{Devices, allowed_ports};
+pub use crate::mr::Registration;
+use crate::multi_rail::STRIPE;
+pub use crate::rail::Rail;
+use crate::rc::Connections;
+use crate::ud::Ud;
+use crate::wr_id::{WorkQueue, WrId};
 
-pub type Pin = Arc<memory::Registration>;
-
-/// The longest transfer on a host with one rail.
-const CHUNK: usize = 1 << 20;
-
-/// A pointer to a verbs object.
-struct Ptr<T>(*mut T);
-
-// SAFETY: libibverbs and librdmacm allow their objects to be used from any thread, and lock what is shared.
-unsafe impl<T> Send for Ptr<T> {}
-// SAFETY: as above.
-unsafe impl<T> Sync for Ptr<T> {}
-
-impl<T> Copy for Ptr<T> {}
-
-impl<T> Clone for Ptr<T> {
-    fn clone(&self) -> Self {
-        *self
-    }
-}
-
-impl<T> Ptr<T> {
-    fn checked(raw: *mut T) -> io::Result<Ptr<T>> {
-        if raw.is_null() {
-            Err(io::Error::last_os_error())
-        } else {
-            Ok(Ptr(raw))
-        }
-    }
-}
-
-/// A connection from its dial or accept on. The id goes first, so that no queue pair outlives its memory.
-struct Slot {
-    id: cm::Id,
-    conn: Option<Conn>,
-    generation: u16,
-    /// What to send, while the dial is unanswered.
-    greeting: Option<weft_rdm::hello::Greeting>,
-}
-
-/// One endpoint's verbs link. The fields are in the order in which they must be dropped.
+/// One endpoint's verbs transport.
 pub struct Verbs {
-    slots: Vec<Option<Slot>>,
-    requests: Slab<setup::Waiting>,
-    /// Stopped queue pairs that wait for their port to come up: see `dispose`.
-    stranded: Vec<cm::Id>,
-    listeners: Vec<cm::Id>,
-    datagrams: Option<datagram::Datagrams>,
-    ports: Vec<port::Port>,
-    channel: cm::Channel,
-    host: &'static Host,
-    _user: cache::User,
-    traffic_class: Option<u8>,
-    generation: u16,
-    /// Connections that have a read to post or a failure to report at the next poll.
-    attention: Vec<ConnId>,
-    /// The next poll has those to attend to, or datagram buffers to give back.
-    untidy: bool,
-    /// Sends until the next injected fault, or 0.
-    fault_in: u32,
+    conns: Connections,
+    ud: Option<Ud>,
+    deferred: Vec<Deferred>,
+    /// One for each rail.
+    cqs: Vec<Arc<CompletionQueue>>,
+    cm: Cm,
+    devices: &'static Devices,
+    _cache_user: mr_cache::User,
 }
 
 impl Verbs {
-    #[inline]
-    fn conn(&mut self, conn: ConnId) -> Option<&mut Conn> {
-        self.slots.get_mut(conn as usize)?.as_mut()?.conn.as_mut()
-    }
-
-    #[inline(always)]
-    pub fn send(&mut self, id: ConnId, at: usize, len: usize, note: Note) -> bool {
-        let Some(conn) = self.conn(id) else {
-            return false;
-        };
-        let sent = conn.send(at, len, note);
-        if conn.qp.failed || self.fault_in != 0 {
-            self.suspect(id);
+    /// Listens on every rail at `name`'s port, or at a free one if that is 0, and adds itself to `name`.
+    /// The completion queues have room for `slots` connections.
+    pub fn open(
+        devices: &'static Devices,
+        name: &mut Name,
+        slots: usize,
+        traffic_class: Option<u8>,
+    ) -> io::Result<Verbs> {
+        let open_cq = |rail| CompletionQueue::new(rail, qp::cq_entries(slots)).map(Arc::new);
+        let cqs = devices.rails().iter().map(open_cq);
+        let cqs = cqs.collect::<io::Result<Vec<_>>>()?;
+        let cm = Cm::listen(devices, cqs.clone(), name, traffic_class)?;
+        name.add_link(Link::Verbs);
+        let ud = Ud::open(devices, &cqs[0]);
+        if let Some(ud) = &ud {
+            ud.add_to(name);
         }
-        sent
+        Ok(Verbs {
+            conns: Connections::new(devices.settings().fault_interval),
+            ud,
+            deferred: Vec::new(),
+            cqs,
+            cm,
+            devices,
+            _cache_user: devices.mr_cache().add_user(),
+        })
     }
 
+    /// Readable when `poll_cm` has something, and after `arm` when `poll` has.
+    pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        let cqs = self.cqs.iter().map(|cq| cq.descriptor());
+        cqs.chain([self.cm.descriptor()])
+    }
+
+    /// Makes the next completion signal the descriptors. Poll once more afterwards.
+    pub fn arm(&mut self) {
+        for cq in &self.cqs {
+            cq.arm();
+        }
+        self.devices.mr_cache().drop_stale();
+    }
+
+    /// Goes on from the first queue's batch. A poll with no events must mean that every queue is empty.
     #[cold]
-    fn suspect(&mut self, id: ConnId) {
-        self.untidy = true;
-        self.attention.push(id);
-        if self.fault_in == 1 {
-            self.slots[id as usize]
-                .iter()
-                .for_each(|slot| _ = slot.id.move_to(IBV_QPS_ERR));
-            let interval = self.host.options.fault_interval;
-            self.fault_in = 2 + interval / 2 + weft_os::now() as u32 / 1024 % interval;
-        }
-        self.fault_in = self.fault_in.saturating_sub(1);
-    }
-
-    pub fn check(&mut self, id: ConnId) {
-        self.conn(id).map(Conn::check);
-    }
-
-    #[inline(always)]
-    pub fn poll(&mut self, events: &mut Vec<Event>) {
-        if self.untidy {
-            self.attend(events);
-        }
-        let mut room = [const { MaybeUninit::uninit() }; port::BATCH];
-        let batch = self.ports[0].poll(&mut room);
-        match batch {
-            _ if self.ports.len() > 1 => self.poll_all(batch, events),
-            [] => {}
-            [only] => self.on_completion(only, events),
-            _ => self.poll_all(batch, events),
-        }
-    }
-
-    /// Goes on from the first port's batch. A poll with no events must mean that every queue is empty.
     #[inline(never)]
     fn poll_all(&mut self, first: &[ibv_wc], events: &mut Vec<Event>) {
-        let mut room = [const { MaybeUninit::uninit() }; port::BATCH];
-        let (mut batch, mut port) = (first, 0);
+        let mut room = [const { MaybeUninit::uninit() }; BATCH];
+        let mut batch = first;
+        let mut rail = 0;
         loop {
-            batch
-                .iter()
-                .for_each(|completion| self.on_completion(completion, events));
-            port += usize::from(batch.len() < port::BATCH || !events.is_empty());
-            let Some(next) = self.ports.get(port) else {
+            for completion in batch {
+                self.on_completion(completion, events);
+            }
+            rail += usize::from(batch.len() < BATCH || !events.is_empty());
+            let Some(cq) = self.cqs.get(rail) else {
                 return;
             };
-            batch = next.poll(&mut room);
-        }
-    }
-
-    #[inline(never)]
-    fn attend(&mut self, events: &mut Vec<Event>) {
-        self.untidy = false;
-        self.datagrams
-            .iter_mut()
-            .for_each(|datagrams| datagrams.recycle());
-        while let Some(id) = self.attention.pop() {
-            if let Some(conn) = self.conn(id) {
-                conn.flush();
-                events.extend(conn.qp.failed.then_some(Event::Broken(id)));
-            }
+            batch = cq.poll(&mut room);
         }
     }
 
     #[inline(always)]
     fn on_completion(&mut self, completion: &ibv_wc, events: &mut Vec<Event>) {
-        let ticket: Ticket = zerocopy::transmute!(completion.wr_id);
-        match self.conn_for(ticket) {
-            Some(conn) if (ticket.kind, completion.status) == (Ticket::RECEIVE, IBV_WC_SUCCESS) => {
-                events.push(Event::Note(
-                    ticket.conn.into(),
-                    conn.on_receive(ticket.count.into(), completion),
-                ));
-            }
-            _ => self.on_other_completion(ticket, completion, events),
+        let wr_id = WrId::of(completion);
+        if wr_id.queue != WorkQueue::RECEIVE || completion.status != IBV_WC_SUCCESS {
+            self.on_other_completion(completion, events);
+        } else if let Some(conn) = self.conns.owner_of(wr_id) {
+            events.push(Event::RingUpdate(wr_id.conn(), conn.on_receive(completion)));
         }
     }
 
-    #[inline(always)]
-    fn conn_for(&mut self, ticket: Ticket) -> Option<&mut Conn> {
-        self.conn(ticket.conn.into())
-            .filter(|conn| conn.qp.ticket.generation == ticket.generation)
-    }
-
+    #[cold]
     #[inline(never)]
-    fn on_other_completion(
-        &mut self,
-        ticket: Ticket,
-        completion: &ibv_wc,
-        events: &mut Vec<Event>,
-    ) {
-        let id = ticket.conn.into();
-        if ticket.kind >= Ticket::DATAGRAM_SEND {
-            self.untidy = true;
-            self.datagrams
-                .iter_mut()
-                .for_each(|datagrams| datagrams.on_completion(ticket, completion, events));
-        } else if let Some(conn) = self.conn_for(ticket) {
-            if completion.status == IBV_WC_SUCCESS {
-                return conn.on_send(id, ticket, events);
+    fn on_other_completion(&mut self, completion: &ibv_wc, events: &mut Vec<Event>) {
+        let wr_id = WrId::of(completion);
+        if wr_id.queue.is_ud() {
+            if let Some(ud) = &mut self.ud {
+                ud.on_completion(completion, events, &mut self.deferred);
             }
-            log::debug!(
-                "work on connection {id} ended with status {}",
-                completion.status
-            );
-            events.push(Event::Broken(id));
+        } else if let Some(conn) = self.conns.owner_of(wr_id) {
+            conn.on_send_or_error(completion, events);
         }
     }
 
-    /// Makes the next completion signal the descriptors. Poll once more afterwards.
-    pub fn arm(&mut self) {
-        self.ports.iter_mut().for_each(port::Port::arm);
-        self.host.cache.tidy();
-    }
-
-    pub fn pin(&mut self, memory: Span<'static>, purpose: Purpose) -> Option<(Pin, Window)> {
-        let (host, when) = (
-            self.host,
-            |wanted: bool, access: u32| if wanted { access } else { 0 },
-        );
-        let pin = match purpose {
-            Purpose::Offer => host.cache.get(host, memory, IBV_ACCESS_REMOTE_READ),
-            Purpose::Source => host.cache.get(host, memory, 0),
-            // iWARP places a read's data like a remote write.
-            Purpose::Sink if host.is_iwarp() => host.cache.bypass(
-                host,
-                memory,
-                IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE,
-            ),
-            Purpose::Sink => host.cache.get(host, memory, IBV_ACCESS_LOCAL_WRITE),
-            Purpose::Lease { read, write } => {
-                let access = when(read, IBV_ACCESS_REMOTE_READ)
-                    | when(write, IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE);
-                host.cache.bypass(host, memory, access)
+    #[cold]
+    #[inline(never)]
+    fn run_deferred(&mut self, events: &mut Vec<Event>) {
+        while let Some(deferred) = self.deferred.pop() {
+            match (deferred, &self.ud) {
+                (Deferred::Flush(id), _) => self.conns.flush(id, events),
+                (Deferred::Repost(id), Some(ud)) => ud.repost(id),
+                (Deferred::Repost(_), None) => {}
             }
-        }?;
-        let window = pin.window(memory.addr());
-        Some((pin, window))
+        }
+    }
+}
+
+// SAFETY: a connection owns the block that has its rings, and only `close` removes it.
+unsafe impl Connect for Verbs {
+    fn routes(&self, to: &Name) -> impl Iterator<Item = Route> {
+        self.cm.routes(to)
     }
 
-    #[inline]
-    pub fn reach(&self, id: ConnId, window: &Window) -> Option<Reach> {
-        let conn = self.slots.get(id as usize)?.as_ref()?.conn.as_ref()?;
-        let chunk = if self.ports.len() > 1 {
-            lanes::STRIPE
-        } else {
-            CHUNK
-        };
-        let chunk = chunk.min(self.host.rails[conn.rail].port_attr.max_msg_sz as usize);
-        memory::rkey(window, conn.peer.rail).map(|_| Reach {
-            chunk,
-            unpinned: conn::UNPINNED,
-        })
+    fn connect(
+        &mut self,
+        id: ConnId,
+        to: &Name,
+        by: Route,
+        data: &RequestData,
+    ) -> Result<(), Failure> {
+        self.cm.connect(id, to, by, data)
+    }
+
+    fn accept(&mut self, id: ConnId, from: RequestId, data: &ReplyData) -> Result<Rings, Failure> {
+        self.cm.accept(&mut self.conns, id, from, data)
+    }
+
+    fn reject(&mut self, request: RequestId, data: &ReplyData) {
+        self.cm.reject(request, data);
+    }
+
+    fn close(&mut self, id: ConnId) {
+        self.cm.abort(id);
+        self.conns.remove(id);
+    }
+
+    fn poll_cm(&mut self) -> Option<CmEvent> {
+        self.cm.poll(&mut self.conns)
+    }
+
+    fn keep_alive(&mut self, id: ConnId) {
+        self.conns.keep_alive(id);
+    }
+}
+
+// SAFETY: a datagram's buffer goes back to the device only at the start of the next poll.
+unsafe impl WriteRing for Verbs {
+    #[inline(always)]
+    fn write_ring(&mut self, id: ConnId, write: RingWrite) -> bool {
+        self.conns.write_ring(id, write, &mut self.deferred)
     }
 
     #[inline(always)]
-    pub fn transfer(&mut self, id: ConnId, transfer: Transfer<Pin>) -> bool {
-        if transfer.remaining >= lanes::STRIPE && self.ports.len() > 1 {
-            self.dial_lanes(id, transfer.peer);
+    fn poll(&mut self, events: &mut Vec<Event>) {
+        if !self.deferred.is_empty() {
+            self.run_deferred(events);
+        }
+        let mut room = [const { MaybeUninit::uninit() }; BATCH];
+        let [cq] = &self.cqs[..] else {
+            return self.poll_all(self.cqs[0].poll(&mut room), events);
+        };
+        match cq.poll(&mut room) {
+            [] => {}
+            [only] => self.on_completion(only, events),
+            batch => self.poll_all(batch, events),
+        }
+    }
+}
+
+impl Rma for Verbs {
+    type Registration = Arc<Registration>;
+
+    unsafe fn register(
+        &mut self,
+        _: Link,
+        memory: Span,
+        access: Access,
+    ) -> Option<(Arc<Registration>, RemoteBuffer)> {
+        // SAFETY: the caller's promise.
+        let registration = unsafe { self.devices.register(memory, access) }?;
+        let remote = registration.remote_buffer(memory.addr());
+        Some((registration, remote))
+    }
+
+    fn rma_limits(&self, id: ConnId, remote: &RemoteBuffer) -> Option<RmaLimits> {
+        self.conns.rma_limits(id, remote)
+    }
+
+    #[inline(always)]
+    unsafe fn post_rma(
+        &mut self,
+        id: ConnId,
+        mut op: RmaOp,
+        mr: Option<&Self::Registration>,
+    ) -> bool {
+        if op.remaining >= STRIPE && self.cqs.len() > 1 {
+            self.cm.connect_lanes(&mut self.conns, id, op.peer);
         }
         // On iWARP a write's completion only says that its source is free.
-        let transfer = Transfer {
-            visible: transfer.visible || transfer.write && self.host.is_iwarp(),
-            ..transfer
-        };
-        let Some(conn) = self.conn(id) else {
-            return false;
-        };
-        let posted = conn.transfer(&transfer);
-        if (conn.unflushed || conn.qp.failed || self.fault_in != 0)
-            && self.attention.last() != Some(&id)
-        {
-            self.suspect(id);
+        if op.kind == RmaKind::Write && self.devices.is_iwarp() {
+            op.kind = RmaKind::VisibleWrite;
         }
-        posted
+        let mr = mr.map(Arc::as_ref);
+        // SAFETY: the caller's promise.
+        unsafe { self.conns.post_rma(id, &op, mr, &mut self.deferred) }
+    }
+}
+
+impl Datagrams for Verbs {
+    fn max_datagram(&self, to: &Name) -> Option<usize> {
+        self.ud.as_ref()?.max_len(to)
     }
 
-    pub fn datagram_limit(&self, to: &Name) -> Option<usize> {
-        self.datagrams.as_ref()?.limit(to)
-    }
-
-    pub fn send_datagram(&mut self, to: &Name, head: &[u8], body: View) -> bool {
-        self.datagrams
-            .as_mut()
-            .is_some_and(|datagrams| datagrams.send(&self.ports[0], to, head, body))
+    fn send_datagram(&mut self, to: &Name, head: &[u8], body: View) -> bool {
+        self.ud.as_mut().is_some_and(|ud| ud.send(to, head, body))
     }
 }
 
 impl Drop for Verbs {
     fn drop(&mut self) {
-        self.slots.clear();
+        self.conns.clear();
         // The other endpoints need the buffers that our completions still hold.
-        if let Some(datagrams) = &self.datagrams {
-            datagrams.stop();
-            (0..64).for_each(|_| self.poll(&mut Vec::new()));
+        if let Some(ud) = &self.ud {
+            ud.stop();
+            for _ in 0..64 {
+                self.poll(&mut Vec::new());
+            }
+            self.run_deferred(&mut Vec::new());
         }
     }
 }

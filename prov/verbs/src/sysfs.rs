@@ -23,22 +23,21 @@ fn names(folder: PathBuf) -> Vec<String> {
     names
 }
 
-pub(crate) fn read(device: &str, file: &str) -> Option<String> {
-    Some(
-        fs::read_to_string(format!("{ROOT}/{device}/{file}"))
-            .ok()?
-            .trim()
-            .into(),
-    )
+fn read(device: &str, file: &str) -> Option<String> {
+    let text = fs::read_to_string(format!("{ROOT}/{device}/{file}")).ok()?;
+    Some(text.trim().into())
+}
+
+pub(crate) fn is_roce_v2(device: &str, port: u8, gid_index: u8) -> bool {
+    read(device, &format!("ports/{port}/gid_attrs/types/{gid_index}"))
+        .is_some_and(|kind| kind.contains("v2"))
 }
 
 pub fn ports() -> Vec<PortStatus> {
     let status = |device: &String, port: String| {
         let mut interfaces = names(format!("{ROOT}/{device}/device/net").into());
-        interfaces.extend(
-            read(device, &format!("ports/{port}/gid_attrs/ndevs/0"))
-                .or_else(|| read(device, "parent")),
-        );
+        let by_gid = read(device, &format!("ports/{port}/gid_attrs/ndevs/0"));
+        interfaces.extend(by_gid.or_else(|| read(device, "parent")));
         interfaces.dedup();
         let active = read(device, &format!("ports/{port}/state"))?.contains("ACTIVE");
         Some(PortStatus {

@@ -6,9 +6,8 @@ use std::process::Stdio;
 use anyhow::Result;
 use rustix::process::{Resource, getrlimit};
 use serde::Serialize;
-use weft_rdm::link::Kind;
-use weft_settings::{HELP, Settings};
-use weft_verbs::Host;
+use weft_settings::{HELP, Settings, Transport};
+use weft_verbs::Devices;
 use weft_verbs::sysfs::PortStatus;
 
 use crate::fabric::{Libfabric, PLUGIN};
@@ -150,18 +149,22 @@ impl Findings {
                 );
             }
         }
-        let settings = Settings::from_environment()
-            .and_then(|settings| settings.check().map(|ports| (settings, ports)));
+        let settings = Settings::from_environment().and_then(|settings| {
+            settings.check_shm_dir()?;
+            weft_tcp::interface(&settings)?;
+            let ports = weft_verbs::allowed_ports(&settings)?;
+            Ok((settings, ports))
+        });
         settings
             .map_err(|cause| self.fail("settings", cause, "correct or unset it"))
             .ok()
     }
 
-    fn port(&mut self, port: &PortStatus, host: Option<&Host>) {
+    fn port(&mut self, port: &PortStatus, devices: Option<&Devices>) {
         let name = format!("{} port {}", port.device, port.port);
-        let rail = host
+        let rail = devices
             .iter()
-            .flat_map(|host| &host.rails)
+            .flat_map(|devices| devices.rails())
             .find(|rail| (&rail.device, rail.port) == (&port.device, port.port));
         let interface = port.interfaces.first().map_or("INTERFACE", String::as_str);
         if let Some(rail) = rail {
@@ -185,7 +188,7 @@ impl Findings {
                 "run ip address add ADDRESS/PREFIX dev {interface}; InfiniBand needs the ib_ipoib module for that"
             );
             self.warn("rdma", format!("{name} has no IP address"), &fix);
-        } else if host.is_some() {
+        } else if devices.is_some() {
             self.warn(
                 "rdma",
                 format!("{name} is active but not used"),
@@ -200,7 +203,7 @@ impl Findings {
             .current
             .map_or("unlimited".into(), size);
         if ports.is_empty() {
-            let cause = if settings.allows(Kind::Verbs) {
+            let cause = if settings.allows(Transport::Verbs) {
                 "this host has no RDMA device"
             } else {
                 "FI_WEFT_LINKS leaves verbs out"
@@ -212,12 +215,13 @@ impl Findings {
             );
             return false;
         }
-        let (host, before) = (Host::open(settings.verbs.clone()), self.checks.len());
-        ports
-            .iter()
-            .for_each(|port| self.port(port, host.as_ref().ok()));
+        let devices = Devices::open(settings.verbs.clone());
+        let before = self.checks.len();
+        for port in ports {
+            self.port(port, devices.as_ref().ok());
+        }
         let wanted = settings.max_conns.unwrap_or(USUAL_CAP);
-        match host.as_ref().map(Host::max_conns) {
+        match devices.as_ref().map(|all| all.max_conns(weft_rdm::RESERVE)) {
             Ok((most, _)) if most >= wanted => self.pass(
                 "memory",
                 format!("locked memory is {limit}; this user can hold {most} connections"),
@@ -247,16 +251,15 @@ impl Findings {
                 "install rdma-core and the device's provider, and check access to /dev/infiniband",
             ),
         }
-        host.is_ok()
+        devices.is_ok()
     }
 
     /// Returns whether tcp can be used.
     fn address(&mut self, settings: &Settings) -> bool {
-        let interface = settings
-            .interface()
+        let interface = weft_tcp::interface(settings)
             .ok()
             .flatten()
-            .filter(|_| settings.allows(Kind::Tcp));
+            .filter(|_| settings.allows(Transport::Tcp));
         match &interface {
             Some(own) if own.ip.is_loopback() => self.pass(
                 "address",
@@ -269,7 +272,7 @@ impl Findings {
                     own.ip, own.name
                 ),
             ),
-            None if settings.allows(Kind::Tcp) => self.warn(
+            None if settings.allows(Transport::Tcp) => self.warn(
                 "address",
                 "no interface is up, so tcp is not used".into(),
                 "run ip link set lo up",
@@ -279,8 +282,8 @@ impl Findings {
         interface.is_some()
     }
 
-    fn messages(&mut self, folder: &Path, links: impl Iterator<Item = Kind>) {
-        for link in links.map(Kind::label) {
+    fn messages(&mut self, folder: &Path, links: impl Iterator<Item = Transport>) {
+        for link in links.map(Transport::label) {
             match probe::spawn(
                 Role::Both,
                 folder,
@@ -396,16 +399,16 @@ pub fn run(args: &Args) -> Result<bool> {
         .and_then(|libfabric| findings.plugin(libfabric));
     if let Some((settings, ports)) = findings.settings() {
         let usable = [
-            settings.allows(Kind::Shm),
+            settings.allows(Transport::Shm),
             findings.rdma(&settings, &ports),
             findings.address(&settings),
         ];
         if let Some(folder) = &folder {
             findings.messages(
                 folder,
-                Kind::CONNECTED
+                Transport::ALL
                     .into_iter()
-                    .filter(|kind| usable[*kind as usize]),
+                    .filter(|transport| usable[*transport as usize]),
             );
         }
     }

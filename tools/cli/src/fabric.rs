@@ -7,7 +7,7 @@ use std::ptr::{null, null_mut};
 
 use anyhow::{Context, Result, bail};
 use libfabric_sys::*;
-use weft_rdm::Name;
+use weft_transport::Name;
 
 pub const PLUGIN: &str = "libweft_fi.so";
 /// The longest message, and how many can be under way in each direction.
@@ -152,7 +152,8 @@ impl Endpoint {
             let hints = (libfabric.core.dupinfo)(null())
                 .as_mut()
                 .context("out of memory")?;
-            (hints.caps, (*hints.ep_attr).type_) = (FI_MSG, FI_EP_RDM);
+            hints.caps = FI_MSG;
+            (*hints.ep_attr).type_ = FI_EP_RDM;
             (*hints.fabric_attr).prov_name = libc::strdup(c"weft".as_ptr());
             let mut info = null_mut();
             let code = (libfabric.getinfo)(version(1, 9), null(), null(), 0, hints, &mut info);
@@ -162,7 +163,9 @@ impl Endpoint {
             (libfabric.core.freeinfo)(info);
             opened?;
         }
-        (1..=WINDOW).try_for_each(|slot| this.post(slot))?;
+        for slot in 1..=WINDOW {
+            this.post(slot)?;
+        }
         Ok(this)
     }
 
@@ -226,8 +229,8 @@ impl Endpoint {
 
     pub fn name(&self) -> Result<Vec<u8>> {
         let (mut name, mut len) = (
-            vec![0u8; weft_rdm::name::NAME_LEN],
-            weft_rdm::name::NAME_LEN,
+            vec![0u8; weft_transport::NAME_LEN],
+            weft_transport::NAME_LEN,
         );
         // SAFETY: the endpoint is open, and the buffer has the length that is passed.
         check("fi_getname", unsafe {

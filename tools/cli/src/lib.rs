@@ -1,4 +1,4 @@
-//! The parts of the `weft` command. `docs/command.md` describes them and the formats that they read.
+//! The parts of the `weft` command. `docs/command.md` describes them, and `docs/formats.md` what they read.
 
 pub mod child;
 pub mod doctor;

@@ -63,9 +63,9 @@ pub fn render(page: Page, mut command: Command) -> String {
         .iter()
         .map(|(name, help)| item(&format!("FI_WEFT_{}", name.to_uppercase()), help));
     let page = match page {
-        Page::Weft => include_str!("../../../man/weft.1.in")
+        Page::Weft => include_str!("../man/weft.1.in")
             .replace("@COMMANDS@\n", &parts.map(section).collect::<String>()),
-        Page::Provider => include_str!("../../../man/fi_weft.7.in")
+        Page::Provider => include_str!("../man/fi_weft.7.in")
             .replace("@SETTINGS@\n", &settings.collect::<String>()),
     };
     page.replace("@VERSION@", env!("CARGO_PKG_VERSION"))

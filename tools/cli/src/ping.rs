@@ -10,12 +10,11 @@ use std::path::Path;
 use anyhow::{Context, Error, Result, anyhow};
 use serde::{Deserialize, Serialize};
 use weft_os::Interface;
-use weft_rdm::link::Kind;
-use weft_settings::Settings;
-use weft_verbs::Host;
+use weft_settings::{Settings, Transport};
+use weft_verbs::Devices;
 
 use crate::fabric::Libfabric;
-use crate::probe::{self, Figures, PATIENCE, Role, hear, tell};
+use crate::probe::{self, Figures, PATIENCE, Role, receive_line, send_line};
 use crate::text::{print, print_json, printable, size, table};
 
 /// Measure latency, bandwidth and connection time to another host, per link and rail
@@ -70,7 +69,7 @@ impl End<'_> {
         &self,
         request: Request,
         local: IpAddr,
-    ) -> (Kind, Result<Option<(&'static str, String)>>) {
+    ) -> (Transport, Result<Option<(&'static str, String)>>) {
         match request {
             Request::Verbs { index, address } => {
                 let rails = self.rails.as_ref().map_err(|cause| anyhow!("{cause}"));
@@ -86,25 +85,26 @@ impl End<'_> {
                         .clone()
                 });
                 (
-                    Kind::Verbs,
+                    Transport::Verbs,
                     rail.map(|rail| Some(("FI_WEFT_DEVICES", rail))),
                 )
             }
-            Request::Tcp if self.settings.iface.is_empty() => {
-                (Kind::Tcp, Ok(Some(("FI_WEFT_IFACE", local.to_string()))))
-            }
+            Request::Tcp if self.settings.iface.is_empty() => (
+                Transport::Tcp,
+                Ok(Some(("FI_WEFT_IFACE", local.to_string()))),
+            ),
             Request::Tcp => (
-                Kind::Tcp,
+                Transport::Tcp,
                 Ok(Some(("FI_WEFT_IFACE", self.settings.iface.join(",")))),
             ),
-            _ => (Kind::Shm, Ok(None)),
+            _ => (Transport::Shm, Ok(None)),
         }
     }
 
     fn probe(&self, role: Role, request: Request, socket: TcpStream) -> Result<Line> {
-        let (kind, rail) = self.path(request, socket.local_addr()?.ip().to_canonical());
-        let link = kind.label();
-        let rail = if self.settings.allows(kind) {
+        let (transport, rail) = self.path(request, socket.local_addr()?.ip().to_canonical());
+        let link = transport.label();
+        let rail = if self.settings.allows(transport) {
             rail
         } else {
             Err(anyhow!("FI_WEFT_LINKS leaves {link} out"))
@@ -123,9 +123,9 @@ impl End<'_> {
                 probe::spawn(role, self.folder, &settings, OwnedFd::from(socket).into())
             }
             Err(error) => {
-                // Hearing the client out keeps the close from resetting the connection.
-                _ = tell(&socket, &Err::<(), _>(error.to_string()))
-                    .and_then(|()| hear::<serde_json::Value>(&socket));
+                // Reading the client's line keeps the close from resetting the connection.
+                _ = send_line(&socket, &Err::<(), _>(error.to_string()))
+                    .and_then(|()| receive_line::<serde_json::Value>(&socket));
                 Err(error)
             }
         };
@@ -148,7 +148,7 @@ impl End<'_> {
         let mut lines = Vec::new();
         loop {
             let (socket, from) = listener.accept()?;
-            match prepare(&socket).and_then(|()| hear(&socket)) {
+            match prepare(&socket).and_then(|()| receive_line(&socket)) {
                 Ok(Request::Done) => return Ok(lines),
                 Ok(request) => lines.push(self.probe(Role::Echo, request, socket)?),
                 Err(error) => eprintln!("weft: ignoring {from}: {error}"),
@@ -172,29 +172,30 @@ impl End<'_> {
             || place.ip() == socket.local_addr()?.ip()
             || self.settings.shm_dir.is_some();
 
-        let mut requests =
-            Vec::from_iter((nearby && self.settings.allows(Kind::Shm)).then_some(Request::Shm));
+        let mut requests = Vec::from_iter(
+            (nearby && self.settings.allows(Transport::Shm)).then_some(Request::Shm),
+        );
         let rails = self.rails.iter().flatten().enumerate();
         requests.extend(rails.map(|(index, (_, interface))| Request::Verbs {
             index,
             address: interface.ip,
         }));
-        requests.extend(self.settings.allows(Kind::Tcp).then_some(Request::Tcp));
+        requests.extend(self.settings.allows(Transport::Tcp).then_some(Request::Tcp));
         let mut lines = Vec::new();
         for request in requests {
-            prepare(&socket).and_then(|()| tell(&socket, &request))?;
+            prepare(&socket).and_then(|()| send_line(&socket, &request))?;
             lines.push(self.probe(Role::Measure, request, socket)?);
             socket = connect(&place)?;
         }
-        tell(&socket, &Request::Done)?;
+        send_line(&socket, &Request::Done)?;
         // A host with no RDMA at all is not at fault.
         let expected = self.settings.links.is_some() || !weft_verbs::sysfs::ports().is_empty();
         if let Err(cause) = &self.rails
             && expected
-            && self.settings.allows(Kind::Verbs)
+            && self.settings.allows(Transport::Verbs)
         {
             lines.push(Line {
-                link: Kind::Verbs.label(),
+                link: Transport::Verbs.label(),
                 rail: String::new(),
                 figures: None,
                 error: Some(cause.clone()),
@@ -219,13 +220,14 @@ pub fn run(args: &Args) -> Result<bool> {
     let folder = Libfabric::load()?
         .plugin_folder()
         .context("the plugin is not found; run weft doctor")?;
-    let host = if settings.allows(Kind::Verbs) {
-        Host::open(settings.verbs.clone())
+    let devices = if settings.allows(Transport::Verbs) {
+        Devices::open(settings.verbs.clone())
     } else {
         Err(String::new())
     };
-    let rails = host.map(|host| {
-        host.rails
+    let rails = devices.map(|devices| {
+        devices
+            .rails()
             .iter()
             .map(|rail| {
                 (

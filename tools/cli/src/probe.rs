@@ -12,14 +12,14 @@ use anyhow::{Context, Error, Result, bail, ensure};
 use clap::ValueEnum;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use weft_rdm::Name;
+use weft_transport::Name;
 
 use crate::fabric::{Endpoint, LONGEST, Libfabric, WINDOW};
 
 pub const PATIENCE: Duration = Duration::from_secs(10);
 /// How long latency and bandwidth are each measured.
 const SPAN: Duration = Duration::from_millis(500);
-const LONGEST_NOTE: usize = 4096;
+const LONGEST_LINE: usize = 4096;
 const LAST: u64 = u64::MAX;
 
 /// Both ends of a ping have a socket to the other as standard input.
@@ -77,14 +77,14 @@ pub fn spawn(
     Ok(serde_json::from_slice(&output.stdout)?)
 }
 
-pub fn tell(mut socket: impl Write, note: &impl Serialize) -> Result<()> {
-    Ok(socket.write_all((serde_json::to_string(note)? + "\n").as_bytes())?)
+pub fn send_line(mut socket: impl Write, value: &impl Serialize) -> Result<()> {
+    Ok(socket.write_all((serde_json::to_string(value)? + "\n").as_bytes())?)
 }
 
 /// Reads one line and no further, since another process may read the next.
-pub fn hear<T: DeserializeOwned>(mut socket: impl Read) -> Result<T> {
+pub fn receive_line<T: DeserializeOwned>(mut socket: impl Read) -> Result<T> {
     let (mut line, mut byte) = (Vec::new(), [0]);
-    while byte != *b"\n" && line.len() < LONGEST_NOTE {
+    while byte != *b"\n" && line.len() < LONGEST_LINE {
         socket
             .read_exact(&mut byte)
             .context("the other end has gone or is silent; see what it printed")?;
@@ -99,7 +99,7 @@ pub fn hear<T: DeserializeOwned>(mut socket: impl Read) -> Result<T> {
 fn meet(mut socket: impl Read + Write) -> Result<Endpoint> {
     let opened = Libfabric::load().and_then(|libfabric| Endpoint::open(&libfabric));
     let opened = opened.and_then(|endpoint| Ok((endpoint.name()?, endpoint)));
-    let told = tell(
+    let told = send_line(
         &mut socket,
         &opened
             .as_ref()
@@ -107,7 +107,7 @@ fn meet(mut socket: impl Read + Write) -> Result<Endpoint> {
             .map_err(|error| format!("{error:#}")),
     );
     let (_, mut endpoint) = opened?;
-    let theirs = hear::<Result<Vec<u8>, String>>(socket)?
+    let theirs = receive_line::<Result<Vec<u8>, String>>(socket)?
         .map_err(Error::msg)
         .context("at the other end")?;
     endpoint.set_peer(
@@ -142,7 +142,7 @@ fn echo(mut socket: impl Read + Write) -> Result<()> {
         word = receive(&mut endpoint)?;
         endpoint.send_word(word)?;
     }
-    hear(socket)
+    receive_line(socket)
 }
 
 fn round_trip(endpoint: &mut Endpoint, word: u64) -> Result<Duration> {
@@ -189,7 +189,7 @@ fn measure(mut socket: impl Read + Write, span: Duration) -> Result<Figures> {
         stream(&mut endpoint, span)?
     };
     round_trip(&mut endpoint, LAST)?;
-    tell(socket, &())?;
+    send_line(socket, &())?;
     let microseconds = |time: Duration| time.as_nanos() as f64 / 1e3;
     Ok(Figures {
         connect_us: microseconds(first.saturating_sub(median)),

@@ -31,7 +31,7 @@ pub struct Args {
     #[arg(long, value_name = "K", value_parser = |text: &str| weft_settings::count(text, 1..=MOST_ENDPOINTS))]
     max_conns: Option<usize>,
     /// How a connection is picked for eviction when there are no datagrams: lru or lru-m (default: as recorded, or lru-m)
-    #[arg(long, value_name = "P")]
+    #[arg(long, value_name = "P", value_parser = crate::trace::parse_policy)]
     policy: Option<Policy>,
     /// Model verbs with datagrams, whatever carried the job (the default if the trace does not say)
     #[arg(long, overrides_with = "no_datagrams")]
@@ -151,15 +151,14 @@ impl Model {
 
 fn replay(trace: &Trace, model: &Model, max_conns: usize, shown: &mut Instant) -> Result<Run> {
     let (policy, datagrams) = (model.policy, model.has(Link::VerbsWithDatagrams));
-    let (options, path_of) = (
-        Options {
-            max_conns,
-            policy,
-            datagrams,
-        },
-        |message: &Message| model.path_of(message),
-    );
-    let (terminal, mut dirty) = (std::io::stderr().is_terminal(), false);
+    let options = Options {
+        max_conns,
+        policy,
+        datagrams,
+    };
+    let path_of = |message: &Message| model.path_of(message);
+    let terminal = std::io::stderr().is_terminal();
+    let mut dirty = false;
     let (pause, end) = if terminal {
         (Duration::from_millis(500), "\x1b[K\r")
     } else {
@@ -172,7 +171,8 @@ fn replay(trace: &Trace, model: &Model, max_conns: usize, shown: &mut Instant) -
         path_of,
         |done| {
             if shown.elapsed() >= pause {
-                (*shown, dirty) = (Instant::now(), terminal);
+                *shown = Instant::now();
+                dirty = terminal;
                 eprint!(
                     "weft: cap {max_conns}: {done} of {} messages{end}",
                     trace.messages.len()

@@ -59,7 +59,10 @@ pub fn read(input: impl BufRead) -> Result<Vec<Report>> {
             .take()
             .filter(|text| text.len() + line.len() <= LONGEST_LINE)
             .map(|text| text + line + "\n");
-        in_line(line).try_for_each(|report| Ok(reports.push(report?)))
+        for report in in_line(line) {
+            reports.push(report?);
+        }
+        Ok(())
     })?;
     if reports.len() == keys {
         return Ok(reports);

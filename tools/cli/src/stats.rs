@@ -35,10 +35,9 @@ pub fn run(args: &Args) -> Result<()> {
         Some(path) => reports::load(path)?,
         None => {
             let snapshot = live::snapshot()?;
-            snapshot
-                .silent
-                .iter()
-                .for_each(|pid| eprintln!("weft: process {pid} does not answer; is it stopped?"));
+            for pid in &snapshot.silent {
+                eprintln!("weft: process {pid} does not answer; is it stopped?");
+            }
             snapshot.reports
         }
     };
@@ -280,10 +279,9 @@ fn prometheus(reports: &[Report]) -> String {
         }
         for (link, traffic) in &report.links {
             let labels = format!("{own},{}", label("link", link));
-            traffic
-                .fields()
-                .iter()
-                .for_each(|(name, value)| add(format!("{name}_total"), &labels, value.to_string()));
+            for (name, value) in traffic.fields() {
+                add(format!("{name}_total"), &labels, value.to_string());
+            }
         }
         add(
             "registrations_total".into(),
@@ -298,9 +296,9 @@ fn prometheus(reports: &[Report]) -> String {
             ("posted_receives", report.posted_receives),
             ("unexpected_messages", report.unexpected_messages),
         ];
-        gauges
-            .iter()
-            .for_each(|(name, value)| add(name.to_string(), &own, value.to_string()));
+        for (name, value) in gauges {
+            add(name.to_string(), &own, value.to_string());
+        }
     }
     families.into_values().collect()
 }

@@ -54,7 +54,7 @@ pub struct Summary {
 }
 
 /// `weft://ADDRESS:PORT/INCARNATION` without its incarnation, which is how some peers know an endpoint.
-fn bare(name: &str) -> &str {
+fn unresolved(name: &str) -> &str {
     name.rsplit_once('/')
         .filter(|(place, _)| place.contains("://"))
         .map_or(name, |(place, _)| place)
@@ -98,10 +98,9 @@ impl Process {
         self.unexpected_messages = self
             .unexpected_messages
             .saturating_add(report.unexpected_messages);
-        report
-            .links
-            .values()
-            .for_each(|traffic| self.traffic += *traffic);
+        for traffic in report.links.values() {
+            self.traffic += *traffic;
+        }
         self.events += report.events;
     }
 }
@@ -116,7 +115,7 @@ impl Summary {
         let (mut indices, mut owners) = (HashMap::new(), HashMap::new());
         for report in reports {
             let Report { pid, rank, .. } = *report;
-            let place = bare(&report.name).trim_start_matches("weft://");
+            let place = unresolved(&report.name).trim_start_matches("weft://");
             let address = place.rsplit_once(':').map_or(place, |(address, _)| address);
             let index = *indices.entry((pid, rank, address)).or_insert_with(|| {
                 let (program, address) = (report.program.clone(), address.into());
@@ -129,11 +128,14 @@ impl Summary {
                 });
                 all.processes.len() - 1
             });
-            owners.extend([(report.name.as_str(), index), (bare(&report.name), index)]);
+            owners.extend([
+                (report.name.as_str(), index),
+                (unresolved(&report.name), index),
+            ]);
             all.processes[index].add(report);
-            report.links.iter().for_each(|(link, traffic)| {
-                *all.links.entry(link.clone()).or_default() += *traffic
-            });
+            for (link, traffic) in &report.links {
+                *all.links.entry(link.clone()).or_default() += *traffic;
+            }
             all.events += report.events;
             all.max_conns = all.max_conns.max(report.max_conns);
             all.peak_conns = all.peak_conns.max(report.peak_conns);
@@ -152,7 +154,9 @@ impl Summary {
         all.flows
             .sort_by_key(|flow| std::cmp::Reverse(flow.bytes_sent));
         let mut total = Traffic::default();
-        all.links.values().for_each(|traffic| total += *traffic);
+        for traffic in all.links.values() {
+            total += *traffic;
+        }
         Summary {
             cache_hit_share: hit_share(&total, &all.events),
             ..all
@@ -160,9 +164,10 @@ impl Summary {
     }
 
     pub fn ends(&self, flow: &Flow) -> [String; 2] {
-        let to = flow
-            .to
-            .map_or_else(|| bare(&flow.peer).into(), |to| self.processes[to].label());
+        let to = flow.to.map_or_else(
+            || unresolved(&flow.peer).into(),
+            |to| self.processes[to].label(),
+        );
         [self.processes[flow.from].label(), to]
     }
 }

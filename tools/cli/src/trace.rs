@@ -6,8 +6,8 @@ use std::path::Path;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use hashbrown::HashMap;
 use weft_rdm::Policy;
-use weft_rdm::link::Kind;
 use weft_rdm::stats::{TRACE_DATAGRAMS, TRACE_FORMAT, TRACE_MAGIC};
+use weft_settings::Transport;
 use weft_sim::replay::Message;
 
 use crate::input;
@@ -28,10 +28,10 @@ pub enum Link {
 impl Link {
     fn parse(word: &str) -> Result<Link> {
         let words = [
-            (Kind::Shm.label(), Link::Shm),
+            (Transport::Shm.label(), Link::Shm),
             (TRACE_DATAGRAMS, Link::VerbsWithDatagrams),
-            (Kind::Verbs.label(), Link::Verbs),
-            (Kind::Tcp.label(), Link::Tcp),
+            (Transport::Verbs.label(), Link::Verbs),
+            (Transport::Tcp.label(), Link::Tcp),
         ];
         let found = words
             .iter()
@@ -56,6 +56,14 @@ pub fn pair_of(message: &Message) -> Pair {
 fn note_link(links: &mut HashMap<Pair, Link>, pair: Pair, link: Link) {
     let noted = links.entry(pair).or_insert(link);
     *noted = link.max(*noted);
+}
+
+/// Takes the spellings of `FI_WEFT_POLICY`.
+pub fn parse_policy(text: &str) -> Result<Policy, String> {
+    Ok(match weft_settings::policy(text)? {
+        weft_settings::Policy::Lru => Policy::Lru,
+        weft_settings::Policy::LruM => Policy::LruM,
+    })
 }
 
 /// Endpoints and processes are numbered from 0 with no gaps.
@@ -173,8 +181,7 @@ impl Reader {
                 bail!("the header is damaged: it takes `{TRACE_MAGIC} 1 process endpoint place`")
             }
             (_, [process, endpoint, place, policy]) => {
-                let policy = policy
-                    .parse()
+                let policy = parse_policy(policy)
                     .map_err(|cause| anyhow!("the policy is {policy:?}, but {cause}"))?;
                 if !self.policies.contains(&policy) {
                     self.policies.push(policy);

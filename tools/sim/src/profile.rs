@@ -1,33 +1,35 @@
 //! What the simulated device can do, how long it takes, and how it misbehaves.
 
-use weft_rdm::Time;
-use weft_rdm::link::{RING_SLACK, Route};
+use std::time::Duration;
+
+use weft_transport::{RING_SLACK, Route};
 
 use crate::routes::RAILS;
 
-pub const MICROSECOND: Time = 1000;
-
 #[derive(Clone, Copy, Debug)]
 pub struct Profile {
-    /// The ways to dial any endpoint, best first.
+    /// The ways to connect to any endpoint, best first.
     pub routes: &'static [Route],
     /// The least time that a packet takes.
-    pub latency: Time,
+    pub latency: Duration,
     /// The most that chance adds to a packet's time, and to the time before an endpoint notices it.
-    pub jitter: Time,
-    /// The least time that a request, an answer or the news of a close takes.
-    pub control_latency: Time,
+    pub jitter: Duration,
+    /// The least time that a request, a reply or the news of a close takes.
+    pub control_latency: Duration,
+    /// If not, a process at its cap holds back its side of a handshake until another connection has closed.
+    /// That shows what the engine gains by connecting while its victim drains.
+    pub overlap: bool,
     pub ring: u32,
     /// At least as long as the longest frame that will be sent.
     pub slack: usize,
     /// The two ends use one ring per direction, which halves the memory and saves the copy.
     pub shared_rings: bool,
-    /// Unacknowledged writes on a verbs route. If not 0, a note that finds no receive posted is fatal.
+    /// Unacknowledged writes on a verbs route. If not 0, a ring update that finds no receive posted is fatal.
     /// A burst is half as long.
     pub window: u8,
     pub eager: u32,
-    /// The longest direct transfer, if the device has them.
-    pub chunk: Option<usize>,
+    /// The longest zero-copy read or write, if the device has them.
+    pub max_rma: Option<usize>,
     /// The longest datagram, if the device has them.
     pub datagram: Option<usize>,
     /// How many datagrams wait for an endpoint before further ones are dropped.
@@ -38,30 +40,31 @@ pub struct Profile {
     pub reordering: f32,
     /// The chance that the send queue is full.
     pub refusal: f32,
-    /// The chance that memory cannot be pinned.
-    pub pin_failure: f32,
+    /// The chance that memory cannot be registered.
+    pub registration_failure: f32,
 }
 
 impl Profile {
-    /// Reliable connections, direct transfers and datagrams.
+    /// Reliable connections, zero-copy transfers and datagrams.
     pub const ROCE: Profile = Profile {
         routes: &[RAILS[0]],
-        latency: 2 * MICROSECOND,
-        jitter: 3 * MICROSECOND,
-        control_latency: 20 * MICROSECOND,
+        latency: Duration::from_micros(2),
+        jitter: Duration::from_micros(3),
+        control_latency: Duration::from_micros(20),
+        overlap: true,
         ring: 32 << 10,
         slack: RING_SLACK,
         shared_rings: false,
         window: 8,
         eager: 32 << 10,
-        chunk: Some(16 << 10),
+        max_rma: Some(16 << 10),
         datagram: Some(4096),
         datagram_queue: 256,
         loss: 0.0,
         duplication: 0.0,
         reordering: 0.0,
         refusal: 0.0,
-        pin_failure: 0.0,
+        registration_failure: 0.0,
     };
 
     /// No datagrams, and few receives.
@@ -74,7 +77,7 @@ impl Profile {
     /// Only a stream of bytes.
     pub const SOCKET: Profile = Profile {
         datagram: None,
-        chunk: None,
+        max_rma: None,
         window: 0,
         ..Profile::ROCE
     };
@@ -94,7 +97,7 @@ impl Profile {
             ring: 256,
             slack: 120,
             shared_rings: true,
-            chunk: None,
+            max_rma: None,
             ..self
         }
     }

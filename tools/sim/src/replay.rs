@@ -1,21 +1,25 @@
 //! Replays a trace of messages through real engines, to learn what a cap would cost.
 //!
-//! The network is instant, and each message arrives before the next is sent. Every message is announced at its
-//! true size to a receive with no room, so the cache sees the size and no payload moves.
+//! The network is instant, and each message arrives before the next is sent. Every message is a rendezvous of
+//! its true size with a receive with no room, so the cache sees the size and no payload moves.
+
+use std::time::Duration;
 
 use hashbrown::HashMap;
-use weft_rdm::link::Kind;
-use weft_rdm::{Buffers, Common, Filter, Level, PeerId, Policy, Queue, SECOND, Time, Token};
+use weft_rdm::{CompletionLevel, Filter, OpContext, PeerId, Policy, RxQueue, TxOptions};
+use weft_transport::{Buffers, Link};
 
-use crate::{Block, MICROSECOND, Profile, World};
+use crate::block::Block;
+use crate::profile::Profile;
+use crate::world::World;
 
 /// The virtual time in which each endpoint sends one message, on average.
-const PACE: Time = 100 * MICROSECOND;
+const PACE: Duration = Duration::from_micros(100);
 /// Every message is made of copies of one block that is never touched.
 const BLOCK: u64 = 64 << 20;
 /// The cache takes a longer message for one of this size.
 const LONGEST: u64 = 16 << 30;
-const PATIENCE: Time = 60 * SECOND;
+const PATIENCE: Duration = Duration::from_secs(60);
 /// How many messages pass between reports of progress.
 const STRIDE: usize = 4096;
 
@@ -106,9 +110,9 @@ pub fn run_over(
             world.adjust(|profile| profile.datagram = datagram);
             let (low, high) = (from.min(to), from.max(to));
             let records = pairs.entry((low, high)).or_insert_with(|| {
-                [(low, high), (high, low)].map(|(node, other)| {
+                [(low, high), (high, low)].map(|(endpoint, other)| {
                     let name = world.name(other as usize);
-                    world.call(node as usize, |engine| engine.hold(&name, other))
+                    world.call(endpoint as usize, |engine| engine.hold(&name, other))
                 })
             });
             let len = message.bytes.min(LONGEST);
@@ -125,12 +129,12 @@ pub fn run_over(
                 spans.collect(),
             );
             if carried.map_err(|fault| format!("message {} did not arrive: {fault}", index + 1))?
-                == Kind::Datagram
+                == Link::Datagram
             {
                 datagram_messages += 1;
                 datagram_bytes += u128::from(message.bytes);
             }
-            world.run_for(PACE / process_of.len() as Time);
+            world.run_for(PACE / process_of.len() as u32);
         }
         if (index + 1) % STRIDE == 0 {
             progress(index + 1);
@@ -154,12 +158,13 @@ fn build(process_of: &[u32], options: Options) -> World {
     let mut world = World::new(
         1,
         Profile {
-            latency: 0,
-            jitter: 0,
-            control_latency: 0,
+            latency: Duration::ZERO,
+            jitter: Duration::ZERO,
+            control_latency: Duration::ZERO,
             ..Profile::ROCE.compact()
         },
     );
+    world.skip_audits();
     let (mut processes, cap) = (HashMap::new(), options.max_conns.min(u32::MAX as usize));
     for process in process_of {
         let process = *processes
@@ -177,31 +182,28 @@ fn carry(
     to: usize,
     peer: PeerId,
     buffers: Buffers,
-) -> Result<Kind, String> {
-    let (queue, token) = (Queue::new(0, false), Token::default());
+) -> Result<Link, String> {
+    let (queue, op) = (RxQueue::untagged(0), OpContext::default());
     let by_datagram =
-        |world: &World| world.engine(from).stats.links[Kind::Datagram as usize].messages_sent;
+        |world: &World| world.engine(from).stats().links[Link::Datagram as usize].messages_sent;
     let (before, limit) = (by_datagram(world), world.now() + PATIENCE);
-    world.call(to, |engine| {
-        engine.receive(queue, Filter::ALL, Buffers::EMPTY, token)
-    });
-    let sent = world.call(from, |engine| {
-        engine.send(peer, Common::new(token, Level::Matched, queue), 0, buffers)
-    });
+    world.receive(to, queue, Filter::ALL, Buffers::EMPTY, op);
+    let options = TxOptions::new(op, CompletionLevel::Match, queue);
+    let sent = world.send(from, peer, options, 0, buffers);
     sent.map_err(|error| error.to_string())?;
-    while world.engine(from).completions.is_empty() {
+    while world.engine(from).completions().is_empty() {
         world.step(limit).ok_or("the engines made no progress")?;
     }
-    world.call(to, |engine| engine.completions.clear());
+    world.call(to, |engine| engine.completions_mut().clear());
     match world
-        .call(from, |engine| engine.completions.pop_front())
+        .call(from, |engine| engine.completions_mut().pop_front())
         .and_then(|completion| completion.error)
     {
         Some(error) => Err(error.to_string()),
         None => Ok(if by_datagram(world) > before {
-            Kind::Datagram
+            Link::Datagram
         } else {
-            Kind::Verbs
+            Link::Verbs
         }),
     }
 }

@@ -1,35 +1,40 @@
 //! The ways between two endpoints, and what can be wrong with each.
 
-use weft_rdm::link::{Kind, Route};
+use weft_transport::{Capabilities, Link, Route};
 
 /// Has no window, counts against no cap and does not cross the network.
 pub const SHM: Route = Route {
-    kind: Kind::Shm,
+    link: Link::Shm,
     rail: 0,
+    capabilities: Capabilities::SHARED_RING,
 };
 /// Datagrams travel on the first.
-pub const RAILS: [Route; 2] = [
-    Route {
-        kind: Kind::Verbs,
-        rail: 0,
-    },
-    Route {
-        kind: Kind::Verbs,
-        rail: 1,
-    },
-];
+pub const RAILS: [Route; 2] = [rail(0), rail(1)];
 pub const TCP: Route = Route {
-    kind: Kind::Tcp,
+    link: Link::Tcp,
     rail: 0,
+    capabilities: Capabilities::CAPPED
+        .union(Capabilities::FORWARDED)
+        .union(Capabilities::FALLBACK),
 };
 /// In the order that the provider tries them.
 pub const EVERY_ROUTE: [Route; 4] = [SHM, RAILS[0], RAILS[1], TCP];
+
+const fn rail(rail: u8) -> Route {
+    Route {
+        link: Link::Verbs,
+        rail,
+        capabilities: Capabilities::CAPPED
+            .union(Capabilities::RKEYS)
+            .union(Capabilities::DATAGRAMS),
+    }
+}
 
 /// The state of one route to one endpoint. Only a working route brings it requests and datagrams.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Condition {
     Working,
-    /// A dial fails at once.
+    /// Connecting fails at once.
     Absent,
     /// It leads to a host where nobody listens.
     Refused,

@@ -4,198 +4,206 @@ use std::cell::RefCell;
 use std::net::{IpAddr, Ipv4Addr};
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::Mutex;
-use weft_rdm::link::Route;
 use weft_rdm::stats::Events;
 use weft_rdm::{
-    Budget, Buffers, Common, Config, Engine, Error, Filter, Name, PeerId, Queue, RESERVE, Time,
-    Token,
+    Config, Engine, Error, Filter, FollowUp, OpContext, PeerId, Quota, RmaRequest, RxQueue,
+    TxOptions,
 };
+use weft_transport::{Buffers, Instant, Name, Route};
 
-use crate::net::*;
-use crate::quick::{QuickCaller, QuickCounts};
-use crate::routes::Condition;
-use crate::{Profile, SimLinks};
+use crate::caller::{CallCounts, Caller};
+use crate::net::{Device, Happening, Net, Slots};
+use crate::profile::Profile;
+use crate::transport::SimTransport;
 
-struct Node {
-    engine: Option<Box<Engine<SimLinks>>>,
-    stopped: bool,
+pub(crate) struct Endpoint {
+    name: Name,
+    pub engine: Option<Box<Engine<SimTransport>>>,
+    pub stopped: bool,
     /// A run is scheduled.
     due: bool,
     woken: bool,
     /// When the earliest scheduled timer fires.
-    timer: Time,
+    timer: Instant,
     /// Runs in a row that took nothing in and left a backlog.
     spins: u32,
 }
 
-/// Processes and endpoints are numbered from 0, in the order of their creation.
-pub struct World {
-    nodes: Vec<Node>,
-    names: Vec<Name>,
-    budgets: Vec<Arc<Budget>>,
-    woken: Arc<Mutex<Vec<usize>>>,
-    net: Rc<RefCell<Net>>,
-    quick: Option<QuickCaller>,
+impl Endpoint {
+    fn engine_mut(&mut self) -> &mut Engine<SimTransport> {
+        self.engine.as_mut().expect("the endpoint lives")
+    }
 }
 
+/// Processes and endpoints are numbered from 0, in the order of their creation.
+pub struct World {
+    pub(crate) endpoints: Vec<Endpoint>,
+    quotas: Vec<Arc<Quota>>,
+    woken: Arc<Mutex<Vec<usize>>>,
+    pub(crate) net: Rc<RefCell<Net>>,
+    caller: Caller,
+    audits: bool,
+}
+
+/// Setting up.
 impl World {
     pub fn new(seed: u64, profile: Profile) -> World {
-        let net = Rc::new(RefCell::new(Net::new(seed, profile)));
         World {
-            nodes: Vec::new(),
-            names: Vec::new(),
-            budgets: Vec::new(),
+            endpoints: Vec::new(),
+            quotas: Vec::new(),
             woken: Arc::default(),
-            net,
-            quick: None,
+            net: Rc::new(RefCell::new(Net::new(seed, profile))),
+            caller: Caller::default(),
+            audits: true,
         }
     }
 
-    /// From now on, polls, [`send`](Self::send) and [`receive`](Self::receive) try the fast path first.
-    pub fn take_fast_path(&mut self, seed: u64) {
-        self.quick = Some(QuickCaller::new(seed));
+    /// From now on, a sink takes most completions. They are still read from the engine's queue.
+    pub fn use_sink(&mut self, seed: u64) {
+        self.caller.use_sink(seed);
     }
 
-    /// `None` unless the world takes the fast path.
-    pub fn quick_counts(&self) -> Option<QuickCounts> {
-        self.quick.as_ref().map(|quick| quick.counts)
+    /// Stops running [`Engine::audit`] after each step and call, which visits all of the endpoint's peers.
+    pub fn skip_audits(&mut self) {
+        self.audits = false;
     }
 
     pub fn add_process(&mut self, cap: usize) -> usize {
         self.net.borrow_mut().slots.push(Slots {
-            limit: cap + RESERVE,
-            used: 0,
-            peak: 0,
+            cap,
+            ..Slots::default()
         });
-        self.budgets.push(Budget::new(cap));
-        self.budgets.len() - 1
+        self.quotas.push(Quota::new(cap));
+        self.quotas.len() - 1
     }
 
     pub fn add_endpoint(&mut self, process: usize, adjust: impl FnOnce(&mut Config)) -> usize {
-        self.start(
-            Ipv4Addr::from_bits(0x0a00_0000 + self.nodes.len() as u32).into(),
-            process,
-            adjust,
-        )
+        let ip = Ipv4Addr::from_bits(0x0a00_0000 + self.endpoints.len() as u32);
+        self.start(ip.into(), process, adjust)
     }
 
-    /// Kills an endpoint, and starts another at its address.
-    pub fn restart(&mut self, node: usize, adjust: impl FnOnce(&mut Config)) -> usize {
-        self.kill(node);
-        let process = self.net.borrow().ports[node].process;
-        self.start(self.names[node].place().ip(), process, adjust)
-    }
-
-    fn start(&mut self, ip: IpAddr, process: usize, adjust: impl FnOnce(&mut Config)) -> usize {
-        let (node, woken) = (self.nodes.len(), self.woken.clone());
+    pub(crate) fn start(
+        &mut self,
+        ip: IpAddr,
+        process: usize,
+        adjust: impl FnOnce(&mut Config),
+    ) -> usize {
+        let (endpoint, woken) = (self.endpoints.len(), self.woken.clone());
         let mut net = self.net.borrow_mut();
         let mut name = Name::new(net.rng.u64(1..), ip, 1);
         for route in net.profile.routes {
-            name.add_link(route.kind);
+            name.add_link(route.link);
         }
-        net.places.insert(ip, node);
-        net.ports.push(Port {
+        net.listeners.insert(ip, endpoint);
+        net.devices.push(Device {
             process,
-            ..Port::default()
+            ..Device::default()
         });
         drop(net);
-        let mut config = Config::new(name, self.budgets[process].clone());
+        let mut config = Config::new(name, self.quotas[process].clone());
         adjust(&mut config);
-        let links = SimLinks::new(self.net.clone(), node);
-        let engine = Some(Box::new(Engine::new(
-            config,
-            links,
-            Box::new(move || woken.lock().push(node)),
-        )));
-        self.names.push(name);
-        self.nodes.push(Node {
-            engine,
+        let transport = SimTransport::new(self.net.clone(), endpoint);
+        let wake = Box::new(move || woken.lock().push(endpoint));
+        self.endpoints.push(Endpoint {
+            name,
+            engine: Some(Box::new(Engine::new(config, transport, wake))),
             stopped: false,
             due: false,
             woken: false,
-            timer: Time::MAX,
+            timer: Instant::NEVER,
             spins: 0,
         });
-        self.rouse(node, 0);
-        node
+        self.schedule_run(endpoint, Duration::ZERO);
+        endpoint
     }
+}
 
-    pub fn now(&self) -> Time {
-        self.net.borrow().now
-    }
-
-    pub fn name(&self, node: usize) -> Name {
-        self.names[node]
-    }
-
-    /// Changes how the network misbehaves. The routes and the rings' shape must stay as they are.
-    pub fn adjust(&mut self, change: impl FnOnce(&mut Profile)) {
-        change(&mut self.net.borrow_mut().profile);
-    }
-
-    /// Makes calls as the endpoint's application.
-    pub fn call<T>(&mut self, node: usize, calls: impl FnOnce(&mut Engine<SimLinks>) -> T) -> T {
-        let result = calls(
-            self.nodes[node]
-                .engine
-                .as_mut()
-                .expect("the endpoint lives"),
-        );
-        self.plan(node);
+/// Calls as an endpoint's application.
+impl World {
+    pub fn call<T>(
+        &mut self,
+        endpoint: usize,
+        calls: impl FnOnce(&mut Engine<SimTransport>) -> T,
+    ) -> T {
+        let result = calls(self.endpoints[endpoint].engine_mut());
+        self.plan(endpoint);
         result
+    }
+
+    /// Returns whether the operation needed no follow-up.
+    fn post(
+        &mut self,
+        endpoint: usize,
+        call: impl FnOnce(&mut Engine<SimTransport>, &mut Caller) -> Result<FollowUp, Error>,
+    ) -> Result<bool, Error> {
+        let engine = self.endpoints[endpoint].engine_mut();
+        let result = self
+            .caller
+            .call(engine, call, |result| *result != Ok(FollowUp::Needed));
+        self.plan(endpoint);
+        Ok(result? == FollowUp::None)
     }
 
     pub fn send(
         &mut self,
-        node: usize,
+        endpoint: usize,
         to: PeerId,
-        common: Common,
+        options: TxOptions,
         tag: u64,
         buffers: Buffers,
     ) -> Result<(), Error> {
-        let engine = self.nodes[node]
-            .engine
-            .as_mut()
-            .expect("the endpoint lives");
-        let sent = self
-            .quick
-            .as_mut()
-            .is_some_and(|quick| quick.send(engine, to, common, tag, &buffers));
-        self.call(node, |engine| {
-            if sent {
-                Ok(())
-            } else {
-                engine.send(to, common, tag, buffers)
-            }
-        })
+        let is_plain = self.post(endpoint, |engine, sink| {
+            engine.send(to, options, tag, buffers, sink)
+        })?;
+        self.caller.counts.plain_sends += u64::from(is_plain);
+        Ok(())
+    }
+
+    pub fn rma(
+        &mut self,
+        endpoint: usize,
+        to: PeerId,
+        options: TxOptions,
+        request: RmaRequest,
+        buffers: Buffers,
+    ) -> Result<(), Error> {
+        let is_plain = self.post(endpoint, |engine, _| {
+            engine.rma(to, options, request, buffers)
+        })?;
+        self.caller.counts.plain_rmas += u64::from(is_plain);
+        Ok(())
     }
 
     pub fn receive(
         &mut self,
-        node: usize,
-        queue: Queue,
+        endpoint: usize,
+        queue: RxQueue,
         filter: Filter,
         buffers: Buffers,
-        token: Token,
+        op: OpContext,
     ) {
-        let engine = self.nodes[node]
-            .engine
-            .as_mut()
-            .expect("the endpoint lives");
-        if !self
-            .quick
-            .as_mut()
-            .is_some_and(|quick| quick.receive(engine, queue, filter, &buffers, token))
-        {
-            engine.receive(queue, filter, buffers, token);
-        }
-        self.plan(node);
+        let is_plain = self.post(endpoint, |engine, _| {
+            Ok(engine.receive(queue, filter, buffers, op))
+        });
+        self.caller.counts.plain_receives += u64::from(is_plain == Ok(true));
+    }
+}
+
+/// Questions.
+impl World {
+    pub fn now(&self) -> Instant {
+        self.net.borrow().now()
     }
 
-    pub fn engine(&self, node: usize) -> &Engine<SimLinks> {
-        self.nodes[node]
+    pub fn name(&self, endpoint: usize) -> Name {
+        self.endpoints[endpoint].name
+    }
+
+    pub fn engine(&self, endpoint: usize) -> &Engine<SimTransport> {
+        self.endpoints[endpoint]
             .engine
             .as_ref()
             .expect("the endpoint lives")
@@ -204,213 +212,140 @@ impl World {
     /// The sum of the living endpoints' counters.
     pub fn events(&self) -> Events {
         let mut sum = Events::default();
-        self.nodes
-            .iter()
-            .filter_map(|node| node.engine.as_ref())
-            .for_each(|engine| sum += engine.stats.events);
+        for engine in self.endpoints.iter().flat_map(|endpoint| &endpoint.engine) {
+            sum += engine.stats().events;
+        }
         sum
     }
 
-    /// How many capped connections the device holds for a process, in any state.
+    pub fn call_counts(&self) -> CallCounts {
+        self.caller.counts
+    }
+
+    /// How many capped connections a process's devices hold, in any state.
     pub fn connections(&self, process: usize) -> usize {
         self.net.borrow().slots[process].used
     }
 
     /// The most connections that any process has had at once.
     pub fn peak_connections(&self) -> usize {
-        self.net
-            .borrow()
-            .slots
-            .iter()
-            .map(|slots| slots.peak)
-            .max()
-            .unwrap_or(0)
+        let net = self.net.borrow();
+        net.slots.iter().map(|slots| slots.peak).max().unwrap_or(0)
     }
 
-    /// The most receives that notes have used up at one end of a connection between two polls.
+    /// The most receives that ring updates have used up at one end of a connection between two polls.
     pub fn peak_receives(&self) -> usize {
         self.net.borrow().peak_receives
     }
 
-    /// The routes of an endpoint's connections and dials.
-    pub fn routes_in_use(&self, node: usize) -> Vec<Route> {
+    /// The routes of an endpoint's connections, open or not.
+    pub fn routes_in_use(&self, endpoint: usize) -> Vec<Route> {
         let net = self.net.borrow();
-        net.ports[node]
-            .conns
-            .iter()
-            .flatten()
-            .map(|end| net.wires[end.wire as usize].route)
-            .collect()
+        let ends = net.devices[endpoint].conns.iter().flatten();
+        ends.map(|end| net.conns[end.slot()].route).collect()
     }
 
-    /// How many pieces of memory are pinned.
-    pub fn pins(&self) -> usize {
-        self.net.borrow().pins.len()
+    /// How many pieces of memory are registered.
+    pub fn registrations(&self) -> usize {
+        self.net.borrow().registrations.len()
     }
+}
 
-    /// Stops or continues an endpoint. Its device goes on receiving.
-    pub fn set_stopped(&mut self, node: usize, stopped: bool) {
-        self.nodes[node].stopped = stopped;
-        self.rouse(node, 0);
-    }
-
-    /// Cuts an endpoint's host off from the network, or joins it again.
-    pub fn set_isolated(&mut self, node: usize, isolated: bool) {
-        self.net.borrow_mut().ports[node].isolated = isolated;
-    }
-
-    pub fn condition(&self, node: usize, route: Route) -> Condition {
-        self.net.borrow().ports[node].condition(route)
-    }
-
-    /// Changes one route to an endpoint. Connections on a silent route break when they are next used.
-    pub fn set_route(&mut self, node: usize, route: Route, condition: Condition) {
-        let conditions = &mut self.net.borrow_mut().ports[node].conditions;
-        conditions.retain(|(of, _)| *of != route);
-        conditions.push((route, condition));
-    }
-
-    /// Ends an endpoint with no goodbye. Its host closes its connections and refuses further ones.
-    pub fn kill(&mut self, node: usize) {
-        if self.nodes[node].engine.take().is_none() {
-            return;
-        }
-        let net = &mut *self.net.borrow_mut();
-        net.ports[node].dead = true;
-        net.ports[node].controls.clear();
-        let unanswered = net.wires.iter().filter(|(_, wire)| {
-            let end = &wire.ends[ACCEPTOR];
-            end.node == node && end.phase == Phase::Waiting
-        });
-        let ends = unanswered.map(|(index, wire)| EndId {
-            wire: index as u32,
-            serial: wire.serial,
-            side: 1,
-        });
-        ends.collect::<Vec<_>>()
-            .into_iter()
-            .for_each(|end| net.retire(end, Packet::Refuse));
-    }
-
-    /// Breaks every connection and dial of an endpoint.
-    pub fn break_connections(&mut self, node: usize) {
-        self.break_wires(node, |_| true);
-    }
-
-    /// Breaks an endpoint's connections and dials on one route.
-    pub fn cut_route(&mut self, node: usize, route: Route) {
-        self.break_wires(node, |of| of == route);
-    }
-
-    fn break_wires(&mut self, node: usize, wanted: impl Fn(Route) -> bool) {
-        let net = &mut *self.net.borrow_mut();
-        for end in net.ports[node].conns.clone().into_iter().flatten() {
-            if wanted(net.wires[end.wire as usize].route) {
-                net.break_wire(end.wire as usize);
-            }
-        }
-    }
-
-    /// Hands an endpoint a datagram of any bytes.
-    pub fn inject_datagram(&mut self, to: usize, bytes: Vec<u8>) {
-        self.net.borrow_mut().schedule(
-            0,
-            Happening::Datagram {
-                from: to,
-                to,
-                bytes,
-            },
-        );
-    }
-
+/// The loop.
+impl World {
     /// Delivers packets until an endpoint has run, and returns which. If none is due by `limit`, the clock
     /// stops there.
-    pub fn step(&mut self, limit: Time) -> Option<usize> {
+    pub fn step(&mut self, limit: Instant) -> Option<usize> {
         loop {
-            while let Some(node) = { self.woken.lock().pop() } {
-                self.nodes[node].woken = true;
-                self.rouse(node, 0);
+            while let Some(endpoint) = { self.woken.lock().pop() } {
+                self.endpoints[endpoint].woken = true;
+                self.schedule_run(endpoint, Duration::ZERO);
             }
-            let mut net = self.net.borrow_mut();
-            let roused = match net.next(limit)? {
-                Happening::Packet(end, packet) => net.deliver(end, packet),
-                Happening::Datagram { from, to, bytes } => net.deliver_datagram(from, to, bytes),
-                Happening::Timer(node) => (self.nodes[node].timer <= net.now).then(|| {
-                    self.nodes[node].timer = Time::MAX;
-                    node
-                }),
-                Happening::Run(node) => {
-                    drop(net);
-                    if self.run(node) {
-                        return Some(node);
-                    }
-                    continue;
+            let happening = self.net.borrow_mut().timeline.advance(limit)?;
+            let has_news = match happening {
+                Happening::Packet(end, packet) => self.net.borrow_mut().deliver(end, packet),
+                Happening::Datagram { from, to, bytes } => {
+                    self.net.borrow_mut().deliver_datagram(from, to, bytes)
                 }
+                Happening::Timer(endpoint) if self.endpoints[endpoint].timer <= self.now() => {
+                    self.endpoints[endpoint].timer = Instant::NEVER;
+                    Some(endpoint)
+                }
+                Happening::Run(endpoint) if self.run(endpoint) => return Some(endpoint),
+                Happening::Timer(_) | Happening::Run(_) => None,
             };
-            drop(net);
-            roused.into_iter().for_each(|node| self.rouse(node, 0));
+            if let Some(endpoint) = has_news {
+                self.schedule_run(endpoint, Duration::ZERO);
+            }
         }
     }
 
-    pub fn run_for(&mut self, time: Time) {
+    pub fn run_for(&mut self, time: Duration) {
         let limit = self.now() + time;
         while self.step(limit).is_some() {}
     }
 
-    fn rouse(&mut self, node: usize, delay: Time) {
-        if !std::mem::replace(&mut self.nodes[node].due, true) {
+    pub(crate) fn schedule_run(&mut self, endpoint: usize, delay: Duration) {
+        if !std::mem::replace(&mut self.endpoints[endpoint].due, true) {
             let net = &mut *self.net.borrow_mut();
-            let at = net.now + delay + net.jitter();
-            net.schedule(at, Happening::Run(node));
+            let delay = delay + net.jitter();
+            net.timeline.schedule_in(delay, Happening::Run(endpoint));
         }
     }
 
+    /// Returns false if the endpoint is stopped or dead.
     fn run(&mut self, index: usize) -> bool {
-        let (now, controls) = (
-            self.now(),
-            !self.net.borrow().ports[index].controls.is_empty(),
-        );
-        let node = &mut self.nodes[index];
-        node.due = false;
-        let Some(engine) = node.engine.as_mut().filter(|_| !node.stopped) else {
+        let now = self.now();
+        let has_cm_events = !self.net.borrow().devices[index].cm_events.is_empty();
+        let endpoint = &mut self.endpoints[index];
+        endpoint.due = false;
+        let Some(engine) = endpoint.engine.as_mut().filter(|_| !endpoint.stopped) else {
             return false;
         };
-        let arrived =
-            if std::mem::take(&mut node.woken) || controls || engine.next_deadline() <= now {
-                node.woken = engine.service();
-                controls
-            } else if let Some(quick) = &mut self.quick {
-                // `start_poll` does not tell an arrival from a backlog.
-                let arrived = self.net.borrow().ports[index].has_arrivals();
-                quick.poll(engine);
-                arrived
-            } else {
-                engine.progress()
-            };
-        node.spins = if arrived || !engine.has_backlog() {
+        let arrived = if std::mem::take(&mut endpoint.woken)
+            || has_cm_events
+            || engine.next_deadline() <= now
+        {
+            endpoint.woken = engine.service();
+            has_cm_events
+        } else {
+            let progress = self.caller.call(engine, Engine::progress, |progress| {
+                progress.follow_up == FollowUp::None
+            });
+            progress.arrived
+        };
+        endpoint.spins = if arrived || !engine.has_backlog() {
             0
         } else {
-            node.spins + 1
+            endpoint.spins + 1
         };
         self.plan(index);
         true
     }
 
-    /// Schedules the endpoint's next run and its next timer.
+    /// Follows everything that an engine does: audits it, and schedules its next run and its next timer.
     fn plan(&mut self, index: usize) {
-        let node = &mut self.nodes[index];
-        let Some(engine) = &node.engine else { return };
+        let endpoint = &mut self.endpoints[index];
+        let Some(engine) = &endpoint.engine else {
+            return;
+        };
+        if self.audits
+            && let Some((peer, fault)) = engine.audit().next()
+        {
+            panic!("endpoint {index} fails its audit of {peer}: {fault}");
+        }
         let deadline = engine.next_deadline();
-        if deadline < node.timer {
-            node.timer = deadline;
+        if deadline < endpoint.timer {
+            endpoint.timer = deadline;
             self.net
                 .borrow_mut()
+                .timeline
                 .schedule(deadline, Happening::Timer(index));
         }
-        if engine.has_backlog() || node.woken {
+        if engine.has_backlog() || endpoint.woken {
             // An engine that spins lets ever more time pass, so that it runs into the caller's deadline.
-            let delay = (1 << (node.spins / 4).min(30)) / 16;
-            self.rouse(index, delay);
+            let delay = Duration::from_nanos((1 << (endpoint.spins / 4).min(30)) / 16);
+            self.schedule_run(index, delay);
         }
     }
 }

@@ -6,7 +6,7 @@ use foldhash::fast::FixedState;
 use hashbrown::HashTable;
 use hashbrown::hash_table::Entry;
 
-use super::Key;
+use super::class::Key;
 
 #[inline]
 fn hash(key: Key) -> u64 {
@@ -15,9 +15,9 @@ fn hash(key: Key) -> u64 {
 
 /// Circular doubly linked lists over ids. A list is known by its oldest id.
 #[derive(Default)]
-pub struct Rings(Vec<[u32; 2]>);
+pub struct Lists(Vec<[u32; 2]>);
 
-impl Rings {
+impl Lists {
     /// Adds `id` as the newest of the list that starts at `oldest`, or as a new list.
     #[inline]
     pub fn link(&mut self, id: u32, oldest: Option<u32>) {
@@ -68,28 +68,24 @@ impl Chains {
     }
 
     #[inline]
-    pub fn push(&mut self, id: u32, rings: &mut Rings, key_of: impl Fn(u32) -> Key) {
+    pub fn push(&mut self, id: u32, lists: &mut Lists, key_of: impl Fn(u32) -> Key) {
         let key = key_of(id);
-        match self.0.entry(
-            hash(key),
-            |other| key_of(*other) == key,
-            |other| hash(key_of(*other)),
-        ) {
-            Entry::Occupied(oldest) => rings.link(id, Some(*oldest.get())),
-            Entry::Vacant(room) => rings.link(*room.insert(id).get(), None),
+        let has_key = |other: &u32| key_of(*other) == key;
+        let rehash = |other: &u32| hash(key_of(*other));
+        match self.0.entry(hash(key), has_key, rehash) {
+            Entry::Occupied(oldest) => lists.link(id, Some(*oldest.get())),
+            Entry::Vacant(room) => lists.link(*room.insert(id).get(), None),
         }
     }
 
     #[inline]
-    pub fn remove(&mut self, id: u32, rings: &mut Rings, key_of: impl Fn(u32) -> Key) {
+    pub fn remove(&mut self, id: u32, lists: &mut Lists, key_of: impl Fn(u32) -> Key) {
         let key = key_of(id);
-        let Ok(mut oldest) = self
-            .0
-            .find_entry(hash(key), |other| *other == id || key_of(*other) == key)
-        else {
+        let has_key = |other: &u32| *other == id || key_of(*other) == key;
+        let Ok(mut oldest) = self.0.find_entry(hash(key), has_key) else {
             return;
         };
-        match rings.unlink(id, *oldest.get()) {
+        match lists.unlink(id, *oldest.get()) {
             Some(next) => *oldest.get_mut() = next,
             None => _ = oldest.remove(),
         }

@@ -3,29 +3,48 @@
 use std::collections::VecDeque;
 
 use slab::Slab;
+use weft_transport::{Buffers, Span};
 
-use super::chains::{Chains, Rings};
-use super::{Class, Key, SCAN};
-use crate::mem::{Buffers, Span};
-use crate::op::{Filter, PeerId, Token};
+use super::chains::{Chains, Lists};
+use super::class::{Class, Key, SCAN};
+use crate::keys::PeerId;
+use crate::op::{Completion, Error, Filter, OpContext};
+
+/// A multi-receive buffer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct MultiId(pub(super) u32);
 
 #[derive(Debug)]
 pub struct Receive {
     pub filter: Filter,
     pub buffers: Buffers,
-    pub token: Token,
+    pub op: OpContext,
     /// The multi-receive buffer that this is, or is a piece of.
-    pub multi: Option<u32>,
+    pub multi: Option<MultiId>,
 }
 
 impl Receive {
     #[inline]
-    pub fn new(filter: Filter, buffers: Buffers, token: Token) -> Receive {
+    pub fn new(filter: Filter, buffers: Buffers, op: OpContext) -> Receive {
         Receive {
             filter,
             buffers,
-            token,
+            op,
             multi: None,
+        }
+    }
+
+    /// The completion for the message that `envelope` describes.
+    #[inline]
+    pub fn completion(&self, envelope: Completion) -> Completion {
+        let len = envelope.len.min(self.buffers.len());
+        Completion {
+            op: self.op,
+            addr: self.buffers.addr(),
+            len,
+            overflow: envelope.len - len,
+            error: (len < envelope.len).then_some(Error::Truncated),
+            ..envelope
         }
     }
 }
@@ -37,7 +56,7 @@ pub struct Posted {
     /// Receives that a search has passed over, each with its place in the order.
     indexed: Slab<(u64, Receive)>,
     classes: Vec<(Class, Chains)>,
-    rings: Rings,
+    lists: Lists,
     next_place: u64,
 }
 
@@ -68,11 +87,11 @@ impl Posted {
         tag: u64,
         source: PeerId,
         len: usize,
-    ) -> Option<(Span<'static>, Token)> {
+    ) -> Option<(Span<'static>, OpContext)> {
         let Receive {
             filter,
             buffers: Buffers::One(buffer),
-            token,
+            op,
             multi: None,
         } = *self.recent.front()?
         else {
@@ -83,7 +102,7 @@ impl Posted {
         }
         // It owns nothing.
         std::mem::forget(self.recent.pop_front());
-        Some((buffer, token))
+        Some((buffer, op))
     }
 
     /// Removes the oldest receive that accepts the message. Of a multi-receive buffer it gives only the identity.
@@ -114,13 +133,13 @@ impl Posted {
                 self.unindex(id)
             });
         }
-        let mut at = self
-            .recent
-            .iter()
-            .position(|receive| receive.filter.accepts(tag, source));
+        let accepts = |receive: &Receive| receive.filter.accepts(tag, source);
+        let mut at = self.recent.iter().position(accepts);
         let passed = at.unwrap_or(self.recent.len());
         if passed > SCAN {
-            (0..passed).for_each(|_| self.index_oldest());
+            for _ in 0..passed {
+                self.index_oldest();
+            }
             at = at.map(|_| 0);
         }
         let receive = &self.recent[at?];
@@ -138,49 +157,40 @@ impl Posted {
         let class = Class::of(&receive.filter);
         let id = self.indexed.insert((self.next_place, receive)) as u32;
         self.next_place += 1;
-        let at = self
-            .classes
-            .iter()
-            .position(|(other, _)| *other == class)
-            .unwrap_or_else(|| {
-                self.classes.retain(|(_, chains)| !chains.is_empty());
-                self.classes.push((class, Chains::default()));
-                self.classes.len() - 1
-            });
-        self.classes[at]
-            .1
-            .push(id, &mut self.rings, keys(&self.indexed, class));
+        let at = self.classes.iter().position(|(other, _)| *other == class);
+        let at = at.unwrap_or_else(|| {
+            self.classes.retain(|(_, chains)| !chains.is_empty());
+            self.classes.push((class, Chains::default()));
+            self.classes.len() - 1
+        });
+        let (_, chains) = &mut self.classes[at];
+        chains.push(id, &mut self.lists, keys(&self.indexed, class));
     }
 
     fn unindex(&mut self, id: u32) -> Receive {
         let class = Class::of(&self.indexed[id as usize].1.filter);
         if let Some((_, chains)) = self.classes.iter_mut().find(|(other, _)| *other == class) {
-            chains.remove(id, &mut self.rings, keys(&self.indexed, class));
+            chains.remove(id, &mut self.lists, keys(&self.indexed, class));
         }
         self.indexed.remove(id as usize).1
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Receive> {
-        self.indexed
-            .iter()
-            .map(|(_, (_, receive))| receive)
-            .chain(&self.recent)
+        let indexed = self.indexed.iter().map(|(_, (_, receive))| receive);
+        indexed.chain(&self.recent)
     }
 
-    pub fn tokens_mut(&mut self) -> impl Iterator<Item = &mut Token> {
+    pub fn contexts_mut(&mut self) -> impl Iterator<Item = &mut OpContext> {
         let indexed = self.indexed.iter_mut().map(|(_, (_, receive))| receive);
-        indexed
-            .chain(&mut self.recent)
-            .map(|receive| &mut receive.token)
+        let all = indexed.chain(&mut self.recent);
+        all.map(|receive| &mut receive.op)
     }
 
     /// Removes the oldest receive that `wanted` picks.
     pub fn remove(&mut self, wanted: impl Fn(&Receive) -> bool) -> Option<Receive> {
-        let indexed = self
-            .indexed
-            .iter()
-            .filter(|(_, (_, receive))| wanted(receive));
-        match indexed.min_by_key(|(_, (place, _))| *place) {
+        let indexed = self.indexed.iter();
+        let picked = indexed.filter(|(_, (_, receive))| wanted(receive));
+        match picked.min_by_key(|(_, (place, _))| *place) {
             Some((id, _)) => Some(self.unindex(id as u32)),
             None => self.recent.remove(self.recent.iter().position(wanted)?),
         }
@@ -188,11 +198,10 @@ impl Posted {
 
     /// Removes all receives, oldest first.
     pub fn take_all(&mut self) -> impl Iterator<Item = Receive> + use<> {
-        let Posted {
-            recent, indexed, ..
-        } = std::mem::take(self);
-        let mut older: Vec<_> = indexed.into_iter().map(|(_, entry)| entry).collect();
+        let all = std::mem::take(self);
+        let mut older: Vec<_> = all.indexed.into_iter().map(|(_, entry)| entry).collect();
         older.sort_unstable_by_key(|(place, _)| *place);
-        older.into_iter().map(|(_, receive)| receive).chain(recent)
+        let older = older.into_iter().map(|(_, receive)| receive);
+        older.chain(all.recent)
     }
 }

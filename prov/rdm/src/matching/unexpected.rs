@@ -1,12 +1,12 @@
 //! Messages that wait for a receive.
 
 use slab::Slab;
+use weft_transport::{RemoteBuffer, Span, View};
 
-use super::chains::{Chains, Rings};
-use super::{Class, Key, SCAN};
-use crate::link::Window;
-use crate::mem::{Span, View};
-use crate::op::{Error, Filter, PeerId};
+use super::chains::{Chains, Lists};
+use super::class::{Class, Key, SCAN};
+use crate::keys::PeerId;
+use crate::op::{Completion, Error, Filter, OpContext};
 
 /// Bounds the memory and the work per message. Receives of further classes search the whole queue.
 const MAX_INDEXES: usize = 4;
@@ -14,10 +14,10 @@ const SMALL: usize = 22;
 
 /// A message whose bytes are still with its sender.
 #[derive(Debug)]
-pub struct Offer {
+pub struct Rts {
     pub id: u64,
     pub total: usize,
-    pub window: Window,
+    pub remote: RemoteBuffer,
     /// Why the bytes can no longer be had.
     pub lost: Option<Error>,
 }
@@ -26,13 +26,10 @@ pub struct Offer {
 pub enum Body {
     Small(u8, [u8; SMALL]),
     Large(Box<[u8]>),
-    Offer(Box<Offer>),
+    Rts(Box<Rts>),
 }
 
 impl Body {
-    #[cfg(test)]
-    pub const NONE: Body = Body::Small(0, [0; SMALL]);
-
     #[inline]
     pub fn copy_of(bytes: View) -> Body {
         if bytes.len() > SMALL {
@@ -48,39 +45,64 @@ impl Body {
         match self {
             Body::Small(len, bytes) => &bytes[..usize::from(*len)],
             Body::Large(bytes) => bytes,
-            Body::Offer(_) => &[],
+            Body::Rts(_) => &[],
         }
     }
 
     #[inline]
     pub fn len(&self) -> usize {
-        if let Body::Offer(offer) = self {
-            offer.total
-        } else {
-            self.stored().len()
+        match self {
+            Body::Rts(rts) => rts.total,
+            _ => self.stored().len(),
         }
     }
 }
 
 #[derive(Debug)]
 pub struct Message {
-    pub tag: u64,
-    pub data: u64,
-    pub has_data: bool,
+    tag: u64,
+    // An `Option` would make each message a word longer.
+    data: u64,
+    has_data: bool,
     pub source: PeerId,
     pub body: Body,
+}
+
+impl Message {
+    #[inline]
+    pub fn new(envelope: &Completion, body: Body) -> Message {
+        Message {
+            tag: envelope.tag,
+            data: envelope.data.unwrap_or(0),
+            has_data: envelope.data.is_some(),
+            source: envelope.source,
+            body,
+        }
+    }
+
+    #[inline]
+    pub fn envelope(&self, op: OpContext) -> Completion {
+        let data = self.has_data.then_some(self.data);
+        Completion {
+            len: self.body.len(),
+            tag: self.tag,
+            data,
+            source: self.source,
+            ..Completion::success(op)
+        }
+    }
 }
 
 struct Index {
     class: Class,
     chains: Chains,
-    rings: Rings,
+    lists: Lists,
 }
 
 #[derive(Default)]
 pub struct Unexpected {
     messages: Slab<Message>,
-    order: Rings,
+    order: Lists,
     oldest: Option<u32>,
     /// Built when a search of their class first goes deep, and dropped when the queue empties.
     indexes: Vec<Index>,
@@ -111,10 +133,8 @@ impl Unexpected {
 
     /// Any message that `wanted` picks. It looks at them all.
     pub fn position(&self, wanted: impl Fn(&Message) -> bool) -> Option<u32> {
-        self.messages
-            .iter()
-            .find(|(_, message)| wanted(message))
-            .map(|(id, _)| id as u32)
+        let (id, _) = self.messages.iter().find(|(_, message)| wanted(message))?;
+        Some(id as u32)
     }
 
     #[inline]
@@ -123,9 +143,8 @@ impl Unexpected {
         self.order.link(id, self.oldest);
         self.oldest.get_or_insert(id);
         for index in &mut self.indexes {
-            index
-                .chains
-                .push(id, &mut index.rings, keys(&self.messages, index.class));
+            let keys = keys(&self.messages, index.class);
+            index.chains.push(id, &mut index.lists, keys);
         }
     }
 
@@ -144,39 +163,32 @@ impl Unexpected {
     fn search(&mut self, filter: &Filter) -> Option<u32> {
         let class = Class::of(filter);
         let key = class.key(filter.tag, filter.source);
-        let at = self
-            .indexes
-            .iter()
-            .position(|index| index.class == class)
-            .unwrap_or(self.indexes.len());
+        let key_of = keys(&self.messages, class);
+        let at = self.indexes.iter().position(|index| index.class == class);
+        let at = at.unwrap_or(self.indexes.len());
         if at == self.indexes.len() {
-            let accepted = |id: &u32| keys(&self.messages, class)(*id) == key;
+            let accepted = |id: &u32| key_of(*id) == key;
             if self.len() <= 2 * SCAN || at == MAX_INDEXES {
                 return self.order.walk(self.oldest).find(accepted);
             }
             let mut index = Index {
                 class,
                 chains: Chains::default(),
-                rings: Rings::default(),
+                lists: Lists::default(),
             };
             for id in self.order.walk(self.oldest) {
-                index
-                    .chains
-                    .push(id, &mut index.rings, keys(&self.messages, class));
+                index.chains.push(id, &mut index.lists, &key_of);
             }
             self.indexes.push(index);
         }
-        self.indexes[at]
-            .chains
-            .oldest(key, keys(&self.messages, class))
+        self.indexes[at].chains.oldest(key, key_of)
     }
 
     #[inline]
     pub fn remove(&mut self, id: u32) -> Message {
         for index in &mut self.indexes {
-            index
-                .chains
-                .remove(id, &mut index.rings, keys(&self.messages, index.class));
+            let keys = keys(&self.messages, index.class);
+            index.chains.remove(id, &mut index.lists, keys);
         }
         self.oldest = self.order.unlink(id, self.oldest.unwrap_or(id));
         let message = self.messages.remove(id as usize);

@@ -97,7 +97,7 @@ fn main() -> Result<(), Box<dyn Error>> {
             mean(2 * events.connections_opened),
             mean(events.connecting_ns) / 1e6,
             mean(events.draining_ns) / 1e6,
-            time as f64 / 1e6,
+            time.as_nanos() as f64 / 1e6,
             heap >> 20,
         );
         std::fs::write(&path, &table)?;

@@ -1,6 +1,7 @@
 //! Opening, replacing and closing connections. Each test has a break at every step.
 
-use weft_rdm::{Level, MILLISECOND, SECOND};
+use weft_rdm::CompletionLevel;
+use weft_sim::{MILLISECOND, SECOND};
 
 use crate::job::*;
 use crate::seeds::*;
@@ -16,7 +17,7 @@ fn a_victim_that_never_answers_is_closed_alone_and_loses_nothing() {
             job.message((0, 1), 100, INJECTED);
         }
         let newcomer = job.message((0, 2), 10, DELIVERED);
-        // The new connection does not wait for the drain. After a break it may wait for a dial to time out.
+        // The new connection does not wait for the drain. After a break it may wait for a request to time out.
         job.wait(
             newcomer,
             if case.fault.is_none() {
@@ -47,7 +48,7 @@ fn a_lost_acknowledgement_repeats_nothing() {
 }
 
 #[test]
-fn crossed_dials_leave_one_connection() {
+fn crossed_requests_leave_one_connection() {
     with_faults(20, &CONNECTED, &[Fault::Break], |case| {
         let mut job = Job::new(case, 2, 4);
         job.message((0, 1), 10, DELIVERED);
@@ -64,11 +65,13 @@ fn crossed_dials_leave_one_connection() {
 }
 
 #[test]
-fn a_ring_of_full_processes_that_dial_each_other_makes_progress() {
+fn a_ring_of_full_processes_that_connect_to_each_other_makes_progress() {
     with_breaks(&CONNECTED, |case| {
         let mut job = Job::new(case, 4, 1);
         for distance in 1..4 {
-            (0..4).for_each(|node| _ = job.message((node, (node + distance) % 4), 100, DELIVERED));
+            for endpoint in 0..4 {
+                job.message((endpoint, (endpoint + distance) % 4), 100, DELIVERED);
+            }
         }
         job
     });
@@ -83,7 +86,7 @@ fn what_waits_for_the_application_holds_no_slot() {
             (0, 0),
             100_000,
             Style {
-                level: Level::Matched,
+                level: CompletionLevel::Match,
                 ..SENT
             },
         );
@@ -119,29 +122,29 @@ fn a_directed_receive_takes_no_connection_from_anyone() {
 }
 
 #[test]
-fn a_message_arrives_before_its_sender_is_known_and_a_bare_name_is_the_same_peer() {
+fn a_message_arrives_before_its_sender_is_known_and_its_address_is_the_same_peer() {
     with_breaks(&ALL, |case| {
         let mut job = Job::new(case, 2, 1);
-        job.use_bare_name((0, 1));
+        job.use_address((0, 1));
         job.send((0, 1), 100, SENT);
         let last = job.send((0, 1), 20_000, DELIVERED);
         job.wait(last, 30 * SECOND);
         assert!(job.world.engine(1).knows(&job.world.name(0)));
-        // Both receives are directed, this one at the bare name.
+        // Both receives are directed, this one at the address.
         job.message((1, 0), 100, SENT);
         job
     });
 }
 
 #[test]
-fn a_sweep_does_not_give_up_on_a_peer_whose_name_has_not_arrived() {
+fn a_keep_alive_does_not_give_up_on_a_peer_whose_name_has_not_arrived() {
     undisturbed(4, &CONNECTED, |case| {
         let mut job = Job::new(case, 2, 1);
         let message = job.send((0, 1), 100, DELIVERED);
         job.run_until(MILLISECOND, |job| job.world.connections(1) == 1);
-        // Endpoint 1 has accepted, and learns of the break in the same call as its next sweep.
-        for node in [0, 1] {
-            job.world.set_stopped(node, true);
+        // Endpoint 1 has accepted, and learns of the break in the same call as its next keep-alive.
+        for endpoint in [0, 1] {
+            job.world.set_stopped(endpoint, true);
         }
         job.world.break_connections(1);
         job.run_for(1500 * MILLISECOND);
@@ -162,7 +165,7 @@ fn closing_lingers_until_injected_messages_have_arrived() {
         }
         job.world.call(0, |engine| engine.begin_close());
         job.run_until(30 * SECOND, |job| {
-            job.world.call(0, |engine| engine.is_closed())
+            job.world.call(0, |engine| engine.poll_closed())
         });
         job.kill(0);
         let last = job.receive((0, 1)).unwrap();

@@ -1,9 +1,8 @@
 //! Streams over datagrams, and how peers earn connections.
 
-use weft_rdm::link::Kind;
-use weft_rdm::{MILLISECOND, SECOND};
-use weft_sim::Profile;
 use weft_sim::routes::{Condition, RAILS};
+use weft_sim::{MILLISECOND, Profile, SECOND};
+use weft_transport::Link;
 
 use crate::job::*;
 use crate::seeds::*;
@@ -13,10 +12,10 @@ const FAULTS: [Fault; 4] = [Fault::Lose, Fault::Repeat, Fault::Delay, Fault::Bre
 /// Sends messages until something has left on a connection.
 fn earn_a_connection(job: &mut Job, pair: Pair) {
     let (before, deadline) = (
-        bytes_sent(job, pair.0, Kind::Verbs),
+        bytes_sent(job, pair.0, Link::Verbs),
         job.world.now() + 5 * SECOND,
     );
-    let earned = |job: &Job| bytes_sent(job, pair.0, Kind::Verbs) > before;
+    let earned = |job: &Job| bytes_sent(job, pair.0, Link::Verbs) > before;
     while !earned(job) {
         assert!(job.world.now() < deadline, "{pair:?} got no connection");
         job.message(pair, 1000, DELIVERED);
@@ -25,11 +24,11 @@ fn earn_a_connection(job: &mut Job, pair: Pair) {
     }
 }
 
-fn bytes_sent(job: &Job, node: usize, kind: Kind) -> u64 {
-    job.world.engine(node).stats.links[kind as usize].bytes_sent
+fn bytes_sent(job: &Job, endpoint: usize, link: Link) -> u64 {
+    job.world.engine(endpoint).stats().links[link as usize].bytes_sent
 }
 
-/// Gives endpoint 0's only slot to endpoint 2, which is too hot to lose it soon.
+/// Gives endpoint 0's only slot to endpoint 2, which is too busy to lose it soon.
 fn with_a_full_cache(case: &Case, count: usize) -> Job {
     let mut job = Job::new(case, count, 1);
     earn_a_connection(&mut job, (0, 2));
@@ -67,7 +66,7 @@ fn every_operation_survives_a_fault_at_any_step() {
         job.settle();
         // Only a break frees the slot.
         if !matches!(case.fault, Some((_, Fault::Break))) {
-            let by_connection = job.world.engine(1).stats.links[Kind::Verbs as usize];
+            let by_connection = job.world.engine(1).stats().links[Link::Verbs as usize];
             assert_eq!(
                 (by_connection.bytes_sent, by_connection.bytes_received),
                 (0, 0)
@@ -90,7 +89,7 @@ fn a_stream_changes_carrier_in_mid_flight() {
             mix(&mut job, (0, 1));
             job.message((1, 0), 5000, SENT);
             earn_a_connection(&mut job, (0, 1));
-            let datagrams = |job: &Job| job.world.engine(0).stats.events.datagrams_sent;
+            let datagrams = |job: &Job| job.world.engine(0).stats().events.datagrams_sent;
             let before = datagrams(&job);
             job.world.break_connections(0);
             // Datagrams take over what the connection had not delivered, long before any timer.
@@ -130,7 +129,7 @@ fn a_connection_that_opens_in_the_middle_of_a_frame_leaves_no_part_of_it_behind(
             job.wait(message, 30 * SECOND);
             job.run_for(MILLISECOND);
             assert_eq!(
-                job.world.engine(1).stats.links[Kind::Verbs as usize].messages_received,
+                job.world.engine(1).stats().links[Link::Verbs as usize].messages_received,
                 1
             );
             assert_eq!(busy(&job), None);
@@ -140,10 +139,10 @@ fn a_connection_that_opens_in_the_middle_of_a_frame_leaves_no_part_of_it_behind(
 }
 
 #[test]
-fn a_long_first_message_is_read_directly_if_a_connection_can_be_had() {
+fn a_long_first_message_is_zero_copy_if_a_connection_can_be_had() {
     const LONG: usize = 1 << 20;
     let direct_bytes =
-        |job: &Job| job.world.engine(1).stats.links[Kind::Verbs as usize].direct_bytes;
+        |job: &Job| job.world.engine(1).stats().links[Link::Verbs as usize].direct_bytes;
     undisturbed(4, &[Profile::ROCE], |case| {
         let mut job = Job::new(case, 2, 1);
         job.message((0, 1), LONG, SENT);
@@ -178,15 +177,17 @@ fn a_long_first_message_is_read_directly_if_a_connection_can_be_had() {
 fn a_thousand_senders_do_not_collapse_one_receiver() {
     undisturbed(1, &[Profile::ROCE, Profile::LOSSY], |case| {
         let mut job = Job::new(case, 1001, 8);
-        for node in 1..=1000 {
-            (0..3).for_each(|_| _ = job.message((node, 0), 10_000, DELIVERED));
+        for endpoint in 1..=1000 {
+            for _ in 0..3 {
+                job.message((endpoint, 0), 10_000, DELIVERED);
+            }
         }
         let start = job.world.now();
         job.settle();
         let (events, took) = (job.world.events(), job.world.now() - start);
         assert!(
             took < 10 * SECOND && events.retransmissions < events.datagrams_sent / 2,
-            "{took} ns, {events:?}"
+            "{took:?}, {events:?}"
         );
         assert!(events.connections_opened < 100, "{events:?}");
         job
@@ -194,18 +195,18 @@ fn a_thousand_senders_do_not_collapse_one_receiver() {
 }
 
 #[test]
-fn after_a_phase_change_the_new_hot_peers_hold_the_connections() {
+fn after_a_phase_change_the_new_busy_peers_hold_the_connections() {
     undisturbed(3, &[Profile::ROCE], |case| {
         let mut job = Job::new(case, 13, 4);
         for phase in [1..5, 5..9, 9..13] {
             for _ in 0..700 {
-                phase
-                    .clone()
-                    .for_each(|node| _ = job.message((0, node), 200, SENT));
+                for endpoint in phase.clone() {
+                    job.message((0, endpoint), 200, SENT);
+                }
                 job.settle();
             }
             let connected: Vec<_> = (1..13)
-                .filter(|node| job.is_connected((0, *node)))
+                .filter(|endpoint| job.is_connected((0, *endpoint)))
                 .collect();
             assert_eq!(connected, phase.collect::<Vec<_>>());
         }
@@ -247,9 +248,9 @@ fn a_peer_whose_datagrams_arrive_while_ours_are_lost_gets_a_connection() {
             // The receive is directed, so endpoint 1 keeps asking after endpoint 0.
             let message = job.message((0, 1), 100, DELIVERED);
             assert_eq!(job.wait(message, 10 * SECOND), None);
-            assert!(job.world.engine(0).stats.events.datagrams_received > 0);
+            assert!(job.world.engine(0).stats().events.datagrams_received > 0);
             assert_eq!(
-                job.world.engine(1).stats.links[Kind::Verbs as usize].messages_received,
+                job.world.engine(1).stats().links[Link::Verbs as usize].messages_received,
                 1
             );
             job

@@ -1,8 +1,8 @@
 //! Peers that die, stop, restart, vanish or do not belong.
 
-use weft_rdm::hello::JobKey;
-use weft_rdm::{Buffers, Common, Error, Level, MILLISECOND, Queue, SECOND, Token};
-use weft_sim::Profile;
+use weft_rdm::{CompletionLevel, Error, JobKey, OpContext, RxQueue, TxFlags, TxOptions};
+use weft_sim::{MILLISECOND, Profile, SECOND};
+use weft_transport::Buffers;
 
 use crate::job::*;
 use crate::seeds::*;
@@ -113,20 +113,16 @@ fn a_sender_that_is_refused_for_lack_of_room_learns_that_the_host_has_gone() {
         let mut job = Job::new(case, 2, 1);
         job.message((0, 1), 10, DELIVERED);
         job.settle();
-        let (peer, common) = (
-            job.peer((0, 1)),
-            Common::new(Token::default(), Level::Silent, Queue(0)),
+        let peer = job.peer((0, 1));
+        let mut options = TxOptions::new(
+            OpContext::default(),
+            CompletionLevel::Silent,
+            RxQueue::untagged(0),
         );
+        options.flags = TxFlags::INJECT;
         let inject = |job: &mut Job| {
-            let (common, bytes) = (
-                Common {
-                    inject: true,
-                    ..common
-                },
-                Buffers::from(vec![0; 8192]),
-            );
             job.world
-                .call(0, |engine| engine.send(peer, common, 0, bytes))
+                .send(0, peer, options, 0, Buffers::from(vec![0; 8192]))
         };
         job.world.set_stopped(1, true);
         while inject(&mut job).is_ok() {
@@ -155,7 +151,8 @@ fn a_peer_with_another_key_is_turned_away_while_the_others_go_on() {
         assert_eq!(job.wait(good, 10 * MILLISECOND), None);
         assert_eq!(job.wait(refused, 5 * SECOND), Some(Error::Denied));
         assert!(
-            job.world.engine(0).stats.events.strangers > 0 && !job.world.engine(0).has_unexpected()
+            job.world.engine(0).stats().events.strangers > 0
+                && !job.world.engine(0).has_unexpected()
         );
         job.lenient = false;
         job.kill(stranger);
@@ -173,7 +170,7 @@ fn datagrams_of_random_bytes_change_nothing() {
                 .inject_datagram(1, (0..len).map(|_| rng.u8(..)).collect());
         }
         job.settle();
-        assert!(job.world.engine(1).stats.events.strangers > 150);
+        assert!(job.world.engine(1).stats().events.strangers > 150);
         job
     });
 }

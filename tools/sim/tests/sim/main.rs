@@ -3,16 +3,16 @@
 //! A failure prints its seed, and `WEFT_SIM_SEED` repeats it. `WEFT_SIM_RUNS` sets the number of random runs, and
 //! `WEFT_SIM_FIRST_SEED` where the seeds start.
 
+mod addresses;
 mod connections;
 mod datagrams;
 mod failures;
 mod job;
 mod memory;
-mod places;
-mod quick;
 mod random;
 mod replay;
 mod routes;
 mod seeds;
+mod sink;
 mod storms;
 mod streams;

@@ -3,8 +3,7 @@
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 
-use weft_rdm::{MILLISECOND, SECOND};
-use weft_sim::Profile;
+use weft_sim::{MILLISECOND, Profile, SECOND};
 
 use crate::job::*;
 use crate::seeds::*;
@@ -34,9 +33,9 @@ unsafe impl GlobalAlloc for Counting {
 static ALLOCATOR: Counting = Counting;
 
 /// What an endpoint holds on the heap, found by ending it.
-fn weigh(job: &mut Job, node: usize) -> isize {
+fn weigh(job: &mut Job, endpoint: usize) -> isize {
     let before = HELD.get();
-    job.world.kill(node);
+    job.world.kill(endpoint);
     before - HELD.get()
 }
 

@@ -1,10 +1,10 @@
 //! Random operations under random faults, against the reference model.
 
 use fastrand::Rng;
-use weft_rdm::link::Route;
-use weft_rdm::{Level, MILLISECOND, Policy, SECOND};
-use weft_sim::Profile;
+use weft_rdm::{CompletionLevel, Policy};
 use weft_sim::routes::{Condition, EVERY_ROUTE, RAILS, SHM, TCP};
+use weft_sim::{MICROSECOND, MILLISECOND, Profile, SECOND};
+use weft_transport::Route;
 
 use crate::job::*;
 use crate::seeds::*;
@@ -36,13 +36,13 @@ fn profile(rng: &mut Rng) -> Profile {
         } else {
             rng.choice([2, 4, 8]).unwrap()
         },
-        jitter: rng.choice([0, 3000, 100_000]).unwrap(),
-        control_latency: rng.choice([1000, 20_000, MILLISECOND]).unwrap(),
-        chunk: base.chunk.map(|_| rng.choice([2048, 16 << 10]).unwrap()),
+        jitter: rng.choice([0, 3, 100]).unwrap() * MICROSECOND,
+        control_latency: rng.choice([1, 20, 1000]).unwrap() * MICROSECOND,
+        max_rma: base.max_rma.map(|_| rng.choice([2048, 16 << 10]).unwrap()),
         loss: base.loss * rng.f32() * 4.0,
         datagram_queue: rng.choice([8, 256]).unwrap(),
         refusal: rng.choice([0.0, 0.0, 0.2]).unwrap(),
-        pin_failure: rng.choice([0.0, 0.0, 0.3]).unwrap(),
+        registration_failure: rng.choice([0.0, 0.0, 0.3]).unwrap(),
         ..base
     }
 }
@@ -63,7 +63,9 @@ fn operate(job: &mut Job, rng: &mut Rng, pair: Pair) {
     let len = size(rng, if kind < 5 { 100_000 } else { LANE });
     let at = rng.usize(..=LANE.saturating_sub(len));
     let style = Style {
-        level: rng.choice([Level::Sent, Level::Delivered]).unwrap(),
+        level: rng
+            .choice([CompletionLevel::Inject, CompletionLevel::Delivery])
+            .unwrap(),
         inject: false,
         more: rng.u8(..6) == 0,
         fence: rng.u8(..12) == 0,
@@ -72,7 +74,7 @@ fn operate(job: &mut Job, rng: &mut Rng, pair: Pair) {
     };
     let injected = Style {
         inject: true,
-        level: rng.choice([Level::Silent, style.level]).unwrap(),
+        level: rng.choice([CompletionLevel::Silent, style.level]).unwrap(),
         ..style
     };
     let outgoing = if len <= 4096 && rng.u8(..3) == 0 {
@@ -87,7 +89,7 @@ fn operate(job: &mut Job, rng: &mut Rng, pair: Pair) {
             pair,
             len,
             Style {
-                level: Level::Matched,
+                level: CompletionLevel::Match,
                 ..style
             },
         ),
@@ -113,13 +115,13 @@ fn build(seed: u64, rng: &mut Rng) -> (Job, usize) {
         fault: None,
     });
     let (count, mut process) = (rng.usize(2..8), 0);
-    for node in 0..count {
-        if node == 0 || rng.u8(..4) > 0 {
+    for endpoint in 0..count {
+        if endpoint == 0 || rng.u8(..4) > 0 {
             process = job.world.add_process(rng.choice([1, 1, 2, 8]).unwrap());
         }
         job.add(process, |config| {
             config.policy = rng.choice([Policy::Lru, Policy::LruM]).unwrap();
-            config.unexpected_budget = rng.choice([2000, 64 << 20]).unwrap();
+            config.unexpected_limit = rng.choice([2000, 64 << 20]).unwrap();
         });
         // The last route always leads to the endpoint. A refusal on one that has worked would mean its death.
         for route in &profile.routes[..profile.routes.len() - 1] {
@@ -127,31 +129,33 @@ fn build(seed: u64, rng: &mut Rng) -> (Job, usize) {
                 let condition = rng
                     .choice([Condition::Absent, Condition::Refused, Condition::Denied])
                     .unwrap();
-                job.world.set_route(node, *route, condition);
+                job.world.set_route(endpoint, *route, condition);
             }
         }
     }
     if rng.u8(..4) == 0 {
-        // A bare name waits for its server to come back, and endpoint 0 may die for good.
-        job.use_bare_name((rng.usize(..count), rng.usize(1..count)));
+        // An unresolved address waits for its server to come back, and endpoint 0 may die for good.
+        job.use_address((rng.usize(..count), rng.usize(1..count)));
     }
     (job, count)
 }
 
-fn disturb(job: &mut Job, rng: &mut Rng, node: usize) {
+fn disturb(job: &mut Job, rng: &mut Rng, endpoint: usize) {
     match rng.u8(..40) {
-        0..4 => job.world.break_connections(node),
-        4 => job.world.set_stopped(node, true),
-        5 => job.world.set_isolated(node, true),
-        6..14 => heal(job, node),
+        0..4 => job.world.break_connections(endpoint),
+        4 => job.world.set_stopped(endpoint, true),
+        5 => job.world.set_isolated(endpoint, true),
+        6..14 => heal(job, endpoint),
         14 => job.run_for(
             rng.choice([MILLISECOND, 20 * MILLISECOND, 3 * SECOND])
                 .unwrap(),
         ),
-        15 | 16 => job.world.cut_route(node, rng.choice(EVERY_ROUTE).unwrap()),
+        15 | 16 => job
+            .world
+            .cut_route(endpoint, rng.choice(EVERY_ROUTE).unwrap()),
         17 | 18 => replace_condition(
             job,
-            node,
+            endpoint,
             rng.choice(EVERY_ROUTE).unwrap(),
             Condition::Working,
             Condition::Silent,
@@ -162,17 +166,17 @@ fn disturb(job: &mut Job, rng: &mut Rng, node: usize) {
     _ = (0..rng.u32(..12)).all(|_| job.step(limit));
 }
 
-fn replace_condition(job: &mut Job, node: usize, route: Route, old: Condition, new: Condition) {
-    if job.world.condition(node, route) == old {
-        job.world.set_route(node, route, new);
+fn replace_condition(job: &mut Job, endpoint: usize, route: Route, old: Condition, new: Condition) {
+    if job.world.condition(endpoint, route) == old {
+        job.world.set_route(endpoint, route, new);
     }
 }
 
-fn heal(job: &mut Job, node: usize) {
-    job.world.set_stopped(node, false);
-    job.world.set_isolated(node, false);
+fn heal(job: &mut Job, endpoint: usize) {
+    job.world.set_stopped(endpoint, false);
+    job.world.set_isolated(endpoint, false);
     for route in EVERY_ROUTE {
-        replace_condition(job, node, route, Condition::Silent, Condition::Working);
+        replace_condition(job, endpoint, route, Condition::Silent, Condition::Working);
     }
 }
 
@@ -192,10 +196,12 @@ fn random_operations_and_faults_agree_with_the_model() {
             }
             operate(&mut job, rng, pair);
             job.receive((rng.usize(..count), rng.usize(..count)));
-            let node = rng.usize(..count);
-            disturb(&mut job, rng, node);
+            let endpoint = rng.usize(..count);
+            disturb(&mut job, rng, endpoint);
         }
-        (0..count).for_each(|node| heal(&mut job, node));
+        for endpoint in 0..count {
+            heal(&mut job, endpoint);
+        }
         job.finish();
     });
 }
@@ -209,7 +215,9 @@ fn kill_one(seed: u64) {
         disturb(&mut job, rng, pair.0);
     }
     job.kill(0);
-    (0..count).for_each(|node| heal(&mut job, node));
+    for endpoint in 0..count {
+        heal(&mut job, endpoint);
+    }
     job.finish();
 }
 
@@ -232,17 +240,19 @@ fn closing_at_a_random_time_delivers_all_that_was_reported_sent() {
                 style,
             );
             sent.push((style.inject, send, job.receive((0, to)).unwrap()));
-            let node = rng.usize(..count);
-            disturb(&mut job, rng, node);
+            let endpoint = rng.usize(..count);
+            disturb(&mut job, rng, endpoint);
         }
-        (0..count).for_each(|node| heal(&mut job, node));
+        for endpoint in 0..count {
+            heal(&mut job, endpoint);
+        }
         job.run_until(60 * SECOND, |job| {
             sent.iter()
                 .all(|(injected, send, _)| *injected || job.outcome(*send).is_some())
         });
         job.world.call(0, |engine| engine.begin_close());
         job.run_until(60 * SECOND, |job| {
-            job.world.call(0, |engine| engine.is_closed())
+            job.world.call(0, |engine| engine.poll_closed())
         });
         job.kill(0);
         job.finish();
@@ -281,11 +291,15 @@ fn operations_that_are_taken_back_at_random_times_disturb_no_others() {
                 (9, _) if !reads.is_empty() => job.abandon(reads[reads.len() - 1]),
                 _ => _ = job.message(pair, size(rng, 100_000), SENT),
             }
-            let node = if rng.bool() { pair.0 } else { pair.1 };
-            disturb(&mut job, rng, node);
+            let endpoint = if rng.bool() { pair.0 } else { pair.1 };
+            disturb(&mut job, rng, endpoint);
         }
-        (0..count).for_each(|node| heal(&mut job, node));
-        messages.iter_mut().for_each(|doomed| job.conclude(doomed));
+        for endpoint in 0..count {
+            heal(&mut job, endpoint);
+        }
+        for doomed in &mut messages {
+            job.conclude(doomed);
+        }
         job.finish();
     });
 }

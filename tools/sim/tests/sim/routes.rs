@@ -1,10 +1,12 @@
 //! Several routes to a peer: which one is taken, falling over to the next, and the verdict when none works.
 
-use weft_rdm::link::{Kind, Route};
-use weft_rdm::{Error, MILLISECOND, SECOND, Time};
-use weft_sim::Profile;
+use std::time::Duration;
+
+use weft_rdm::Error;
 use weft_sim::routes::Condition::{self, *};
 use weft_sim::routes::{EVERY_ROUTE, RAILS, SHM, TCP};
+use weft_sim::{MILLISECOND, Profile, SECOND};
+use weft_transport::{Link, Route};
 
 use crate::job::*;
 use crate::seeds::*;
@@ -17,7 +19,7 @@ const REMOTE: Profile = Profile {
     routes: &[RAILS[0], RAILS[1], TCP],
     ..Profile::IWARP
 };
-const TIMEOUT: Time = 60 * SECOND;
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 fn with_datagrams(profile: Profile) -> Profile {
     Profile {
@@ -44,9 +46,9 @@ fn set_routes(job: &mut Job, case: &Case, conditions: &[Condition]) {
 }
 
 /// Sends a message to endpoint 1, and checks that a connection on `route` carried it.
-fn expect_route(job: &mut Job, route: Route, time: Time) {
+fn expect_route(job: &mut Job, route: Route, time: Duration) {
     let received =
-        |job: &Job| job.world.engine(1).stats.links[route.kind as usize].messages_received;
+        |job: &Job| job.world.engine(1).stats().links[route.link as usize].messages_received;
     let before = received(job);
     let message = job.message((0, 1), 100, DELIVERED);
     assert_eq!(job.wait(message, time), None);
@@ -101,9 +103,9 @@ fn every_operation_survives_the_loss_of_its_route_at_any_step() {
         ..Profile::IWARP
     };
     for (profile, next) in [
-        (NEARBY, Kind::Verbs),
-        (REMOTE, Kind::Verbs),
-        (one_rail, Kind::Tcp),
+        (NEARBY, Link::Verbs),
+        (REMOTE, Link::Verbs),
+        (one_rail, Link::Tcp),
     ] {
         let lost = profile.routes[0];
         with_faults(
@@ -122,15 +124,15 @@ fn every_operation_survives_the_loss_of_its_route_at_any_step() {
                 job.settle();
                 if job.world.condition(0, lost) == Silent {
                     let carriers = if lost == SHM {
-                        &[next, Kind::Datagram][..]
+                        &[next, Link::Datagram][..]
                     } else {
                         &[next]
                     };
                     let received = |job: &Job| -> u64 {
                         carriers
                             .iter()
-                            .map(|kind| {
-                                job.world.engine(1).stats.links[*kind as usize].messages_received
+                            .map(|link| {
+                                job.world.engine(1).stats().links[*link as usize].messages_received
                             })
                             .sum()
                     };
@@ -150,12 +152,12 @@ fn shm_takes_no_slot_from_a_peer_on_verbs() {
     undisturbed(2, &[NEARBY], |case| {
         let mut job = Job::new(case, 8, 1);
         job.world.set_route(1, SHM, Absent);
-        for node in 1..8 {
-            job.message((0, node), 100, DELIVERED);
+        for endpoint in 1..8 {
+            job.message((0, endpoint), 100, DELIVERED);
         }
         job.settle();
         job.run_for(100 * MILLISECOND);
-        assert!((1..8).all(|node| job.is_connected((0, node))));
+        assert!((1..8).all(|endpoint| job.is_connected((0, endpoint))));
         let events = job.world.events();
         assert_eq!(
             (

@@ -1,7 +1,7 @@
 //! Running a scenario under many seeds, and with a fault at each of its steps.
 
-use weft_rdm::link::Route;
 use weft_sim::Profile;
+use weft_transport::Route;
 
 use crate::job::Job;
 
@@ -16,9 +16,9 @@ pub fn setting(name: &str) -> Option<u64> {
 }
 
 /// Prints its text if a panic passes by.
-struct Note(String);
+struct PanicHint(String);
 
-impl Drop for Note {
+impl Drop for PanicHint {
     fn drop(&mut self) {
         if std::thread::panicking() {
             eprintln!("{}", self.0);
@@ -29,14 +29,14 @@ impl Drop for Note {
 pub fn each_seed(count: u64, mut test: impl FnMut(u64)) {
     let first = setting("WEFT_SIM_FIRST_SEED").unwrap_or(0);
     for seed in setting("WEFT_SIM_SEED").map_or(first..=first + count - 1, |seed| seed..=seed) {
-        let _note = Note(format!("repeat this with WEFT_SIM_SEED={seed}"));
+        let _hint = PanicHint(format!("repeat this with WEFT_SIM_SEED={seed}"));
         test(seed);
     }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Fault {
-    /// Every connection and dial breaks.
+    /// Every connection breaks, open or not.
     Break,
     /// One route of every endpoint is cut, and stays silent.
     Silence(Route),
@@ -53,8 +53,8 @@ pub struct Case {
     pub fault: Option<(u64, Fault)>,
 }
 
-/// Runs the scenario undisturbed, and then once for each of its steps and each fault. Two seeds or more take both
-/// the general and the fast path.
+/// Runs the scenario undisturbed, and then once for each of its steps and each fault. Two seeds or more run it
+/// both with and without a sink.
 pub fn with_faults(
     seeds: u64,
     profiles: &[Profile],
@@ -64,7 +64,7 @@ pub fn with_faults(
     each_seed(seeds, |seed| {
         for &profile in profiles {
             let run = |fault| {
-                let _note = Note(format!("with the step and fault {fault:?} on {profile:?}"));
+                let _hint = PanicHint(format!("with the step and fault {fault:?} on {profile:?}"));
                 let mut job = scenario(&Case {
                     seed,
                     profile,
@@ -74,9 +74,9 @@ pub fn with_faults(
                 job.steps
             };
             for step in 0..run(None) {
-                faults
-                    .iter()
-                    .for_each(|fault| _ = run(Some((step, *fault))));
+                for fault in faults {
+                    run(Some((step, *fault)));
+                }
             }
         }
     });

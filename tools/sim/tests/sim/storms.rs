@@ -1,18 +1,20 @@
-//! Many peers at once, against small caps. The link checks the cap throughout.
+//! Many peers at once, against small caps. The transport checks the cap throughout.
 
-use weft_rdm::{MILLISECOND, Policy, SECOND};
-use weft_sim::Profile;
+use weft_rdm::Policy;
+use weft_sim::{MILLISECOND, Profile, SECOND};
 
 use crate::job::*;
 use crate::seeds::*;
 
 #[test]
-fn everybody_dials_one_endpoint() {
+fn everybody_connects_to_one_endpoint() {
     for cap in [1, 8] {
         undisturbed(2, &[Profile::IWARP.compact()], |case| {
             // More than may wait in line, so some are told to try again.
             let mut job = Job::new(case, 1200, cap);
-            (1..1200).for_each(|node| _ = job.message((node, 0), 50, DELIVERED));
+            for endpoint in 1..1200 {
+                job.message((endpoint, 0), 50, DELIVERED);
+            }
             job.settle();
             job
         });
@@ -20,7 +22,7 @@ fn everybody_dials_one_endpoint() {
 }
 
 #[test]
-fn everybody_dials_everybody() {
+fn everybody_connects_to_everybody() {
     for (cap, policy) in [
         (1, Policy::Lru),
         (1, Policy::LruM),
@@ -63,7 +65,13 @@ fn two_peers_evict_each_other_at_once() {
         }
         job.settle();
         job.wait_until_idle();
-        let evicted = [0, 1].map(|node| job.world.engine(node).stats.events.connections_evicted);
+        let evicted = [0, 1].map(|endpoint| {
+            job.world
+                .engine(endpoint)
+                .stats()
+                .events
+                .connections_evicted
+        });
         assert!(case.fault.is_some() || !evicted.contains(&0), "{evicted:?}");
         job
     });
@@ -76,7 +84,13 @@ fn endless_talkers_starve_nobody() {
         job.world.adjust(|profile| profile.latency *= 50);
         let mut talk = [(0, 1), (2, 0)].map(|pair| (pair, job.message(pair, 100, DELIVERED)));
         let quiet: Vec<_> = (3..12)
-            .map(|node| if node % 2 == 0 { (node, 0) } else { (0, node) })
+            .map(|endpoint| {
+                if endpoint % 2 == 0 {
+                    (endpoint, 0)
+                } else {
+                    (0, endpoint)
+                }
+            })
             .collect();
         let quiet: Vec<_> = quiet
             .into_iter()
@@ -100,7 +114,9 @@ fn the_endpoints_of_a_process_share_one_cap() {
         let mut job = Job::empty(case);
         for _ in 0..3 {
             let process = job.world.add_process(2);
-            (0..3).for_each(|_| _ = job.add(process, |_| {}));
+            for _ in 0..3 {
+                job.add(process, |_| {});
+            }
         }
         for (from, to) in (0..9).flat_map(|from| (0..9).map(move |to| (from, to))) {
             job.message((from, to), 3000, DELIVERED);
@@ -116,9 +132,9 @@ fn the_endpoints_of_a_process_share_one_cap() {
 fn stopped_peers_do_not_keep_the_others_out() {
     undisturbed(3, &CONNECTED, |case| {
         let mut job = Job::new(case, 8, 1);
-        for node in 1..7 {
-            job.world.set_stopped(node, true);
-            job.message((0, node), 10, DELIVERED);
+        for endpoint in 1..7 {
+            job.world.set_stopped(endpoint, true);
+            job.message((0, endpoint), 10, DELIVERED);
         }
         let incoming = job.message((7, 0), 10, DELIVERED);
         job.wait(incoming, 100 * MILLISECOND);
@@ -126,7 +142,9 @@ fn stopped_peers_do_not_keep_the_others_out() {
         job.run_for(MILLISECOND);
         let outgoing = job.message((0, 7), 10, DELIVERED);
         job.wait(outgoing, 30 * SECOND);
-        (1..7).for_each(|node| job.world.set_stopped(node, false));
+        for endpoint in 1..7 {
+            job.world.set_stopped(endpoint, false);
+        }
         job
     });
 }

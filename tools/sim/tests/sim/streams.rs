@@ -1,9 +1,9 @@
 //! Streams: flow control, completion, and the ways that data moves. Each test has a break at every step.
 
-use weft_rdm::link::{Kind, MAX_WINDOW};
 use weft_rdm::wire::Target;
-use weft_rdm::{Error, Level, MILLISECOND, SECOND};
-use weft_sim::Profile;
+use weft_rdm::{CompletionLevel, Error, NoSink};
+use weft_sim::{MILLISECOND, Profile, SECOND};
+use weft_transport::{Link, MAX_WINDOW};
 
 use crate::job::*;
 use crate::seeds::*;
@@ -34,20 +34,20 @@ fn a_stopped_receiver_never_runs_out_of_receives() {
             job.settle();
         }
         job.run_for(20 * MILLISECOND);
-        // Each of 1's writes earns a bare note, and 0 then fills its own window and evicts the connection.
+        // Each of 1's writes earns an empty ring update, and 0 then fills its own window and evicts the connection.
         for (from, to, count) in [(1, 0, window + 2), (0, 1, window)] {
             job.world.set_stopped(to, true);
             job.world.set_stopped(from, false);
             job.run_for(MILLISECOND);
             for _ in 0..count {
                 job.message((from, to), 8, DELIVERED);
-                job.world.call(from, |engine| engine.progress());
+                job.world.call(from, |engine| engine.progress(&mut NoSink));
             }
             job.run_for(MILLISECOND);
         }
         job.message((0, 2), 8, DELIVERED);
         job.run_for(20 * MILLISECOND);
-        // The link checks each note against the receives that verbs posts. This shows that the test came that far.
+        // The transport checks each update against the receives that verbs posts. This shows that the test got there.
         let used = job.world.peak_receives();
         assert!(
             case.fault.is_some() || used > 2 * window,
@@ -59,24 +59,24 @@ fn a_stopped_receiver_never_runs_out_of_receives() {
 }
 
 #[test]
-fn unexpected_messages_do_not_hold_up_the_stream_and_past_the_budget_are_announced() {
+fn unexpected_messages_do_not_hold_up_the_stream_and_past_the_limit_go_by_rendezvous() {
     with_breaks(&ALL, |case| {
         let mut job = Job::empty(case);
         for _ in 0..2 {
             let process = job.world.add_process(1);
-            job.add(process, |config| config.unexpected_budget = 20_000);
+            job.add(process, |config| config.unexpected_limit = 20_000);
         }
         for _ in 0..8 {
             job.send((0, 1), 7000, SENT);
         }
         let behind = job.read((0, 1), 0..100, SENT);
         assert_eq!(job.wait(behind, 30 * SECOND), None);
-        let announced = job.send((0, 1), 7000, SENT);
+        let rendezvous = job.send((0, 1), 7000, SENT);
         job.run_for(100 * MILLISECOND);
         assert_eq!(
-            job.outcome(announced),
+            job.outcome(rendezvous),
             None,
-            "the receiver is over its budget, and has not matched it"
+            "the receiver is over its limit, and has not matched it"
         );
         job
     });
@@ -94,7 +94,7 @@ fn writes_leave_at_once_and_what_is_behind_a_burst_follows_unprompted() {
         if case.fault.is_none() {
             job.world.set_stopped(0, true);
             job.run_for(MILLISECOND);
-            let arrived = job.world.engine(1).stats.links[Kind::Verbs as usize].messages_received;
+            let arrived = job.world.engine(1).stats().links[Link::Verbs as usize].messages_received;
             assert_eq!(
                 arrived,
                 1 + u64::from(case.profile.window / 2),
@@ -182,7 +182,7 @@ fn messages_of_every_protocol_keep_their_order() {
             (0, 1),
             0,
             Style {
-                level: Level::Matched,
+                level: CompletionLevel::Match,
                 ..SENT
             },
         );
@@ -221,12 +221,12 @@ fn one_sided_operations_happen_once_and_behind_their_fences() {
 }
 
 #[test]
-fn a_large_message_is_read_directly_unless_its_memory_cannot_be_pinned() {
-    for (pin_failure, direct) in [(0.0, 200_000), (1.0, 0)] {
+fn a_large_message_is_zero_copy_unless_its_memory_cannot_be_registered() {
+    for (registration_failure, direct) in [(0.0, 200_000), (1.0, 0)] {
         undisturbed(
             3,
             &[Profile {
-                pin_failure,
+                registration_failure,
                 ..Profile::IWARP
             }],
             |case| {
@@ -234,7 +234,7 @@ fn a_large_message_is_read_directly_unless_its_memory_cannot_be_pinned() {
                 job.message((0, 1), 200_000, SENT);
                 job.settle();
                 assert_eq!(
-                    job.world.engine(1).stats.links[Kind::Verbs as usize].direct_bytes,
+                    job.world.engine(1).stats().links[Link::Verbs as usize].direct_bytes,
                     direct
                 );
                 job
@@ -244,18 +244,22 @@ fn a_large_message_is_read_directly_unless_its_memory_cannot_be_pinned() {
 }
 
 #[test]
-fn a_closed_region_takes_no_more_writes_from_a_peer_that_holds_its_lease() {
+fn a_closed_region_takes_no_more_writes_from_a_peer_that_holds_its_rkeys() {
     with_breaks(&ALL, |case| {
         let mut job = Job::new(case, 2, 1);
         for _ in 0..2 {
             job.write((0, 1), 0..20_000, DELIVERED);
             job.settle();
         }
-        let leased =
-            case.profile.chunk.is_some() && case.profile.datagram.is_none() && case.fault.is_none();
-        assert!(!leased || job.world.pins() == 1, "the peer holds no lease");
+        let has_rkeys = case.profile.max_rma.is_some()
+            && case.profile.datagram.is_none()
+            && case.fault.is_none();
+        assert!(
+            !has_rkeys || job.world.registrations() == 1,
+            "the peer holds no rkeys"
+        );
         job.close_lane((0, 1));
-        assert_eq!(job.world.pins(), 0);
+        assert_eq!(job.world.registrations(), 0);
         job.lenient = true;
         let late = job.write_astray(
             (0, 1),

@@ -5,15 +5,15 @@
 
 use super::*;
 
-/// A message this short is never announced unless its sender waits for the match, so nothing overtakes it.
+/// A message this short is never a rendezvous unless its sender waits for the match, so nothing overtakes it.
 const ALWAYS_EAGER: usize = 128;
 
 impl Job {
-    pub(super) fn harvest(&mut self, node: usize) {
-        while !self.world.engine(node).completions.is_empty() {
+    pub(super) fn harvest(&mut self, endpoint: usize) {
+        while !self.world.engine(endpoint).completions().is_empty() {
             let completion = self
                 .world
-                .call(node, |engine| engine.completions.pop_front())
+                .call(endpoint, |engine| engine.completions_mut().pop_front())
                 .unwrap();
             if completion.cause == Cause::Written {
                 let id = completion.data.unwrap() as usize;
@@ -27,7 +27,7 @@ impl Job {
                 );
                 self.check_written(id);
             } else {
-                self.check(node, completion);
+                self.check(endpoint, completion);
             }
         }
     }
@@ -52,8 +52,8 @@ impl Job {
         }
     }
 
-    fn check(&mut self, node: usize, completion: Completion) {
-        let id = completion.token.context as usize;
+    fn check(&mut self, endpoint: usize, completion: Completion) {
+        let id = completion.op.context as usize;
         let Record { pair, fate, .. } = self.records[id];
         let excused = fate == Fate::Abandoned
             || fate != Fate::Ordinary && completion.error == Some(Error::Cancelled);
@@ -72,7 +72,7 @@ impl Job {
             "operation {id} completes twice"
         );
         let record = &self.records[id];
-        assert_eq!(record.pair.0, node);
+        assert_eq!(record.pair.0, endpoint);
         if fate == Fate::Abandoned {
             return assert!(
                 record.block.to_vec().iter().all(|byte| *byte == 0xee),
@@ -90,7 +90,7 @@ impl Job {
             );
         }
         match record.check {
-            Check::Send if record.style.level == Level::Matched => {
+            Check::Send if record.style.level == CompletionLevel::Match => {
                 assert!(
                     !self
                         .unposted
@@ -114,7 +114,7 @@ impl Job {
                     "receive {id} has the wrong bytes"
                 );
                 if completion.len <= ALWAYS_EAGER
-                    && self.records[message].style.level != Level::Matched
+                    && self.records[message].style.level != CompletionLevel::Match
                 {
                     let latest = self.latest_eager.insert(record.pair, id);
                     assert!(
@@ -123,7 +123,9 @@ impl Job {
                     );
                 }
             }
-            Check::Write { .. } if record.style.level >= Level::Delivered => self.check_written(id),
+            Check::Write { .. } if record.style.level >= CompletionLevel::Delivery => {
+                self.check_written(id)
+            }
             Check::Read => assert!(
                 record.block.to_vec() == record.bytes,
                 "read {id} has the wrong bytes"
@@ -150,10 +152,10 @@ impl Job {
 
     /// Only what a failed operation or a dead endpoint may have touched is in doubt.
     pub(super) fn check_remains(&self) {
-        for node in &self.living {
+        for endpoint in &self.living {
             assert!(
-                !self.world.engine(*node).has_unexpected(),
-                "endpoint {node} has a message too many"
+                !self.world.engine(*endpoint).has_unexpected(),
+                "endpoint {endpoint} has a message too many"
             );
         }
         let (mut doubtful_lanes, mut doubtful_adds) = (BTreeSet::new(), BTreeMap::new());
@@ -182,17 +184,18 @@ impl Job {
                 "the lane of {pair:?} differs from the model"
             );
         }
-        for (node, counter) in &self.counters {
-            let possible = counter.added - doubtful_adds.get(node).unwrap_or(&0)..=counter.added;
+        for (endpoint, counter) in &self.counters {
+            let possible =
+                counter.added - doubtful_adds.get(endpoint).unwrap_or(&0)..=counter.added;
             let value = span(&counter.block).view().word(0);
             assert!(
                 possible.contains(&value),
-                "the counter of {node} is {value}, not in {possible:?}"
+                "the counter of {endpoint} is {value}, not in {possible:?}"
             );
         }
         assert!(
-            self.world.pins() <= self.lanes.len(),
-            "memory stays pinned after its operation"
+            self.world.registrations() <= self.lanes.len(),
+            "memory stays registered after its operation"
         );
     }
 }

@@ -17,7 +17,7 @@ impl Job {
         let bytes = pattern(self.records.len(), len);
         let (send, buffers) = self.record(pair, style, Check::Send, bytes.clone(), bytes);
         self.records[send].fate = Fate::MayBeCancelled;
-        self.submit(send, Action::Send { tag: tag_of(send) }, buffers);
+        self.post_send(send, tag_of(send), buffers);
         Doomed {
             send,
             receive: None,
@@ -33,31 +33,33 @@ impl Job {
     }
 
     pub fn cancel(&mut self, id: usize) {
-        let (node, meant) = (self.records[id].pair.0, |token: Token| {
-            token.context == id as u64
+        let (endpoint, meant) = (self.records[id].pair.0, |op: OpContext| {
+            op.context == id as u64
         });
-        self.world.call(node, |engine| {
-            engine.cancel(meant) || engine.cancel_outgoing(meant)
+        self.world.call(endpoint, |engine| {
+            engine.cancel_receive(meant) || engine.cancel_outgoing(meant)
         });
-        self.harvest(node);
+        self.harvest(endpoint);
     }
 
     /// Takes the operation's buffer back at once, and reuses it.
     pub fn abandon(&mut self, id: usize) {
-        let (node, meant) = (self.records[id].pair.0, |token: Token| {
-            token.context == id as u64
+        let (endpoint, meant) = (self.records[id].pair.0, |op: OpContext| {
+            op.context == id as u64
         });
         if self.outcome(id).is_none() {
-            let unposted = self.world.call(node, |engine| engine.cancel(meant));
+            let unposted = self
+                .world
+                .call(endpoint, |engine| engine.cancel_receive(meant));
             self.world
-                .call(node, |engine| engine.abandon_operations(meant));
+                .call(endpoint, |engine| engine.abandon_operations(meant));
             self.records[id].fate = if unposted {
                 Fate::Unposted
             } else {
                 Fate::Abandoned
             };
             self.scribble(id);
-            self.harvest(node);
+            self.harvest(endpoint);
         }
     }
 

@@ -1,0 +1,138 @@
+//! What operations and the connection manager work with: the transports, and the owners below them.
+
+use std::collections::VecDeque;
+
+use weft_transport::{Capabilities, Instant, Name, Route, Transports};
+
+use crate::keys::PeerId;
+use crate::matching::{Matcher, MultiId, Receive};
+use crate::op::{Completion, CompletionSink, Error, FollowUp, RxQueue};
+use crate::peers::{Addresses, Peers};
+use crate::schedule::Schedule;
+use crate::stats::Stats;
+use crate::stream::{Outlet, Phase, Streams};
+use crate::wire::{Frame, FrameFlags, JobKey};
+
+pub struct Context<T> {
+    pub transports: T,
+    pub name: Name,
+    pub key: JobKey,
+    /// The endpoint only delivers what it owes.
+    pub closing: bool,
+    pub rng: fastrand::Rng,
+    pub stats: Stats,
+    pub completions: VecDeque<Completion>,
+    pub schedule: Schedule,
+    pub peers: Peers,
+    pub addresses: Addresses,
+    pub streams: Streams,
+    pub matcher: Matcher,
+}
+
+/// Offers a success to `sink`, and queues it if that would put it out of order or the sink declines.
+#[inline(always)]
+pub fn offer(
+    completion: Completion,
+    sink: &mut impl CompletionSink,
+    queue: &mut VecDeque<Completion>,
+    av_index: impl FnOnce() -> Option<u32>,
+) -> FollowUp {
+    if queue.is_empty() && sink.accept(&completion, av_index) {
+        return FollowUp::None;
+    }
+    queue.push_back(completion);
+    FollowUp::Needed
+}
+
+impl<T: Transports> Context<T> {
+    pub fn now(&self) -> Instant {
+        self.transports.now()
+    }
+
+    #[inline]
+    pub fn complete(&mut self, completion: Completion, multi: Option<MultiId>) {
+        self.matcher
+            .complete(completion, multi, &mut self.completions);
+    }
+
+    /// Takes the first posted receive that matches a message.
+    #[inline]
+    pub fn take_posted(&mut self, queue: RxQueue, envelope: &Completion) -> Option<Receive> {
+        self.matcher
+            .take_posted(queue, envelope, &mut self.completions)
+    }
+
+    /// Sends a control frame, ahead of all operations.
+    pub fn control(&mut self, peer: PeerId, frame: Frame) {
+        self.control_with(peer, frame, FrameFlags::empty(), &[]);
+    }
+
+    pub fn control_with(&mut self, peer: PeerId, frame: Frame, flags: FrameFlags, payload: &[u8]) {
+        self.streams.push_control(peer, frame, flags, payload);
+        self.schedule.push(peer);
+    }
+
+    /// Has the peer acknowledge the stream so far.
+    pub fn request_ack(&mut self, peer: PeerId) {
+        self.control_with(peer, Frame::Nop {}, FrameFlags::ACK, &[]);
+    }
+
+    /// Why the source of a receive can send nothing more.
+    pub fn death_of(&self, source: PeerId) -> Option<Error> {
+        self.peers.get(source)?.dead
+    }
+
+    pub fn is_self(&self, peer: PeerId) -> bool {
+        self.peers[peer].name.id() == self.name.id()
+    }
+
+    /// The route that the next attempt to connect will take.
+    pub fn next_route(&self, peer: PeerId) -> Option<Route> {
+        let peer = &self.peers[peer];
+        self.transports.routes(&peer.name).nth(peer.route.into())
+    }
+
+    /// Whether datagrams are the way to the peer while it has no connection, and how long they may be.
+    pub fn max_datagram(&self, id: PeerId) -> Option<usize> {
+        let peer = &self.peers[id];
+        if peer.unreachable_by_ud
+            || peer.dead.is_some()
+            || !self.next_route(id)?.has(Capabilities::DATAGRAMS)
+        {
+            return None;
+        }
+        self.transports.max_datagram(&peer.name)
+    }
+
+    /// `None` if the peer's frames must wait for a connection.
+    pub fn outlet(&self, peer: PeerId) -> Option<Outlet> {
+        match self.streams.conn_of(peer).map(|conn| (conn.id, conn.phase)) {
+            Some((conn, Phase::Open(_))) => Some(Outlet::Ring(conn)),
+            Some((_, Phase::Draining { .. })) => None,
+            _ if self.is_self(peer) => Some(Outlet::Loopback),
+            _ => self.max_datagram(peer).map(|_| Outlet::Datagrams),
+        }
+    }
+
+    /// Whether the peer's end would have shown by now, or it has been in use in this keep-alive period.
+    pub fn is_present(&self, id: PeerId) -> bool {
+        let peer = &self.peers[id];
+        let is_in_use =
+            self.streams.usage().is_recent(&self.streams[id].usage) && peer.dead.is_none();
+        self.is_self(id) || !peer.leaving && (is_in_use || self.streams.carrying(id).is_some())
+    }
+
+    /// The peer is closing its endpoint.
+    pub fn on_goodbye(&mut self, peer: PeerId) {
+        self.peers.set_leaving(peer);
+        if self.streams[peer].conn.is_none() {
+            self.addresses.doubt(&self.peers, peer);
+        }
+    }
+
+    pub fn is_connected(&self, peer: PeerId) -> bool {
+        self.streams
+            .conn_of(peer)
+            .is_some_and(|conn| conn.is_open())
+    }
+}

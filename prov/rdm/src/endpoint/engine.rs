@@ -1,0 +1,156 @@
+//! What an endpoint is made of.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use weft_transport::{Event, Instant, Name, Transports};
+
+use crate::cm::{ConnectionManager, Policy, Quota, QuotaHandle, Slots};
+use crate::context::Context;
+use crate::matching::Matcher;
+use crate::op::Completion;
+use crate::ops::{Operations, Responder};
+use crate::peers::Addresses;
+use crate::region::Regions;
+use crate::stats::Stats;
+use crate::wire::JobKey;
+
+#[derive(Clone)]
+pub struct Config {
+    pub name: Name,
+    pub key: JobKey,
+    pub policy: Policy,
+    /// How long connection requests may have no reply.
+    pub timeout: Duration,
+    /// A busy peer may earn the slot of another endpoint. Only tests turn this off, to keep a peer on datagrams.
+    pub takes_others_slots: bool,
+    /// Past this many bytes of unexpected messages, senders are asked to use rendezvous.
+    pub unexpected_limit: usize,
+    pub quota: Arc<Quota>,
+    pub regions: Regions,
+    /// Held during each atomic operation, since no CPU instruction covers some. A process's engines share one.
+    pub atomics: Arc<Mutex<()>>,
+}
+
+impl Config {
+    pub fn new(name: Name, quota: Arc<Quota>) -> Config {
+        Config {
+            name,
+            key: JobKey::new(b""),
+            policy: Policy::default(),
+            timeout: Duration::from_secs(300),
+            takes_others_slots: true,
+            unexpected_limit: 64 << 20,
+            quota,
+            regions: Regions::default(),
+            atomics: Arc::default(),
+        }
+    }
+}
+
+/// The protocol of one endpoint, over the transports `T`.
+///
+/// Get a [`PeerId`](crate::PeerId) from [`hold`](Self::hold), then post operations in any order. Call
+/// [`progress`](Self::progress) often. Call [`service`](Self::service) when the transports have connection events,
+/// when `wake` has run, and at [`next_deadline`](Self::next_deadline). Any call may add to
+/// [`completions`](Self::completions). To finish, call [`begin_close`](Self::begin_close) and go on until
+/// [`poll_closed`](Self::poll_closed).
+pub struct Engine<T: Transports> {
+    /// Its transports are dropped before the registrations in `ops`, so that no transfer outlives its memory.
+    pub(super) cx: Context<T>,
+    pub(super) ops: Operations<T>,
+    pub(super) cm: ConnectionManager<T>,
+    /// Empty between calls.
+    pub(super) events: Vec<Event>,
+    /// Wraps.
+    pub(super) polls: u32,
+}
+
+impl<T: Transports> Engine<T> {
+    /// `wake` runs, on any thread, when another engine of the quota leaves this one something to do.
+    pub fn new(config: Config, transports: T, wake: Box<dyn Fn() + Send>) -> Self {
+        let now = transports.now();
+        let mut cx = Context {
+            transports,
+            name: config.name,
+            key: config.key,
+            closing: false,
+            rng: fastrand::Rng::with_seed(config.name.id()),
+            stats: Default::default(),
+            completions: Default::default(),
+            schedule: Default::default(),
+            peers: Default::default(),
+            addresses: Addresses::new(&config.name),
+            streams: Default::default(),
+            matcher: Matcher::new(config.unexpected_limit),
+        };
+        let quota = QuotaHandle::new(config.quota, wake);
+        let slots = Slots::new(quota, config.policy, config.takes_others_slots);
+        let mut cm = ConnectionManager::new(slots, config.timeout);
+        cm.start_period(&mut cx, now);
+        let ops = Operations::new(Responder::new(config.regions, config.atomics));
+        Engine {
+            cx,
+            ops,
+            cm,
+            events: Vec::new(),
+            polls: 0,
+        }
+    }
+
+    pub fn name(&self) -> &Name {
+        &self.cx.name
+    }
+
+    pub fn stats(&self) -> &Stats {
+        &self.cx.stats
+    }
+
+    pub fn transports(&self) -> &T {
+        &self.cx.transports
+    }
+
+    /// # Safety
+    /// The caller must not close a connection or poll, since the engine holds their memory.
+    #[inline]
+    pub unsafe fn transports_mut(&mut self) -> &mut T {
+        &mut self.cx.transports
+    }
+
+    /// The completions that no sink has taken, oldest first.
+    pub fn completions(&self) -> &VecDeque<Completion> {
+        &self.cx.completions
+    }
+
+    #[inline]
+    pub fn completions_mut(&mut self) -> &mut VecDeque<Completion> {
+        &mut self.cx.completions
+    }
+
+    /// Whether [`progress`](Self::progress) has something to try even if nothing arrives.
+    #[inline]
+    pub fn has_backlog(&self) -> bool {
+        self.cx.schedule.has_backlog()
+    }
+
+    /// When [`service`](Self::service) is next due.
+    #[inline]
+    pub fn next_deadline(&self) -> Instant {
+        self.cx.schedule.next_deadline()
+    }
+
+    /// From now on, reports every remote access to any region.
+    pub fn count_remote(&mut self) {
+        self.ops.responder.count_all();
+    }
+}
+
+impl<T: Transports> Drop for Engine<T> {
+    fn drop(&mut self) {
+        for conn in self.cx.streams.conns() {
+            self.cx.transports.close(conn.id);
+        }
+    }
+}

@@ -1,0 +1,162 @@
+//! Where each frame of a peer's stream goes. No handler waits, and none closes a connection.
+
+use weft_transport::{Link, RemoteAccess, Transports, View};
+
+use super::engine::Engine;
+use crate::keys::PeerId;
+use crate::matching::Rts;
+use crate::op::{Completion, OpContext};
+use crate::ops::{Remote, RemoteRegion};
+use crate::wire::{Frame, FrameFlags, Header, Malformed};
+
+/// No sender cuts up a longer message; it uses rendezvous.
+const MAX_SEGMENTED: u64 = 1 << 20;
+
+/// The envelope of the message that a frame starts. All three kinds of such frames begin with the tag and the data.
+#[inline(always)]
+pub(super) fn envelope(source: PeerId, header: Header, bytes: View, len: usize) -> Completion {
+    let (tag, data) = (bytes.word(1), header.data(bytes.word(2)));
+    Completion {
+        len,
+        tag,
+        data,
+        source,
+        ..Completion::success(OpContext::default())
+    }
+}
+
+impl<T: Transports> Engine<T> {
+    /// Handles the whole frames at the start of `bytes`, which is at the consumed offset, and returns their length.
+    pub(super) fn on_frames(
+        &mut self,
+        peer: PeerId,
+        link: Link,
+        bytes: View,
+    ) -> Result<usize, Malformed> {
+        let mut rest = bytes;
+        while let Some(header) = Header::whole(rest)? {
+            self.cx.streams.consume(peer, header.size());
+            self.on_frame(peer, link, header, rest)?;
+            rest = rest.skip(header.size());
+        }
+        Ok(bytes.len() - rest.len())
+    }
+
+    #[cold]
+    #[inline(never)]
+    pub(super) fn on_frame(
+        &mut self,
+        peer: PeerId,
+        link: Link,
+        header: Header,
+        bytes: View,
+    ) -> Result<(), Malformed> {
+        let Engine { cx, ops, cm, .. } = self;
+        let (payload, queue, flags) = (header.payload(bytes), header.queue(), header.flags());
+        cx.stats.on(link).bytes_received += payload.len() as u64;
+        let mut arrive = |len: u64| {
+            cx.stats.on(link).messages_received += 1;
+            cx.streams.count_use(peer, len as usize);
+            envelope(peer, header, bytes, len as usize)
+        };
+        let remote = |id, data, targets| Remote {
+            peer,
+            link,
+            header,
+            payload,
+            id,
+            data,
+            targets,
+        };
+        match Frame::read(header, bytes)? {
+            Frame::Eager { .. } if header.is_eager() => {
+                let envelope = arrive(payload.len() as u64);
+                ops.on_eager(cx, queue, envelope, payload);
+            }
+            Frame::Begin { total, .. } if total <= MAX_SEGMENTED => {
+                let envelope = arrive(total);
+                ops.on_begin(cx, queue, envelope, payload)?;
+            }
+            Frame::More {} => ops.on_more(cx, peer, payload)?,
+            Frame::Rts {
+                total, id, remote, ..
+            } => {
+                let envelope = arrive(total);
+                let rts = Rts {
+                    id,
+                    total: envelope.len,
+                    remote,
+                    lost: None,
+                };
+                ops.on_rts(cx, queue, envelope, rts);
+            }
+            Frame::Cts {
+                id,
+                reply,
+                from,
+                to,
+            } => {
+                ops.on_cts(cx, peer, id, reply, from as usize..to as usize)?;
+                cm.renew_if_stale(cx, ops, peer);
+            }
+            Frame::Data { id, at } => ops.on_data(cx, peer, id, at as usize, payload)?,
+            Frame::Fin { id, status } => {
+                ops.on_fin(cx, peer, id, status)?;
+                cm.renew_if_stale(cx, ops, peer);
+            }
+            Frame::Write {
+                id,
+                data,
+                ref targets,
+            } => {
+                if let Some(unfinished) = ops.responder.on_write(cx, &remote(id, data, targets)) {
+                    ops.reassemble(cx, unfinished, payload)?;
+                }
+            }
+            Frame::Read { id, ref targets } => {
+                if let Some(job) = ops.responder.on_read(cx, &remote(id, 0, targets)) {
+                    ops.respond(cx, peer, job);
+                }
+            }
+            Frame::Atomic {
+                id,
+                data,
+                reduction,
+                ref targets,
+            } => {
+                ops.responder
+                    .on_atomic(cx, &remote(id, data, targets), reduction)?;
+            }
+            Frame::RkeyRequest { key, serial } => {
+                ops.responder.on_rkey_request(cx, peer, key, serial)
+            }
+            Frame::RkeyReply {
+                key,
+                serial,
+                base,
+                len,
+                access,
+                remote,
+            } => {
+                let region = RemoteRegion {
+                    base,
+                    len,
+                    access: RemoteAccess::from_bits_truncate(access as u8),
+                    remote,
+                };
+                ops.on_rkey_reply(cx, peer, key, serial, region);
+            }
+            Frame::RkeyRevoke { key } => ops.on_rkey_revoke(cx, peer, key),
+            Frame::Throttle { on } => ops.on_throttle(cx, peer, on != 0),
+            Frame::Nop {} if flags.contains(FrameFlags::LEAVING) => cx.on_goodbye(peer),
+            Frame::Nop {} if flags.contains(FrameFlags::WITHDRAW) && payload.len() == 8 => {
+                ops.on_withdraw(cx, peer, payload.word(0));
+            }
+            Frame::Nop {} => {}
+            Frame::Eager { .. } | Frame::Begin { .. } | Frame::Open { .. } => {
+                return Err(Malformed("a frame is out of place or out of bounds"));
+            }
+        }
+        Ok(())
+    }
+}

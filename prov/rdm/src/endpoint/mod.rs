@@ -1,0 +1,17 @@
+//! The endpoint, which only routes between the owners: the caller's calls go down in `tx` and `receives`, and the
+//! transports' events come up in `rx`.
+//!
+//! Frame handlers only queue work. Connections open between batches of events, so an event never meets a later
+//! connection that has the same index.
+
+mod addresses;
+mod close;
+mod engine;
+mod frames;
+mod receives;
+mod report;
+mod rx;
+mod tx;
+
+pub use engine::{Config, Engine};
+pub use rx::Progress;

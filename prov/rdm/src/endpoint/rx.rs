@@ -1,0 +1,328 @@
+//! The way up, from the transports' events and the timers to the owners and the caller's completions.
+
+use std::time::Duration;
+
+use weft_transport::{
+    CmEvent, ConnId, Event, Failure, Instant, Link, RingUpdate, Transports, View,
+};
+
+use super::engine::Engine;
+use super::frames::envelope;
+use crate::context::offer;
+use crate::keys::PeerId;
+use crate::op::{Completion, CompletionSink, Error, FollowUp, NoSink};
+use crate::schedule::Timer;
+use crate::stream::Incoming;
+use crate::wire::datagram::{Datagram, Head, HeadFlags};
+use crate::wire::{Header, Malformed, Request};
+
+/// After this much silence by datagram, a probe asks whether the peer lives.
+const SUSPICION: Duration = Duration::from_secs(1);
+/// How many connection events one call of `service` takes.
+const CM_EVENTS: usize = 256;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Progress {
+    /// The transports had events.
+    pub arrived: bool,
+    pub follow_up: FollowUp,
+}
+
+impl<T: Transports> Engine<T> {
+    /// Takes in what has arrived and sends what can go.
+    #[inline(always)]
+    pub fn progress(&mut self, sink: &mut impl CompletionSink) -> Progress {
+        self.poll();
+        self.handle(sink)
+    }
+
+    /// The first half of [`progress`](Self::progress), for a caller that keeps an idle poll short.
+    /// If it returns true, [`handle`](Self::handle) must be the next call.
+    #[inline(always)]
+    pub fn poll(&mut self) -> bool {
+        self.polls = self.polls.wrapping_add(1);
+        // A datagram's bytes last only until this poll.
+        self.events.clear();
+        self.cx.transports.poll(&mut self.events);
+        !self.events.is_empty() || self.has_backlog()
+    }
+
+    /// The second half of [`progress`](Self::progress).
+    #[inline(always)]
+    pub fn handle(&mut self, sink: &mut impl CompletionSink) -> Progress {
+        let mut progress = self.on_events(sink);
+        if self.has_backlog() {
+            self.catch_up();
+            progress.follow_up = FollowUp::Needed;
+        }
+        progress
+    }
+
+    #[inline(always)]
+    fn on_events(&mut self, sink: &mut impl CompletionSink) -> Progress {
+        let arrived = !self.events.is_empty();
+        let follow_up = match self.events[..] {
+            [Event::RingUpdate(conn, update)] => self.on_ring_update(conn, update, sink),
+            _ => self.on_each_event(sink),
+        };
+        self.events.clear();
+        Progress { arrived, follow_up }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn on_each_event(&mut self, sink: &mut impl CompletionSink) -> FollowUp {
+        let mut follow_up = FollowUp::None;
+        for index in 0..self.events.len() {
+            follow_up |= match self.events[index] {
+                Event::RingUpdate(conn, update) => self.on_ring_update(conn, update, sink),
+                Event::RmaDone(conn) => self.ops.on_rma_done(&mut self.cx, conn, sink),
+                Event::Broken(conn) => self.on_broken(conn),
+                // SAFETY: the events are those of the latest poll, and no handler polls.
+                Event::Datagram(bytes) => self.on_datagram(unsafe { bytes.span() }.view()),
+            };
+        }
+        follow_up
+    }
+
+    #[inline(never)]
+    fn poll_into_queue(&mut self) -> bool {
+        self.poll();
+        self.on_events(&mut NoSink).arrived
+    }
+
+    #[inline(always)]
+    fn on_ring_update(
+        &mut self,
+        conn: ConnId,
+        update: RingUpdate,
+        sink: &mut impl CompletionSink,
+    ) -> FollowUp {
+        // An earlier event of the batch may have closed it.
+        let Some(mut carrier) = self.cx.streams.carrier(conn) else {
+            return FollowUp::None;
+        };
+        let (peer, mut follow_up) = (carrier.conn().peer, FollowUp::None);
+        if let Err(fault) = carrier.on_update(update) {
+            return self.on_malformed(peer, fault);
+        }
+        loop {
+            // SAFETY: the bytes are used only in this turn of the loop, and no frame's handler closes a connection.
+            let handled = match unsafe { carrier.next_frame() } {
+                Ok(Incoming::Nothing) => break,
+                Ok(Incoming::Frame(header, bytes)) => {
+                    // The usual case: a message for the oldest receive.
+                    if header.is_eager()
+                        && let envelope = envelope(peer, header, bytes, header.payload_len())
+                        && let Some((buffer, op)) =
+                            self.cx.matcher.take_plain(header.queue(), &envelope)
+                    {
+                        let traffic = self.cx.stats.on(conn.link());
+                        traffic.messages_received += 1;
+                        traffic.bytes_received += envelope.len as u64;
+                        carrier.count_use(envelope.len);
+                        let completion = Completion {
+                            op,
+                            addr: buffer.addr(),
+                            ..envelope
+                        };
+                        let av_index = || self.cx.addresses.av_index(&self.cx.peers, peer);
+                        follow_up |= offer(completion, sink, &mut self.cx.completions, av_index);
+                        buffer.slice(0, envelope.len).fill(header.payload(bytes));
+                        continue;
+                    }
+                    self.on_frame(peer, conn.link(), header, bytes)
+                }
+                Ok(Incoming::Open(header, bytes)) => self.on_open(conn, header, bytes),
+                Err(fault) => Err(fault),
+            };
+            if let Err(fault) = handled {
+                return self.on_malformed(peer, fault);
+            }
+            follow_up = FollowUp::Needed;
+            carrier = self
+                .cx
+                .streams
+                .carrier(conn)
+                .expect("no frame closes a connection");
+        }
+        let ring = &carrier.conn().ring;
+        if carrier.is_busy() || update.closing || !carrier.conn().is_open() {
+            return self.after_ring_update(peer, conn, update);
+        } else if ring.is_update_due() || !ring.all_sent() {
+            self.flush(conn);
+        }
+        follow_up
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn on_open(&mut self, conn: ConnId, header: Header, bytes: View) -> Result<(), Malformed> {
+        let Engine { cx, ops, cm, .. } = self;
+        if let Some(mut carrier) = cx.streams.carrier(conn) {
+            let name = carrier.on_open(header, bytes, cx.peers[carrier.conn().peer].name.id())?;
+            cm.introduce(cx, ops, &name);
+        }
+        Ok(())
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn after_ring_update(&mut self, peer: PeerId, conn: ConnId, update: RingUpdate) -> FollowUp {
+        self.cx.streams.drop_repeated(peer);
+        self.cm
+            .on_ring_update(&mut self.cx, &mut self.ops, conn, update.closing);
+        self.cx.schedule.push(peer);
+        FollowUp::Needed
+    }
+
+    /// Replaying the stream would repeat the fault, so it starts afresh.
+    #[cold]
+    fn on_malformed(&mut self, peer: PeerId, fault: Malformed) -> FollowUp {
+        log::warn!("{} broke the protocol: {fault}", self.cx.peers[peer].name);
+        self.cm
+            .fail(&mut self.cx, &mut self.ops, peer, Error::Reset);
+        FollowUp::Needed
+    }
+
+    #[cold]
+    fn on_broken(&mut self, conn: ConnId) -> FollowUp {
+        self.cm
+            .on_failure(&mut self.cx, &mut self.ops, conn, Failure::Silent);
+        FollowUp::Needed
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn on_datagram(&mut self, bytes: View) -> FollowUp {
+        let Engine { cx, ops, cm, .. } = self;
+        let Datagram { head, name, body } = match Datagram::parse(bytes, &cx.name, &cx.key) {
+            Ok(Some(datagram)) => datagram,
+            Ok(None) => return FollowUp::None,
+            Err(stranger) => {
+                cm.on_stranger(cx, Link::Datagram, stranger);
+                return FollowUp::None;
+            }
+        };
+        let Ok(known) = cx.peers.find_unless_disowned(head.from.get()) else {
+            return FollowUp::None;
+        };
+        let Some(peer) = name.map(|name| cm.introduce(cx, ops, &name)).or(known) else {
+            return FollowUp::None;
+        };
+        cx.stats.events.datagrams_received += 1;
+        let resolved = cx.addresses.confirm(&cx.peers, peer);
+        cm.on_resolved(cx, ops, resolved);
+        let is_current = cm.follow_epoch(cx, ops, peer, head.epoch.get()).is_ge();
+        cm.on_heard(cx, peer);
+        let state = cx.streams.on_datagram(peer);
+        if !is_current || !body.is_empty() || head.flags.contains(HeadFlags::PING) {
+            state.acknowledge();
+        }
+        cx.schedule.push(peer);
+        if is_current && let Err(fault) = self.on_current_datagram(peer, &head, body) {
+            return self.on_malformed(peer, fault);
+        }
+        FollowUp::Needed
+    }
+
+    fn on_current_datagram(
+        &mut self,
+        peer: PeerId,
+        head: &Head,
+        body: View,
+    ) -> Result<(), Malformed> {
+        if self.cx.streams.on_datagram_ack(peer, head, self.cx.now())? {
+            self.ops.on_ack(&mut self.cx, peer);
+        }
+        if !body.is_empty() {
+            let consumed = self.cx.streams[peer].consumed;
+            let mut reorder = self
+                .cx
+                .streams
+                .start_datagrams(peer)
+                .on_data(head.serial.get());
+            reorder.receive(consumed, head.offset.get(), body, |run| {
+                self.on_frames(peer, Link::Datagram, run)
+            })?;
+            self.cx.streams.start_datagrams(peer).put_back(reorder);
+        }
+        if head.flags.contains(HeadFlags::GOODBYE) {
+            self.cx.on_goodbye(peer);
+        }
+        // Only one end asks, or the two requests would cross.
+        if head.flags.contains(HeadFlags::WILLING)
+            && head.to < head.from
+            && self.cm.admits(&self.cx, peer)
+        {
+            self.cm
+                .want(&mut self.cx, &self.ops, peer, Request::Upgrade);
+        }
+        Ok(())
+    }
+
+    /// Handles connection events and timers, then does what `progress` does.
+    /// Returns true if a flood has left connection events for another call.
+    pub fn service(&mut self) -> bool {
+        let mut count = 0;
+        while count < CM_EVENTS
+            && let Some(event) = self.cx.transports.poll_cm()
+        {
+            count += 1;
+            let Engine { cx, ops, cm, .. } = self;
+            match event {
+                CmEvent::Request(id, data) => cm.on_request(cx, ops, id, &data),
+                CmEvent::Accepted(conn, data, rings) => {
+                    cm.on_reply(cx, ops, conn, &data, Some(rings))
+                }
+                CmEvent::Rejected(conn, data) => cm.on_reply(cx, ops, conn, &data, None),
+                CmEvent::Failed(conn, failure) => cm.on_failure(cx, ops, conn, failure),
+                CmEvent::Closed(conn) => self.on_closed(conn),
+            }
+        }
+        // A reply that is already here must not count as a timeout.
+        self.poll_into_queue();
+        let now = self.cx.now();
+        while let Some(timer) = self.cx.schedule.pop_timer(now) {
+            self.on_timer(timer, now);
+        }
+        self.cx.schedule.push_slots();
+        self.catch_up();
+        count == CM_EVENTS
+    }
+
+    fn on_closed(&mut self, conn: ConnId) {
+        // What the peer sent before it closed may still be waiting.
+        for _ in 0..1024 {
+            if self.cx.streams.conn(conn).is_none() || !self.poll_into_queue() {
+                break;
+            }
+        }
+        let Engine { cx, ops, cm, .. } = self;
+        match cx.streams.conn(conn) {
+            Some(closed) if closed.awaits_reply() => cm.on_failure(cx, ops, conn, Failure::Silent),
+            Some(closed) => cm.disconnect(cx, ops, closed.peer),
+            None => {}
+        }
+    }
+
+    fn on_timer(&mut self, timer: Timer, now: Instant) {
+        let Engine { cx, ops, cm, .. } = self;
+        match timer {
+            Timer::Conn(conn) => cm.on_deadline(cx, ops, conn, now),
+            Timer::Connect(peer) => cm.resume(cx, ops, peer, now),
+            Timer::Retransmit(peer) => {
+                let state = cx.streams.datagrams_mut(peer);
+                let Some(silence) = state.and_then(|state| state.on_timer(now, &mut cx.rng)) else {
+                    return;
+                };
+                if silence >= SUSPICION {
+                    cm.want(cx, ops, peer, Request::Probe);
+                }
+                cx.schedule.push(peer);
+            }
+            Timer::Slots => cx.schedule.push_slots(),
+            Timer::KeepAlive => cm.keep_alive(cx, ops, now),
+        }
+    }
+}

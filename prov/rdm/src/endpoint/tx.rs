@@ -1,0 +1,429 @@
+//! The way down, from the caller's operation to the transport's doorbell.
+//!
+//! An operation of one frame goes straight into the ring of an open connection. Any other waits in its peer's
+//! queues, and [`Engine::progress_tx`] writes it when it can.
+
+use weft_transport::{
+    Buffers, Capabilities, ConnId, Link, LocalMemory, NAME_LEN, RingWrite, Span, Transports,
+};
+use zerocopy::IntoBytes;
+
+use super::engine::Engine;
+use crate::context::offer;
+use crate::keys::PeerId;
+use crate::op::{Completion, CompletionLevel, CompletionSink, Error, FollowUp, TxFlags, TxOptions};
+use crate::ops::{Emitted, Outlook, Request, RmaRequest, RmaStart, Stall, Submission};
+use crate::schedule::Timer;
+use crate::stream::{Carrier, Outlet, Path, Phase};
+use crate::wire::datagram::{HEAD_LEN, Head, HeadFlags};
+use crate::wire::{Frame, FrameFlags, Header, MAX_PAYLOAD};
+
+/// A longer injected message that finds the ring full is refused: waiting for room is quicker than an extra copy.
+const KEEP_LIMIT: usize = 1024;
+
+/// What became of a frame that was meant to go straight into the ring.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Written {
+    /// The transport has it, or a full window holds it back until the peer's next ring update.
+    Done,
+    /// It waits for its peer's next turn, to share a doorbell with others.
+    Batched,
+    /// The transport has not taken it yet.
+    Unsent,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Blocked {
+    /// There is no open connection, or it would overtake something.
+    MustQueue,
+    RingFull,
+}
+
+/// Rings the doorbell. Returns false if the transport has no room.
+#[inline(always)]
+fn write_ring(transports: &mut impl Transports, carrier: &mut Carrier, write: RingWrite) -> bool {
+    let taken = transports.write_ring(carrier.conn().id, write);
+    if taken {
+        carrier.on_written(write);
+    }
+    taken
+}
+
+impl<T: Transports> Engine<T> {
+    /// Sends a message. Only an injected, silent operation fails here for a reason other than [`Error::Again`].
+    #[inline(always)]
+    pub fn send(
+        &mut self,
+        peer: PeerId,
+        options: TxOptions,
+        tag: u64,
+        buffers: impl LocalMemory,
+        sink: &mut impl CompletionSink,
+    ) -> Result<FollowUp, Error> {
+        let peer = self.cx.addresses.resolve(peer);
+        let TxOptions {
+            op, level, data, ..
+        } = options;
+        let len = buffers.total_len();
+        let mut written = Err(Blocked::MustQueue);
+        if let Some(buffer) = buffers.contiguous()
+            && len <= MAX_PAYLOAD
+            && level != CompletionLevel::Match
+            && !options.has(TxFlags::FENCE)
+        {
+            let mut flags = FrameFlags::for_data(data);
+            flags.set(FrameFlags::ACK, level == CompletionLevel::Delivery);
+            let frame = Frame::Eager {
+                tag,
+                data: data.unwrap_or(0),
+            };
+            let header = frame.header(flags, options.queue, len);
+            let fill = |room: Span| _ = room.fill(buffer.view());
+            written = self.write_frame(peer, options.flags, header, &frame, fill, len);
+        }
+        let written = match written {
+            Ok(written) => written,
+            Err(Blocked::RingFull) if options.has(TxFlags::INJECT) && len > KEEP_LIMIT => {
+                return Err(Error::Again);
+            }
+            Err(_) => {
+                let (request, buffers) = (Request::Send { tag }, buffers.into());
+                return self.enqueue(
+                    peer,
+                    Submission {
+                        options,
+                        request,
+                        buffers,
+                    },
+                );
+            }
+        };
+        if level == CompletionLevel::Delivery {
+            self.ops.await_ack(&mut self.cx, peer, op, level);
+        }
+        let mut follow_up = self.finish_write(peer, written);
+        if level == CompletionLevel::Inject {
+            follow_up |= offer(
+                Completion::success(op),
+                sink,
+                &mut self.cx.completions,
+                || None,
+            );
+        }
+        Ok(follow_up)
+    }
+
+    /// Starts a read, a write or an atomic operation. It fails as [`send`](Self::send) does.
+    #[inline(always)]
+    pub fn rma(
+        &mut self,
+        peer: PeerId,
+        options: TxOptions,
+        request: RmaRequest,
+        buffers: Buffers,
+    ) -> Result<FollowUp, Error> {
+        let (peer, len) = (self.cx.addresses.resolve(peer), buffers.len());
+        let Engine { cx, ops, .. } = self;
+        match ops.rma_start(cx, peer, &options, &request, &buffers) {
+            RmaStart::Bounce(goal) => {
+                cx.streams
+                    .count_posted(peer, len, request.sent_len(&buffers));
+                ops.bounce(cx, peer, &options, goal, buffers);
+                if !self.has_backlog() {
+                    return Ok(FollowUp::None);
+                } else if !options.has(TxFlags::MORE) {
+                    self.catch_up();
+                }
+                Ok(FollowUp::Needed)
+            }
+            RmaStart::Emulate(conn) => {
+                let job = ops.emulate(cx, peer, &options, request, buffers);
+                let written = job.buffers().map(|payload| {
+                    let header = job.frame.header(job.flags, options.queue, payload.len());
+                    let fill = |room: Span| payload.gather(0, room);
+                    self.write_frame(peer, options.flags, header, &job.frame, fill, len)
+                });
+                let Ok(Ok(written)) = written else {
+                    unreachable!("the ring is open and has room")
+                };
+                self.ops
+                    .finish_job(&mut self.cx, peer, Outlet::Ring(conn), job.then);
+                Ok(self.finish_write(peer, written))
+            }
+            RmaStart::Queue => self.enqueue(
+                peer,
+                Submission {
+                    options,
+                    request: Request::Rma(request),
+                    buffers,
+                },
+            ),
+        }
+    }
+
+    /// Writes the only frame of an operation on `len` bytes into the ring, and rings the doorbell for it.
+    #[inline(always)]
+    fn write_frame(
+        &mut self,
+        peer: PeerId,
+        flags: TxFlags,
+        header: Header,
+        frame: &Frame,
+        fill_payload: impl FnOnce(Span),
+        len: usize,
+    ) -> Result<Written, Blocked> {
+        let cx = &mut self.cx;
+        let carrier = cx
+            .streams
+            .carrier_of(peer)
+            .filter(|carrier| carrier.conn().phase == Phase::Open(Path::Direct));
+        let mut carrier = carrier.ok_or(Blocked::MustQueue)?;
+        let is_alone = carrier.conn().ring.all_sent();
+        fill_payload(carrier.append(header, frame).ok_or(Blocked::RingFull)?);
+
+        let traffic = cx.stats.on(carrier.conn().id.link());
+        traffic.count_sent(frame, header.payload_len());
+        carrier.count_use(len);
+
+        let is_batched = flags.contains(TxFlags::MORE) || carrier.count_burst(self.polls);
+        let ring = &carrier.conn().ring;
+        let write = ring.write_of(header.size());
+        Ok(match (ring.is_window_full(), is_batched) {
+            (false, false) if is_alone && write_ring(&mut cx.transports, &mut carrier, write) => {
+                Written::Done
+            }
+            (false, false) => Written::Unsent,
+            (false, true) => Written::Batched,
+            (true, true) if cx.schedule.peer_count() > 0 => Written::Batched,
+            (true, _) => Written::Done,
+        })
+    }
+
+    /// Unless more is to follow, a call also sends what earlier ones have left.
+    #[inline(always)]
+    fn finish_write(&mut self, peer: PeerId, written: Written) -> FollowUp {
+        if written == Written::Done && self.cx.schedule.peer_count() == 0 {
+            return FollowUp::None;
+        }
+        self.schedule(peer, written != Written::Batched)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn schedule(&mut self, peer: PeerId, at_once: bool) -> FollowUp {
+        self.cx.schedule.push(peer);
+        if at_once {
+            self.catch_up();
+        }
+        FollowUp::Needed
+    }
+
+    /// Whether an operation to the peer would get [`Error::Again`].
+    pub fn is_full(&self, peer: PeerId, flags: TxFlags) -> bool {
+        self.cx.closing || self.ops.is_full(self.cx.addresses.resolve(peer), flags)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn enqueue(&mut self, peer: PeerId, submission: Submission) -> Result<FollowUp, Error> {
+        let options = submission.options;
+        if self.is_full(peer, options.flags) {
+            return Err(Error::Again);
+        }
+        let Engine { cx, ops, cm, .. } = self;
+        if let Some(error) = cx.peers[peer].dead {
+            if options.has(TxFlags::INJECT) && options.level == CompletionLevel::Silent {
+                return Err(error);
+            }
+            cx.complete(Completion::failure(options.op, error, peer), None);
+            return Ok(FollowUp::Needed);
+        }
+        if cx.is_connected(peer) {
+            // Nothing may overtake this operation while it waits for its turn.
+            cx.streams.set_path(peer, Path::Queued);
+        } else {
+            cm.on_miss(cx, peer);
+        }
+        cx.streams
+            .count_posted(peer, submission.buffers.len(), submission.sent_len());
+        ops.submit(cx, peer, submission);
+        Ok(self.schedule(peer, !options.has(TxFlags::MORE)))
+    }
+
+    /// Gives each scheduled peer a turn, then hands out connection slots.
+    #[cold]
+    #[inline(never)]
+    pub(super) fn catch_up(&mut self) {
+        for _ in 0..self.cx.schedule.peer_count() {
+            if let Some(peer) = self.cx.schedule.pop() {
+                self.progress_tx(peer);
+            }
+        }
+        while self.cx.schedule.pop_slots() {
+            self.cm.serve_round(&mut self.cx, &mut self.ops);
+            while let Some(peer) = self.cm.pop_evicted() {
+                self.progress_tx(peer);
+            }
+        }
+    }
+
+    /// Moves everything of one peer's as far as it can go now. Only this makes a path direct or a peer idle.
+    pub(super) fn progress_tx(&mut self, peer: PeerId) {
+        if self.cx.streams[peer].is_busy() {
+            self.progress_queues(peer);
+        }
+        if let Some(conn) = self.cx.streams.carrying(peer).map(|conn| conn.id) {
+            self.cx.streams.set_path(peer, self.path(peer));
+            self.flush(conn);
+        }
+        if self.is_idle(peer)
+            && let Some(rested) = self.cx.streams.rest(peer)
+        {
+            self.ops.free(rested);
+            self.cm.free(rested);
+        }
+    }
+
+    pub(super) fn path(&self, peer: PeerId) -> Path {
+        let must_queue = self.cx.closing
+            || self.cx.streams[peer].retransmit_len() > 0
+            || self.ops.must_queue(peer);
+        if must_queue {
+            Path::Queued
+        } else {
+            Path::Direct
+        }
+    }
+
+    pub(super) fn is_idle(&self, peer: PeerId) -> bool {
+        self.ops.is_settled(&self.cx, peer) && !self.cm.is_connecting(peer)
+    }
+
+    fn progress_queues(&mut self, peer: PeerId) {
+        let Engine { cx, ops, cm, .. } = self;
+        let is_waiting = ops.has_deferred(peer) || ops.has_zero_copy(peer);
+        let outlet = if is_waiting || ops.has_output(cx, peer) {
+            cx.outlet(peer)
+        } else {
+            None
+        };
+        if is_waiting {
+            ops.release_deferred(cx, peer);
+            if ops.start_zero_copy(cx, peer, Outlook::Unknown) == Err(Stall::WantsConnection) {
+                let outlook = cm.hurry(cx, ops, peer);
+                _ = ops.start_zero_copy(cx, peer, outlook);
+            }
+        }
+        if let Some(outlet) = outlet.filter(|_| ops.has_output(cx, peer)) {
+            self.emit(peer, outlet);
+        }
+        if outlet == Some(Outlet::Loopback) {
+            return self.loop_back(peer);
+        }
+        self.send_datagrams(peer, outlet);
+        if outlet.is_none()
+            && let Some(pinged) = self.cm.seek(&mut self.cx, &self.ops, peer)
+        {
+            self.progress_tx(pinged);
+        }
+    }
+
+    /// Writes the peer's buffered frames and then its jobs, for as long as the outlet has room.
+    fn emit(&mut self, peer: PeerId, outlet: Outlet) {
+        if !self.cx.streams.flush_buffered(peer, outlet) || !self.ops.has_jobs(peer) {
+            return;
+        }
+        loop {
+            match (self.ops.emit(&mut self.cx, peer, outlet), outlet) {
+                (Emitted::Nothing, _) => break,
+                // The peer copies out one segment while the next is copied in.
+                (Emitted::Segment, Outlet::Ring(conn))
+                    if self.cx.streams[conn].route.has(Capabilities::SHARED_RING) =>
+                {
+                    self.flush(conn);
+                }
+                _ => {}
+            }
+        }
+        // The last job before a fence has gone, and nothing else would give the peer another turn.
+        if !self.ops.has_jobs(peer) && self.ops.has_deferred(peer) {
+            self.cx.schedule.push(peer);
+        }
+    }
+
+    /// Rings the doorbell for what the window allows, and for a ring update if one is owed.
+    #[cold]
+    #[inline(never)]
+    pub(super) fn flush(&mut self, conn: ConnId) {
+        let Engine { cx, ops, .. } = self;
+        let Some(mut carrier) = cx.streams.carrier(conn) else {
+            return;
+        };
+        let mut taken = true;
+        while taken && let Some(write) = carrier.conn().ring.next_write() {
+            taken = write_ring(&mut cx.transports, &mut carrier, write);
+        }
+        if let Some(update) = carrier.next_update(|| ops.has_rma_in_flight(conn)) {
+            taken &= write_ring(&mut cx.transports, &mut carrier, update);
+        }
+        if !taken {
+            cx.schedule.push(carrier.conn().peer);
+        }
+    }
+
+    /// Sends an acknowledgement or a ping if one is due, and as much of the stream as the window allows if
+    /// datagrams are its `outlet`.
+    pub(super) fn send_datagrams(&mut self, peer: PeerId, outlet: Option<Outlet>) {
+        let Engine { cx, ops, cm, .. } = self;
+        let stream = &cx.streams[peer];
+        if !stream.is_datagram_due()
+            && (outlet != Some(Outlet::Datagrams) || stream.retransmit_len() == 0)
+        {
+            return;
+        }
+        let to = &cx.peers[peer].name;
+        let Some(limit) = cx.transports.max_datagram(to) else {
+            return cx.streams.stop_datagrams(peer);
+        };
+        let mut head = Head::new(&cx.name, to);
+        head.flags.set(HeadFlags::WILLING, cm.admits(cx, peer));
+        head.flags
+            .set(HeadFlags::GOODBYE, cx.closing && !ops.owes_frames(cx, peer));
+        head.flags.set(HeadFlags::NAMED, !stream.knows_us);
+        let mut front = [0; HEAD_LEN + NAME_LEN];
+        front[HEAD_LEN..].copy_from_slice(cx.name.bytes());
+        let front = &mut front[..HEAD_LEN + if stream.knows_us { 0 } else { NAME_LEN }];
+        let sent = cx.streams.send_datagrams(
+            peer,
+            outlet,
+            head,
+            limit - front.len(),
+            cx.now(),
+            |mut head, body| {
+                head.sign(&cx.key);
+                front[..HEAD_LEN].copy_from_slice(head.as_bytes());
+                cx.transports.send_datagram(to, front, body)
+            },
+        );
+        cx.stats.events.datagrams_sent += sent.datagrams;
+        cx.stats.events.retransmissions += sent.retransmissions;
+        if let Some(at) = sent.timer {
+            cx.schedule.set_timer(at, Timer::Retransmit(peer));
+        }
+        if sent.stalled {
+            cx.schedule.push(peer);
+        }
+    }
+
+    /// Consumes what the endpoint has sent to itself.
+    fn loop_back(&mut self, peer: PeerId) {
+        let frames = self.cx.streams.take_loopback(peer);
+        if frames.is_empty() {
+            return;
+        }
+        let consumed = self.on_frames(peer, Link::Loop, frames.view());
+        assert_eq!(consumed, Ok(frames.len()), "our own frames are well formed");
+        self.ops.on_ack(&mut self.cx, peer);
+        self.cx.schedule.push(peer);
+    }
+}

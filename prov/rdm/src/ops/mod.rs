@@ -1,0 +1,26 @@
+//! Operations: the protocols that turn the caller's requests into frames and zero-copy transfers, and frames into
+//! completions.
+//!
+//! Each file uses only those before it in this order: `job`, `protocol`, `rkeys`, `responder`, `table`, `emulated`,
+//! `zero_copy`, `rendezvous`, `receive`, `segments`, `transmit`, `cancel`.
+
+mod cancel;
+mod emulated;
+mod job;
+mod protocol;
+mod receive;
+mod rendezvous;
+mod responder;
+mod rkeys;
+mod segments;
+mod table;
+mod transmit;
+mod zero_copy;
+
+pub use job::{Request, RmaRequest, Submission};
+pub use protocol::RmaStart;
+pub use responder::{Remote, Responder};
+pub use rkeys::RemoteRegion;
+pub use table::{Operations, QUEUE_LIMIT};
+pub use transmit::Emitted;
+pub use zero_copy::{Outlook, Stall};

@@ -1,0 +1,140 @@
+//! Which protocol an operation takes.
+
+use weft_transport::{Buffers, ConnId};
+
+use super::job::{Goal, RmaRequest};
+use crate::op::{CompletionLevel, TxFlags, TxOptions};
+use crate::wire::MAX_PAYLOAD;
+
+/// Without a connection, longer messages go by rendezvous.
+pub const UNCONNECTED_EAGER: usize = 64 << 10;
+/// A peer that is short of room still gets messages this short at once: a rendezvous would cost it more.
+pub const THROTTLED_EAGER: usize = 128;
+/// Copying this little is cheaper than finding a registration.
+pub const BOUNCE_BELOW: usize = 1024;
+/// A transfer this long is worth a connection's set-up even if datagrams could start at once.
+pub const WORTH_CONNECTING: usize = 1 << 20;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SendProtocol {
+    Eager,
+    /// Eager, in several frames.
+    Segmented,
+    Rendezvous,
+}
+
+impl SendProtocol {
+    pub fn choose(buffers: &Buffers, level: CompletionLevel, eager_limit: usize) -> SendProtocol {
+        let is_injected = (1..=MAX_PAYLOAD).contains(&buffers.kept_len());
+        if level == CompletionLevel::Match || buffers.len() > eager_limit && !is_injected {
+            SendProtocol::Rendezvous
+        } else if buffers.len() > MAX_PAYLOAD {
+            SendProtocol::Segmented
+        } else {
+            SendProtocol::Eager
+        }
+    }
+}
+
+/// How a read, a write or an atomic operation starts.
+pub enum RmaStart {
+    /// Straight to the NIC.
+    Bounce(Goal),
+    /// As one frame, straight into the ring.
+    Emulate(ConnId),
+    /// Behind the peer's other operations.
+    Queue,
+}
+
+impl RmaRequest {
+    /// What a NIC would do for it, if it has only one target.
+    #[inline(always)]
+    pub(super) fn goal(&self, options: &TxOptions) -> Option<Goal> {
+        let TxOptions { queue, data, .. } = *options;
+        let (RmaRequest::Write { targets } | RmaRequest::Read { targets }) = self else {
+            return None;
+        };
+        let &[target] = targets.list() else {
+            return None;
+        };
+        Some(match self {
+            RmaRequest::Write { .. } => Goal::Write {
+                target,
+                queue,
+                data,
+            },
+            _ => Goal::Read { target, queue },
+        })
+    }
+
+    /// As `goal`, if a transport with rkeys should try it.
+    pub(super) fn zero_copy_goal(&self, options: &TxOptions, buffers: &Buffers) -> Option<Goal> {
+        let len = buffers.contiguous()?.len();
+        match self.goal(options)? {
+            _ if len == 0 || options.has(TxFlags::FENCE) => None,
+            // It is one frame, so that the bytes and their notice travel together.
+            Goal::Write { data: Some(_), .. } if len <= MAX_PAYLOAD => None,
+            goal => Some(goal),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use weft_transport::Span;
+
+    use super::*;
+    use crate::op::CompletionLevel::{Inject, Match};
+    use crate::op::{OpContext, RxQueue};
+    use crate::wire::{Target, Targets};
+
+    fn borrowed(len: usize) -> Buffers {
+        Buffers::One(Span::from(vec![0; len].leak()))
+    }
+
+    #[test]
+    fn a_message_takes_the_protocol_of_its_size_and_level() {
+        use SendProtocol::*;
+        for (buffers, level, limit, expected) in [
+            (borrowed(MAX_PAYLOAD), Inject, 20_000, Eager),
+            (borrowed(MAX_PAYLOAD + 1), Inject, 20_000, Segmented),
+            (borrowed(20_000), Inject, 20_000, Segmented),
+            (borrowed(20_001), Inject, 20_000, Rendezvous),
+            (borrowed(0), Match, 20_000, Rendezvous),
+            (borrowed(129), Inject, THROTTLED_EAGER, Rendezvous),
+            (borrowed(129).keep(), Inject, THROTTLED_EAGER, Eager),
+        ] {
+            assert_eq!(
+                SendProtocol::choose(&buffers, level, limit),
+                expected,
+                "{} bytes",
+                buffers.len()
+            );
+        }
+    }
+
+    #[test]
+    fn only_plain_writes_and_long_ones_with_data_are_zero_copy() {
+        let plain = TxOptions::new(OpContext::default(), Inject, RxQueue::default());
+        let with_data = TxOptions {
+            data: Some(1),
+            ..plain
+        };
+        let fenced = TxOptions {
+            flags: TxFlags::FENCE,
+            ..plain
+        };
+        for (options, len, targets, expected) in [
+            (plain, 1, 1, true),
+            (plain, 0, 1, false),
+            (plain, 1, 2, false),
+            (fenced, 1, 1, false),
+            (with_data, MAX_PAYLOAD, 1, false),
+            (with_data, MAX_PAYLOAD + 1, 1, true),
+        ] {
+            let targets = Targets::new(vec![Target::default(); targets]).unwrap();
+            let goal = RmaRequest::Write { targets }.zero_copy_goal(&options, &borrowed(len));
+            assert_eq!(goal.is_some(), expected, "{len} bytes with {options:?}");
+        }
+    }
+}

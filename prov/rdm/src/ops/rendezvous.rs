@@ -1,0 +1,139 @@
+//! Messages that stay with their sender until they are matched.
+//!
+//! The sender's `Rts` has the rkeys. The receiver reads the bytes and sends `Fin`, or asks for them with `Cts`.
+
+use std::ops::Range;
+
+use weft_transport::{Access, Buffers, Transports};
+
+use super::job::{Goal, Job, OpId, Origin, Payload, Stage, Then};
+use super::protocol::{SendProtocol, THROTTLED_EAGER, UNCONNECTED_EAGER, WORTH_CONNECTING};
+use super::table::Operations;
+use crate::context::Context;
+use crate::keys::PeerId;
+use crate::matching::{Receive, Rts};
+use crate::op::{Completion, CompletionLevel, Error, RxQueue};
+use crate::stream::Outlet;
+use crate::wire::{Frame, FrameFlags, MAX_PAYLOAD, Malformed};
+
+impl<T: Transports> Operations<T> {
+    /// Settles the protocol of a message that has not begun, now that its outlet is known.
+    pub(super) fn choose_protocol(
+        &mut self,
+        cx: &mut Context<T>,
+        peer: PeerId,
+        outlet: Outlet,
+        job: &mut Job,
+    ) {
+        let (Frame::Eager { tag, data }, Payload::Buffers(buffers), &Then::Complete(op, level)) =
+            (job.frame, &mut job.payload, &job.then)
+        else {
+            return;
+        };
+        let eager_limit = match outlet {
+            _ if self.throttled_by[peer] => THROTTLED_EAGER,
+            Outlet::Ring(conn) => cx.streams[conn].ring.eager_limit(),
+            _ => UNCONNECTED_EAGER,
+        };
+        let (len, total) = (buffers.len(), buffers.len() as u64);
+        match SendProtocol::choose(buffers, level, eager_limit) {
+            SendProtocol::Eager => return,
+            SendProtocol::Segmented => return job.frame = Frame::Begin { tag, data, total },
+            SendProtocol::Rendezvous => {}
+        }
+        let link = match cx.streams[peer].conn {
+            Some(conn) => Some(conn.link()),
+            None if outlet == Outlet::Datagrams && len >= WORTH_CONNECTING => {
+                cx.next_route(peer).map(|route| route.link)
+            }
+            None => None,
+        };
+        // A copy now belongs to the pending operation.
+        self.queues(cx, peer).injected -= buffers.kept_len();
+        let buffers = std::mem::replace(buffers, Buffers::EMPTY);
+        let op = self.add(cx, peer, op, level, buffers);
+        let memory = op.buffers.contiguous().filter(|_| len > MAX_PAYLOAD);
+        let registered = link.zip(memory).and_then(|(link, memory)| {
+            // SAFETY: a pending operation drops its registration no later than its buffers.
+            unsafe { cx.transports.register(link, memory, Access::Rendezvous) }
+        });
+        let (registration, remote) = registered.unzip();
+        op.registration = registration;
+        op.stage = Stage::RtsSent;
+        job.frame = Frame::Rts {
+            tag,
+            data,
+            total,
+            id: op.id.0,
+            remote: remote.unwrap_or_default(),
+        };
+        job.left = 0..0;
+        job.then = Then::Nothing;
+    }
+
+    /// Starts to bring in a message that has been matched.
+    pub(super) fn pull(
+        &mut self,
+        cx: &mut Context<T>,
+        receive: Receive,
+        envelope: Completion,
+        rts: &Rts,
+    ) {
+        let (peer, completion) = (envelope.source, receive.completion(envelope));
+        if let Some(error) = rts.lost {
+            return cx.complete(completion.failed(error), receive.multi);
+        }
+        if completion.len == 0 {
+            cx.control(peer, Frame::fin(rts.id, Ok(())));
+            return cx.complete(completion, receive.multi);
+        }
+        let level = CompletionLevel::Inject;
+        let op = self.add(cx, peer, receive.op, level, receive.buffers);
+        op.completion = completion;
+        op.len = completion.len;
+        op.origin = Origin::Incoming(receive.multi);
+        let id = op.id;
+        self.queues(cx, peer).outgoing -= 1;
+        let (rts, remote) = (rts.id, rts.remote);
+        self.queue_zero_copy(cx, id, Goal::Rendezvous { rts, remote });
+        cx.schedule.push(peer);
+    }
+
+    pub fn on_cts(
+        &mut self,
+        cx: &mut Context<T>,
+        peer: PeerId,
+        id: u64,
+        reply: u64,
+        left: Range<usize>,
+    ) -> Result<(), Malformed> {
+        let awaits_cts = |stage| matches!(stage, Stage::RtsSent | Stage::Abandoned);
+        let op = self.quoted(peer, OpId(id), awaits_cts)?;
+        if left.is_empty() || left.end > op.len {
+            return Err(Malformed("a CTS is outside its message"));
+        }
+        if let Stage::Abandoned = op.stage {
+            cx.control(peer, Frame::fin(reply, Err(Error::Cancelled)));
+            self.finish(cx, OpId(id), Err(Error::Cancelled));
+            return Ok(());
+        }
+        let op = self.take(cx, OpId(id));
+        let then = Then::Complete(op.completion.op, op.level);
+        let payload = Payload::Buffers(op.buffers);
+        let job = Job::data(reply, payload, left, RxQueue::default(), then);
+        self.respond(cx, peer, job);
+        Ok(())
+    }
+
+    /// Asks the receiver to drop an `Rts`. It ends the operation either way.
+    pub(super) fn withdraw(&self, cx: &mut Context<T>, id: OpId) {
+        let (peer, payload) = (self.pending[id.slot()].peer, id.0.to_le_bytes());
+        cx.control_with(peer, Frame::Nop {}, FrameFlags::WITHDRAW, &payload);
+    }
+
+    pub fn on_withdraw(&self, cx: &mut Context<T>, peer: PeerId, id: u64) {
+        if cx.matcher.withdraw(peer, id) {
+            cx.control(peer, Frame::fin(id, Err(Error::Cancelled)));
+        }
+    }
+}

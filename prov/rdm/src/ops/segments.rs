@@ -1,0 +1,82 @@
+//! Taking in eager messages and writes that are longer than a frame.
+
+use weft_transport::{Transports, View};
+
+use super::job::{Destination, Reassembly};
+use super::table::Operations;
+use crate::context::Context;
+use crate::keys::PeerId;
+use crate::op::{Completion, RxQueue};
+use crate::region::Grant;
+use crate::wire::Malformed;
+
+const NESTED: Malformed = Malformed("a message begins inside another");
+
+impl<T: Transports> Operations<T> {
+    pub fn on_begin(
+        &mut self,
+        cx: &mut Context<T>,
+        queue: RxQueue,
+        envelope: Completion,
+        first: View,
+    ) -> Result<(), Malformed> {
+        if self.test(envelope.source, |queues| queues.reassembly.is_some()) {
+            return Err(NESTED);
+        }
+        let to = match cx.take_posted(queue, &envelope) {
+            Some(receive) => Destination::Posted(receive),
+            None => Destination::Heap(Vec::with_capacity(envelope.len)),
+        };
+        self.reassemble(cx, Reassembly::new(queue, envelope, to), first)
+    }
+
+    pub fn reassemble(
+        &mut self,
+        cx: &mut Context<T>,
+        reassembly: Reassembly,
+        first: View,
+    ) -> Result<(), Malformed> {
+        let peer = reassembly.envelope.source;
+        match &mut self.queues(cx, peer).reassembly {
+            Some(_) => return Err(NESTED),
+            slot => *slot = Some(reassembly.into()),
+        }
+        self.on_more(cx, peer, first)
+    }
+
+    pub fn on_more(
+        &mut self,
+        cx: &mut Context<T>,
+        peer: PeerId,
+        segment: View,
+    ) -> Result<(), Malformed> {
+        let slot = &mut self.queues(cx, peer).reassembly;
+        let open = match slot {
+            Some(open) if segment.len() <= open.envelope.len - open.at => open,
+            _ => return Err(Malformed("a segment belongs to no message")),
+        };
+        match &mut open.to {
+            Destination::Posted(receive) => receive.buffers.scatter(open.at, segment),
+            Destination::Heap(bytes) => segment.append_to(bytes),
+            Destination::Region { grant, .. } => {
+                if let Ok(Ok(buffers)) = grant.as_ref().map(Grant::buffers) {
+                    buffers.scatter(open.at, segment);
+                }
+            }
+        }
+        open.at += segment.len();
+        if let Some(whole) = slot.take_if(|open| open.at == open.envelope.len) {
+            let (queue, envelope) = (whole.queue, whole.envelope);
+            match whole.to {
+                Destination::Posted(receive) => {
+                    cx.complete(receive.completion(envelope), receive.multi)
+                }
+                Destination::Heap(bytes) => self.on_reassembled(cx, queue, envelope, bytes),
+                Destination::Region { id, grant } => {
+                    self.responder.finish_write(cx, id, envelope, grant)
+                }
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,345 @@
+//! The owner of operations: what waits for each peer and on each connection, and the table of pending ones.
+
+use std::collections::VecDeque;
+
+use slab::Slab;
+use weft_transport::{Buffers, ConnId, Transports};
+
+use super::job::*;
+use super::responder::Responder;
+use super::rkeys::RkeyCache;
+use crate::context::Context;
+use crate::keys::{Freed, PeerId, SideTable};
+use crate::op::{Completion, CompletionLevel, Error, OpContext, TxFlags};
+use crate::wire::Malformed;
+
+/// How many operations may be queued to one peer before [`Error::Again`].
+pub const QUEUE_LIMIT: usize = 1024;
+/// How many bytes of injected operations may be queued to one peer before [`Error::Again`].
+const INJECT_LIMIT: usize = 256 << 10;
+/// The length of a goodbye. No frame that is owed to a peer is as short.
+const GOODBYE_LEN: usize = 8;
+
+/// An operation that ends when the stream is acknowledged up to `offset`.
+pub(super) struct Unacked {
+    pub offset: u64,
+    pub op: OpContext,
+    pub level: CompletionLevel,
+}
+
+/// A peer's operations.
+#[derive(Default)]
+pub(super) struct Queues {
+    /// Those behind a fence, or to an unresolved address.
+    pub deferred: VecDeque<Submission>,
+    /// Where the stream must be acknowledged for the fence at the head of `deferred`.
+    pub fence: Option<u64>,
+    /// The caller's, in order.
+    pub jobs: VecDeque<Job>,
+    /// Data that the peer asked for. It takes turns with `jobs`.
+    pub responses: VecDeque<Job>,
+    pub responses_turn: bool,
+    /// Those that have zero-copy transfers left to start.
+    pub zero_copy: VecDeque<OpId>,
+    pub unacked: VecDeque<Unacked>,
+    pub reassembly: Option<Box<Reassembly>>,
+    /// How many are [`Pending`], how many of those are outgoing, and how many of those are abandoned.
+    pub pending: usize,
+    pub outgoing: usize,
+    pub abandoned: usize,
+    /// Bytes that were copied for injected operations in `deferred` and `jobs`.
+    pub injected: usize,
+}
+
+/// A read or write that a transport has.
+pub(super) enum Transfer {
+    Bounced(Bounced),
+    /// This many bytes of a pending operation.
+    Chunk(OpId, usize),
+}
+
+/// A connection's zero-copy reads and writes.
+#[derive(Default)]
+pub(super) struct RmaQueue {
+    pub in_flight: VecDeque<Transfer>,
+    /// They wait for a place in `in_flight`.
+    pub waiting: VecDeque<Bounced>,
+    pub rkeys: RkeyCache,
+}
+
+impl RmaQueue {
+    pub fn len(&self) -> usize {
+        self.in_flight.len() + self.waiting.len()
+    }
+
+    pub fn bounced(&self) -> impl Iterator<Item = &Bounced> {
+        let started = self.in_flight.iter().filter_map(|transfer| match transfer {
+            Transfer::Bounced(bounced) => Some(bounced),
+            Transfer::Chunk(..) => None,
+        });
+        started.chain(&self.waiting)
+    }
+}
+
+pub struct Operations<T: Transports> {
+    pub(super) peers: SideTable<PeerId, Option<Box<Queues>>>,
+    /// Peers that are short of room for unexpected messages.
+    pub(super) throttled_by: SideTable<PeerId, bool>,
+    pub(super) conns: SideTable<ConnId, RmaQueue>,
+    pub(super) pending: Slab<Pending<T::Registration>>,
+    serial: u32,
+    pub responder: Responder<T>,
+}
+
+impl<T: Transports> Operations<T> {
+    pub fn new(responder: Responder<T>) -> Self {
+        Operations {
+            peers: SideTable::default(),
+            throttled_by: SideTable::default(),
+            conns: SideTable::default(),
+            pending: Slab::new(),
+            serial: 0,
+            responder,
+        }
+    }
+
+    /// The way to add to a peer's queues, which makes it busy.
+    #[inline(always)]
+    pub(super) fn queues(&mut self, cx: &mut Context<T>, peer: PeerId) -> &mut Queues {
+        cx.streams.activate(peer);
+        self.peers[peer].get_or_insert_default()
+    }
+
+    pub(super) fn enqueue(&mut self, cx: &mut Context<T>, peer: PeerId, job: Job) {
+        let queues = self.queues(cx, peer);
+        queues.injected += job.kept_len();
+        queues.jobs.push_back(job);
+    }
+
+    pub fn respond(&mut self, cx: &mut Context<T>, peer: PeerId, job: Job) {
+        self.queues(cx, peer).responses.push_back(job);
+    }
+
+    /// Makes an outgoing operation pending.
+    #[inline]
+    pub(super) fn add(
+        &mut self,
+        cx: &mut Context<T>,
+        peer: PeerId,
+        op: OpContext,
+        level: CompletionLevel,
+        buffers: Buffers,
+    ) -> &mut Pending<T::Registration> {
+        let queues = self.queues(cx, peer);
+        queues.pending += 1;
+        queues.outgoing += 1;
+        self.serial = self.serial.wrapping_add(1);
+        let entry = self.pending.vacant_entry();
+        let id = OpId(u64::from(self.serial) << 32 | entry.key() as u64);
+        entry.insert(Pending {
+            id,
+            peer,
+            completion: Completion::success(op),
+            level,
+            registration: None,
+            len: buffers.len(),
+            buffers,
+            moved: 0,
+            origin: Origin::Outgoing,
+            stage: Stage::Queued,
+        })
+    }
+
+    /// The operation that the peer quotes, if it is at a stage that `expected` accepts.
+    pub(super) fn quoted(
+        &mut self,
+        peer: PeerId,
+        id: OpId,
+        expected: fn(Stage) -> bool,
+    ) -> Result<&mut Pending<T::Registration>, Malformed> {
+        let found = self.pending.get_mut(id.slot());
+        let found = found.filter(|op| op.id == id && op.peer == peer && expected(op.stage));
+        found.ok_or(Malformed("a reply belongs to no operation"))
+    }
+
+    pub(super) fn take(&mut self, cx: &mut Context<T>, id: OpId) -> Pending<T::Registration> {
+        let op = self.pending.remove(id.slot());
+        let queues = self.queues(cx, op.peer);
+        queues.pending -= 1;
+        queues.outgoing -= usize::from(op.origin == Origin::Outgoing);
+        queues.abandoned -= usize::from(matches!(op.stage, Stage::Abandoned));
+        op
+    }
+
+    pub(super) fn finish(&mut self, cx: &mut Context<T>, id: OpId, outcome: Result<(), Error>) {
+        let Pending {
+            completion,
+            level,
+            origin,
+            ..
+        } = self.take(cx, id);
+        let multi = match origin {
+            Origin::Incoming(multi) => multi,
+            Origin::Outgoing => None,
+        };
+        match outcome {
+            Err(error) => cx.complete(completion.failed(error), multi),
+            Ok(()) if level != CompletionLevel::Silent => cx.complete(completion, multi),
+            Ok(()) => {}
+        }
+    }
+
+    /// Has the operation complete when the peer has consumed the stream so far.
+    pub fn await_ack(
+        &mut self,
+        cx: &mut Context<T>,
+        peer: PeerId,
+        op: OpContext,
+        level: CompletionLevel,
+    ) {
+        let offset = cx.streams.produced(peer);
+        let unacked = Unacked { offset, op, level };
+        self.queues(cx, peer).unacked.push_back(unacked);
+    }
+
+    /// The peer may have consumed more of the stream.
+    pub fn on_ack(&mut self, cx: &mut Context<T>, peer: PeerId) {
+        let acked = cx.streams.acked(peer);
+        let unacked = &mut self.queues(cx, peer).unacked;
+        while let Some(first) = unacked.front().filter(|first| first.offset <= acked) {
+            if first.level != CompletionLevel::Silent {
+                cx.completions.push_back(Completion::success(first.op));
+            }
+            unacked.pop_front();
+        }
+    }
+
+    pub fn on_throttle(&mut self, cx: &mut Context<T>, peer: PeerId, on: bool) {
+        self.throttled_by[peer] = on;
+        cx.schedule.push(peer);
+    }
+
+    /// Frees the queues of an idle peer.
+    pub fn free(&mut self, peer: PeerId) {
+        self.peers.get_mut(peer).map(Option::take);
+    }
+
+    pub fn forget(&mut self, freed: &Freed) {
+        self.peers.forget(freed);
+        self.throttled_by.forget(freed);
+    }
+}
+
+/// Questions.
+impl<T: Transports> Operations<T> {
+    #[inline]
+    pub(super) fn test(&self, peer: PeerId, test: impl FnOnce(&Queues) -> bool) -> bool {
+        self.peers[peer].as_deref().is_some_and(test)
+    }
+
+    pub(super) fn pending(&self) -> impl Iterator<Item = &Pending<T::Registration>> {
+        self.pending.iter().map(|(_, op)| op)
+    }
+
+    pub fn is_full(&self, peer: PeerId, flags: TxFlags) -> bool {
+        self.test(peer, |queues| {
+            queues.jobs.len() + queues.deferred.len() + queues.zero_copy.len() >= QUEUE_LIMIT
+                || flags.contains(TxFlags::INJECT) && queues.injected >= INJECT_LIMIT
+        })
+    }
+
+    pub fn has_deferred(&self, peer: PeerId) -> bool {
+        self.test(peer, |queues| !queues.deferred.is_empty())
+    }
+
+    pub fn has_zero_copy(&self, peer: PeerId) -> bool {
+        self.test(peer, |queues| !queues.zero_copy.is_empty())
+    }
+
+    pub fn has_jobs(&self, peer: PeerId) -> bool {
+        self.test(peer, |queues| {
+            !queues.jobs.is_empty() || !queues.responses.is_empty()
+        })
+    }
+
+    pub fn has_unacked(&self, peer: PeerId) -> bool {
+        self.test(peer, |queues| !queues.unacked.is_empty())
+    }
+
+    pub fn has_abandoned(&self, peer: PeerId) -> bool {
+        self.test(peer, |queues| queues.abandoned > 0)
+    }
+
+    pub fn has_rma_in_flight(&self, conn: ConnId) -> bool {
+        !self.conns[conn].in_flight.is_empty()
+    }
+
+    /// Whether the peer has frames to be sent.
+    pub fn has_output(&self, cx: &Context<T>, peer: PeerId) -> bool {
+        cx.streams[peer].buffered_len() > 0 || self.has_jobs(peer)
+    }
+
+    /// Whether a new operation must go through the queues.
+    pub fn must_queue(&self, peer: PeerId) -> bool {
+        let has_queued = |queues: &Queues| !queues.jobs.is_empty() || !queues.deferred.is_empty();
+        self.throttled_by[peer] || self.test(peer, has_queued)
+    }
+
+    /// Whether nothing is in flight with the peer, an attempt to connect aside.
+    pub fn is_settled(&self, cx: &Context<T>, peer: PeerId) -> bool {
+        let waits = |queues: &Queues| {
+            queues.pending + queues.deferred.len() + queues.unacked.len() > 0
+                || queues.reassembly.is_some()
+        };
+        cx.streams[peer].is_settled() && !self.has_jobs(peer) && !self.test(peer, waits)
+    }
+
+    /// Whether the peer still lacks frames that the caller believes are sent, or that the peer has asked for.
+    pub fn owes_frames(&self, cx: &Context<T>, peer: PeerId) -> bool {
+        let job = |job: &Job| match job.then {
+            Then::Complete(_, level) => level == CompletionLevel::Silent,
+            Then::Nothing => true,
+            _ => false,
+        };
+        let deferred = |Submission { options, .. }: &Submission| {
+            options.has(TxFlags::INJECT) || options.level == CompletionLevel::Silent
+        };
+        cx.streams[peer].buffered_len() > GOODBYE_LEN
+            || self.test(peer, |queues| {
+                queues.injected > 0
+                    || queues.jobs.iter().any(job)
+                    || queues.deferred.iter().any(deferred)
+            })
+    }
+
+    /// The peers of injected operations that go by rendezvous or zero-copy.
+    pub fn owed_transfers(&self, cx: &Context<T>) -> impl Iterator<Item = PeerId> {
+        let pending = self.pending().map(|op| (op.peer, &op.buffers));
+        let bounced = cx.streams.conns().flat_map(|conn| {
+            let bounced = self.conns[conn.id].bounced();
+            bounced.map(|op| (conn.peer, &op.buffers))
+        });
+        let all = pending.chain(bounced);
+        all.filter_map(|(peer, buffers)| (buffers.kept_len() > 0).then_some(peer))
+    }
+
+    pub fn queued_count(&self, peer: PeerId) -> usize {
+        let queues = self.peers[peer].as_ref();
+        queues.map_or(0, |queues| queues.jobs.len() + queues.deferred.len())
+    }
+
+    /// How many operations wait to be matched or to get their reply.
+    pub fn pending_count(&self, cx: &Context<T>, peer: PeerId) -> usize {
+        let conn = cx.streams[peer].conn;
+        let bounced = conn.map_or(0, |conn| self.conns[conn].bounced().count());
+        bounced + self.peers[peer].as_ref().map_or(0, |queues| queues.pending)
+    }
+
+    /// Whether a peer that is settled still counts something.
+    pub fn has_leftovers(&self, peer: PeerId) -> bool {
+        self.test(peer, |queues| {
+            queues.outgoing + queues.abandoned + queues.injected + queues.zero_copy.len() > 0
+                || queues.fence.is_some()
+        })
+    }
+}

@@ -1,0 +1,188 @@
+//! The queues of outgoing operations: fences, and turning jobs into frames of the stream.
+
+use weft_transport::{Capabilities, Transports};
+
+use super::job::{Job, Request, RmaRequest, Stage, Submission, Then};
+use super::table::Operations;
+use crate::context::Context;
+use crate::keys::PeerId;
+use crate::op::{Completion, CompletionLevel, TxFlags, TxOptions};
+use crate::stream::Outlet;
+use crate::wire::{Frame, FrameFlags, MAX_PAYLOAD};
+
+/// What came of a job's turn.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Emitted {
+    /// There is no job, or no room.
+    Nothing,
+    Segment,
+    Last,
+}
+
+impl<T: Transports> Operations<T> {
+    /// Puts an operation in line.
+    pub fn submit(&mut self, cx: &mut Context<T>, peer: PeerId, mut submission: Submission) {
+        // An atomic's operands are few, and copying them spares its callers a second lifetime to think about.
+        let is_atomic = matches!(submission.request, Request::Rma(RmaRequest::Atomic { .. }));
+        if submission.options.has(TxFlags::INJECT) || is_atomic {
+            submission.buffers = submission.buffers.keep();
+        }
+        let is_held_up =
+            submission.options.has(TxFlags::FENCE) || cx.peers[peer].name.is_unresolved();
+        if is_held_up || self.has_deferred(peer) {
+            let queues = self.queues(cx, peer);
+            queues.injected += submission.buffers.kept_len();
+            queues.deferred.push_back(submission);
+        } else {
+            self.start(cx, peer, submission);
+        }
+    }
+
+    fn start(&mut self, cx: &mut Context<T>, peer: PeerId, submission: Submission) {
+        let (options, buffers) = (submission.options, submission.buffers);
+        let TxOptions { op, level, .. } = options;
+        let job = match submission.request {
+            Request::Send { tag } => {
+                let flags = FrameFlags::for_data(options.data);
+                let data = options.data.unwrap_or(0);
+                let (frame, then) = (Frame::Eager { tag, data }, Then::Complete(op, level));
+                Job::new(frame, flags, options.queue, buffers, then)
+            }
+            Request::Rma(request) => {
+                let route = cx.streams.conn_of(peer).map(|conn| conn.route);
+                let route = route.or_else(|| cx.next_route(peer));
+                let has_rkeys = route.is_some_and(|route| route.has(Capabilities::RKEYS));
+                if has_rkeys && let Some(goal) = request.zero_copy_goal(&options, &buffers) {
+                    let id = self.add(cx, peer, op, level, buffers).id;
+                    return self.queue_zero_copy(cx, id, goal);
+                }
+                self.emulate(cx, peer, &options, request, buffers)
+            }
+        };
+        self.enqueue(cx, peer, job);
+    }
+
+    /// Starts deferred operations, as far as fences allow.
+    pub fn release_deferred(&mut self, cx: &mut Context<T>, peer: PeerId) {
+        while !cx.peers[peer].name.is_unresolved()
+            && let Some(first) = self.queues(cx, peer).deferred.front()
+            && (!first.options.has(TxFlags::FENCE) || self.pass_fence(cx, peer))
+            && let Some(first) = self.queues(cx, peer).deferred.pop_front()
+        {
+            self.queues(cx, peer).injected -= first.buffers.kept_len();
+            self.start(cx, peer, first);
+        }
+    }
+
+    /// Whether everything before the fence has completed. Silent operations show only in the acknowledged offset.
+    fn pass_fence(&mut self, cx: &mut Context<T>, peer: PeerId) -> bool {
+        let conn = cx.streams[peer].conn;
+        let has_bounced = conn.is_some_and(|conn| self.conns[conn].bounced().next().is_some());
+        if has_bounced || self.has_jobs(peer) || self.queues(cx, peer).outgoing > 0 {
+            return false;
+        }
+        let (acked, produced) = (cx.streams.acked(peer), cx.streams.produced(peer));
+        let fence = &mut self.queues(cx, peer).fence;
+        if fence.unwrap_or(produced) <= acked {
+            *fence = None;
+            return true;
+        }
+        if fence.is_none() {
+            *fence = Some(produced);
+            cx.request_ack(peer);
+        }
+        false
+    }
+
+    /// Writes the next frame of the job whose turn it is.
+    pub fn emit(&mut self, cx: &mut Context<T>, peer: PeerId, outlet: Outlet) -> Emitted {
+        let queues = self.queues(cx, peer);
+        let responds =
+            !queues.responses.is_empty() && (queues.responses_turn || queues.jobs.is_empty());
+        let line = if responds {
+            &mut queues.responses
+        } else {
+            &mut queues.jobs
+        };
+        let Some(mut job) = line.pop_front() else {
+            return Emitted::Nothing;
+        };
+        self.choose_protocol(cx, peer, outlet, &mut job);
+        let emitted = write_segment(cx, peer, outlet, &mut job);
+        let queues = self.queues(cx, peer);
+        // A line that found no room keeps its turn.
+        queues.responses_turn = responds == (emitted == Emitted::Nothing);
+        match (emitted, responds) {
+            (Emitted::Last, _) => {
+                queues.injected -= if responds { 0 } else { job.kept_len() };
+                self.finish_job(cx, peer, outlet, job.then);
+            }
+            (_, true) => queues.responses.push_front(job),
+            (_, false) => queues.jobs.push_front(job),
+        }
+        emitted
+    }
+
+    /// The job's last frame has its place in the stream.
+    #[inline]
+    pub fn finish_job(&mut self, cx: &mut Context<T>, peer: PeerId, outlet: Outlet, then: Then) {
+        // A datagram says nothing about whether the peer lives, so by datagram every level waits for it.
+        let is_reliable = outlet != Outlet::Datagrams;
+        match then {
+            Then::Nothing => {}
+            Then::Complete(_, CompletionLevel::Silent) if is_reliable => {}
+            Then::Complete(op, CompletionLevel::Inject) if is_reliable => {
+                cx.complete(Completion::success(op), None)
+            }
+            Then::Complete(op, level) => self.await_ack(cx, peer, op, level),
+            Then::Await(id) => {
+                let op = &mut self.pending[id.slot()];
+                op.stage = Stage::Requested;
+                op.moved = 0;
+                op.len = op.buffers.len();
+            }
+            Then::Report(completion) => cx.complete(*completion, None),
+        }
+    }
+}
+
+fn write_segment<T: Transports>(
+    cx: &mut Context<T>,
+    peer: PeerId,
+    outlet: Outlet,
+    job: &mut Job,
+) -> Emitted {
+    let buffers = match job.buffers() {
+        Ok(buffers) => buffers,
+        Err(error) => {
+            if let Frame::Data { id, .. } = job.frame {
+                cx.control(peer, Frame::fin(id, Err(error)));
+            }
+            job.then = Then::Nothing;
+            return Emitted::Last;
+        }
+    };
+    let len = job.left.len().min(MAX_PAYLOAD);
+    let is_last = len == job.left.len();
+    let mut flags = job.flags;
+    let awaits_ack =
+        matches!(job.then, Then::Complete(_, level) if level > CompletionLevel::Inject);
+    flags.set(FrameFlags::ACK, is_last && awaits_ack);
+    let header = job.frame.header(flags, job.queue, len);
+    let Some(room) = cx.streams.reserve(peer, outlet, header.size()) else {
+        return Emitted::Nothing;
+    };
+    buffers.gather(job.left.start, header.write(&job.frame, room));
+    cx.stats.on(outlet.link()).count_sent(&job.frame, len);
+    job.left.start += len;
+    let at = job.left.start as u64;
+    job.frame = match job.frame {
+        Frame::Data { id, .. } => Frame::Data { id, at },
+        _ => Frame::More {},
+    };
+    if is_last {
+        Emitted::Last
+    } else {
+        Emitted::Segment
+    }
+}

@@ -1,0 +1,475 @@
+//! Transfers that the transport carries out: the reads of a rendezvous, and plain reads and writes.
+//!
+//! Whatever cannot go that way, or was cut off by a break, is emulated in the stream instead.
+
+use std::collections::VecDeque;
+
+use weft_transport::{
+    Access, Buffers, Capabilities, ConnId, MAX_RMA_OPS, RemoteAccess, RemoteBuffer, RmaKind, RmaOp,
+    Transports,
+};
+
+use super::job::*;
+use super::protocol::{BOUNCE_BELOW, RmaStart, WORTH_CONNECTING};
+use super::rkeys::{Lookup, RemoteRegion};
+use super::table::{Operations, QUEUE_LIMIT, Transfer};
+use crate::context::{Context, offer};
+use crate::keys::PeerId;
+use crate::op::{Completion, CompletionLevel, CompletionSink, FollowUp, TxFlags, TxOptions};
+use crate::stats::Traffic;
+use crate::stream::{Path, Phase};
+use crate::wire::{Frame, FrameFlags, MAX_FRAME, MAX_PAYLOAD, Target, Targets};
+
+/// Whether a peer that datagrams reach will soon have a connection.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Outlook {
+    Unknown,
+    Soon,
+    NotSoon,
+}
+
+/// Why the transfers that are left did not start.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Stall {
+    /// An event will give the peer its next turn.
+    Wait,
+    /// The next is worth a connection. Ask for one, and try again with the [`Outlook`].
+    WantsConnection,
+}
+
+/// Why a transfer does not start now.
+enum Obstacle {
+    Stall(Stall),
+    Emulate,
+}
+
+const WAIT: Obstacle = Obstacle::Stall(Stall::Wait);
+
+impl Goal {
+    /// The part of a region that it needs rkeys for.
+    #[inline]
+    fn target(self) -> Option<(Target, RemoteAccess)> {
+        match self {
+            Goal::Rendezvous { .. } => None,
+            Goal::Write { target, .. } => Some((target, RemoteAccess::WRITE)),
+            Goal::Read { target, .. } => Some((target, RemoteAccess::READ)),
+        }
+    }
+
+    #[inline]
+    fn kind(self, level: CompletionLevel) -> RmaKind {
+        match self {
+            Goal::Write { data: None, .. } if level < CompletionLevel::Delivery => RmaKind::Write,
+            Goal::Write { .. } => RmaKind::VisibleWrite,
+            _ => RmaKind::Read,
+        }
+    }
+
+    /// A write with data counts when its notice is sent.
+    #[inline]
+    fn count_done(self, traffic: &mut Traffic, len: usize) {
+        match self {
+            Goal::Rendezvous { .. } => traffic.bytes_received += len as u64,
+            Goal::Write { data, .. } => traffic.writes += u64::from(data.is_none()),
+            Goal::Read { .. } => traffic.reads += 1,
+        }
+    }
+}
+
+impl<T: Transports> Operations<T> {
+    #[inline(always)]
+    pub fn rma_start(
+        &self,
+        cx: &Context<T>,
+        peer: PeerId,
+        options: &TxOptions,
+        request: &RmaRequest,
+        buffers: &Buffers,
+    ) -> RmaStart {
+        let len = buffers.len();
+        let is_one_frame = len <= MAX_PAYLOAD && !options.has(TxFlags::FENCE);
+        let conn = cx.streams.conn_of(peer);
+        let conn = conn.filter(|conn| conn.phase == Phase::Open(Path::Direct));
+        let Some(conn) = conn.filter(|_| is_one_frame) else {
+            return RmaStart::Queue;
+        };
+        let by_nic = conn.route.has(Capabilities::RKEYS) && options.data.is_none();
+        let frame_len = MAX_FRAME - MAX_PAYLOAD + len.next_multiple_of(8);
+        match request.goal(options).filter(|_| by_nic) {
+            Some(goal)
+                if (1..BOUNCE_BELOW).contains(&len)
+                    && buffers.contiguous().is_some()
+                    && !self.has_zero_copy(peer)
+                    && self.conns[conn.id].len() < QUEUE_LIMIT =>
+            {
+                RmaStart::Bounce(goal)
+            }
+            None if conn.ring.has_room(frame_len) => RmaStart::Emulate(conn.id),
+            _ => RmaStart::Queue,
+        }
+    }
+
+    /// Starts what [`RmaStart::Bounce`] says.
+    #[inline(always)]
+    pub fn bounce(
+        &mut self,
+        cx: &mut Context<T>,
+        peer: PeerId,
+        options: &TxOptions,
+        goal: Goal,
+        buffers: Buffers,
+    ) {
+        let Some(conn) = cx.streams[peer].conn else {
+            return;
+        };
+        let buffers = if options.has(TxFlags::INJECT) {
+            buffers.keep()
+        } else {
+            buffers
+        };
+        let TxOptions { op, level, .. } = *options;
+        self.conns[conn].waiting.push_back(Bounced {
+            op,
+            level,
+            goal,
+            buffers,
+        });
+        self.start_bounced(cx, conn);
+    }
+
+    /// Afterwards some wait only if a transfer in flight will end and call this.
+    fn start_bounced(&mut self, cx: &mut Context<T>, conn: ConnId) {
+        let (peer, queue) = (cx.streams[conn].peer, &mut self.conns[conn]);
+        while let Some(next) = queue.waiting.front()
+            && queue.in_flight.len() < MAX_RMA_OPS
+        {
+            let target = next.goal.target();
+            let lookup = target.map(|(target, access)| queue.rkeys.lookup(target, access));
+            let mut started = false;
+            if let (Some(Lookup::Hit(remote)), Some(local)) = (lookup, next.buffers.contiguous()) {
+                let kind = next.goal.kind(next.level);
+                let op = RmaOp {
+                    kind,
+                    peer: &cx.peers[peer].name,
+                    local,
+                    remote,
+                    remaining: 0,
+                };
+                let limits = cx.transports.rma_limits(conn, &remote);
+                started = limits.is_some_and(|limits| local.len() <= limits.max_unregistered)
+                    // SAFETY: `in_flight` keeps the buffers until the transfer is done or the connection is closed.
+                    && unsafe { cx.transports.post_rma(conn, op, None) };
+            }
+            if !started {
+                let waiting = std::mem::take(&mut queue.waiting);
+                return self.make_pending(cx, peer, waiting);
+            }
+            if let Some(next) = queue.waiting.pop_front() {
+                queue.in_flight.push_back(Transfer::Bounced(next));
+            }
+        }
+    }
+
+    /// Turns bounced operations into pending ones, which find a way of their own.
+    #[cold]
+    fn make_pending(&mut self, cx: &mut Context<T>, peer: PeerId, ops: VecDeque<Bounced>) {
+        for op in ops {
+            let id = self.add(cx, peer, op.op, op.level, op.buffers).id;
+            self.queue_zero_copy(cx, id, op.goal);
+        }
+        cx.schedule.push(peer);
+    }
+
+    pub(super) fn queue_zero_copy(&mut self, cx: &mut Context<T>, id: OpId, goal: Goal) {
+        let op = &mut self.pending[id.slot()];
+        op.stage = Stage::ZeroCopy { goal, started: 0 };
+        let peer = op.peer;
+        self.queues(cx, peer).zero_copy.push_back(id);
+    }
+
+    /// Starts the peer's pending transfers, in order.
+    pub fn start_zero_copy(
+        &mut self,
+        cx: &mut Context<T>,
+        peer: PeerId,
+        outlook: Outlook,
+    ) -> Result<(), Stall> {
+        while let Some(&id) = self.queues(cx, peer).zero_copy.front() {
+            let way = self.find_way(cx, id, outlook);
+            if let Err(obstacle) =
+                way.and_then(|(conn, remote)| self.start_chunks(cx, id, conn, remote))
+            {
+                let op = &self.pending[id.slot()];
+                match (obstacle, op.stage) {
+                    (Obstacle::Stall(stall), _) => return Err(stall),
+                    (_, Stage::ZeroCopy { started, .. }) if started > op.moved => {
+                        return Err(Stall::Wait);
+                    }
+                    _ => self.fall_back(cx, id),
+                }
+            }
+            self.queues(cx, peer).zero_copy.pop_front();
+        }
+        Ok(())
+    }
+
+    fn find_way(
+        &mut self,
+        cx: &mut Context<T>,
+        id: OpId,
+        outlook: Outlook,
+    ) -> Result<(ConnId, RemoteBuffer), Obstacle> {
+        let op = &self.pending[id.slot()];
+        let Stage::ZeroCopy { goal, .. } = op.stage else {
+            return Err(Obstacle::Emulate);
+        };
+        // Only a long transfer is worth waiting for a connection or for rkeys.
+        let is_long = op.len > MAX_PAYLOAD && op.buffers.contiguous().is_some();
+        let wait_if = |worth_it: bool| if worth_it { WAIT } else { Obstacle::Emulate };
+        if matches!(goal, Goal::Rendezvous { remote, .. } if !is_long || remote.rkeys == [0; 3]) {
+            return Err(Obstacle::Emulate);
+        }
+        let Some(conn) = cx.streams.conn_of(op.peer).filter(|conn| conn.is_open()) else {
+            return Err(match outlook {
+                _ if cx.outlet(op.peer).is_none() => wait_if(is_long),
+                _ if !is_long || op.len < WORTH_CONNECTING => Obstacle::Emulate,
+                Outlook::Unknown => Obstacle::Stall(Stall::WantsConnection),
+                outlook => wait_if(outlook == Outlook::Soon),
+            });
+        };
+        let (target, access) = match (goal, goal.target()) {
+            (_, Some(needed)) => needed,
+            // Only the peer's `Open` says whether its rendezvous buffers are all still there.
+            (Goal::Rendezvous { remote, .. }, _) if conn.has_heard_open() && !conn.heard_stale => {
+                return Ok((conn.id, remote));
+            }
+            _ => return Err(wait_if(!conn.has_heard_open())),
+        };
+        // A region is often read only once, and then the target's reply comes a round trip sooner than an RDMA read.
+        let waits = is_long && (access == RemoteAccess::WRITE || op.len > conn.ring.eager_limit());
+        let rkeys = &mut self.conns[conn.id].rkeys;
+        match rkeys.lookup(target, access) {
+            Lookup::Hit(remote) => return Ok((conn.id, remote)),
+            Lookup::Denied => return Err(Obstacle::Emulate),
+            Lookup::Requested => {}
+            Lookup::Miss => {
+                rkeys.on_request(target.key, &mut cx.rng);
+                let (key, serial) = (target.key, cx.streams[op.peer].serial.into());
+                cx.control(op.peer, Frame::RkeyRequest { key, serial });
+            }
+        }
+        Err(wait_if(waits))
+    }
+
+    /// Hands the transport the rest of the operation, or as much as it takes.
+    fn start_chunks(
+        &mut self,
+        cx: &mut Context<T>,
+        id: OpId,
+        conn: ConnId,
+        remote: RemoteBuffer,
+    ) -> Result<(), Obstacle> {
+        let op = &mut self.pending[id.slot()];
+        let in_flight = &mut self.conns[conn].in_flight;
+        let limits = cx.transports.rma_limits(conn, &remote);
+        let (Stage::ZeroCopy { goal, started }, Some(memory), Some(limits)) =
+            (&mut op.stage, op.buffers.contiguous(), limits)
+        else {
+            return Err(Obstacle::Emulate);
+        };
+        let (memory, kind) = (memory.slice(0, op.len), goal.kind(op.level));
+        let can_bounce = op.len <= limits.max_unregistered;
+        if op.registration.is_none()
+            && !(can_bounce && (op.len < BOUNCE_BELOW || !op.buffers.is_borrowed()))
+        {
+            let access = match kind {
+                RmaKind::Read => Access::Sink,
+                _ => Access::Source,
+            };
+            // SAFETY: a pending operation drops its registration no later than its buffers.
+            let registered = unsafe { cx.transports.register(conn.link(), memory, access) };
+            op.registration = registered.map(|(registration, _)| registration);
+            if op.registration.is_none() && !can_bounce {
+                return Err(Obstacle::Emulate);
+            }
+        }
+        while *started < op.len {
+            if in_flight.len() == MAX_RMA_OPS {
+                return Err(WAIT);
+            }
+            let len = limits.max_len.min(op.len - *started);
+            let chunk = RmaOp {
+                kind,
+                peer: &cx.peers[op.peer].name,
+                local: memory.slice(*started, len),
+                remote: remote.skip(*started as u64),
+                remaining: op.len - *started - len,
+            };
+            let registration = op.registration.as_ref();
+            // SAFETY: an operation with a chunk in flight is neither ended nor emulated until the chunk is done or
+            // the connection is closed.
+            if !unsafe { cx.transports.post_rma(conn, chunk, registration) } {
+                cx.schedule.push(op.peer);
+                return Err(WAIT);
+            }
+            in_flight.push_back(Transfer::Chunk(id, len));
+            *started += len;
+        }
+        Ok(())
+    }
+
+    /// Emulates what is left of an operation that has no chunk in flight.
+    fn fall_back(&mut self, cx: &mut Context<T>, id: OpId) {
+        let op = &mut self.pending[id.slot()];
+        let (Stage::ZeroCopy { goal, .. } | Stage::Interrupted(goal)) = op.stage else {
+            return;
+        };
+        let (peer, then) = (op.peer, Then::Await(id));
+        op.registration = None;
+        op.stage = Stage::Queued;
+        match goal {
+            Goal::Rendezvous { rts, .. } => {
+                op.stage = Stage::Requested;
+                let cts = Frame::Cts {
+                    id: rts,
+                    reply: id.0,
+                    from: op.moved as u64,
+                    to: op.len as u64,
+                };
+                cx.control(peer, cts);
+            }
+            Goal::Write {
+                target,
+                queue,
+                data,
+            } => {
+                let buffers = std::mem::replace(&mut op.buffers, Buffers::EMPTY);
+                let job = Job::write(Targets::one(target), queue, data, buffers, then);
+                self.enqueue(cx, peer, job);
+            }
+            Goal::Read { target, queue } => {
+                self.enqueue(cx, peer, Job::read(Targets::one(target), queue, then))
+            }
+        }
+    }
+
+    /// The connection's oldest transfer is done.
+    #[inline(never)]
+    pub fn on_rma_done(
+        &mut self,
+        cx: &mut Context<T>,
+        conn: ConnId,
+        sink: &mut impl CompletionSink,
+    ) -> FollowUp {
+        // An earlier event of the batch may have closed the connection.
+        let Some(transfer) = self.conns[conn].in_flight.pop_front() else {
+            return FollowUp::None;
+        };
+        let peer = cx.streams[conn].peer;
+        let follow_up = match transfer {
+            Transfer::Bounced(done) => {
+                let (op, traffic) = (done.op, cx.stats.on(conn.link()));
+                traffic.direct_bytes += done.buffers.len() as u64;
+                done.goal.count_done(traffic, done.buffers.len());
+                match done.level {
+                    CompletionLevel::Silent => FollowUp::None,
+                    _ => offer(Completion::success(op), sink, &mut cx.completions, || None),
+                }
+            }
+            Transfer::Chunk(id, len) => {
+                self.on_chunk_done(cx, conn, id, len);
+                FollowUp::Needed
+            }
+        };
+        if !self.conns[conn].waiting.is_empty() {
+            self.start_bounced(cx, conn);
+        }
+        // A fence, a longer transfer or a drain may have waited for it.
+        if cx.streams[peer].is_busy() || !cx.streams[conn].is_open() {
+            cx.schedule.push(peer);
+        }
+        follow_up
+    }
+
+    fn on_chunk_done(&mut self, cx: &mut Context<T>, conn: ConnId, id: OpId, len: usize) {
+        let (op, traffic) = (&mut self.pending[id.slot()], cx.stats.on(conn.link()));
+        op.moved += len;
+        traffic.direct_bytes += len as u64;
+        let (Stage::ZeroCopy { goal, .. }, true) = (op.stage, op.moved == op.len) else {
+            return;
+        };
+        goal.count_done(traffic, op.len);
+        let peer = op.peer;
+        match goal {
+            Goal::Write {
+                target,
+                queue,
+                data: data @ Some(_),
+            } => {
+                op.stage = Stage::Queued;
+                op.registration = None;
+                op.buffers = Buffers::EMPTY;
+                let (targets, then) = (Targets::one(target), Then::Await(id));
+                let mut notice = Job::write(targets, queue, data, Buffers::EMPTY, then);
+                notice.flags |= FrameFlags::PLACED;
+                return self.enqueue(cx, peer, notice);
+            }
+            Goal::Rendezvous { rts, .. } => cx.control(peer, Frame::fin(rts, Ok(()))),
+            _ => {}
+        }
+        self.finish(cx, id, Ok(()));
+    }
+
+    /// Takes back the transfers of a connection that the transport has closed.
+    pub fn on_closed(&mut self, cx: &mut Context<T>, peer: PeerId, conn: ConnId) {
+        self.responder.on_closed(conn);
+        let queue = std::mem::take(&mut self.conns[conn]);
+        let mut bounced = queue.waiting;
+        for transfer in queue.in_flight.into_iter().rev() {
+            match transfer {
+                Transfer::Bounced(op) => bounced.push_front(op),
+                Transfer::Chunk(id, _) => {
+                    let op = &mut self.pending[id.slot()];
+                    let Stage::ZeroCopy { goal, started } = op.stage else {
+                        continue;
+                    };
+                    op.stage = Stage::Interrupted(goal);
+                    // Only an operation with all its chunks started has left the queue.
+                    if started == op.len {
+                        self.queues(cx, peer).zero_copy.push_front(id);
+                    }
+                }
+            }
+        }
+        self.make_pending(cx, peer, bounced);
+    }
+
+    pub fn on_rkey_reply(
+        &mut self,
+        cx: &mut Context<T>,
+        peer: PeerId,
+        key: u64,
+        serial: u64,
+        region: RemoteRegion,
+    ) {
+        let Some(conn) = cx.streams[peer].conn_with_serial(serial) else {
+            return;
+        };
+        if !self.conns[conn].rkeys.on_reply(key, region) {
+            return;
+        }
+        // No such region, for now: send what waited to the target, and ask again next time.
+        if region.len == 0 {
+            _ = self.start_zero_copy(cx, peer, Outlook::Soon);
+            self.conns[conn].rkeys.remove(key);
+        }
+        cx.schedule.push(peer);
+    }
+
+    pub fn on_rkey_revoke(&mut self, cx: &mut Context<T>, peer: PeerId, key: u64) {
+        if let Some(conn) = cx.streams[peer].conn {
+            self.conns[conn].rkeys.remove(key);
+            cx.schedule.push(peer);
+        }
+    }
+}

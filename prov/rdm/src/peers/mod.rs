@@ -1,0 +1,7 @@
+//! Who the peers are, and which of them listens at a socket address.
+
+mod addresses;
+mod records;
+
+pub use addresses::{Addresses, Resolved};
+pub use records::Peers;

@@ -1,0 +1,153 @@
+//! What a stream keeps while datagrams carry it.
+
+use std::time::Duration;
+
+use weft_transport::{Instant, View};
+
+use super::reorder::ReorderBuffer;
+use super::sender::Sender;
+use crate::wire::datagram::{Head, HeadFlags};
+
+/// How many probes with a reply it takes to conclude that datagrams do not reach the peer.
+const CONTRADICTIONS: u8 = 3;
+
+/// What came of a turn to send.
+#[derive(Default)]
+pub struct Sent {
+    pub datagrams: u64,
+    pub retransmissions: u64,
+    /// The transport had no room for one.
+    pub stalled: bool,
+    /// A retransmit timer must be set.
+    pub timer: Option<Instant>,
+}
+
+#[derive(Default)]
+pub struct DatagramState {
+    sender: Sender,
+    pub(super) reorder: ReorderBuffer,
+    echo: u32,
+    pub(super) ack_due: bool,
+    ping_due: bool,
+    /// When the earliest retransmit timer fires.
+    timer: Option<Instant>,
+    /// Probes that had a reply while datagrams had none.
+    contradictions: u8,
+}
+
+impl DatagramState {
+    pub(super) fn new() -> Box<DatagramState> {
+        Box::new(DatagramState {
+            sender: Sender::new(),
+            ..DatagramState::default()
+        })
+    }
+
+    pub fn ping(&mut self) {
+        self.ping_due = true;
+    }
+
+    pub fn acknowledge(&mut self) {
+        self.ack_due = true;
+    }
+
+    pub(super) fn is_due(&self) -> bool {
+        self.ack_due || self.ping_due
+    }
+
+    pub(super) fn abandon(&mut self) {
+        self.sender.abandon();
+    }
+
+    /// Hands `send` an acknowledgement or a ping if one is due, and as much of `unacked` as the window allows,
+    /// `room` bytes at a time. `head` has the offset of `unacked`.
+    pub(super) fn send(
+        &mut self,
+        mut head: Head,
+        unacked: Option<View>,
+        room: usize,
+        now: Instant,
+        mut send: impl FnMut(Head, View) -> bool,
+    ) -> Sent {
+        head.flags.set(HeadFlags::PING, self.ping_due);
+        head.echo = self.echo.into();
+        self.reorder.advance(head.consumed.get());
+        head.set_ranges(self.reorder.ranges());
+        let (start, mut sent) = (head.offset.get(), Sent::default());
+        loop {
+            let due =
+                unacked.and_then(|bytes| self.sender.due(start..start + bytes.len() as u64, room));
+            if due.is_none() && !self.is_due() {
+                break;
+            }
+            let range = due.as_ref().map_or(start..start, |due| due.bytes.clone());
+            head.offset = range.start.into();
+            head.serial = due.as_ref().map_or(0, |due| due.serial).into();
+            let body = unacked
+                .unwrap_or(View::EMPTY)
+                .skip((range.start - start) as usize);
+            sent.stalled = !send(head, body.slice(0, (range.end - range.start) as usize));
+            if sent.stalled {
+                break;
+            }
+            self.ack_due = false;
+            self.ping_due = false;
+            sent.datagrams += 1;
+            if let Some(due) = due {
+                sent.retransmissions += u64::from(due.repeats.is_some());
+                self.sender.on_sent(due, now);
+            }
+        }
+        sent.timer = self
+            .sender
+            .deadline()
+            .filter(|deadline| self.timer.is_none_or(|timer| *deadline < timer));
+        self.timer = sent.timer.or(self.timer);
+        sent
+    }
+
+    pub(super) fn on_ack(&mut self, head: &Head, gain: u64, now: Instant) {
+        self.sender.on_ack(head, now);
+        // Only an acknowledgement shows that our datagrams arrive. The peer's may get through while ours do not.
+        if gain > 0 {
+            self.contradictions = 0;
+        }
+    }
+
+    /// Notes a datagram with data, and lends out the reorder buffer until [`put_back`](Self::put_back).
+    pub fn on_data(&mut self, serial: u32) -> ReorderBuffer {
+        // Either end may have dropped its counters while idle, so a serial far behind starts them anew.
+        if !(1..1024).contains(&self.echo.wrapping_sub(serial)) || self.reorder.is_empty() {
+            self.echo = serial;
+        }
+        std::mem::take(&mut self.reorder)
+    }
+
+    pub fn put_back(&mut self, reorder: ReorderBuffer) {
+        self.reorder = reorder;
+    }
+
+    /// If the sender needs a turn: how long the peer has been silent, or zero if nothing has timed out.
+    pub fn on_timer(&mut self, now: Instant, rng: &mut fastrand::Rng) -> Option<Duration> {
+        if self.timer.is_some_and(|timer| timer > now) {
+            return None;
+        }
+        self.timer = None;
+        if self.sender.deadline()? > now {
+            return Some(Duration::ZERO);
+        }
+        Some(self.sender.on_timeout(now, rng.u8(..)))
+    }
+
+    /// Returns true, and stops sending, if it is now clear that datagrams do not reach the peer.
+    pub fn on_probe_reply(&mut self) -> bool {
+        if self.sender.deadline().is_none() {
+            return false;
+        }
+        self.contradictions += 1;
+        if self.contradictions >= CONTRADICTIONS {
+            self.sender.abandon();
+        }
+        self.contradictions >= CONTRADICTIONS
+    }
+}

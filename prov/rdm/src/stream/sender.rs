@@ -1,0 +1,269 @@
+//! The sending half of a stream that goes by datagram: loss recovery and congestion control.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::time::Duration;
+
+use weft_transport::Instant;
+
+use crate::wire::datagram::Head;
+
+/// How far past the consumed offset a sender may go.
+pub const WINDOW: usize = 96 << 10;
+/// A datagram is lost once one that was sent this many later has arrived.
+const REORDERING: u32 = 3;
+/// The congestion window's start and floor, in bytes.
+const FIRST_WINDOW: usize = 16 << 10;
+const MIN_WINDOW: usize = 1;
+
+/// The round trip, as in RFC 6298. All is in nanoseconds.
+#[derive(Default)]
+struct Rtt {
+    smoothed: u64,
+    variation: u64,
+}
+
+impl Rtt {
+    const MIN_TIMEOUT: u64 = 10_000_000;
+    const FIRST_TIMEOUT: u64 = 100_000_000;
+    const MAX_TIMEOUT: u64 = 1_000_000_000;
+
+    fn update(&mut self, sample: Duration) {
+        let sample = sample.as_nanos() as u64;
+        if self.smoothed == 0 {
+            self.variation = sample / 2;
+            self.smoothed = sample.max(1);
+        } else {
+            self.variation = (3 * self.variation + self.smoothed.abs_diff(sample)) / 4;
+            self.smoothed = (7 * self.smoothed + sample).div_ceil(8);
+        }
+    }
+
+    /// `jitter` adds up to a half.
+    fn timeout(&self, backoff: u32, jitter: u8) -> Duration {
+        let measured = match self.smoothed {
+            0 => Self::FIRST_TIMEOUT,
+            smoothed => smoothed + 4 * self.variation,
+        };
+        let nanos = (measured.max(Self::MIN_TIMEOUT) << backoff.min(7)).min(Self::MAX_TIMEOUT);
+        Duration::from_nanos(nanos + nanos * u64::from(jitter) / 512)
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Fate {
+    InFlight,
+    Arrived,
+    Lost,
+}
+
+struct Segment {
+    bytes: Range<u64>,
+    serial: u32,
+    sent_at: Instant,
+    fate: Fate,
+}
+
+impl Segment {
+    fn len(&self) -> usize {
+        (self.bytes.end - self.bytes.start) as usize
+    }
+}
+
+/// What to put in the next datagram.
+pub struct Due {
+    pub bytes: Range<u64>,
+    pub serial: u32,
+    /// The segment that this repeats.
+    pub repeats: Option<usize>,
+}
+
+/// Additive increase, multiplicative decrease, and a timeout from the measured round trip.
+#[derive(Default)]
+pub struct Sender {
+    segments: VecDeque<Segment>,
+    in_flight: usize,
+    lost: usize,
+    /// The serial of the latest datagram.
+    serial: u32,
+    window: usize,
+    threshold: usize,
+    /// Losses up to this serial have already shrunk the window.
+    recovery: u32,
+    rtt: Rtt,
+    timeouts: u32,
+    /// The last sign of progress.
+    heard_at: Instant,
+    retry_at: Instant,
+}
+
+impl Sender {
+    pub fn new() -> Sender {
+        Sender {
+            window: FIRST_WINDOW,
+            threshold: WINDOW,
+            ..Sender::default()
+        }
+    }
+
+    /// Forgets what is in flight, because a connection takes over.
+    pub fn abandon(&mut self) {
+        self.segments.clear();
+        self.in_flight = 0;
+        self.lost = 0;
+        self.timeouts = 0;
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        (!self.segments.is_empty()).then_some(self.retry_at)
+    }
+
+    fn restart_timer(&mut self, now: Instant) {
+        self.heard_at = now;
+        self.retry_at = now + self.rtt.timeout(self.timeouts, 0);
+    }
+
+    /// The next datagram of at most `room` bytes, if the window allows one.
+    pub fn due(&self, unacked: Range<u64>, room: usize) -> Option<Due> {
+        let serial = self.serial.wrapping_add(1);
+        let probing = self.timeouts > 0 && self.lost > 0;
+        if self.in_flight >= self.window && !probing {
+            return None;
+        }
+        if self.lost > 0 {
+            let index = self
+                .segments
+                .iter()
+                .position(|segment| segment.fate == Fate::Lost)?;
+            let bytes = &self.segments[index].bytes;
+            return Some(Due {
+                bytes: bytes.start.max(unacked.start)..bytes.end,
+                serial,
+                repeats: Some(index),
+            });
+        }
+        let start = self
+            .segments
+            .back()
+            .map_or(unacked.start, |last| last.bytes.end);
+        let end = unacked
+            .end
+            .min(start + room as u64)
+            .min(unacked.start + WINDOW as u64);
+        (start < end).then_some(Due {
+            bytes: start..end,
+            serial,
+            repeats: None,
+        })
+    }
+
+    pub fn on_sent(&mut self, due: Due, now: Instant) {
+        if self.segments.is_empty() {
+            self.restart_timer(now);
+        }
+        let segment = Segment {
+            bytes: due.bytes,
+            serial: due.serial,
+            sent_at: now,
+            fate: Fate::InFlight,
+        };
+        self.serial = due.serial;
+        self.in_flight += segment.len();
+        self.lost -= usize::from(due.repeats.is_some());
+        match due.repeats {
+            Some(index) => self.segments[index] = segment,
+            None => self.segments.push_back(segment),
+        }
+    }
+
+    pub fn on_ack(&mut self, head: &Head, now: Instant) {
+        let echo = head.echo.get();
+        let patience = if self.timeouts > 0 { 1 } else { REORDERING };
+        let (mut gained, mut congested, mut sample) = (0, false, None);
+        for segment in self
+            .segments
+            .iter_mut()
+            .filter(|segment| segment.fate != Fate::Arrived)
+        {
+            let later = patience..=self.serial.wrapping_sub(segment.serial);
+            let overtaken = later.contains(&echo.wrapping_sub(segment.serial));
+            let fate = if head.acknowledges(&segment.bytes) {
+                gained += segment.len();
+                sample = sample.or((segment.serial == echo).then_some(segment.sent_at));
+                Fate::Arrived
+            } else if segment.fate == Fate::InFlight
+                && overtaken
+                && segment.bytes.start < head.described_end()
+            {
+                congested |= segment.serial.wrapping_sub(self.recovery) as i32 > 0;
+                Fate::Lost
+            } else {
+                continue;
+            };
+            match std::mem::replace(&mut segment.fate, fate) {
+                Fate::InFlight => self.in_flight -= segment.len(),
+                _ => self.lost -= 1,
+            }
+            self.lost += usize::from(fate == Fate::Lost);
+        }
+        while self
+            .segments
+            .front()
+            .is_some_and(|first| first.bytes.end <= head.consumed.get())
+        {
+            self.segments.pop_front();
+        }
+        if let Some(sent_at) = sample {
+            self.rtt.update(now - sent_at);
+        }
+        if congested {
+            self.shrink();
+        } else if self.window < self.threshold {
+            self.window += gained;
+        } else {
+            let growth = gained * gained.min(4096) / self.window.max(4096);
+            self.window = (self.window + growth).min(WINDOW);
+        }
+        if gained > 0 {
+            self.timeouts = 0;
+            self.restart_timer(now);
+        }
+    }
+
+    fn shrink(&mut self) {
+        self.window = (self.window / 2).max(MIN_WINDOW);
+        self.threshold = self.window;
+        self.recovery = self.serial;
+    }
+
+    /// Nothing came back in time. One segment is repeated, and its acknowledgement tells what else is missing.
+    /// Returns how long the peer has been silent.
+    pub fn on_timeout(&mut self, now: Instant, jitter: u8) -> Duration {
+        self.timeouts += 1;
+        // The first timeout mostly means that the peer was not scheduled.
+        if self.timeouts > 1 {
+            self.shrink();
+        }
+        match self
+            .segments
+            .iter_mut()
+            .find(|segment| segment.fate != Fate::Arrived)
+        {
+            Some(first) if first.fate == Fate::InFlight => {
+                first.fate = Fate::Lost;
+                self.in_flight -= first.len();
+                self.lost += 1;
+            }
+            Some(_) => {}
+            // With everything arrived and not consumed, the receiver has dropped its reorder buffer.
+            None => {
+                for segment in &mut self.segments {
+                    segment.fate = Fate::Lost;
+                }
+                self.lost = self.segments.len();
+            }
+        }
+        self.retry_at = now + self.rtt.timeout(self.timeouts, jitter);
+        now - self.heard_at
+    }
+}

@@ -1,0 +1,152 @@
+//! The handshake that opens a connection, and the job key that signs it.
+
+use siphasher::sip::SipHasher24;
+use siphasher::sip128::SipHasher24 as WideHasher;
+use weft_transport::{Name, REPLY_LEN, REQUEST_LEN, ReplyData, RequestData, WIRE_VERSION};
+use zerocopy::little_endian::{U16, U32, U64};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+
+/// The secret that the endpoints of one job share. Only signatures made with it are sent.
+#[derive(Clone, Copy)]
+pub struct JobKey(SipHasher24);
+
+impl JobKey {
+    pub fn new(secret: &[u8]) -> JobKey {
+        JobKey(SipHasher24::new_with_key(
+            &WideHasher::new().hash(secret).as_bytes(),
+        ))
+    }
+
+    #[inline]
+    pub fn sign(&self, bytes: &[u8]) -> u64 {
+        self.0.hash(bytes)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Request {
+    /// Open a connection for our stream.
+    Connect = 1,
+    /// As `Connect`, but datagrams work, so reject it unless the traffic has earned it.
+    Upgrade,
+    /// Only say who you are.
+    Probe,
+}
+
+/// All but `Accept` come with a reject.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reply {
+    Accept = 4,
+    /// The reply to `Probe`.
+    Here,
+    /// Try again later, with a serial and an epoch no lower than these.
+    Busy,
+    /// This is not the endpoint that you mean, or it is closing.
+    Gone,
+    /// Wrong key or protocol version.
+    Denied,
+}
+
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct Hello {
+    version: u8,
+    /// A [`Request`] or a [`Reply`].
+    kind: u8,
+    /// Counts the resets of the stream.
+    pub epoch: U16,
+    /// Counts the stream's connections, so that a late request cannot replace a newer one.
+    pub serial: U32,
+    pub from: U64,
+    /// 0 when probing an unresolved address.
+    pub to: U64,
+    signature: U64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Stranger {
+    #[error("it does not speak weft's wire protocol version {WIRE_VERSION}")]
+    Version,
+    #[error("it has another job key; set the same FI_WEFT_JOB_KEY or auth_key on all ranks")]
+    Key,
+}
+
+impl Hello {
+    pub fn new(from: u64, to: u64, epoch: u16, serial: u32) -> Hello {
+        Hello {
+            version: WIRE_VERSION,
+            kind: 0,
+            epoch: epoch.into(),
+            serial: serial.into(),
+            from: from.into(),
+            to: to.into(),
+            signature: 0.into(),
+        }
+    }
+
+    pub fn asks(&self, request: Request) -> bool {
+        self.kind == request as u8
+    }
+
+    pub fn says(&self, reply: Reply) -> bool {
+        self.kind == reply as u8
+    }
+
+    fn signature_under(mut self, key: &JobKey) -> u64 {
+        self.signature = 0.into();
+        key.sign(self.as_bytes())
+    }
+
+    pub fn seal(mut self, kind: u8, key: &JobKey) -> RequestData {
+        self.kind = kind;
+        self.signature = self.signature_under(key).into();
+        zerocopy::transmute!(self)
+    }
+
+    pub fn request(self, request: Request, key: &JobKey) -> RequestData {
+        self.seal(request as u8, key)
+    }
+
+    /// The hello and then `name`, which a stranger is not told.
+    pub fn reply(self, reply: Reply, key: &JobKey, name: &Name) -> ReplyData {
+        let mut data = [0; REPLY_LEN];
+        data[..REQUEST_LEN].copy_from_slice(&self.seal(reply as u8, key));
+        if reply != Reply::Denied {
+            data[REQUEST_LEN..].copy_from_slice(name.bytes());
+        }
+        data
+    }
+
+    /// Checks the hello at the start of `bytes`.
+    pub fn open(bytes: &[u8], key: &JobKey) -> Result<Hello, Stranger> {
+        let (hello, _) = Hello::read_from_prefix(bytes).map_err(|_| Stranger::Version)?;
+        if hello.version != WIRE_VERSION || hello.from == 0 {
+            Err(Stranger::Version)
+        } else if hello.signature != hello.signature_under(key) {
+            Err(Stranger::Key)
+        } else {
+            Ok(hello)
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_changed_bit_and_every_other_key_is_refused() {
+        let key = JobKey::new(b"job");
+        let sealed = Hello::new(1, 2, 3, 4).request(Request::Connect, &key);
+        assert_eq!(Hello::open(&sealed, &key).unwrap().serial, 4);
+        assert_eq!(
+            Hello::open(&sealed, &JobKey::new(b"")).unwrap_err(),
+            Stranger::Key
+        );
+        for bit in 0..8 * REQUEST_LEN {
+            let mut changed = sealed;
+            changed[bit / 8] ^= 1 << (bit % 8);
+            assert!(Hello::open(&changed, &key).is_err(), "bit {bit}");
+        }
+    }
+}

@@ -1,0 +1,351 @@
+//! The data path: an endpoint's connections, its doorbell, and reads of a peer's memory.
+
+use std::io::{self, ErrorKind};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::Ordering::Relaxed;
+
+use arrayvec::ArrayVec;
+use rustix::net::SendFlags;
+use rustix::thread::{MembarrierCommand, membarrier};
+use slab::Slab;
+use weft_os::Fd;
+use weft_transport::*;
+
+use crate::layout::{Pair, RING, Shared, Side};
+use crate::signal::{Barrier, Doorbell, End, Slot};
+
+const EAGER: u32 = 32 << 10;
+const WATCHED: usize = 4;
+/// How many doorbell answers pass before the watched connections give way to busier ones.
+const REVIEW: u32 = 256;
+/// How many doorbell answers pass after `arm` before anything is watched. Unwatching interrupts the other
+/// ranks' cores, which a rank that only sends a few messages between computations must not cause.
+const WARM_UP: u32 = 32;
+/// Marks a remote buffer as ours.
+const RKEYS: [u64; 3] = [(b's' as u64) << 56, 0, 0];
+/// The longest cross-memory read, so that one poll stays short.
+const MAX_READ: usize = 4 << 20;
+/// Stands for a connection that is not on shm. No slab is that large.
+const NO_SLOT: Slot = Slot(u32::MAX);
+
+/// What each end tells the other, after the engine's handshake.
+#[derive(Default, zerocopy::FromBytes, zerocopy::IntoBytes, zerocopy::Immutable)]
+#[repr(C)]
+pub struct ConnParams {
+    /// Where the sender has mapped the cookie.
+    cookie_at: u64,
+    slot: u32,
+    has_membarrier: u32,
+}
+
+struct Peer {
+    doorbell: Shared<Doorbell>,
+    slot: Slot,
+    /// `None` if the kernel does not let us read it.
+    memory: Option<PeerMemory>,
+    barrier: Barrier,
+}
+
+struct Conn {
+    id: ConnId,
+    socket: Fd,
+    pair: Shared<Pair>,
+    side: Side,
+    /// `None` until the request is accepted.
+    peer: Option<Peer>,
+    last_update: u64,
+    /// Has had an update since the last review.
+    active: bool,
+}
+
+impl Conn {
+    fn own_end(&self) -> &End {
+        self.pair.end(self.side)
+    }
+
+    #[inline(always)]
+    fn poll(&mut self, events: &mut Vec<Event>) {
+        let theirs = self.side.other();
+        // The next frame's line then comes from the sender's core beside the update's, and not after it.
+        let next_frame = RingUpdate::unpack(self.last_update).tail as usize % RING;
+        self.pair.ring(theirs).view().prefetch(next_frame);
+        if let Some(update) = self.pair.end(theirs).poll(&mut self.last_update) {
+            self.active = true;
+            events.push(Event::RingUpdate(self.id, update));
+        }
+    }
+
+    #[inline(never)]
+    fn ring_doorbell(&self, peer: &Peer) {
+        if peer.doorbell.ring(peer.slot) {
+            // A full socket is as good as a written one.
+            _ = rustix::net::send(&self.socket, &[0], SendFlags::NOSIGNAL);
+        }
+    }
+}
+
+pub struct Connections {
+    by_slot: Slab<Conn>,
+    /// By the index of a [`ConnId`].
+    slots: Vec<Slot>,
+    /// Those that each poll looks at, whose peers therefore need not ring.
+    watched: ArrayVec<Slot, WATCHED>,
+    answers: u32,
+    doorbell: Shared<Doorbell>,
+    doorbell_file: Fd,
+    has_membarrier: bool,
+    /// Events that the next poll reports.
+    due: Vec<Event>,
+}
+
+impl Connections {
+    pub fn new() -> io::Result<Connections> {
+        let (doorbell, file) = Shared::create()?;
+        Ok(Connections {
+            by_slot: Slab::new(),
+            slots: Vec::new(),
+            watched: ArrayVec::new(),
+            answers: 0,
+            doorbell,
+            doorbell_file: file.into(),
+            has_membarrier: membarrier(MembarrierCommand::RegisterGlobalExpedited).is_ok(),
+            due: Vec::new(),
+        })
+    }
+
+    #[inline(always)]
+    fn established(&self, id: ConnId) -> Option<(&Conn, &Peer)> {
+        let conn = self.by_slot.get(self.slots.get(id.index())?.index())?;
+        Some((conn, conn.peer.as_ref()?))
+    }
+
+    /// The frames are in shared memory already, so one store publishes them.
+    #[inline(always)]
+    pub fn write_ring(&mut self, id: ConnId, update: RingUpdate) -> bool {
+        let Some((conn, peer)) = self.established(id) else {
+            return false;
+        };
+        let theirs = conn.pair.end(conn.side.other());
+        if conn.own_end().publish(update, theirs, peer.barrier) {
+            conn.ring_doorbell(peer);
+        }
+        true
+    }
+
+    #[inline(always)]
+    pub fn poll(&mut self, events: &mut Vec<Event>) {
+        // Updates that are due are older than those in the rings.
+        if self.doorbell.is_rung() || !self.due.is_empty() {
+            self.answer_doorbell(events);
+        }
+        match self.watched[..] {
+            [] => {}
+            [only] => {
+                if let Some(conn) = self.by_slot.get_mut(only.index()) {
+                    conn.poll(events);
+                }
+            }
+            _ => self.poll_watched(events),
+        }
+    }
+
+    #[inline(never)]
+    fn poll_watched(&mut self, events: &mut Vec<Event>) {
+        for slot in &self.watched {
+            self.by_slot[slot.index()].poll(events);
+        }
+    }
+
+    #[inline(never)]
+    fn answer_doorbell(&mut self, events: &mut Vec<Event>) {
+        self.answers = self.answers.wrapping_add(1);
+        if self.answers.is_multiple_of(REVIEW) && self.watched.is_full() {
+            self.unwatch(|conn| !std::mem::take(&mut conn.active));
+        }
+        events.append(&mut self.due);
+        self.doorbell.answer(|slot| {
+            if let Some(conn) = self.by_slot.get_mut(slot.index())
+                && conn.peer.is_some()
+            {
+                conn.poll(events);
+                let may_watch = self.answers >= WARM_UP && !self.watched.is_full();
+                if may_watch && !self.watched.contains(&slot) {
+                    conn.own_end().watch();
+                    self.watched.push(slot);
+                }
+            }
+        });
+    }
+
+    /// Stops watching the connections that `pick` picks. The next poll catches what they sent meanwhile.
+    fn unwatch(&mut self, pick: impl Fn(&mut Conn) -> bool) {
+        let watched = self.watched.take().into_iter();
+        let (dropped, kept): (ArrayVec<_, WATCHED>, _) =
+            watched.partition(|slot| pick(&mut self.by_slot[slot.index()]));
+        self.watched = kept;
+        let end = |slot: &Slot| self.by_slot[slot.index()].own_end();
+        End::unwatch(dropped.iter().map(end), || {
+            if self.has_membarrier && !dropped.is_empty() {
+                _ = membarrier(MembarrierCommand::GlobalExpedited);
+            }
+        });
+        for slot in dropped {
+            self.collect_update(slot);
+        }
+    }
+
+    /// Has the next poll report the connection's latest update.
+    pub fn collect_update(&mut self, slot: Slot) {
+        self.by_slot[slot.index()].poll(&mut self.due);
+    }
+
+    pub fn arm(&mut self) {
+        self.answers = 0;
+        self.unwatch(|_| true);
+        self.doorbell.sleep();
+    }
+
+    pub fn rma_limits(&self, id: ConnId, remote: &RemoteBuffer) -> Option<RmaLimits> {
+        let readable = remote.rkeys == RKEYS && self.established(id)?.1.memory.is_some();
+        readable.then_some(RmaLimits {
+            max_len: MAX_READ,
+            max_unregistered: MAX_READ,
+        })
+    }
+
+    /// Reads at once. A write breaks the connection: no remote buffer of shm allows one.
+    pub fn read(&mut self, id: ConnId, op: RmaOp) -> bool {
+        let Some((conn, peer)) = self.established(id) else {
+            return false;
+        };
+        let Some(memory) = peer.memory else {
+            return false;
+        };
+        if op.kind == RmaKind::Read && memory.read(&conn.pair, op.remote.addr, op.local) {
+            self.due.push(Event::RmaDone(id));
+        } else {
+            self.due.push(Event::Broken(id));
+        }
+        true
+    }
+
+    pub fn doorbell_file(&self) -> BorrowedFd<'_> {
+        self.doorbell_file.as_fd()
+    }
+
+    /// The slot that the next `insert` takes, unless the doorbell has no more.
+    pub fn vacant_slot(&self) -> Option<Slot> {
+        Some(Slot(self.by_slot.vacant_key() as u32)).filter(|slot| *slot < Slot::LIMIT)
+    }
+
+    /// Adds a connection that is not established yet, and returns what its peer must be told.
+    pub fn insert(&mut self, id: ConnId, socket: Fd, pair: Shared<Pair>, side: Side) -> ConnParams {
+        let cookie_at = pair.cookie().as_ptr() as u64;
+        let slot = self.by_slot.insert(Conn {
+            id,
+            socket,
+            pair,
+            side,
+            peer: None,
+            last_update: 0,
+            active: true,
+        }) as u32;
+        self.slots
+            .resize(self.slots.len().max(id.index() + 1), NO_SLOT);
+        self.slots[id.index()] = Slot(slot);
+        ConnParams {
+            cookie_at,
+            slot,
+            has_membarrier: self.has_membarrier.into(),
+        }
+    }
+
+    /// Completes a connection with the peer's parameters and doorbell.
+    pub fn establish(
+        &mut self,
+        slot: Slot,
+        theirs: &ConnParams,
+        doorbell: &OwnedFd,
+    ) -> io::Result<Rings> {
+        let conn = &mut self.by_slot[slot.index()];
+        let memory = PeerMemory {
+            pid: weft_os::own_users_pid(&conn.socket).ok_or(ErrorKind::PermissionDenied)?,
+            cookie_at: theirs.cookie_at,
+        };
+        conn.peer = Some(Peer {
+            memory: memory.read(&conn.pair, 0, Span::EMPTY).then_some(memory),
+            doorbell: Shared::open(doorbell)?,
+            slot: Slot(theirs.slot),
+            barrier: if self.has_membarrier && theirs.has_membarrier != 0 {
+                Barrier::Compiler
+            } else {
+                Barrier::Full
+            },
+        });
+        let ring = |side| conn.pair.ring(side).into();
+        Ok(Rings {
+            tx: ring(conn.side),
+            rx: ring(conn.side.other()),
+            size: RING as u32,
+            window: 0,
+            burst: 0,
+            eager: EAGER,
+        })
+    }
+
+    pub fn id_at(&self, slot: Slot) -> Option<ConnId> {
+        Some(self.by_slot.get(slot.index())?.id)
+    }
+
+    pub fn is_established(&self, id: ConnId) -> bool {
+        self.established(id).is_some()
+    }
+
+    pub fn socket(&self, slot: Slot) -> &Fd {
+        &self.by_slot[slot.index()].socket
+    }
+
+    /// Unmaps the rings, and returns the slot and socket that the connection had.
+    pub fn remove(&mut self, id: ConnId) -> Option<(Slot, Fd)> {
+        let slot = std::mem::replace(self.slots.get_mut(id.index())?, NO_SLOT);
+        let conn = self.by_slot.try_remove(slot.index())?;
+        self.watched.retain(|other| *other != slot);
+        self.due.retain(|event| match event {
+            Event::RingUpdate(of, _) | Event::RmaDone(of) | Event::Broken(of) => *of != id,
+            Event::Datagram(_) => true,
+        });
+        Some((slot, conn.socket))
+    }
+}
+
+pub fn remote_buffer(memory: Span) -> RemoteBuffer {
+    RemoteBuffer {
+        addr: memory.addr(),
+        rkeys: RKEYS,
+    }
+}
+
+/// A peer's address space.
+#[derive(Clone, Copy)]
+struct PeerMemory {
+    pid: libc::pid_t,
+    cookie_at: u64,
+}
+
+impl PeerMemory {
+    /// The cookie is read last: if it is still there, the process is the peer and had not closed the
+    /// connection, so it had not given the buffer back to its application.
+    fn read(self, pair: &Pair, from: u64, to: Span) -> bool {
+        let mut cookie = 0u64;
+        let iovec = |base: u64, len: usize| libc::iovec {
+            iov_base: base as _,
+            iov_len: len,
+        };
+        let local = [iovec(to.addr(), to.len()), iovec(&raw mut cookie as u64, 8)];
+        let remote = [iovec(from, to.len()), iovec(self.cookie_at, 8)];
+        // SAFETY: both local buffers are valid for writing, and the kernel checks the remote ones.
+        let copied =
+            unsafe { libc::process_vm_readv(self.pid, local.as_ptr(), 2, remote.as_ptr(), 2, 0) };
+        copied == to.len() as isize + 8 && cookie == pair.cookie().load(Relaxed)
+    }
+}

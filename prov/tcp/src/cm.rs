@@ -1,0 +1,279 @@
+//! Listening, connecting and accepting. A request is the engine's data alone, and a reply's is followed by a verdict.
+
+use std::collections::VecDeque;
+use std::io::{self, ErrorKind};
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::{Duration, Instant};
+
+use rustix::io::Errno;
+use rustix::net::{self, RecvFlags, SendFlags};
+use slab::Slab;
+use weft_os::{Fd, Interest, Poller};
+use weft_transport::*;
+
+use crate::conn::Connections;
+use crate::socket;
+
+const ROUTE: Route = Route {
+    link: Link::Tcp,
+    rail: 0,
+    capabilities: Capabilities::CAPPED
+        .union(Capabilities::FORWARDED)
+        .union(Capabilities::FALLBACK),
+};
+/// The listener's key in the poller. A handshake's is its index.
+const LISTENER: u64 = u64::MAX;
+/// How many sockets may be open with no request yet, and for how long.
+const MAX_SILENT: usize = 128;
+const REQUEST_TIME: Duration = Duration::from_secs(10);
+
+/// The last byte of a reply.
+enum Verdict {
+    Reject = 0,
+    Accept = 1,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Step {
+    SendRequest(ConnId, RequestData),
+    ReadReply(ConnId),
+    ReadRequest,
+    /// The engine has the request.
+    AwaitVerdict,
+}
+
+struct Handshake {
+    socket: Fd,
+    since: Instant,
+    step: Step,
+    received: Vec<u8>,
+}
+
+impl Handshake {
+    /// The connection, if it is we who asked.
+    fn conn(&self) -> Option<ConnId> {
+        match self.step {
+            Step::SendRequest(id, _) | Step::ReadReply(id) => Some(id),
+            Step::ReadRequest | Step::AwaitVerdict => None,
+        }
+    }
+
+    /// Goes on as far as the socket allows, and returns whether the other end's part has just arrived.
+    fn advance(&mut self) -> io::Result<bool> {
+        if let Step::SendRequest(id, data) = self.step {
+            net::send(&self.socket, &data, SendFlags::NOSIGNAL)?;
+            self.step = Step::ReadReply(id);
+        }
+        let mut bytes = [0; REPLY_LEN + 1];
+        let missing = match self.step {
+            Step::AwaitVerdict => return Ok(false),
+            Step::ReadRequest => REQUEST_LEN - self.received.len(),
+            _ => bytes.len() - self.received.len(),
+        };
+        let (count, _) = net::recv(&self.socket, &mut bytes[..missing], RecvFlags::empty())?;
+        if count == 0 {
+            return Err(ErrorKind::UnexpectedEof.into());
+        }
+        self.received.extend(&bytes[..count]);
+        Ok(count == missing)
+    }
+}
+
+fn failure_of(error: io::Error) -> Failure {
+    match Errno::from_io_error(&error) {
+        Some(Errno::CONNREFUSED) => Failure::Refused,
+        Some(Errno::MFILE | Errno::NFILE | Errno::NOMEM | Errno::NOBUFS) => Failure::Exhausted,
+        Some(Errno::AFNOSUPPORT) => Failure::Absent,
+        _ => Failure::Silent,
+    }
+}
+
+/// One endpoint's tcp transport.
+pub struct Tcp {
+    pub(crate) conns: Connections,
+    poller: Poller,
+    listener: Fd,
+    handshakes: Slab<Handshake>,
+    ready: VecDeque<u64>,
+    /// An accept failed, so the listener may have more to give with no new event.
+    starved: bool,
+}
+
+impl Tcp {
+    /// Listens at `place`, whose port may be 0, and adds itself to `name`.
+    pub fn open(name: &mut Name, place: SocketAddr) -> io::Result<Tcp> {
+        let listener = socket::open(place.ip())?;
+        let poller = Poller::new()?;
+        net::bind(&listener, &place)?;
+        net::listen(&listener, 4096)?;
+        poller.add(&listener, LISTENER, Interest::IN | Interest::ET)?;
+        let bound = SocketAddr::try_from(net::getsockname(&listener)?)?;
+        name.tcp_port = bound.port().into();
+        name.add_link(Link::Tcp);
+        Ok(Tcp {
+            conns: Connections::new()?,
+            poller,
+            listener,
+            handshakes: Slab::new(),
+            ready: VecDeque::new(),
+            starved: false,
+        })
+    }
+
+    /// Readable when `poll_cm` has something.
+    pub fn cm_descriptor(&self) -> BorrowedFd<'_> {
+        self.poller.as_fd()
+    }
+
+    /// Readable when `poll` has something.
+    pub fn data_descriptor(&self) -> BorrowedFd<'_> {
+        self.conns.descriptor()
+    }
+
+    pub fn is_in_use(&self) -> bool {
+        !self.conns.is_empty()
+    }
+
+    fn begin(&mut self, socket: Fd, step: Step) -> io::Result<()> {
+        let key = self.handshakes.vacant_key() as u64;
+        let interest = Interest::IN | Interest::OUT | Interest::ET;
+        self.poller.add(&socket, key, interest)?;
+        self.handshakes.insert(Handshake {
+            socket,
+            since: Instant::now(),
+            step,
+            received: Vec::new(),
+        });
+        Ok(())
+    }
+
+    /// A new socket always has room for the reply.
+    fn reply(&mut self, request: RequestId, data: &ReplyData, verdict: Verdict) -> io::Result<Fd> {
+        let socket = self.handshakes.remove(request.id as usize).socket;
+        let reply = [&data[..], &[verdict as u8]].concat();
+        net::send(&socket, &reply, SendFlags::NOSIGNAL)?;
+        Ok(socket)
+    }
+
+    /// Takes one socket, and comes back for more after the others have had their turn.
+    fn on_listener(&mut self) {
+        let socket = match net::accept_with(&self.listener, socket::FLAGS) {
+            Ok(socket) => socket.into(),
+            Err(error) => {
+                self.starved = error != Errno::AGAIN;
+                return;
+            }
+        };
+        let all = self.handshakes.iter();
+        let silent = all.filter(|(_, other)| other.step == Step::ReadRequest);
+        if silent.clone().count() >= MAX_SILENT
+            && let Some((oldest, _)) = silent.min_by_key(|(_, other)| other.since)
+        {
+            self.handshakes.remove(oldest);
+        }
+        let key = self.handshakes.vacant_key() as u64;
+        self.ready.extend([key, LISTENER]);
+        _ = self.begin(socket, Step::ReadRequest);
+    }
+
+    fn on_handshake(&mut self, id: u32) -> Option<CmEvent> {
+        let handshake = self.handshakes.get_mut(id as usize)?;
+        match (handshake.advance(), handshake.conn()) {
+            (Ok(false), _) => None,
+            (Err(error), _) if error.kind() == ErrorKind::WouldBlock => None,
+            (Err(error), conn) => {
+                self.handshakes.remove(id as usize);
+                Some(CmEvent::Failed(conn?, failure_of(error)))
+            }
+            (Ok(true), None) => {
+                handshake.step = Step::AwaitVerdict;
+                let data = *handshake.received.first_chunk()?;
+                Some(CmEvent::Request(RequestId { route: ROUTE, id }, data))
+            }
+            (Ok(true), Some(conn)) => {
+                let handshake = self.handshakes.remove(id as usize);
+                let data = *handshake.received.first_chunk()?;
+                if handshake.received[REPLY_LEN] != Verdict::Accept as u8 {
+                    return Some(CmEvent::Rejected(conn, data));
+                }
+                self.poller.remove(&handshake.socket);
+                Some(match self.conns.insert(conn, handshake.socket) {
+                    Ok(rings) => CmEvent::Accepted(conn, data, rings),
+                    Err(error) => CmEvent::Failed(conn, failure_of(error)),
+                })
+            }
+        }
+    }
+}
+
+// SAFETY: a connection owns the mapping of its rings, and only `close` removes it.
+unsafe impl Connect for Tcp {
+    fn routes(&self, to: &Name) -> impl Iterator<Item = Route> {
+        to.has_link(Link::Tcp).then_some(ROUTE).into_iter()
+    }
+
+    fn connect(
+        &mut self,
+        id: ConnId,
+        to: &Name,
+        _: Route,
+        data: &RequestData,
+    ) -> Result<(), Failure> {
+        let place = SocketAddr::new(to.place().ip(), to.tcp_port.get());
+        let socket = socket::open(place.ip()).map_err(failure_of)?;
+        let begun = match net::connect(&socket, &place) {
+            Ok(()) | Err(Errno::INPROGRESS) => self.begin(socket, Step::SendRequest(id, *data)),
+            Err(error) => Err(error.into()),
+        };
+        begun.map_err(failure_of)
+    }
+
+    fn accept(&mut self, id: ConnId, from: RequestId, data: &ReplyData) -> Result<Rings, Failure> {
+        let socket = self.reply(from, data, Verdict::Accept);
+        let socket = socket.map_err(failure_of)?;
+        self.poller.remove(&socket);
+        self.conns.insert(id, socket).map_err(failure_of)
+    }
+
+    fn reject(&mut self, request: RequestId, data: &ReplyData) {
+        _ = self.reply(request, data, Verdict::Reject);
+    }
+
+    fn close(&mut self, id: ConnId) {
+        self.handshakes.retain(|_, other| other.conn() != Some(id));
+        self.conns.remove(id);
+    }
+
+    fn poll_cm(&mut self) -> Option<CmEvent> {
+        if std::mem::take(&mut self.starved) {
+            self.ready.push_back(LISTENER);
+        }
+        loop {
+            if self.ready.is_empty() {
+                self.ready.extend(self.poller.ready::<32>(Duration::ZERO));
+            }
+            let Some(key) = self.ready.pop_front() else {
+                break;
+            };
+            if key == LISTENER {
+                self.on_listener();
+            } else if let Some(event) = self.on_handshake(key as u32) {
+                return Some(event);
+            }
+        }
+        let now = Instant::now();
+        self.conns.review(now);
+        self.handshakes
+            .retain(|_, one| one.step != Step::ReadRequest || now - one.since < REQUEST_TIME);
+        None
+    }
+
+    fn keep_alive(&mut self, id: ConnId) {
+        self.conns.keep_alive(id);
+    }
+
+    fn comes_from(&self, id: ConnId, name: &Name) -> bool {
+        self.conns.comes_from(id, name.place().ip())
+    }
+}

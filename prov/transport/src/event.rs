@@ -1,0 +1,119 @@
+//! What transports report, and the rings that come with a connection.
+
+use crate::buffer::Loan;
+use crate::link::{ConnId, Route};
+use crate::name::NAME_LEN;
+
+/// Room past a ring's end for the frame that crosses it, so that frames are never split or padded.
+pub const RING_SLACK: usize = 8320;
+/// The most unacknowledged writes that a transport may ask the engine to allow.
+pub const MAX_WINDOW: usize = 32;
+/// A transport whose ring updates use up receives posts them again in batches of this many.
+pub const REPOST: usize = 16;
+
+/// How many receives such a transport posts: a window of writes, an update for each of its own
+/// writes and two closing updates, plus one batch to repost. The simulator holds the engine to this.
+pub const fn posted_receives(window: usize) -> usize {
+    2 * window + 2 + REPOST
+}
+
+pub const REQUEST_LEN: usize = 32;
+pub const REPLY_LEN: usize = REQUEST_LEN + NAME_LEN;
+/// The engine's private data in a connection request, and in the accept or reject that follows.
+pub type RequestData = [u8; REQUEST_LEN];
+pub type ReplyData = [u8; REPLY_LEN];
+
+/// An open connection's memory and limits.
+#[derive(Clone, Copy, Debug)]
+pub struct Rings {
+    /// Each has `size` bytes and then the slack, and is valid until the connection is closed.
+    pub tx: Loan,
+    pub rx: Loan,
+    /// A power of two, the same at both ends, and over twice the largest frame.
+    pub size: u32,
+    /// How many writes may be unacknowledged, or 0 for any number.
+    pub window: u8,
+    /// After this many messages with no poll between them, the next ones wait for a poll and leave
+    /// in one write. 0 for no limit.
+    pub burst: u8,
+    /// Longer messages go by rendezvous.
+    pub eager: u32,
+}
+
+/// The state of a connection at one end, as ring positions that wrap at 2^32. They arrive in order.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct RingUpdate {
+    /// How far this end has written.
+    pub tail: u32,
+    /// How far it has consumed the other end's ring, which gives that room back.
+    pub credits: u32,
+    /// Nothing more will be written.
+    pub closing: bool,
+}
+
+impl RingUpdate {
+    /// Positions are multiples of 8, which leaves a bit for the flag.
+    #[inline]
+    pub fn pack(self) -> u64 {
+        u64::from(self.credits) << 32 | u64::from(self.tail) | u64::from(self.closing)
+    }
+
+    #[inline]
+    pub fn unpack(word: u64) -> RingUpdate {
+        RingUpdate {
+            tail: word as u32 & !7,
+            credits: (word >> 32) as u32,
+            closing: word & 1 != 0,
+        }
+    }
+}
+
+/// Copies `len` bytes at ring offset `at` to the same place in the peer's ring, then delivers `update`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RingWrite {
+    pub at: usize,
+    pub len: usize,
+    pub update: RingUpdate,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Event {
+    RingUpdate(ConnId, RingUpdate),
+    /// The connection's oldest read or write has succeeded.
+    RmaDone(ConnId),
+    Broken(ConnId),
+    /// Valid until the next poll.
+    Datagram(Loan),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Failure {
+    /// This route does not lead to the peer's host.
+    Absent,
+    /// The host answered, and nobody listens there.
+    Refused,
+    /// Whoever listens there has another job key or wire protocol.
+    Denied,
+    /// No reply, or one that means nothing.
+    Silent,
+    /// This process is out of descriptors, queue pairs or locked memory.
+    Exhausted,
+}
+
+/// An incoming connection request that has had no reply.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RequestId {
+    pub route: Route,
+    pub id: u32,
+}
+
+/// An event of connection set-up, which costs a system call to learn.
+#[derive(Debug)]
+pub enum CmEvent {
+    Request(RequestId, RequestData),
+    Accepted(ConnId, ReplyData, Rings),
+    Rejected(ConnId, ReplyData),
+    Failed(ConnId, Failure),
+    /// The other end has closed.
+    Closed(ConnId),
+}

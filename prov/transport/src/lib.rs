@@ -1,0 +1,20 @@
+//! What the engine and the transports share. A transport moves bytes and knows no protocol.
+//!
+//! Each implements [`Connect`], [`WriteRing`] and [`Rma`], and [`Datagrams`] if it has them. It
+//! states its [`Capabilities`] in each [`Route`], and the engine decides by those alone.
+
+mod buffer;
+mod event;
+mod link;
+mod name;
+mod rma;
+mod time;
+mod traits;
+
+pub use buffer::{Buffers, Loan, LocalMemory, Span, View};
+pub use event::*;
+pub use link::{Capabilities, ConnId, Link, Route};
+pub use name::{MAX_RAILS, NAME_LEN, Name, WIRE_VERSION};
+pub use rma::*;
+pub use time::Instant;
+pub use traits::*;

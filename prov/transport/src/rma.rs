@@ -1,0 +1,75 @@
+//! Zero-copy reads and writes.
+
+use crate::buffer::Span;
+use crate::name::Name;
+
+/// The most reads and writes that the engine has in flight on one connection.
+pub const MAX_RMA_OPS: usize = 16;
+
+/// How a peer reaches registered memory. Only the transport can read the rkeys.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct RemoteBuffer {
+    pub addr: u64,
+    /// All zero gives no access.
+    pub rkeys: [u64; 3],
+}
+
+impl RemoteBuffer {
+    #[inline]
+    pub fn skip(self, count: u64) -> RemoteBuffer {
+        RemoteBuffer {
+            addr: self.addr.wrapping_add(count),
+            ..self
+        }
+    }
+}
+
+bitflags::bitflags! {
+    /// What peers may do with a region.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub struct RemoteAccess: u8 {
+        const READ = 1;
+        const WRITE = 2;
+    }
+}
+
+/// What memory is registered for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Access {
+    /// A message that the peer will read.
+    Rendezvous,
+    /// The local side of a write.
+    Source,
+    /// The local side of a read.
+    Sink,
+    /// A region for peers to use. Dropping the registration must revoke that at once.
+    Region(RemoteAccess),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RmaKind {
+    Read,
+    Write,
+    /// It finishes only once the target's CPU can see it.
+    VisibleWrite,
+}
+
+/// One read or write.
+#[derive(Clone, Copy)]
+pub struct RmaOp<'a> {
+    pub kind: RmaKind,
+    pub peer: &'a Name,
+    pub local: Span<'a>,
+    pub remote: RemoteBuffer,
+    /// How much of the application's operation follows this part.
+    pub remaining: usize,
+}
+
+/// What a connection can do with a [`RemoteBuffer`].
+#[derive(Clone, Copy, Debug)]
+pub struct RmaLimits {
+    /// The longest read or write.
+    pub max_len: usize,
+    /// The longest without a registration.
+    pub max_unregistered: usize,
+}

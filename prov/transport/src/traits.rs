@@ -1,0 +1,100 @@
+//! What a transport implements. No call blocks, and nothing is reported about a closed connection.
+
+use crate::buffer::{Span, View};
+use crate::event::{CmEvent, Event, Failure, ReplyData, RequestData, RequestId, RingWrite, Rings};
+use crate::link::{ConnId, Link, Route};
+use crate::name::Name;
+use crate::rma::{Access, RemoteBuffer, RmaLimits, RmaOp};
+use crate::time::Instant;
+
+/// Setting connections up and ending them.
+///
+/// # Safety
+/// The [`Rings`] of a connection must stay valid until [`close`](Self::close).
+pub unsafe trait Connect {
+    /// The ways to `to`, best first.
+    fn routes(&self, to: &Name) -> impl Iterator<Item = Route>;
+    fn connect(
+        &mut self,
+        conn: ConnId,
+        to: &Name,
+        route: Route,
+        data: &RequestData,
+    ) -> Result<(), Failure>;
+    /// The engine writes to an accepted connection only after the first ring update from the other
+    /// end. On failure the transport turns the request away.
+    fn accept(
+        &mut self,
+        conn: ConnId,
+        request: RequestId,
+        data: &ReplyData,
+    ) -> Result<Rings, Failure>;
+    fn reject(&mut self, request: RequestId, data: &ReplyData);
+    /// When this returns, neither the rings nor the memory of reads and writes is touched again.
+    fn close(&mut self, conn: ConnId);
+    fn poll_cm(&mut self) -> Option<CmEvent>;
+
+    /// Makes a connection to a host that has vanished report [`Event::Broken`].
+    fn keep_alive(&mut self, _conn: ConnId) {}
+
+    /// Whether an accepted connection comes from the address in `name`, and not through a forward.
+    fn comes_from(&self, _conn: ConnId, _name: &Name) -> bool {
+        true
+    }
+}
+
+/// The data path of open connections.
+///
+/// # Safety
+/// The bytes of an [`Event::Datagram`] must stay valid until the next [`poll`](Self::poll).
+pub unsafe trait WriteRing {
+    /// Rings the doorbell. Returns false if it must be tried again after a poll.
+    fn write_ring(&mut self, conn: ConnId, write: RingWrite) -> bool;
+    fn poll(&mut self, events: &mut Vec<Event>);
+}
+
+/// Zero-copy reads and writes.
+pub trait Rma {
+    /// Keeps memory within the transport's reach until it is dropped.
+    type Registration;
+
+    /// `None` means that the data must be copied instead.
+    ///
+    /// # Safety
+    /// The memory must outlive the registration.
+    unsafe fn register(
+        &mut self,
+        link: Link,
+        memory: Span,
+        access: Access,
+    ) -> Option<(Self::Registration, RemoteBuffer)>;
+
+    /// `None` if the connection cannot reach the buffer.
+    fn rma_limits(&self, conn: ConnId, remote: &RemoteBuffer) -> Option<RmaLimits>;
+
+    /// Returns false if it must be tried again after a poll. Without a registration the transport
+    /// copies, and reads a write's source during the call.
+    ///
+    /// # Safety
+    /// The local memory and its registration must stay valid until the [`Event::RmaDone`], or until
+    /// the connection is closed.
+    unsafe fn post_rma(
+        &mut self,
+        conn: ConnId,
+        op: RmaOp,
+        registration: Option<&Self::Registration>,
+    ) -> bool;
+}
+
+/// Unreliable datagrams.
+pub trait Datagrams {
+    /// The longest datagram that reaches `to`, if any does.
+    fn max_datagram(&self, to: &Name) -> Option<usize>;
+    /// Sends `head` and `body` as one datagram, which may be lost. Returns false if there was no room.
+    fn send_datagram(&mut self, to: &Name, head: &[u8], body: View) -> bool;
+}
+
+/// All of an endpoint's transports, which pass each call to the one that its [`Link`] names.
+pub trait Transports: Connect + WriteRing + Rma + Datagrams {
+    fn now(&self) -> Instant;
+}

@@ -1,0 +1,13 @@
+//! Work that waits for the start of the next poll. It has one list, so that a poll makes one test for it.
+
+use weft_transport::ConnId;
+
+use crate::ud_pool::BufferId;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Deferred {
+    /// The connection has a read to post or a failure to report.
+    Flush(ConnId),
+    /// The engine may read this datagram until then.
+    Repost(BufferId),
+}

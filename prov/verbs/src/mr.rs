@@ -1,0 +1,211 @@
+//! Memory regions, and the limit on locked memory that they are charged to.
+
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+
+use rustix::process::{Resource, getrlimit};
+use rustix::thread::{CapabilitySet, capabilities};
+use verbs_sys::*;
+use weft_os::Mapping;
+use weft_transport::{RemoteBuffer, Span};
+
+use crate::fork::{Protection, let_children_inherit, without_forks};
+use crate::pages::footprint;
+use crate::ptr::Ptr;
+use crate::rail::{Rail, RailId};
+use crate::wire;
+
+/// Whose memory a region has.
+#[derive(Clone, Copy, PartialEq)]
+enum Owner {
+    Weft,
+    Application,
+}
+
+/// Registers memory on a process's rails, and counts the bytes that this pins.
+pub struct Registrar {
+    rails: Vec<Rail>,
+    limit: usize,
+    pinned: AtomicUsize,
+    peak: AtomicUsize,
+    /// The part of `pinned` that is the application's memory.
+    borrowed: AtomicUsize,
+    registrations: AtomicU64,
+}
+
+impl Registrar {
+    pub fn new(rails: Vec<Rail>) -> Registrar {
+        let exempt =
+            capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK));
+        let limit = getrlimit(Resource::Memlock).current.filter(|_| !exempt);
+        Registrar {
+            rails,
+            limit: limit.map_or(usize::MAX, |limit| limit as usize),
+            pinned: 0.into(),
+            peak: 0.into(),
+            borrowed: 0.into(),
+            registrations: 0.into(),
+        }
+    }
+
+    pub fn rails(&self) -> &[Rail] {
+        &self.rails
+    }
+
+    pub fn limit(&self) -> usize {
+        self.limit
+    }
+
+    pub fn pinned_bytes(&self) -> usize {
+        self.pinned.load(Relaxed)
+    }
+
+    pub fn peak_pinned_bytes(&self) -> usize {
+        self.peak.load(Relaxed)
+    }
+
+    pub fn registrations(&self) -> u64 {
+        self.registrations.load(Relaxed)
+    }
+
+    /// Whether the application's memory may take `bytes` more. Rings need the rest to make any progress.
+    pub fn has_room(&self, bytes: usize) -> bool {
+        self.borrowed.load(Relaxed).saturating_add(bytes) <= self.limit / 4
+    }
+
+    /// What registering the application's memory would pin, on all rails together.
+    pub fn charge(&self, memory: Span) -> usize {
+        footprint(memory).saturating_mul(self.rails.len())
+    }
+
+    /// # Safety
+    /// No key of the result may be used once the memory has been freed.
+    pub unsafe fn register(&'static self, memory: Span, access: u32) -> Option<Registration> {
+        // SAFETY: the caller's promise.
+        let on = |rail| unsafe { self.reg_mr(rail, memory, access, Owner::Application) };
+        let mrs = self.rails.iter().map(on).collect::<Option<_>>()?;
+        self.registrations.fetch_add(1, Relaxed);
+        Some(Registration { mrs })
+    }
+
+    /// Registers weft's own memory on one rail, or gives it back.
+    pub fn register_own(
+        &'static self,
+        rail: &'static Rail,
+        mapping: Mapping,
+        access: u32,
+    ) -> Result<OwnMemory, Mapping> {
+        // SAFETY: the region is kept with the mapping, and is dropped first.
+        let mr = unsafe {
+            let memory = Span::new(mapping.ptr(), mapping.size());
+            self.reg_mr(rail, memory, access, Owner::Weft)
+        };
+        match mr {
+            Some(mr) => Ok(OwnMemory { mr, mapping }),
+            None => Err(mapping),
+        }
+    }
+
+    /// # Safety
+    /// As for [`register`](Self::register).
+    unsafe fn reg_mr(
+        &'static self,
+        rail: &'static Rail,
+        memory: Span,
+        access: u32,
+        owner: Owner,
+    ) -> Option<Mr> {
+        let charge = footprint(memory);
+        let borrowed = if owner == Owner::Weft { 0 } else { charge };
+        if owner == Owner::Application && !self.has_room(charge) {
+            return None;
+        }
+        let protection = Protection::of(rail.api);
+        let raw = without_forks(|| {
+            let reg_mr = rail.api.ibv_reg_mr;
+            // SAFETY: the kernel checks the range.
+            let raw = unsafe { reg_mr(rail.pd(), memory.ptr().cast(), memory.len(), access as _) };
+            // The application does not know that its memory is registered, and may well use it in a child.
+            if owner == Owner::Application && protection == Protection::Needless {
+                let_children_inherit(memory);
+            }
+            Ptr::checked(raw).ok()
+        })?;
+        let pinned = self.pinned.fetch_add(charge, Relaxed) + charge;
+        self.peak.fetch_max(pinned, Relaxed);
+        self.borrowed.fetch_add(borrowed, Relaxed);
+        // SAFETY: the region was just made.
+        let ibv_mr { lkey, rkey, .. } = unsafe { *raw.get() };
+        Some(Mr {
+            registrar: self,
+            raw,
+            charge,
+            borrowed,
+            lkey,
+            rkey,
+        })
+    }
+}
+
+/// One memory region on one rail.
+struct Mr {
+    registrar: &'static Registrar,
+    raw: Ptr<ibv_mr>,
+    /// What it adds to the registrar's `pinned` and `borrowed`.
+    charge: usize,
+    borrowed: usize,
+    lkey: u32,
+    rkey: u32,
+}
+
+impl Drop for Mr {
+    fn drop(&mut self) {
+        let api = self.registrar.rails[0].api;
+        // SAFETY: this owns the region.
+        without_forks(|| unsafe { (api.ibv_dereg_mr)(self.raw.get()) });
+        self.registrar.pinned.fetch_sub(self.charge, Relaxed);
+        self.registrar.borrowed.fetch_sub(self.borrowed, Relaxed);
+    }
+}
+
+/// Application memory, registered on every rail.
+pub struct Registration {
+    mrs: Vec<Mr>,
+}
+
+impl Registration {
+    pub(crate) fn lkey(&self, rail: RailId) -> u32 {
+        self.mrs[rail.index()].lkey
+    }
+
+    pub(crate) fn remote_buffer(&self, addr: u64) -> RemoteBuffer {
+        wire::remote_buffer(addr, self.mrs.iter().map(|mr| mr.rkey))
+    }
+}
+
+/// weft's own memory, registered on one rail.
+pub struct OwnMemory {
+    mr: Mr,
+    mapping: Mapping,
+}
+
+impl OwnMemory {
+    /// Panics if the range is not inside.
+    #[inline]
+    pub fn slice(&self, at: usize, len: usize) -> Span<'_> {
+        // SAFETY: the span borrows the mapping.
+        unsafe { Span::new(self.mapping.ptr(), self.mapping.size()) }.slice(at, len)
+    }
+
+    #[inline]
+    pub fn sge(&self, at: usize, len: usize) -> ibv_sge {
+        ibv_sge {
+            addr: self.slice(at, len).addr(),
+            length: len as u32,
+            lkey: self.mr.lkey,
+        }
+    }
+
+    pub fn rkey(&self) -> u32 {
+        self.mr.rkey
+    }
+}

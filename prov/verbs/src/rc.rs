@@ -1,0 +1,421 @@
+//! The data path of reliable connections: ring writes, ring updates, and zero-copy reads and writes.
+
+use verbs_sys::*;
+use weft_transport::*;
+
+use crate::block::{RING_LEN, RX_RING_AT, SCRATCH_AT, UPDATES_IN_AT, UPDATES_OUT, UPDATES_OUT_AT};
+use crate::deferred::Deferred;
+use crate::mr::{OwnMemory, Registration};
+use crate::multi_rail::{Lanes, STRIPE};
+use crate::qp::{Qp, RECEIVES, SendWr, WINDOW};
+use crate::rma::{MAX_BOUNCED, RmaQueue};
+use crate::wire::{self, ConnParams, RING};
+use crate::wr_id::{WorkQueue, WrId};
+
+const EAGER: u32 = 32 << 10;
+const BURST: u8 = 8;
+/// The longest read or write on a host with one rail.
+const MAX_RMA: usize = 1 << 20;
+
+/// An endpoint's connections, from when they have a queue pair.
+#[derive(Default)]
+pub struct Connections {
+    /// By the index of a [`ConnId`].
+    conns: Vec<Option<Conn>>,
+    /// Stopped queue pairs that wait for their port to come up: see `dispose`.
+    stranded: Vec<Qp>,
+    /// For tests: about how many sends pass between injected faults, and how many until the next. 0 for none.
+    fault_interval: u32,
+    fault_in: u32,
+}
+
+impl Connections {
+    pub fn new(fault_interval: u32) -> Connections {
+        Connections {
+            fault_interval,
+            fault_in: fault_interval,
+            ..Connections::default()
+        }
+    }
+
+    pub fn get_mut(&mut self, id: ConnId) -> Option<&mut Conn> {
+        self.conns.get_mut(id.index())?.as_mut()
+    }
+
+    #[inline(always)]
+    pub fn write_ring(
+        &mut self,
+        id: ConnId,
+        write: RingWrite,
+        deferred: &mut Vec<Deferred>,
+    ) -> bool {
+        let Some(conn) = self.get_mut(id) else {
+            return false;
+        };
+        let posted = conn.write_ring(write);
+        if conn.qp.has_failed() || self.fault_in != 0 {
+            self.defer(id, deferred);
+        }
+        posted
+    }
+
+    /// Posts an empty write, which the peer's NIC must acknowledge and its CPU never sees.
+    pub fn keep_alive(&mut self, id: ConnId) {
+        if let Some(conn) = self.get_mut(id).filter(|conn| conn.qp.has_room()) {
+            conn.post_in_block(IBV_WR_RDMA_WRITE, 0, 0);
+        }
+    }
+
+    #[inline]
+    pub fn rma_limits(&self, id: ConnId, remote: &RemoteBuffer) -> Option<RmaLimits> {
+        let conn = self.conns.get(id.index())?.as_ref()?;
+        wire::rkey(remote, conn.peer.rail).map(|_| RmaLimits {
+            max_len: conn.max_rma,
+            max_unregistered: MAX_BOUNCED,
+        })
+    }
+
+    /// # Safety
+    /// As for [`weft_transport::Rma::post_rma`].
+    #[inline(always)]
+    pub unsafe fn post_rma(
+        &mut self,
+        id: ConnId,
+        op: &RmaOp,
+        mr: Option<&Registration>,
+        deferred: &mut Vec<Deferred>,
+    ) -> bool {
+        let Some(conn) = self.get_mut(id) else {
+            return false;
+        };
+        // SAFETY: the caller's promise.
+        let posted = unsafe { conn.post_rma(op, mr) }.is_some();
+        let needs_poll = conn.unflushed || conn.has_failed() || self.fault_in != 0;
+        if needs_poll && deferred.last() != Some(&Deferred::Flush(id)) {
+            self.defer(id, deferred);
+        }
+        posted
+    }
+
+    /// Has the next poll look at the connection, and counts down to an injected fault.
+    #[cold]
+    fn defer(&mut self, id: ConnId, deferred: &mut Vec<Deferred>) {
+        deferred.push(Deferred::Flush(id));
+        if self.fault_in == 1 {
+            if let Some(conn) = self.get_mut(id) {
+                conn.qp.move_to(IBV_QPS_ERR);
+            }
+            let jitter = weft_os::monotonic_nanos() as u32 / 1024 % self.fault_interval;
+            self.fault_in = 2 + self.fault_interval / 2 + jitter;
+        }
+        self.fault_in = self.fault_in.saturating_sub(1);
+    }
+
+    pub fn flush(&mut self, id: ConnId, events: &mut Vec<Event>) {
+        if let Some(conn) = self.get_mut(id) {
+            conn.flush_writes();
+            if conn.has_failed() {
+                events.push(Event::Broken(id));
+            }
+        }
+    }
+
+    /// The connection that posted the work, unless it has been closed since.
+    #[inline(always)]
+    pub fn owner_of(&mut self, wr_id: WrId) -> Option<&mut Conn> {
+        self.get_mut(wr_id.conn())
+            .filter(|conn| conn.qp.wr_id().generation == wr_id.generation)
+    }
+
+    pub fn insert(&mut self, conn: Conn) -> &mut Conn {
+        let index = conn.qp.wr_id().conn().index();
+        let len = self.conns.len().max(index + 1);
+        self.conns.resize_with(len, || None);
+        self.conns[index].insert(conn)
+    }
+
+    /// The connection that has told its peer these parameters.
+    pub fn find(&mut self, params: ConnParams) -> Option<&mut Conn> {
+        let mut conns = self.conns.iter_mut().flatten();
+        conns.find(|conn| conn.params() == params)
+    }
+
+    pub fn remove(&mut self, id: ConnId) {
+        if let Some(conn) = self.conns.get_mut(id.index()).and_then(Option::take) {
+            for qp in conn.lanes.into_qps().chain([conn.qp]) {
+                self.dispose(qp);
+            }
+        }
+    }
+
+    pub fn clear(&mut self) {
+        self.conns.clear();
+    }
+
+    /// Destroys a queue pair, or only stops it if its port is down. On soft-RoCE, destroying it would wait for
+    /// packets that cannot leave, and the disconnect message that cannot be sent would break the port's rdma_cm.
+    pub fn dispose(&mut self, mut qp: Qp) {
+        if qp.rail().is_down() && qp.stop() {
+            self.stranded.push(qp);
+        }
+    }
+
+    /// Destroys the stopped queue pairs whose port has come up.
+    pub fn free_stranded(&mut self) {
+        self.stranded.retain(|qp| qp.rail().is_down());
+    }
+}
+
+pub struct Conn {
+    qp: Qp,
+    lanes: Lanes,
+    /// It comes after the queue pairs, so that it outlives them.
+    block: OwnMemory,
+    peer: ConnParams,
+    /// Ring updates travel as immediate data, and not as sends.
+    immediates: bool,
+    last_update: RingUpdate,
+    /// How many more receives complete before a batch is reposted.
+    repost_in: usize,
+    rma: RmaQueue,
+    max_rma: usize,
+    /// A write that must be visible has not been followed by a read yet.
+    unflushed: bool,
+}
+
+impl Conn {
+    /// `block` is on the queue pair's rail, which is one of `rail_count`.
+    pub fn new(qp: Qp, block: OwnMemory, rail_count: usize) -> Conn {
+        let max_rma = if rail_count > 1 { STRIPE } else { MAX_RMA };
+        Conn {
+            max_rma: max_rma.min(qp.rail().port_attr.max_msg_sz as usize),
+            immediates: qp.rail().immediates,
+            qp,
+            lanes: Lanes::default(),
+            block,
+            peer: ConnParams::default(),
+            last_update: RingUpdate::default(),
+            repost_in: REPOST,
+            rma: RmaQueue::default(),
+            unflushed: false,
+        }
+    }
+
+    #[inline(always)]
+    fn write_ring(&mut self, RingWrite { at, len, update }: RingWrite) -> bool {
+        if !self.qp.has_room() {
+            return false;
+        }
+        if self.immediates {
+            let wr = SendWr {
+                immediate: wire::pack_update(update),
+                ..self.ring_wr(IBV_WR_RDMA_WRITE_WITH_IMM, at, len)
+            };
+            // SAFETY: the memory is in the registered block, which outlives the queue pair.
+            unsafe { self.qp.post_send(wr) };
+        } else {
+            self.write_then_send(at, len, wire::pack_update(update));
+        }
+        true
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn write_then_send(&mut self, at: usize, len: usize, update: u32) {
+        if len != 0 {
+            self.post_in_block(IBV_WR_RDMA_WRITE, at, len);
+        }
+        let word_at = UPDATES_OUT_AT + 4 * (usize::from(self.qp.wr_id().count) % UPDATES_OUT);
+        let word = update.to_be_bytes();
+        self.block.slice(word_at, 4).fill(word[..].into());
+        self.post_in_block(IBV_WR_SEND, word_at, 4);
+    }
+
+    /// A work request between `len` bytes at `at` of the block, and the same offset of the peer's receive ring.
+    #[inline(always)]
+    fn ring_wr(&self, opcode: ibv_wr_opcode, at: usize, len: usize) -> SendWr {
+        SendWr {
+            opcode,
+            local: self.block.sge(at, len),
+            remote_addr: self.peer.ring.get().wrapping_add(at as u64),
+            rkey: self.peer.rkey.get(),
+            immediate: 0,
+            flags: 0,
+        }
+    }
+
+    #[inline(never)]
+    fn post_in_block(&mut self, opcode: ibv_wr_opcode, at: usize, len: usize) {
+        let wr = self.ring_wr(opcode, at, len);
+        // SAFETY: the memory is in the registered block, which outlives the queue pair.
+        unsafe { self.qp.post_send(wr) }
+    }
+
+    /// The ring update in a receive completion. Its receive is reposted, in a batch, before the engine sees it.
+    #[inline(always)]
+    pub fn on_receive(&mut self, completion: &ibv_wc) -> RingUpdate {
+        let slot = usize::from(WrId::of(completion).count);
+        let word = if self.immediates {
+            // SAFETY: both variants of the union are plain 32-bit numbers.
+            u32::from_be(unsafe { completion.__bindgen_anon_1.imm_data })
+        } else {
+            self.received_word(slot)
+        };
+        let update = wire::unpack_update(word, self.last_update);
+        self.last_update = update;
+        self.repost_in -= 1;
+        if self.repost_in == 0 {
+            self.repost_in = REPOST;
+            self.post_receives((slot + 1).saturating_sub(REPOST));
+        }
+        update
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn received_word(&self, slot: usize) -> u32 {
+        let mut word = [0; 4];
+        Span::from(&mut word[..]).fill(self.block.slice(UPDATES_IN_AT + 4 * slot, 4).view());
+        u32::from_be_bytes(word)
+    }
+
+    #[inline(never)]
+    #[cold]
+    fn post_receives(&mut self, first: usize) {
+        let words = (!self.immediates).then(|| self.block.sge(UPDATES_IN_AT, 4 * RECEIVES));
+        // SAFETY: the words are in the registered block, which outlives the queue pair.
+        unsafe { self.qp.post_receives(first, words) }
+    }
+
+    /// `None` if it must be tried again after a poll.
+    ///
+    /// # Safety
+    /// As for [`weft_transport::Rma::post_rma`].
+    #[inline(always)]
+    unsafe fn post_rma(&mut self, op: &RmaOp, registration: Option<&Registration>) -> Option<()> {
+        let (len, is_read) = (op.local.len(), op.kind == RmaKind::Read);
+        // Only a read on the connection's own queue pair can show that a write is visible.
+        let is_visible = op.kind == RmaKind::VisibleWrite;
+        let queue = if len >= STRIPE && registration.is_some() && !is_visible {
+            self.lanes.choose(op.remaining)?
+        } else {
+            WorkQueue::SEND
+        };
+        let lane = self.lanes.up(queue);
+        let (qp, peer_rail) = lane.unwrap_or((&mut self.qp, self.peer.rail));
+        let rkey = wire::rkey(&op.remote, peer_rail).filter(|_| qp.has_room())?;
+        let local = if registration.is_some() || !is_read && len <= qp.max_inline() {
+            self.rma.push(queue, len);
+            ibv_sge {
+                addr: op.local.addr(),
+                length: len as u32,
+                lkey: registration.map_or(0, |memory| memory.lkey(qp.rail().id)),
+            }
+        } else {
+            // SAFETY: the caller's promise.
+            unsafe { self.rma.push_bounced(op, &self.block) }?
+        };
+        qp.count_rma();
+        if queue == WorkQueue::SEND {
+            self.unflushed = !is_read && (self.unflushed || is_visible);
+        }
+        if queue != WorkQueue::SEND || !self.unflushed {
+            qp.finish_rma_with_next();
+        }
+        let wr = SendWr {
+            opcode: match op.kind {
+                RmaKind::Read => IBV_WR_RDMA_READ,
+                _ => IBV_WR_RDMA_WRITE,
+            },
+            local,
+            remote_addr: op.remote.addr,
+            rkey,
+            immediate: 0,
+            flags: IBV_SEND_SIGNALED,
+        };
+        // SAFETY: the memory is inline, in the block, or the caller's until the operation is reported.
+        unsafe { qp.post_send(wr) };
+        if len == STRIPE {
+            self.lanes.on_stripe_posted(queue);
+        }
+        Some(())
+    }
+
+    /// Posts a read, which the peer's NIC answers only after earlier writes have reached memory.
+    fn flush_writes(&mut self) {
+        if std::mem::take(&mut self.unflushed) {
+            self.qp.finish_rma_with_next();
+            let wr = SendWr {
+                local: self.block.sge(SCRATCH_AT, 1),
+                flags: IBV_SEND_SIGNALED,
+                ..self.ring_wr(IBV_WR_RDMA_READ, 0, 0)
+            };
+            // SAFETY: the memory is in the registered block, which outlives the queue pair.
+            unsafe { self.qp.post_send(wr) };
+        }
+    }
+
+    /// Reports the reads and writes that a send completion finishes, or that the connection is broken.
+    pub fn on_send_or_error(&mut self, completion: &ibv_wc, events: &mut Vec<Event>) {
+        let wr_id = WrId::of(completion);
+        let (id, status) = (wr_id.conn(), completion.status);
+        if status != IBV_WC_SUCCESS {
+            log::debug!("work on {id:?} ended with status {status}");
+            return events.push(Event::Broken(id));
+        }
+        let lane = self.lanes.up(wr_id.queue);
+        let finished = lane.map_or(&mut self.qp, |(qp, _)| qp).reap(wr_id);
+        self.rma.finish(wr_id.queue, finished, |len| {
+            if len == STRIPE {
+                self.lanes.on_stripe_done(wr_id.queue);
+            }
+        });
+        while self.rma.pop_done(&self.block) {
+            events.push(Event::RmaDone(id));
+        }
+    }
+
+    fn has_failed(&self) -> bool {
+        self.qp.has_failed() || self.lanes.any_has_failed()
+    }
+
+    /// Takes the peer's parameters and posts the receives. The active side writes first, so it may do this late.
+    pub fn start(&mut self, peer: ConnParams) -> Rings {
+        self.peer = peer;
+        self.immediates &= peer.immediates != 0;
+        for first in (0..RECEIVES).step_by(REPOST) {
+            self.post_receives(first);
+        }
+        let ring = |at| self.block.slice(at, RING_LEN).into();
+        Rings {
+            tx: ring(0),
+            rx: ring(RX_RING_AT),
+            size: RING as u32,
+            window: WINDOW as u8,
+            burst: BURST,
+            eager: EAGER,
+        }
+    }
+
+    /// What the peer must be told.
+    pub fn params(&self) -> ConnParams {
+        ConnParams {
+            ring: self.block.slice(RX_RING_AT, 0).addr().into(),
+            rkey: self.block.rkey().into(),
+            rail: self.qp.rail().id.0,
+            immediates: self.immediates.into(),
+        }
+    }
+
+    pub fn peer_params(&self) -> ConnParams {
+        self.peer
+    }
+
+    pub fn qp(&self) -> &Qp {
+        &self.qp
+    }
+
+    pub fn lanes_mut(&mut self) -> &mut Lanes {
+        &mut self.lanes
+    }
+}

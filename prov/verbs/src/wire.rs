@@ -1,0 +1,97 @@
+//! What two verbs transports tell each other: connection parameters, ring updates and rkeys.
+
+use weft_transport::{MAX_RAILS, RemoteBuffer, RingUpdate};
+use zerocopy::little_endian::{U32, U64};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+/// Follows the engine's handshake in the private data.
+#[derive(Clone, Copy, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct ConnParams {
+    /// The address of the sender's receive ring.
+    pub ring: U64,
+    pub rkey: U32,
+    /// The sender's number for the rail, which picks the rkey from its remote buffers.
+    pub rail: u8,
+    /// Not 0 if the sender's device has writes with immediate data.
+    pub immediates: u8,
+}
+
+impl ConnParams {
+    pub fn parse(bytes: &[u8]) -> ConnParams {
+        ConnParams::read_from_prefix(bytes).unwrap_or_default().0
+    }
+}
+
+/// A ring update is two positions in units of 8 bytes, modulo four rings, and the closing flag.
+const POSITION: u32 = 0x7fff;
+pub const RING: usize = 64 << 10;
+
+#[inline]
+pub fn pack_update(update: RingUpdate) -> u32 {
+    update.tail >> 3 & POSITION
+        | (update.credits >> 3 & POSITION) << 15
+        | u32::from(update.closing) << 30
+}
+
+#[inline]
+pub fn unpack_update(word: u32, last: RingUpdate) -> RingUpdate {
+    let advance =
+        |last: u32, bits: u32| last.wrapping_add((bits.wrapping_sub(last >> 3) & POSITION) << 3);
+    RingUpdate {
+        tail: advance(last.tail, word),
+        credits: advance(last.credits, word >> 15),
+        closing: word >> 30 & 1 != 0,
+    }
+}
+
+/// Marks a remote buffer as ours. The low bits of its first word say which rails have an rkey in the other two.
+const TAG: u64 = b'v' as u64;
+
+#[inline]
+pub fn remote_buffer(addr: u64, rkeys_by_rail: impl Iterator<Item = u32>) -> RemoteBuffer {
+    let mut rkeys = [TAG << 56, 0, 0];
+    for (rail, rkey) in rkeys_by_rail.enumerate() {
+        rkeys[0] |= 1 << rail;
+        rkeys[1 + rail / 2] |= u64::from(rkey) << (32 * (rail % 2));
+    }
+    RemoteBuffer { addr, rkeys }
+}
+
+/// The buffer's rkey on one of its owner's rails.
+#[inline]
+pub fn rkey(remote: &RemoteBuffer, rail: u8) -> Option<u32> {
+    let (words, rail) = (&remote.rkeys, usize::from(rail));
+    let present = words[0] >> 56 == TAG && rail < MAX_RAILS && words[0] >> rail & 1 != 0;
+    present.then(|| (words[1 + rail / 2] >> (32 * (rail % 2))) as u32)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ring_updates_survive_packing_across_every_wrap() {
+        let mut last = RingUpdate {
+            tail: u32::MAX - 7,
+            ..RingUpdate::default()
+        };
+        for step in (0..=RING as u32).step_by(8) {
+            let next = RingUpdate {
+                tail: last.tail.wrapping_add(step),
+                credits: last.credits.wrapping_add(RING as u32 - step),
+                closing: step % 16 == 0,
+            };
+            assert_eq!(unpack_update(pack_update(next), last), next);
+            last = next;
+        }
+    }
+
+    #[test]
+    fn a_remote_buffer_has_an_rkey_for_each_rail_of_its_owner_and_no_other() {
+        let remote = remote_buffer(0, [7, u32::MAX, 0].into_iter());
+        let found = [0, 1, 2, 3, 200].map(|rail| rkey(&remote, rail));
+        assert_eq!(found, [Some(7), Some(u32::MAX), Some(0), None, None]);
+        assert_eq!(rkey(&RemoteBuffer::default(), 0), None);
+    }
+}

@@ -1,0 +1,243 @@
+//! The calls of fi_av(3). Maps and tables are the same: both hand out 0, 1, 2 and so on.
+
+use std::ffi::{c_char, c_int, c_void};
+use std::net::SocketAddr;
+
+use libfabric_sys::*;
+use weft_transport::Name;
+
+use super::av_set;
+use super::entry::entry;
+use super::memory::{self, Out};
+use super::object::{Closing, DomainFid, Kind, NO_CALLS, Object, table};
+use crate::domain::{Handle, State};
+use crate::error::{Errno, Result, allow_flags};
+use crate::objects::address::nth_node;
+use crate::objects::{Av, AvAccess, AvFile, AvId, Context};
+
+pub struct Inner {
+    pub handle: Handle<AvId>,
+    /// What a named table's `map_addr` points to: the address of each entry, which is its index.
+    _map: Vec<fi_addr_t>,
+}
+
+type AvFid = Object<fid_av, Inner>;
+
+/// With room for the three calls that 1.20 added. They are absent, which libfabric checks for.
+#[repr(C)]
+struct Ops(fi_ops_av, [usize; 3]);
+
+// SAFETY: each function is the call that its slot names.
+pub static KIND: Kind<AvFid> = unsafe {
+    Kind::new(fi_ops {
+        close: entry(close),
+        ..NO_CALLS
+    })
+};
+#[allow(clippy::needless_update, reason = "newer headers have more fields")]
+// SAFETY: each function is the call that its slot names, and optional ones may be all zeros.
+static OPS: Ops = unsafe {
+    Ops(
+        fi_ops_av {
+            size: later::AV_OPS_WORDS * size_of::<usize>(),
+            insert: entry(insert),
+            insertsvc: entry(insert_service),
+            insertsym: entry(insert_symmetric),
+            remove: entry(remove),
+            lookup: entry(lookup),
+            straddr: entry(straddr),
+            av_set: entry(open_set),
+            ..std::mem::zeroed()
+        },
+        [0; 3],
+    )
+};
+
+pub fn open(
+    domain: &DomainFid,
+    attr: &mut fi_av_attr,
+    out: Out<*mut fid_av>,
+    context: Context,
+) -> Result {
+    // SAFETY: the caller's promise.
+    let name = unsafe { memory::text(attr.name) };
+    require!(
+        attr.flags & FI_EVENT == 0,
+        ENOSYS,
+        "insertion is always synchronous; open the address vector without FI_EVENT"
+    );
+    let allowed = FI_SYMMETRIC | if name.is_some() { FI_READ } else { 0 };
+    allow_flags(attr.flags, allowed, "fi_av_open")?;
+    let is_known = attr.type_ <= FI_AV_TABLE && (0..=16).contains(&attr.rx_ctx_bits);
+    require!(is_known, EINVAL, "bad type, or rx_ctx_bits over 16");
+    if attr.type_ == FI_AV_UNSPEC {
+        attr.type_ = FI_AV_TABLE;
+    }
+    let access = match attr.flags & FI_READ {
+        0 => AvAccess::Insert,
+        _ => AvAccess::Read,
+    };
+    let file = name.map(|name| AvFile::open(&name, access)).transpose()?;
+    let mut _map = Vec::new();
+    if file.is_some() {
+        _map.extend(0..attr.count.clamp(1024, 1 << 24) as u64);
+        attr.map_addr = _map.as_mut_ptr().cast();
+    }
+    let av = Av::new(attr.rx_ctx_bits as u32, file);
+    let handle = Handle::new(domain, |state| Ok(state.objects.avs.insert(av)))?;
+    let ops = table(&OPS).cast();
+    let wrap = |fid| fid_av { fid, ops };
+    KIND.create(FI_CLASS_AV, context, Inner { handle, _map }, wrap)
+        .publish(out)
+}
+
+fn close(this: Closing<AvFid>) -> Result {
+    let handle = this.handle.clone();
+    this.close(handle, State::close_av)
+}
+
+fn open_set(
+    this: &AvFid,
+    attr: &fi_av_set_attr,
+    out: Out<*mut fid_av_set>,
+    context: Context,
+) -> Result {
+    av_set::open(&this.handle, attr, out, context)
+}
+
+/// Inserts what it can, and returns how many that was.
+///
+/// # Safety
+/// `out`, and under `FI_SYNC_ERR` `errors`, must be null or have room for each name.
+unsafe fn insert_all(
+    this: &AvFid,
+    names: impl Iterator<Item = Result<Name>>,
+    out: *mut fi_addr_t,
+    flags: u64,
+    errors: *mut c_void,
+) -> Result<usize> {
+    allow_flags(flags, FI_MORE | FI_SYNC_ERR, "fi_av_insert")?;
+    this.handle.with(|state, av| {
+        let mut inserted = 0;
+        for (at, name) in names.enumerate() {
+            let index = name.and_then(|name| state.objects.avs[av].insert(name));
+            // SAFETY: there is room for this name.
+            unsafe {
+                memory::put(out, at, index.map_or(FI_ADDR_NOTAVAIL, u64::from));
+                if flags & FI_SYNC_ERR != 0 {
+                    memory::put(errors.cast(), at, index.err().map_or(0, Errno::code));
+                }
+            }
+            inserted += usize::from(index.is_ok());
+        }
+        Ok(inserted)
+    })
+}
+
+fn insert(
+    this: &AvFid,
+    addresses: *const c_void,
+    count: usize,
+    out: *mut fi_addr_t,
+    flags: u64,
+    errors: *mut c_void,
+) -> Result<usize> {
+    let format = this.handle.domain.format();
+    require!(
+        count <= c_int::MAX as usize,
+        EINVAL,
+        "cannot insert {count} addresses at once"
+    );
+    // SAFETY: the caller promises `count` of each.
+    unsafe {
+        let each = memory::array(addresses.cast(), count * format.len())?.chunks(format.len());
+        let names = each.map(|bytes| format.decode(bytes));
+        insert_all(this, names, out, flags, errors)
+    }
+}
+
+fn insert_service(
+    this: &AvFid,
+    node: Option<String>,
+    service: Option<String>,
+    out: *mut fi_addr_t,
+    flags: u64,
+    errors: *mut c_void,
+) -> Result<usize> {
+    require!(node.is_some(), EINVAL, "fi_av_insertsvc needs a node");
+    insert_symmetric(this, node, 1, service, 1, out, flags, errors)
+}
+
+fn insert_symmetric(
+    this: &AvFid,
+    node: Option<String>,
+    nodes: usize,
+    service: Option<String>,
+    services: usize,
+    out: *mut fi_addr_t,
+    flags: u64,
+    errors: *mut c_void,
+) -> Result<usize> {
+    let format = this.handle.domain.format();
+    let node = node.ok_or_else(|| fault!(EINVAL, "fi_av_insertsym needs a node"))?;
+    require!(
+        nodes.saturating_mul(services) <= 1 << 24,
+        EINVAL,
+        "cannot insert over 16 million addresses at once"
+    );
+    // A resolver may be slow, so it is asked before the domain is locked.
+    let first = |step| format.resolve(&nth_node(&node, step)?, service.as_deref());
+    let firsts: Vec<_> = (0..nodes).map(first).collect();
+    let nth = |first: Result<SocketAddr>, step: usize| {
+        let port = u16::try_from(usize::from(first?.port()) + step);
+        let port = port.map_err(|_| fault!(EINVAL, "a port is over 65535"))?;
+        Ok(Name::unresolved(SocketAddr::new(first?.ip(), port)))
+    };
+    let of_node = |first| (0..services).map(move |step| nth(first, step));
+    let names = firsts.into_iter().flat_map(of_node);
+    // SAFETY: the caller promises room for each service of each node.
+    unsafe { insert_all(this, names, out, flags, errors) }
+}
+
+fn remove(this: &AvFid, addresses: *mut fi_addr_t, count: usize, flags: u64) -> Result {
+    allow_flags(flags, 0, "fi_av_remove")?;
+    // SAFETY: the caller's promise.
+    let addresses = unsafe { memory::array(addresses, count) }?;
+    this.handle.with(|state, av| {
+        let mut outcome = Ok(());
+        for address in addresses {
+            outcome = state.remove_address(av, *address).and(outcome);
+        }
+        outcome
+    })
+}
+
+fn lookup(this: &AvFid, address: fi_addr_t, out: *mut c_void, len: &mut usize) -> Result {
+    let name = this.handle.with(|state, av| {
+        let (index, _) = state.objects.avs[av].split(address);
+        state.objects.avs[av]
+            .look_up(index)
+            .ok_or_else(|| Av::lacks(address))
+    })?;
+    let bytes = this.handle.domain.format().encode(&name);
+    // SAFETY: the caller's promise.
+    unsafe { memory::put_bytes(out, *len, &bytes) };
+    *len = bytes.len();
+    Ok(())
+}
+
+fn straddr(
+    this: &AvFid,
+    address: *const c_void,
+    out: *mut c_char,
+    len: &mut usize,
+) -> Result<*const c_char> {
+    let format = this.handle.domain.format();
+    // SAFETY: the caller's promise.
+    let name = format.decode(unsafe { memory::array(address.cast(), format.len()) }?);
+    let text = name.map_or("weft://invalid".into(), |name| name.to_string());
+    // SAFETY: the caller's promise.
+    unsafe { memory::put_text(out, *len, text.as_bytes()) };
+    *len = text.len() + 1;
+    Ok(out)
+}

@@ -1,0 +1,70 @@
+//! What all of a process's workers share. It is fixed by the settings of the first.
+
+use std::io;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use weft_os::{EventFd, PerProcess};
+use weft_rdm::{Quota, RESERVE};
+use weft_settings::{Settings, Transport};
+use weft_verbs::Devices;
+
+const DEFAULT_CAP: usize = 1024;
+const DEFAULT_CAP_WITH_DATAGRAMS: usize = 128;
+/// Enough to open four rails.
+const SPARE_DESCRIPTORS: usize = 20;
+
+pub struct Process {
+    /// Random, to tell this process's traces from those of others.
+    pub id: u64,
+    pub quota: Arc<Quota>,
+    pub atomics: Arc<Mutex<()>>,
+    /// The RDMA devices, or why there are none.
+    pub devices: Result<Devices, String>,
+}
+
+impl Process {
+    pub fn get(settings: &Settings) -> io::Result<&'static Process> {
+        static PROCESS: PerProcess<Mutex<Option<&'static Process>>> = PerProcess::new();
+        let mut process = PROCESS.get(Mutex::default).lock();
+        // The devices are looked for once, so a passing lack of descriptors must not hide them.
+        if process.is_none() && settings.allows(Transport::Verbs) && weft_verbs::sysfs::has_rdma() {
+            let spare = (0..SPARE_DESCRIPTORS).map(|_| EventFd::new());
+            spare.collect::<io::Result<Vec<_>>>()?;
+        }
+        Ok(*process.get_or_insert_with(|| Box::leak(Box::new(Process::new(settings)))))
+    }
+
+    fn new(settings: &Settings) -> Process {
+        let devices = if settings.allows(Transport::Verbs) {
+            Devices::open(settings.verbs.clone())
+        } else {
+            Err("FI_WEFT_LINKS leaves it out".into())
+        };
+        let mut cap = match settings.max_conns {
+            Some(cap) => cap,
+            None if devices.as_ref().is_ok_and(Devices::has_datagrams) => {
+                DEFAULT_CAP_WITH_DATAGRAMS
+            }
+            None => DEFAULT_CAP,
+        };
+        if let Ok((most, reason)) = devices.as_ref().map(|devices| devices.max_conns(RESERVE))
+            && most < cap
+        {
+            let level = settings
+                .max_conns
+                .map_or(log::Level::Info, |_| log::Level::Error);
+            log::log!(
+                level,
+                "lowering FI_WEFT_MAX_CONNS from {cap} to {most}: {reason}"
+            );
+            cap = most;
+        }
+        Process {
+            id: weft_os::random().unwrap_or(1),
+            quota: Quota::new(cap),
+            atomics: Arc::default(),
+            devices,
+        }
+    }
+}

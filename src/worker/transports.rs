@@ -1,0 +1,389 @@
+//! One endpoint's transports, behind the engine's one interface. Each call goes to the one that its link names.
+
+use std::io::{self, ErrorKind};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+
+use arrayvec::ArrayVec;
+use weft_os::{Interest, Poller};
+use weft_settings::{Settings, Transport};
+use weft_shm::Shm;
+use weft_tcp::Tcp;
+use weft_transport::*;
+use weft_verbs::sysfs::PortStatus;
+use weft_verbs::{Devices, Verbs};
+
+use crate::error::{self, unusable};
+use crate::objects::address::Format;
+use crate::objects::now;
+
+/// The ports that Linux hands out by default.
+const EPHEMERAL: std::ops::Range<u16> = 32768..61000;
+/// How often a free port is sought. One that is free on one transport may be taken on another.
+const PORT_TRIES: usize = 32;
+/// No transport has more routes than a name has addresses.
+const MAX_ROUTES: usize = Link::CONNECTED.len() * (MAX_RAILS + 1);
+
+/// Checks that the folder, interface and devices that are named exist on this host.
+/// Returns the RDMA ports that may be used.
+pub fn check_settings(settings: &Settings) -> Result<Vec<PortStatus>, String> {
+    settings.check_shm_dir()?;
+    weft_tcp::interface(settings)?;
+    weft_verbs::allowed_ports(settings)
+}
+
+/// Where and how an endpoint wants to listen.
+pub struct Listen<'a> {
+    pub settings: &'a Settings,
+    /// The RDMA devices, or why there are none.
+    pub devices: &'static Result<Devices, String>,
+    /// The most capped connections that the process can have at once.
+    pub slots: usize,
+    pub source: Option<Name>,
+    pub traffic_class: Option<u8>,
+    pub shared_memory: bool,
+    pub format: Format,
+}
+
+impl Listen<'_> {
+    fn source_ip(&self) -> Option<IpAddr> {
+        self.source.map(|name| name.place().ip())
+    }
+
+    /// Fails if verbs is all that is allowed and cannot be used, and otherwise says what is lost.
+    fn check_devices(&self) -> error::Result {
+        let allows = |transport| self.settings.allows(transport);
+        if let Err(cause) = self.devices
+            && allows(Transport::Verbs)
+        {
+            if !allows(Transport::Shm) && !allows(Transport::Tcp) {
+                let cause = format!("cannot use verbs: {cause}");
+                return Err(unusable(libc::ENODEV, &cause));
+            }
+            if self.settings.links.is_some() || !weft_verbs::sysfs::ports().is_empty() {
+                log::error!(
+                    "not using RDMA, so other hosts are reached more slowly or not at all: {cause}"
+                );
+            }
+        }
+        Ok(())
+    }
+
+    /// The address in the endpoint's name.
+    fn main_ip(&self) -> error::Result<Option<IpAddr>> {
+        let chosen =
+            weft_tcp::interface(self.settings).map_err(|cause| unusable(libc::EINVAL, &cause))?;
+        // A socket address has room for one IP address, which must then serve verbs too.
+        let devices = self
+            .devices
+            .iter()
+            .filter(|_| self.format != Format::Native);
+        let rail = devices.map(|devices| devices.rails()[0].interface.clone());
+        let interfaces = rail.chain(chosen).chain(weft_os::interfaces());
+        let mut candidates = self
+            .source_ip()
+            .into_iter()
+            .chain(interfaces.map(|one| one.ip));
+        Ok(candidates.find(|ip| !ip.is_unspecified() && self.format.holds(*ip)))
+    }
+
+    fn usable_devices(&self) -> Option<&'static Devices> {
+        let allowed = self.settings.allows(Transport::Verbs);
+        self.devices.as_ref().ok().filter(|_| allowed)
+    }
+
+    /// `wanted` has the main address, and the port that the application asked for or 0.
+    fn open_tcp(&self, name: &mut Name, wanted: SocketAddr) -> io::Result<Tcp> {
+        // A server that names only a service is reached at any of the host's addresses.
+        let anywhere = self.source_ip().filter(|ip| {
+            ip.is_unspecified() && wanted.port() != 0 && self.settings.iface.is_empty()
+        });
+        let place = SocketAddr::new(anywhere.unwrap_or(wanted.ip()), name.port.get());
+        // iWARP takes its ports from TCP's.
+        let shares_ports = self.usable_devices().is_some_and(Devices::is_iwarp);
+        match Tcp::open(name, place) {
+            Err(error) if error.kind() == ErrorKind::AddrInUse && shares_ports => {
+                Tcp::open(name, SocketAddr::new(wanted.ip(), 0))
+            }
+            other => other,
+        }
+    }
+
+    fn open_shm(&self, name: &mut Name) -> io::Result<Shm> {
+        Shm::open(name, self.settings.shm_dir.clone()).inspect_err(|error| {
+            if let Some(folder) = &self.settings.shm_dir
+                && error.kind() != ErrorKind::AddrInUse
+            {
+                log::error!("cannot listen in FI_WEFT_SHM_DIR, {folder:?}: {error}");
+            }
+        })
+    }
+
+    fn open_at(&self, ip: Option<IpAddr>, port: u16) -> io::Result<(AllTransports, Name)> {
+        let main = ip.unwrap_or(Ipv4Addr::LOCALHOST.into());
+        let mut name = Name::new(weft_os::random()?, main, port);
+        let any_port = (EPHEMERAL.start + (name.id() % EPHEMERAL.len() as u64) as u16).into();
+        if ip.is_some() && self.source_ip() == ip {
+            name.bind();
+            name.port = if port == 0 { any_port } else { name.port };
+        }
+        name.host = weft_shm::host_id().into();
+
+        let mut all = AllTransports::default();
+        if let Some(devices) = self.usable_devices() {
+            let verbs = Verbs::open(devices, &mut name, self.slots, self.traffic_class)?;
+            all.verbs = Some(verbs.into());
+        }
+        if ip.is_some() && self.settings.allows(Transport::Tcp) {
+            all.tcp = Some(
+                self.open_tcp(&mut name, SocketAddr::new(main, port))?
+                    .into(),
+            );
+        }
+        if name.port == 0 {
+            name.port = all.tcp.as_ref().map_or(any_port, |_| name.tcp_port);
+        }
+        let has_network = all.verbs.is_some() || all.tcp.is_some();
+        if self.settings.allows(Transport::Shm) && (self.shared_memory || !has_network) {
+            all.shm = Some(self.open_shm(&mut name)?.into());
+        } else if !has_network {
+            log::error!("cannot use tcp: no interface is up");
+            return Err(io::Error::from_raw_os_error(libc::ENETDOWN));
+        }
+        Ok((all, name))
+    }
+}
+
+#[derive(Default)]
+pub struct AllTransports {
+    shm: Option<Box<Shm>>,
+    verbs: Option<Box<Verbs>>,
+    tcp: Option<Box<Tcp>>,
+}
+
+pub enum Registration {
+    Shm,
+    Verbs(<Verbs as Rma>::Registration),
+    Tcp(#[allow(dead_code, reason = "it acts by being dropped")] <Tcp as Rma>::Registration),
+}
+
+/// Evaluates `$call` with whichever transport `$link` names, or `$missing` if that is not open.
+macro_rules! on {
+    ($all:expr, $link:expr, $one:ident => $call:expr, else $missing:expr) => {
+        match ($link, $all) {
+            (
+                Link::Shm,
+                AllTransports {
+                    shm: Some($one), ..
+                },
+            ) => $call,
+            (
+                Link::Verbs,
+                AllTransports {
+                    verbs: Some($one), ..
+                },
+            ) => $call,
+            (
+                Link::Tcp,
+                AllTransports {
+                    tcp: Some($one), ..
+                },
+            ) => $call,
+            _ => $missing,
+        }
+    };
+}
+
+impl AllTransports {
+    /// Opens every transport that is allowed and works, and returns the name under which they listen.
+    pub fn open(listen: &Listen) -> error::Result<(AllTransports, Name)> {
+        listen.check_devices()?;
+        let ip = listen.main_ip()?;
+        let port = listen.source.map_or(0, |name| name.place().port());
+        for _ in 0..PORT_TRIES {
+            match listen.open_at(ip, port) {
+                Err(error) if port == 0 && error.kind() == ErrorKind::AddrInUse => {}
+                other => return Ok(other?),
+            }
+        }
+        Ok(listen.open_at(ip, port)?)
+    }
+
+    /// Has `poller` report `key` for events of connection set-up, and for data once the transports are armed.
+    pub fn add_to(&self, poller: &Poller, key: u64) -> io::Result<()> {
+        let shm = self.shm.iter().map(|shm| shm.descriptor());
+        let verbs = self.verbs.iter().flat_map(|verbs| verbs.descriptors());
+        let tcp = self.tcp.iter().map(|tcp| tcp.cm_descriptor());
+        for fd in shm.chain(verbs).chain(tcp) {
+            poller.add(fd, key, Interest::IN | Interest::ET)?;
+        }
+        if let Some(tcp) = &self.tcp {
+            poller.add(tcp.data_descriptor(), key, Interest::ONESHOT)?;
+        }
+        Ok(())
+    }
+
+    /// Poll once more afterwards.
+    pub fn arm(&mut self, poller: &Poller, key: u64) {
+        if let Some(shm) = &mut self.shm {
+            shm.arm();
+        }
+        if let Some(verbs) = &mut self.verbs {
+            verbs.arm();
+        }
+        if let Some(tcp) = self.tcp.as_ref().filter(|tcp| tcp.is_in_use()) {
+            poller.change(tcp.data_descriptor(), key, Interest::IN | Interest::ONESHOT);
+        }
+    }
+
+    fn warn_if_slow(&self, conn: ConnId) {
+        if conn.link() == Link::Tcp && self.verbs.is_some() {
+            log::error!(
+                "using tcp for a peer that RDMA does not reach, which is much slower; run weft doctor on both hosts"
+            );
+        }
+    }
+}
+
+impl Transports for AllTransports {
+    fn now(&self) -> Instant {
+        now()
+    }
+}
+
+// SAFETY: each transport keeps the promise for its own connections.
+unsafe impl Connect for AllTransports {
+    fn routes(&self, to: &Name) -> impl Iterator<Item = Route> {
+        let mut routes = ArrayVec::<Route, MAX_ROUTES>::new();
+        if let Some(shm) = &self.shm {
+            routes.extend(shm.routes(to));
+        }
+        if let Some(verbs) = &self.verbs {
+            routes.extend(verbs.routes(to));
+        }
+        if let Some(tcp) = &self.tcp {
+            routes.extend(tcp.routes(to));
+        }
+        routes.into_iter()
+    }
+
+    fn connect(
+        &mut self,
+        id: ConnId,
+        to: &Name,
+        by: Route,
+        data: &RequestData,
+    ) -> Result<(), Failure> {
+        on!(self, id.link(), one => one.connect(id, to, by, data), else Err(Failure::Absent))
+    }
+
+    fn accept(&mut self, id: ConnId, from: RequestId, data: &ReplyData) -> Result<Rings, Failure> {
+        let rings = on!(&mut *self, id.link(), one => one.accept(id, from, data), else Err(Failure::Absent))?;
+        self.warn_if_slow(id);
+        Ok(rings)
+    }
+
+    fn reject(&mut self, request: RequestId, data: &ReplyData) {
+        on!(self, request.route.link, one => one.reject(request, data), else ())
+    }
+
+    fn close(&mut self, id: ConnId) {
+        on!(self, id.link(), one => one.close(id), else ())
+    }
+
+    fn poll_cm(&mut self) -> Option<CmEvent> {
+        let poll = |link| on!(&mut *self, link, one => one.poll_cm(), else None);
+        let event = Link::CONNECTED.into_iter().find_map(poll)?;
+        if let CmEvent::Accepted(id, ..) = event {
+            self.warn_if_slow(id);
+        }
+        Some(event)
+    }
+
+    fn keep_alive(&mut self, id: ConnId) {
+        on!(self, id.link(), one => one.keep_alive(id), else ())
+    }
+
+    fn comes_from(&self, id: ConnId, name: &Name) -> bool {
+        on!(self, id.link(), one => one.comes_from(id, name), else false)
+    }
+}
+
+// SAFETY: only verbs has datagrams, and it keeps the promise.
+unsafe impl WriteRing for AllTransports {
+    #[inline(always)]
+    fn write_ring(&mut self, id: ConnId, write: RingWrite) -> bool {
+        on!(self, id.link(), one => one.write_ring(id, write), else false)
+    }
+
+    #[inline(always)]
+    fn poll(&mut self, events: &mut Vec<Event>) {
+        if let Some(shm) = &mut self.shm {
+            shm.poll(events);
+        }
+        if let Some(verbs) = &mut self.verbs {
+            verbs.poll(events);
+        }
+        if let Some(tcp) = &mut self.tcp {
+            tcp.poll(events);
+        }
+    }
+}
+
+impl Rma for AllTransports {
+    type Registration = Registration;
+
+    unsafe fn register(
+        &mut self,
+        link: Link,
+        memory: Span,
+        access: Access,
+    ) -> Option<(Registration, RemoteBuffer)> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match link {
+                Link::Shm => {
+                    let ((), remote) = self.shm.as_mut()?.register(link, memory, access)?;
+                    Some((Registration::Shm, remote))
+                }
+                Link::Verbs => {
+                    let (own, remote) = self.verbs.as_mut()?.register(link, memory, access)?;
+                    Some((Registration::Verbs(own), remote))
+                }
+                Link::Tcp => {
+                    let (own, remote) = self.tcp.as_mut()?.register(link, memory, access)?;
+                    Some((Registration::Tcp(own), remote))
+                }
+                Link::Datagram | Link::Loop => None,
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn rma_limits(&self, id: ConnId, remote: &RemoteBuffer) -> Option<RmaLimits> {
+        on!(self, id.link(), one => one.rma_limits(id, remote), else None)
+    }
+
+    #[inline(always)]
+    unsafe fn post_rma(&mut self, id: ConnId, op: RmaOp, local: Option<&Registration>) -> bool {
+        // SAFETY: the caller's promise. A registration of another transport counts as none.
+        unsafe {
+            match (id.link(), local, &mut self.verbs) {
+                (Link::Verbs, Some(Registration::Verbs(own)), Some(verbs)) => {
+                    verbs.post_rma(id, op, Some(own))
+                }
+                (link, ..) => on!(self, link, one => one.post_rma(id, op, None), else false),
+            }
+        }
+    }
+}
+
+impl Datagrams for AllTransports {
+    fn max_datagram(&self, to: &Name) -> Option<usize> {
+        self.verbs.as_ref()?.max_datagram(to)
+    }
+
+    fn send_datagram(&mut self, to: &Name, head: &[u8], body: View) -> bool {
+        let verbs = self.verbs.as_mut();
+        verbs.is_some_and(|verbs| verbs.send_datagram(to, head, body))
+    }
+}

@@ -1,0 +1,361 @@
+//! One endpoint's view of the network. Every call checks that the engine keeps the contract.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+
+use weft_rdm::RESERVE;
+use weft_transport::*;
+
+use crate::connection::{ACTIVE, EndId, PASSIVE, Packet, Phase, Transfer};
+use crate::net::{Happening, Net};
+use crate::registrations::Registration;
+use crate::routes::Condition;
+
+/// The longest read or write without a registration.
+const MAX_UNREGISTERED: usize = 2048;
+
+pub struct SimTransport {
+    net: Rc<RefCell<Net>>,
+    endpoint: usize,
+    /// The datagrams of the latest poll.
+    polled: Vec<Vec<u8>>,
+}
+
+impl SimTransport {
+    pub(crate) fn new(net: Rc<RefCell<Net>>, endpoint: usize) -> SimTransport {
+        SimTransport {
+            net,
+            endpoint,
+            polled: Vec::new(),
+        }
+    }
+}
+
+impl Net {
+    /// Gives an end its key and its slot, and sends its part of the handshake.
+    fn attach(&mut self, end: EndId, conn: ConnId, handshake: Packet) {
+        let route = self.conns[end.slot()].route;
+        assert_eq!(
+            conn.link(),
+            route.link,
+            "a connection has the key of another link"
+        );
+        self.end(end).conn = Some(conn);
+        let endpoint = self.end(end).endpoint;
+        let device = &mut self.devices[endpoint];
+        device
+            .conns
+            .resize(device.conns.len().max(conn.index() + 1), None);
+        assert!(
+            device.conns[conn.index()].replace(end).is_none(),
+            "{conn:?} is reused before its close"
+        );
+        if route.is_capped() {
+            let slots = &mut self.slots[device.process];
+            slots.used += 1;
+            slots.peak = slots.peak.max(slots.used);
+            assert!(
+                slots.used <= slots.cap + RESERVE,
+                "a process has more connections than its cap and the reserve"
+            );
+            if !self.profile.overlap && slots.used > slots.cap {
+                return slots.held.push_back((end, handshake));
+            }
+        }
+        self.post(end.other(), handshake);
+    }
+
+    /// A handshake that was held goes on: that of the end that closes, or else the oldest.
+    fn free_slot(&mut self, process: usize, end: EndId) {
+        let slots = &mut self.slots[process];
+        slots.used -= 1;
+        let own = slots.held.iter().position(|(held, _)| *held == end);
+        if let Some((end, handshake)) = slots.held.remove(own.unwrap_or(0)) {
+            self.post(end.other(), handshake);
+        }
+    }
+
+    /// The end of a connection on which the engine may send.
+    fn established(&mut self, endpoint: usize, conn: ConnId) -> EndId {
+        let id = self.devices[endpoint].conns[conn.index()]
+            .expect("a connection is used after its close");
+        let end = self.end(id);
+        assert_eq!(end.conn, Some(conn), "a connection is used on another link");
+        assert_eq!(
+            end.phase,
+            Phase::Up,
+            "a connection is used before it is accepted"
+        );
+        assert!(
+            id.side() == ACTIVE || end.has_polled_update,
+            "the end that accepted sends first"
+        );
+        id
+    }
+
+    fn unanswered(&self, request: RequestId) -> EndId {
+        let conn = &self.conns[request.id as usize];
+        assert_eq!(
+            conn.ends[PASSIVE].phase,
+            Phase::Waiting,
+            "a request gets two replies"
+        );
+        conn.end_id(request.id as usize, PASSIVE)
+    }
+
+    fn is_full(&mut self) -> bool {
+        self.chance(self.profile.refusal)
+    }
+}
+
+impl Transports for SimTransport {
+    fn now(&self) -> Instant {
+        self.net.borrow().now()
+    }
+}
+
+// SAFETY: a connection keeps its rings until both of its ends are closed.
+unsafe impl Connect for SimTransport {
+    fn routes(&self, _: &Name) -> impl Iterator<Item = Route> {
+        self.net.borrow().profile.routes.iter().copied()
+    }
+
+    fn connect(
+        &mut self,
+        conn: ConnId,
+        to: &Name,
+        route: Route,
+        data: &RequestData,
+    ) -> Result<(), Failure> {
+        let net = &mut *self.net.borrow_mut();
+        let target = net
+            .locate(to)
+            .filter(|target| net.devices[*target].condition(route) != Condition::Absent);
+        let end = net.add_conn(self.endpoint, target.ok_or(Failure::Absent)?, route);
+        net.attach(end, conn, Packet::Request(*data));
+        Ok(())
+    }
+
+    fn accept(
+        &mut self,
+        conn: ConnId,
+        request: RequestId,
+        data: &ReplyData,
+    ) -> Result<Rings, Failure> {
+        let net = &mut *self.net.borrow_mut();
+        let end = net.unanswered(request);
+        net.attach(end, conn, Packet::Accept(Box::new(*data)));
+        net.end(end).phase = Phase::Up;
+        let conn = &mut net.conns[end.slot()];
+        conn.allocate_rings(&net.profile);
+        let rings = conn.rings(PASSIVE, &net.profile);
+        if conn.broken || conn.ends[ACTIVE].phase == Phase::Closed {
+            net.post(end, Packet::Break);
+        }
+        Ok(rings)
+    }
+
+    fn reject(&mut self, request: RequestId, data: &ReplyData) {
+        let net = &mut *self.net.borrow_mut();
+        net.close_end(net.unanswered(request), Packet::Reject(Box::new(*data)));
+    }
+
+    fn close(&mut self, conn: ConnId) {
+        let net = &mut *self.net.borrow_mut();
+        let device = &mut net.devices[self.endpoint];
+        // A request that failed at once has left nothing here.
+        let Some(end) = device.conns.get_mut(conn.index()).and_then(Option::take) else {
+            return;
+        };
+        device.events.retain(|event| match event {
+            Event::Datagram(_) => true,
+            Event::RingUpdate(of, _) | Event::RmaDone(of) | Event::Broken(of) => *of != conn,
+        });
+        device.cm_events.retain(|event| match event {
+            CmEvent::Request(..) => true,
+            CmEvent::Accepted(of, ..)
+            | CmEvent::Rejected(of, _)
+            | CmEvent::Failed(of, _)
+            | CmEvent::Closed(of) => *of != conn,
+        });
+        let (process, route) = (device.process, net.conns[end.slot()].route);
+        assert_eq!(
+            route.link,
+            conn.link(),
+            "a connection is closed on another link"
+        );
+        if route.is_capped() {
+            net.free_slot(process, end);
+        }
+        // What is still in the send queue may or may not get out.
+        net.conns[end.slot()].cut |= net.rng.bool();
+        net.close_end(end, Packet::Close);
+    }
+
+    fn poll_cm(&mut self) -> Option<CmEvent> {
+        self.net.borrow_mut().devices[self.endpoint]
+            .cm_events
+            .pop_front()
+    }
+
+    fn keep_alive(&mut self, conn: ConnId) {
+        let net = &mut *self.net.borrow_mut();
+        let end = net.established(self.endpoint, conn);
+        net.post(end.other(), Packet::KeepAlive);
+    }
+}
+
+// SAFETY: the bytes of datagrams stay in `polled`, untouched, until the next poll.
+unsafe impl WriteRing for SimTransport {
+    fn write_ring(&mut self, conn: ConnId, RingWrite { at, len, update }: RingWrite) -> bool {
+        let net = &mut *self.net.borrow_mut();
+        let end = net.established(self.endpoint, conn);
+        if net.is_full() {
+            return false;
+        }
+        let rings = net.conns[end.slot()].rings(end.side(), &net.profile);
+        // SAFETY: the connection is open, and the frames are copied before this returns.
+        let frames = unsafe { rings.tx.span() }.slice(at, len).view();
+        let bytes = if net.profile.shared_rings {
+            Vec::new()
+        } else {
+            frames.to_vec()
+        };
+        net.post(end.other(), Packet::RingWrite { at, bytes, update });
+        true
+    }
+
+    fn poll(&mut self, events: &mut Vec<Event>) {
+        let net = &mut *self.net.borrow_mut();
+        let device = &mut net.devices[self.endpoint];
+        for event in device.events.drain(..) {
+            if let Event::RingUpdate(conn, _) = event
+                && let Some(id) = device.conns[conn.index()]
+            {
+                let end = &mut net.conns[id.slot()].ends[id.side()];
+                end.updates = 0;
+                end.has_polled_update = true;
+            }
+            events.push(event);
+        }
+        self.polled.clear();
+        std::mem::swap(&mut self.polled, &mut device.datagrams);
+        for bytes in &mut self.polled {
+            events.push(Event::Datagram(Span::from(&mut bytes[..]).into()));
+        }
+    }
+}
+
+impl Rma for SimTransport {
+    type Registration = Registration;
+
+    unsafe fn register(
+        &mut self,
+        link: Link,
+        memory: Span,
+        access: Access,
+    ) -> Option<(Registration, RemoteBuffer)> {
+        let net = &mut *self.net.borrow_mut();
+        let needs_rkeys = matches!(access, Access::Region(_));
+        if net.profile.max_rma.is_none()
+            || needs_rkeys && link != Link::Verbs
+            || net.chance(net.profile.registration_failure)
+        {
+            return None;
+        }
+        // SAFETY: the memory outlives the registration, whose end takes the span out of the table.
+        let memory = unsafe { memory.detach() };
+        Some(
+            net.registrations
+                .register(self.endpoint, link, memory, access),
+        )
+    }
+
+    fn rma_limits(&self, conn: ConnId, remote: &RemoteBuffer) -> Option<RmaLimits> {
+        let max_len = self.net.borrow().profile.max_rma?;
+        let is_for_link = remote.rkeys[0] != 0 && remote.rkeys[1] == conn.link() as u64;
+        is_for_link.then_some(RmaLimits {
+            max_len,
+            max_unregistered: MAX_UNREGISTERED,
+        })
+    }
+
+    unsafe fn post_rma(
+        &mut self,
+        conn: ConnId,
+        op: RmaOp,
+        registration: Option<&Registration>,
+    ) -> bool {
+        let net = &mut *self.net.borrow_mut();
+        let end = net.established(self.endpoint, conn);
+        let has_rkeys = net.conns[end.slot()].route.has(Capabilities::RKEYS);
+        assert!(
+            op.kind == RmaKind::Read || has_rkeys,
+            "a write on a route that has no rkeys"
+        );
+        let limit = registration.map_or(Some(MAX_UNREGISTERED), |_| net.profile.max_rma);
+        assert!(Some(op.local.len()) <= limit, "a transfer is too long");
+        if net.is_full() {
+            return false;
+        }
+        net.end(end).rma_in_flight += 1;
+        assert!(
+            net.end(end).rma_in_flight <= MAX_RMA_OPS,
+            "too many transfers are in flight"
+        );
+        let (access, bytes) = match op.kind {
+            RmaKind::Read => (RemoteAccess::READ, Vec::new()),
+            RmaKind::Write | RmaKind::VisibleWrite => {
+                (RemoteAccess::WRITE, op.local.view().to_vec())
+            }
+        };
+        let transfer = Transfer {
+            // SAFETY: the memory is valid until the transfer is done or this end closes, and is not touched later.
+            local: unsafe { op.local.detach() },
+            registration: registration.map(|registration| registration.key),
+            remote: op.remote,
+            access,
+            bytes,
+        };
+        net.post(end.other(), Packet::Rma(transfer.into()));
+        true
+    }
+}
+
+impl Datagrams for SimTransport {
+    fn max_datagram(&self, to: &Name) -> Option<usize> {
+        self.net
+            .borrow()
+            .profile
+            .datagram
+            .filter(|_| !to.is_unresolved())
+    }
+
+    fn send_datagram(&mut self, to: &Name, head: &[u8], body: View) -> bool {
+        let net = &mut *self.net.borrow_mut();
+        let (profile, len) = (net.profile, head.len() + body.len());
+        assert!(Some(len) <= profile.datagram, "a datagram is too long");
+        if net.is_full() {
+            return false;
+        }
+        let Some(to) = net.locate(to) else {
+            return true;
+        };
+        let copies =
+            usize::from(!net.chance(profile.loss)) + usize::from(net.chance(profile.duplication));
+        for _ in 0..copies {
+            let mut bytes = Vec::with_capacity(len);
+            bytes.extend_from_slice(head);
+            body.append_to(&mut bytes);
+            let mut delay = profile.latency;
+            // A few are late enough to outlast a connection or a retransmission.
+            if net.chance(profile.reordering) {
+                delay += net.long_jitter(14);
+            }
+            let from = self.endpoint;
+            net.timeline
+                .schedule_in(delay, Happening::Datagram { from, to, bytes });
+        }
+        true
+    }
+}
