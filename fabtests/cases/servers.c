@@ -299,8 +299,8 @@ CASE(server_forgets_clients_that_it_never_inserted, .seconds = 180, .except = LI
 			receive_checked(ANY, 8, batch);
 		before = batch == 1 ? heap() : before;
 	}
-	/* What stays is its list of the last 1,024, and freed blocks that glibc's thread caches slowly fill up with. */
-	size_t most = before + SIZED(32, 128) * KIB;
+	/* What stays is its list of the last 1,024. */
+	size_t most = before + 32 * KIB;
 	for (double end = now() + 20 * patience; heap() > most; usleep(100000))
 		if (now() > end)
 			FAIL("the heap has grown by %zu bytes", heap() - before);

@@ -276,6 +276,11 @@ static const struct run *run_called(const char *name)
 
 int main(int count, char **arguments)
 {
+	/* glibc counts the freed blocks in its thread caches as used, which would blur what cases read of the heap. */
+	if (!getenv("GLIBC_TUNABLES")) {
+		setenv("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0", 1);
+		OK(execv("/proc/self/exe", arguments));
+	}
 	const char *places[] = { "shm", "tcp", "verbs", "two-guests" }, *program = *arguments++;
 	const struct run *run = NULL;
 	bool listing = false;
