@@ -23,8 +23,10 @@ struct side {
 	struct fid_cq *cq;
 	struct fid_eq *eq;
 	struct fid_ep *ep;
-	/* Set before open_side: the format of addresses, and whether to bind a counter and to bind the queue selectively. */
+	/* Set before open_side: the format of addresses, a threading model other than FI_THREAD_DOMAIN, and whether to bind
+	 * a counter and to bind the queue selectively. */
 	uint32_t addr_format;
+	enum fi_threading threading;
 	int counts, selective;
 	struct fid_cntr *cntr;
 	char name[NAME_LEN];
@@ -96,7 +98,7 @@ static inline void open_side(struct side *side, uint64_t caps)
 		hints->addr_format = side->addr_format;
 		hints->mode = FI_CONTEXT | FI_CONTEXT2;
 		hints->ep_attr->type = FI_EP_RDM;
-		hints->domain_attr->threading = FI_THREAD_DOMAIN;
+		hints->domain_attr->threading = side->threading ? side->threading : FI_THREAD_DOMAIN;
 		hints->domain_attr->mr_mode = FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY;
 		MUST(fi_getinfo(fi_version(), NULL, NULL, 0, hints, &side->info));
 		MUST(fi_fabric(side->info->fabric_attr, &side->fabric, NULL));

@@ -11,10 +11,11 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+import computing
 import measure
 import report
 
-PARTS = ("counts", "shm", "tcp", "mpi", "verbs", "cache", "paths")
+PARTS = ("counts", "shm", "tcp", "mpi", "computing", "verbs", "computing-verbs", "cache", "paths")
 HAS_RDMA = any(Path("/sys/class/infiniband").glob("*"))
 ROOT = Path(__file__).resolve().parent.parent
 # What --check allows, by part, row and column. Instructions depend a little on the compiler and the C library.
@@ -46,14 +47,17 @@ def samples(part: str, args: argparse.Namespace) -> Iterator[measure.Sample]:
         yield from measure.verbs_counts()
     for repeat in range(0 if args.check else args.repeats):
         print(f"{part}: repeat {repeat + 1} of {args.repeats}", flush=True)
-        yield from measure.verbs(args.peer) if part == "verbs" else getattr(measure, part)()
+        if part.startswith("computing"):
+            yield from computing.on_one_host() if part == "computing" else computing.on_verbs()
+        else:
+            yield from measure.verbs(args.peer) if part == "verbs" else getattr(measure, part)()
 
 
 def surroundings(part: str) -> list[str]:
     guest = [str(ROOT / "scripts/guest"), "--timeout", "3600"]
     if part == "paths":
         return [*guest, "--pair", "--rails", "2"]
-    if part in ("verbs", "cache"):
+    if part in ("verbs", "computing-verbs", "cache"):
         return [] if HAS_RDMA else guest
     return ["bash", "-c", 'source "$0" && isolated "$@"', str(ROOT / "scripts/lib/common.sh")]
 

@@ -230,6 +230,9 @@ def verbs(peer: str | None) -> Iterator[Sample]:
             before = packets()
             yield "partitioned", who, float(mpiexec(settings | OFI, PROGRAMS / "partitioned"))
             yield "packets:partitioned", who, packets() - before
+    # Where userfaultfd is not allowed, each transfer is registered as with no cache.
+    for who, cached in [("no cache", "no"), ("cache", "yes")]:
+        yield from timed(who, weft("verbs") | {"FI_WEFT_MR_CACHE": cached}, ["unregistered:1048576"], peer)
     yield "latency:8", "ib_send_lat", perftest(peer, "ib_send_lat", 8, 1000)[5] / 1e6
     yield "few:1048576", "ib_read_bw", 1 / perftest(peer, "ib_read_bw", 1 << 20, 16)[3]
 

@@ -14,9 +14,9 @@ COLOURS = ("#0b6e99", "#d9730d")
 
 def show(row: str, value: float) -> str:
     work, _, size = row.split(",")[0].partition(":")
-    if work in ("instructions", "allocations", "packets", "queue pairs"):
+    if work in ("instructions", "allocations", "packets", "queue pairs", "threads") or work.startswith("wake-ups"):
         return f"{value:.0f}" if value >= 100 else f"{value:.2f}"
-    if work in ("stream", "few", "single", "osu_bw") and int(size) > 1024:
+    if work in ("stream", "few", "unregistered", "single", "osu_bw") and int(size) > 1024:
         return f"{int(size) / value / 1e6:.5g} MB/s"
     if work in ("stream", "puts", "gets", "adds", "osu_mbw_mr"):
         return f"{1 / value / 1e6:.3g} M/s"

@@ -63,13 +63,6 @@ pub fn allow_flags(flags: u64, allowed: u64, call: &str) -> Result {
     }
 }
 
-/// Unlike indexing's own panic, it has no arguments for the usual case to prepare.
-#[cold]
-#[inline(never)]
-pub fn stale_key() -> ! {
-    panic!("a key names an object that is gone")
-}
-
 #[cold]
 pub fn log_cause(cause: std::fmt::Arguments) {
     log::warn!("{cause}");

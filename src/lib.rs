@@ -18,4 +18,5 @@ mod limits;
 mod lock;
 mod objects;
 mod offload;
+mod sync;
 mod worker;

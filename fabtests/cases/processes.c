@@ -24,7 +24,7 @@ static void *converse(void *argument)
 CASE(process_threads_share_an_endpoint, .also = NO_DATAGRAMS)
 {
 	pthread_t threads[4];
-	JOIN(.threads = true);
+	JOIN(.threading = FI_THREAD_SAFE);
 	EACH(i, COUNT(threads))
 		OK(pthread_create(&threads[i], NULL, converse, (void *)i));
 	EACH(i, COUNT(threads))
@@ -95,7 +95,7 @@ CASE(process_exits_while_threads_send, .ranks = 3, .also = NO_DATAGRAMS)
 	static char data[1000];
 	static struct op op;
 	pthread_t thread;
-	JOIN(.threads = true);
+	JOIN(.threading = FI_THREAD_SAFE);
 	warm_up();
 	if (rank == 1) {
 		EACH(i, 3)

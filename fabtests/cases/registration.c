@@ -196,6 +196,42 @@ static void sender_registered(long times)
 		EQUAL(own_counter(NULL, "registrations"), times);
 }
 
+/* Each transfer starts at another offset, and every other one gives the descriptor. */
+static void move_within(char *buffer, void *desc)
+{
+	EACH(i, 16) {
+		char *start = buffer + i * 4099;
+		if (rank == 1)
+			receive_checked(ANY, LEN / 2, i);
+		else
+			RUN(fi_tsend(net.ep, fill(start, LEN / 2, i), LEN / 2, i % 2 ? desc : NULL, peers[1], i, &op));
+	}
+}
+
+/* With the cache off, only the region can spare a transfer its registration. */
+CASE(memory_in_a_region_is_registered_once, .on = VERBS, .env = "FI_WEFT_DATAGRAMS=0 FI_WEFT_MR_CACHE=0", .after = went_zero_copy)
+{
+	struct fid_mr *mr;
+	char *buffer = map(NULL, LEN);
+	JOIN(.provider_keys = true);
+	region(buffer, LEN, FI_SEND, &mr);
+	own(&mr->fid);
+	CHECK(fi_mr_desc(mr));
+	move_within(buffer, fi_mr_desc(mr));
+	sender_registered(1);
+}
+
+static void merged(void)
+{
+	char *buffer = map(NULL, LEN);
+	JOIN();
+	move_part(fill(buffer, LEN, 0), LEN / 2 + 1, 0, 99);
+	move_part(buffer + LEN / 2 - 1, LEN / 2, 0, 98);
+	move_within(buffer, NULL);
+	sender_registered(2);
+}
+VARIANT(memory_ranges_are_merged, merged, .on = VERBS, .env = "FI_WEFT_DATAGRAMS=0", .after = went_zero_copy)
+
 static void cached_after_a_shortage(void)
 {
 	struct rlimit usual;

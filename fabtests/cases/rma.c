@@ -243,6 +243,8 @@ static void many_small(void)
 				VERIFY(memory + i * LEN, LEN, round << 8 | i);
 			}
 		}
+		/* The target goes on serving while it pins the region. */
+		idle(round == 0 ? 0.3 * patience : 0);
 		barrier();
 	}
 }

@@ -120,7 +120,7 @@ CASE(wait_set_loses_members_under_a_waiting_thread)
 {
 	struct fid_wait *set;
 	pthread_t thread;
-	JOIN(.threads = true);
+	JOIN(.threading = FI_THREAD_SAFE);
 	OK(fi_wait_open(net.fabric, &(struct fi_wait_attr){ FI_WAIT_UNSPEC }, &set));
 	own(&set->fid);
 	if (rank == 0) {

@@ -125,7 +125,8 @@ struct op {
 struct wants {
 	uint64_t caps, bind_flags;
 	bool provider_keys, counters, disabled;
-	bool threads; /* several call at once, so the domain is always FI_THREAD_SAFE */
+	bool manual;		     /* FI_PROGRESS_MANUAL */
+	enum fi_threading threading; /* if several threads call at once */
 	enum fi_cq_format format;
 	enum fi_wait_obj wait;
 	enum fi_av_type av_type;

@@ -15,7 +15,8 @@ struct fi_info *hints_for(struct wants wants)
 	hints->ep_attr->tx_ctx_cnt = hints->ep_attr->rx_ctx_cnt = wants.contexts;
 	if (wants.contexts == FI_SHARED_CONTEXT)
 		hints->caps &= ~FI_DIRECTED_RECV;
-	hints->domain_attr->threading = as_mpi && !wants.threads ? FI_THREAD_DOMAIN : FI_THREAD_SAFE;
+	hints->domain_attr->threading = wants.threading ? wants.threading : as_mpi ? FI_THREAD_DOMAIN : FI_THREAD_SAFE;
+	hints->domain_attr->data_progress = wants.manual ? FI_PROGRESS_MANUAL : FI_PROGRESS_UNSPEC;
 	hints->domain_attr->mr_mode = wants.provider_keys ? FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY : 0;
 	hints->fabric_attr->prov_name = strdup("weft");
 	if (wants.auth_key) {

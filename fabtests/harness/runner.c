@@ -58,9 +58,11 @@ pid_t spawn(void)
 
 static void run_rank(const struct test *test)
 {
+#ifndef __SANITIZE_THREAD__
 	/* A runaway flood must not take the machine down. */
 	struct rlimit memory = { 12ul << 30, 12ul << 30 };
 	setrlimit(RLIMIT_DATA, &memory);
+#endif
 	*pid_of(rank) = getpid();
 	test->run();
 	barrier();

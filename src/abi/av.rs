@@ -13,7 +13,7 @@ use super::object::{Closing, DomainFid, Kind, NO_CALLS, Object, table};
 use crate::domain::{Handle, State};
 use crate::error::{Errno, Result, allow_flags};
 use crate::objects::address::nth_node;
-use crate::objects::{Av, AvAccess, AvFile, AvId, Context};
+use crate::objects::{Av, AvAccess, AvFile, AvId, Context, SharedAv};
 
 pub struct Inner {
     pub handle: Handle<AvId>,
@@ -83,7 +83,7 @@ pub fn open(
         _map.extend(0..attr.count.clamp(1024, 1 << 24) as u64);
         attr.map_addr = _map.as_mut_ptr().cast();
     }
-    let av = Av::new(attr.rx_ctx_bits as u32, file);
+    let av = SharedAv::new(Av::new(attr.rx_ctx_bits as u32, file).into());
     let handle = Handle::new(domain, |state| Ok(state.objects.avs.insert(av)))?;
     let ops = table(&OPS).cast();
     let wrap = |fid| fid_av { fid, ops };
@@ -117,10 +117,10 @@ unsafe fn insert_all(
     errors: *mut c_void,
 ) -> Result<usize> {
     allow_flags(flags, FI_MORE | FI_SYNC_ERR, "fi_av_insert")?;
-    this.handle.with(|state, av| {
+    this.handle.av().map(|av| {
         let mut inserted = 0;
         for (at, name) in names.enumerate() {
-            let index = name.and_then(|name| state.objects.avs[av].insert(name));
+            let index = name.and_then(|name| av.lock().insert(name));
             // SAFETY: there is room for this name.
             unsafe {
                 memory::put(out, at, index.map_or(FI_ADDR_NOTAVAIL, u64::from));
@@ -130,7 +130,7 @@ unsafe fn insert_all(
             }
             inserted += usize::from(index.is_ok());
         }
-        Ok(inserted)
+        inserted
     })
 }
 
@@ -185,7 +185,7 @@ fn insert_symmetric(
         EINVAL,
         "cannot insert over 16 million addresses at once"
     );
-    // A resolver may be slow, so it is asked before the domain is locked.
+    // A resolver may be slow, so it is asked before any lock is taken.
     let first = |step| format.resolve(&nth_node(&node, step)?, service.as_deref());
     let firsts: Vec<_> = (0..nodes).map(first).collect();
     let nth = |first: Result<SocketAddr>, step: usize| {
@@ -213,12 +213,9 @@ fn remove(this: &AvFid, addresses: *mut fi_addr_t, count: usize, flags: u64) -> 
 }
 
 fn lookup(this: &AvFid, address: fi_addr_t, out: *mut c_void, len: &mut usize) -> Result {
-    let name = this.handle.with(|state, av| {
-        let (index, _) = state.objects.avs[av].split(address);
-        state.objects.avs[av]
-            .look_up(index)
-            .ok_or_else(|| Av::lacks(address))
-    })?;
+    let av = this.handle.av()?;
+    let (index, _) = Av::split(address, av.lock().context_bits());
+    let name = av.lock().look_up(index).ok_or_else(|| Av::lacks(address))?;
     let bytes = this.handle.domain.format().encode(&name);
     // SAFETY: the caller's promise.
     unsafe { memory::put_bytes(out, *len, &bytes) };

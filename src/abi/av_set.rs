@@ -56,8 +56,8 @@ pub fn open(
     out: Out<*mut fid_av_set>,
     context: Context,
 ) -> Result {
-    let members = av.with(|state, av| {
-        let av = &mut state.objects.avs[av];
+    let members = av.av().and_then(|av| {
+        let mut av = av.lock();
         let range = match (attr.start_addr, attr.end_addr) {
             _ if attr.flags & FI_UNIVERSE != 0 => (0..av.len()).step_by(1),
             (FI_ADDR_NOTAVAIL, FI_ADDR_NOTAVAIL) => (0..0).step_by(1),
@@ -80,8 +80,7 @@ pub fn open(
 }
 
 fn close(this: Closing<SetFid>) -> Result {
-    this.av
-        .with(|state, av| Ok(state.objects.avs[av].unbind()))?;
+    this.av.av()?.lock().unbind();
     this.free()
 }
 
@@ -103,9 +102,7 @@ fn difference(this: &SetFid, other: Fid) -> Result {
 }
 
 fn insert(this: &SetFid, address: fi_addr_t) -> Result {
-    let name = this
-        .av
-        .with(|state, av| Ok(state.objects.avs[av].look_up(address)))?;
+    let name = this.av.av()?.lock().look_up(address);
     let mut own = this.members.lock();
     require!(
         name.is_some() && !own.contains(&address),

@@ -8,12 +8,12 @@ use super::entry::entry;
 use super::memory::Out;
 use super::object::{DomainFid, Kind, NO_CALLS, Object, table};
 use super::wait::{self, Output};
-use crate::domain::{Handle, Waited};
+use crate::domain::{CntrHandle, OutputHandle, Waited};
 use crate::error::{Errno, Result, allow_flags};
-use crate::objects::{Change, Cntr, CntrId, Context, OutputId};
+use crate::objects::{Change, Cntr, Context};
 
 pub struct Inner {
-    pub handle: Handle<CntrId>,
+    pub cntr: CntrHandle,
     output: Output,
 }
 
@@ -37,13 +37,13 @@ pub static KIND: Kind<CntrFid> = unsafe {
 static OPS: fi_ops_cntr = unsafe {
     fi_ops_cntr {
         size: size_of::<fi_ops_cntr>(),
-        read: entry(|this: &CntrFid| this.handle.read(|cntr| cntr.value())),
-        readerr: entry(|this: &CntrFid| this.handle.read(Cntr::show_errors)),
-        add: entry(|this: &CntrFid, count: u64| change(this, Change::Add(count))),
-        set: entry(|this: &CntrFid, value: u64| change(this, Change::Set(value))),
+        read: entry(|this: &CntrFid| this.cntr.read(Cntr::value)),
+        readerr: entry(|this: &CntrFid| this.cntr.read(Cntr::show_errors)),
+        add: entry(|this: &CntrFid, count: u64| this.cntr.write(Change::Add(count))),
+        set: entry(|this: &CntrFid, value: u64| this.cntr.write(Change::Set(value))),
         wait: entry(wait),
-        adderr: entry(|this: &CntrFid, count: u64| change(this, Change::AddErrors(count))),
-        seterr: entry(|this: &CntrFid, value: u64| change(this, Change::SetErrors(value))),
+        adderr: entry(|this: &CntrFid, count: u64| this.cntr.write(Change::AddErrors(count))),
+        seterr: entry(|this: &CntrFid, value: u64| this.cntr.write(Change::SetErrors(value))),
     }
 };
 
@@ -61,27 +61,18 @@ pub fn open(
     );
     // SAFETY: the caller's promise.
     let (waker, membership) = unsafe { wait::choose(attr.wait_obj, attr.wait_set) }?;
-    let handle = Handle::new(domain, |state| state.objects.outputs.open_cntr(waker))?;
-    let output = Output::new(handle.map(OutputId::Cntr), membership);
+    let cntr = CntrHandle::open(domain, waker)?;
+    let output = Output::new(OutputHandle::Cntr(cntr.clone()), membership);
     let ops = table(&OPS);
     let wrap = |fid| fid_cntr { fid, ops };
-    KIND.create(FI_CLASS_CNTR, context, Inner { handle, output }, wrap)
+    KIND.create(FI_CLASS_CNTR, context, Inner { cntr, output }, wrap)
         .publish(out)
-}
-
-/// Another thread may be waiting, whatever the threading model.
-fn change(this: &CntrFid, change: Change) -> Result {
-    let Handle { domain, key } = &this.handle;
-    domain.interrupt(|state| Ok(state.write_cntr(*key, change)))
 }
 
 /// fi_cntr(3) rules this out under `FI_WAIT_NONE`, but programs do it, and it needs no wait object.
 fn wait(this: &CntrFid, threshold: u64, timeout: c_int) -> Result {
-    let errors = this
-        .handle
-        .with(|state, id| Ok(state.objects.outputs.cntr(id).errors_shown()))?;
-    let waited = this.output.handle().wait(timeout, |outputs| {
-        let cntr = outputs.cntr(this.handle.key);
+    let errors = this.cntr.object.errors_shown();
+    let waited = this.cntr.wait(timeout, |cntr| {
         if cntr.value() >= threshold {
             return Some(Ok(()));
         }

@@ -65,16 +65,13 @@ pub fn join(
     let group = &raw const *object as fi_addr_t;
     object.fid.fi_addr = group;
     let members = |av| av_set::members(set, &ep.handle.map(|_| av));
-    ep.handle.with(|state, id| {
-        state.join(id, Join { group, context }, members)?;
-        // The barrier starts only as the lock is left, so its event cannot come before this.
-        object.publish(out)
-    })
+    ep.handle
+        .join(Join { group, context }, members, || object.publish(out))
 }
 
 fn close(this: Closing<GroupFid>) -> Result {
     let (handle, group) = (this.clone(), this.fid.fi_addr);
-    this.close(handle, |state, id| Ok(state.leave(id, group)))
+    this.close(handle, |state, id| Ok(state.leave_group(id, group)))
 }
 
 /// The size of an element, and the reduction if the collective has one.
@@ -138,8 +135,7 @@ unsafe fn start(
         let input = memory::buffer(input, plan.input_len)?;
         Ok([input, memory::buffer(result, plan.result_len)?])
     };
-    ep.handle
-        .with(|state, id| state.start_collective(id, info, call, buffers))
+    ep.handle.start_collective(info, call, buffers)
 }
 
 fn by_message(

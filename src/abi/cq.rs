@@ -12,12 +12,12 @@ use super::library::c_string;
 use super::memory::{self, Out};
 use super::object::{DomainFid, Fid, Kind, NO_CALLS, Object, table};
 use super::wait::{self, Output};
-use crate::domain::{Handle, Waited};
-use crate::error::{Errno, Result, allow_flags};
-use crate::objects::{Context, CqId, Entry, EntryArray, OutputId};
+use crate::domain::{CqHandle, OutputHandle};
+use crate::error::{Result, allow_flags};
+use crate::objects::{Context, Entry, EntryArray};
 
 pub struct Inner {
-    pub handle: Handle<CqId>,
+    pub cq: CqHandle,
     output: Output,
     format: fi_cq_format,
     wait_cond: fi_cq_wait_cond,
@@ -143,10 +143,10 @@ pub fn open(
     attr.format = attr.format.max(FI_CQ_FORMAT_CONTEXT);
     // SAFETY: the caller's promise.
     let (waker, membership) = unsafe { wait::choose(attr.wait_obj, attr.wait_set) }?;
-    let handle = Handle::new(domain, |state| state.objects.outputs.open_cq(waker))?;
+    let cq = CqHandle::open(domain, waker)?;
     let cq = Inner {
-        output: Output::new(handle.map(OutputId::Cq), membership),
-        handle,
+        output: Output::new(OutputHandle::Cq(cq.clone()), membership),
+        cq,
         format: attr.format,
         wait_cond: attr.wait_cond,
     };
@@ -168,7 +168,7 @@ fn read_from(
 ) -> Result<usize> {
     // SAFETY: the caller's promise.
     let array = unsafe { Array::new(this, entries, sources, count) }?;
-    this.handle.read(array)
+    this.cq.read(array)
 }
 
 fn wait(
@@ -190,77 +190,62 @@ fn wait_from(
     timeout: c_int,
 ) -> Result<usize> {
     // SAFETY: the caller's promise.
-    let mut array = unsafe { Array::new(this, entries, sources, count) }?;
-    let signals = this.handle.with(|state, id| {
-        require!(
-            state.objects.outputs.waker(OutputId::Cq(id)).can_wait(),
-            ENOSYS,
-            "the completion queue was opened with FI_WAIT_NONE"
-        );
-        Ok(state.objects.outputs.cq(id).signals())
-    })?;
+    let array = unsafe { Array::new(this, entries, sources, count) }?;
+    require!(
+        this.cq.object.waker.can_wait(),
+        ENOSYS,
+        "the completion queue was opened with FI_WAIT_NONE"
+    );
     let threshold = match this.wait_cond {
         // fi_cq(3) has the pointer itself carry the threshold.
         FI_CQ_COND_THRESHOLD => condition.addr().clamp(1, count.max(1)),
         _ => 1,
     };
-    let waited = this.output.handle().wait(timeout, |outputs| {
-        let cq = outputs.cq(this.handle.key);
-        cq.end_wait(threshold, signals).then(|| cq.read(&mut array))
-    })?;
-    match waited {
-        Waited::Ready(filled) => filled,
-        Waited::TimedOut | Waited::Interrupted => this
-            .handle
-            .with(|state, id| state.objects.outputs.cq(id).read(&mut array)),
-    }
+    this.cq.wait(array, threshold, timeout)
 }
 
 fn read_error(this: &CqFid, out: *mut fi_cq_err_entry, _flags: u64) -> Result<usize> {
     // SAFETY: the caller's promise.
     let given = *unsafe { memory::required(out) }?;
-    let config = this.handle.domain.config();
-    this.handle.with(|state, id| {
-        let cq = state.objects.outputs.cq(id);
-        let (entry, failure) = cq.read_failure().ok_or(Errno::AGAIN)?;
-        let stranger = failure.stranger.map(|name| config.format.encode(&name));
-        let kept = cq.keep_err_data(stranger.unwrap_or_default());
-        let (err_data, err_data_size) = match given.err_data_size {
-            0 if kept.is_empty() => (null_mut(), 0),
-            0 => (kept.as_mut_ptr().cast(), kept.len()),
-            // SAFETY: the caller's promise.
-            room => (given.err_data, unsafe {
-                memory::put_bytes(given.err_data, room, kept)
-            }),
-        };
-        let error = fi_cq_err_entry {
-            op_context: entry.context as _,
-            flags: entry.flags,
-            len: entry.len as usize,
-            buf: entry.buffer as _,
-            data: entry.data,
-            tag: entry.tag,
-            olen: failure.overflow,
-            err: failure.code.code(),
-            prov_errno: failure.cause.map_or(0, |cause| cause as c_int),
-            err_data,
-            err_data_size,
-        };
-        // SAFETY: the caller's promise. From 1.20 on, `src_addr` follows the fields that 1.17 had.
-        unsafe {
-            memory::put(out, 0, error);
-            if config.fabric.api_version >= version(1, 20) {
-                memory::put(out.add(1).cast(), 0, entry.source);
-            }
+    let config = this.cq.handle.domain.config();
+    let (entry, failure) = this.cq.read_failure()?;
+    let stranger = failure.stranger.map(|name| config.format.encode(&name));
+    let mut kept = this.cq.object.keep_err_data(stranger.unwrap_or_default());
+    let (err_data, err_data_size) = match given.err_data_size {
+        0 if kept.is_empty() => (null_mut(), 0),
+        0 => (kept.as_mut_ptr().cast(), kept.len()),
+        // SAFETY: the caller's promise.
+        room => (given.err_data, unsafe {
+            memory::put_bytes(given.err_data, room, &kept)
+        }),
+    };
+    let error = fi_cq_err_entry {
+        op_context: entry.context as _,
+        flags: entry.flags,
+        len: entry.len as usize,
+        buf: entry.buffer as _,
+        data: entry.data,
+        tag: entry.tag,
+        olen: failure.overflow,
+        err: failure.code.code(),
+        prov_errno: failure.cause.map_or(0, |cause| cause as c_int),
+        err_data,
+        err_data_size,
+    };
+    // SAFETY: the caller's promise. From 1.20 on, `src_addr` follows the fields that 1.17 had.
+    unsafe {
+        memory::put(out, 0, error);
+        if config.fabric.api_version >= version(1, 20) {
+            memory::put(out.add(1).cast(), 0, entry.source);
         }
-        Ok(1)
-    })
+    }
+    Ok(1)
 }
 
 /// This is called while another thread waits, whatever the threading model.
 fn signal(this: &CqFid) -> Result {
-    let Handle { domain, key } = &this.handle;
-    domain.interrupt(|state| Ok(state.objects.outputs.signal(*key)))
+    this.cq.handle.domain.check_origin()?;
+    Ok(this.cq.object.signal())
 }
 
 /// The text for a `prov_errno`, which is an engine's error or 0. Event queues use it too.

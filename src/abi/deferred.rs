@@ -111,5 +111,5 @@ pub unsafe fn queue(domain: &Arc<Domain>, work: *const fi_deferred_work) -> Resu
 pub fn flush(domain: &Arc<Domain>, cntr: Fid) -> Result {
     let only = (!cntr.is_null()).then(|| counter(domain, cntr));
     let only = only.transpose()?;
-    domain.with(|state| Ok(state.triggers.flush(only, &mut state.objects.outputs)))
+    domain.with(|state| Ok(state.triggers.flush(only, &state.objects.outputs)))
 }

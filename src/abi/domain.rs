@@ -3,15 +3,15 @@
 use std::ffi::{c_int, c_void};
 
 use libfabric_sys::*;
+use weft_rdm::Pages;
 
 use super::entry::entry;
 use super::hints::Hints;
 use super::memory::Out;
 use super::object::{Closing, DomainFid, FabricFid, Fid, Kind, NO_CALLS, table};
 use super::{atomic, av, cntr, collective, cq, deferred, endpoint_ops, eq, library, mr, poll_set};
-use crate::domain::Domain;
+use crate::domain::{Domain, Model};
 use crate::error::{Errno, Result, allow_flags};
-use crate::lock::Threading;
 use crate::objects::address::Format;
 use crate::objects::{Addressing, Context, Keying, MemoryRegions};
 use crate::worker::DomainConfig;
@@ -53,6 +53,7 @@ pub fn open(fabric: &FabricFid, info: &fi_info, out: Opened, context: Context) -
         settings: library::settings()?,
         format: Format::choose(hints.info.addr_format, hints.source),
         tclass: hints.domain.tclass,
+        is_automatic: hints.domain.data_progress < FI_PROGRESS_MANUAL,
         key: hints.key,
     };
     let keying = match hints.domain.mr_mode & (FI_MR_PROV_KEY | FI_MR_BASIC) {
@@ -63,12 +64,19 @@ pub fn open(fabric: &FabricFid, info: &fi_info, out: Opened, context: Context) -
         0 => Addressing::Offset,
         _ => Addressing::Virtual,
     };
-    let threading = match hints.domain.threading {
-        FI_THREAD_DOMAIN => Threading::Serialised,
-        _ => Threading::Concurrent,
+    // fi_mr(3): without this mode, the pages behind a region may change.
+    let pages = match hints.domain.mr_mode & (FI_MR_ALLOCATED | FI_MR_BASIC) {
+        0 => Pages::MayChange,
+        _ => Pages::Fixed,
     };
-    // SAFETY: under FI_THREAD_DOMAIN the application promises to make one call at a time.
-    let domain = unsafe { Domain::new(config, MemoryRegions::new(keying, addressing), threading) }?;
+    let model = match hints.domain.threading {
+        FI_THREAD_DOMAIN => Model::Serialised,
+        FI_THREAD_COMPLETION => Model::PerCompletion,
+        _ => Model::Concurrent,
+    };
+    // SAFETY: the application promises what fi_domain(3) says of its threading model.
+    let domain =
+        unsafe { Domain::new(config, MemoryRegions::new(keying, addressing, pages), model) }?;
     let (ops, mr) = (table(&OPS), table(&mr::DOMAIN_OPS));
     let wrap = |fid| fid_domain { fid, ops, mr };
     KIND.create(FI_CLASS_DOMAIN, context, domain, wrap)

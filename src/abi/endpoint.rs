@@ -10,14 +10,14 @@ use super::entry::entry;
 use super::memory::{self, Out};
 use super::object::{Closing, Fid, Kind, NO_CALLS, Object};
 use super::{av, cntr, cq, eq};
-use crate::domain::Handle;
+use crate::domain::{EndpointHandle, Handle};
 use crate::endpoint::{Binding, DIRECTIONS, OpInfo};
 use crate::error::{Errno, Result, allow_flags};
 use crate::limits::{LEVELS, RX_DEFAULTS, TX_DEFAULTS};
 use crate::objects::{Context, EndpointId, Side};
 
 pub struct Inner {
-    pub handle: Handle<EndpointId>,
+    pub handle: EndpointHandle,
     /// By [`Side`]: the flags of calls that take none. An alias differs only in these.
     defaults: [AtomicU64; 2],
     is_alias: bool,
@@ -28,7 +28,7 @@ pub type Ep = Object<fid_ep, Inner>;
 impl Inner {
     pub fn new(handle: Handle<EndpointId>, tx_defaults: u64, rx_defaults: u64) -> Inner {
         Inner {
-            handle,
+            handle: EndpointHandle::new(handle),
             defaults: [tx_defaults.into(), rx_defaults.into()],
             is_alias: false,
         }
@@ -82,7 +82,7 @@ fn bind(this: &Ep, other: Fid, flags: u64) -> Result {
     this.handle.with(|state, id| {
         state.endpoints.check_bindable(id)?;
         let binding = if let Some(cq) = cq::KIND.find(other) {
-            let cq = cq.handle.key_in(domain)?;
+            let cq = cq.cq.handle.key_in(domain)?;
             let allowed = FI_SEND | FI_RECV | FI_SELECTIVE_COMPLETION;
             allow_flags(flags, allowed, "binding a completion queue")?;
             require!(
@@ -92,7 +92,7 @@ fn bind(this: &Ep, other: Fid, flags: u64) -> Result {
             );
             Binding::Cq(cq, flags)
         } else if let Some(cntr) = cntr::KIND.find(other) {
-            let cntr = cntr.handle.key_in(domain)?;
+            let cntr = cntr.cntr.handle.key_in(domain)?;
             allow_flags(flags, DIRECTIONS, "binding a counter")?;
             Binding::Cntr(cntr, flags)
         } else if let Some(av) = av::KIND.find(other) {

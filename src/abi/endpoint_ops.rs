@@ -2,6 +2,7 @@
 
 use std::ffi::{c_int, c_void};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use libfabric_sys::*;
 use weft_rdm::QUEUE_LIMIT;
@@ -15,7 +16,7 @@ use super::memory::{self, Out};
 use super::object::{DomainFid, table};
 use super::{atomic, collective, messages, rma};
 use crate::domain::Handle;
-use crate::endpoint::{Endpoint, Role};
+use crate::endpoint::{Record, Role};
 use crate::error::{Errno, Result, allow_flags};
 use crate::limits::{INJECT_SIZE, IOV_LIMIT, MAX_MSG_SIZE, RX_DEFAULTS, TX_DEFAULTS};
 use crate::objects::{Context, Side};
@@ -95,7 +96,7 @@ fn add(domain: &DomainFid, hints: Hints, role: Role) -> Result<Inner> {
         traffic_class: traffic_class(hints.tx.tclass).or(traffic_class(domain.config().tclass)),
         ..WorkerSpec::default()
     };
-    let endpoint = Endpoint::new(role, hints.caps(), spec);
+    let endpoint = Record::new(role, hints.caps(), spec);
     let handle = Handle::new(domain, |state| Ok(state.endpoints.open(endpoint)))?;
     Ok(Inner::new(handle, hints.tx.op_flags, hints.rx.op_flags))
 }
@@ -182,7 +183,7 @@ pub fn open_shared_rx(
 ) -> Result {
     let flags = attr.map_or(0, |attr| attr.op_flags);
     allow_flags(flags, FI_COMPLETION, "fi_srx_context")?;
-    let shared = Endpoint::new(Role::SharedReceive, 0, WorkerSpec::default());
+    let shared = Record::new(Role::SharedReceive, 0, WorkerSpec::default());
     let handle = Handle::new(domain, |state| Ok(state.endpoints.open(shared)))?;
     publish(FI_CLASS_SRX_CTX, Inner::new(handle, 0, flags), out, context)
 }
@@ -228,7 +229,12 @@ fn get_option(this: &Ep, level: c_int, option: c_int, out: *mut c_void, len: &mu
         check_level(level)?;
         let endpoint = &mut state.endpoints[id];
         Ok(match option as u32 {
-            FI_OPT_MIN_MULTI_RECV => endpoint.min_multi_recv.to_ne_bytes().into(),
+            FI_OPT_MIN_MULTI_RECV => endpoint
+                .endpoint
+                .min_multi_recv
+                .load(Relaxed)
+                .to_ne_bytes()
+                .into(),
             later::OPT_SHARED_MEMORY_PERMITTED => vec![endpoint.spec().shared_memory.into()],
             option => size_limit(option)?.to_ne_bytes().into(),
         })
@@ -266,7 +272,7 @@ fn set_option(this: &Ep, level: c_int, option: c_int, value: *const c_void, len:
         check_level(level)?;
         let endpoint = &mut state.endpoints[id];
         match option as u32 {
-            FI_OPT_MIN_MULTI_RECV => endpoint.min_multi_recv = size()?,
+            FI_OPT_MIN_MULTI_RECV => endpoint.endpoint.min_multi_recv.store(size()?, Relaxed),
             // weft never calls CUDA, so either answer is kept.
             later::OPT_CUDA_API_PERMITTED => _ = switch()?,
             later::OPT_SHARED_MEMORY_PERMITTED => {

@@ -10,8 +10,9 @@ use super::info::FABRIC_NAME;
 use super::memory::{self, Out};
 use super::object::{Closing, FabricFid, Fid, Kind, NO_CALLS, table};
 use super::{domain, eq, poll_set, wait};
+use crate::domain::{Caller, OutputHandle};
 use crate::error::{Errno, Result};
-use crate::objects::{Context, Fabric, Origin, OutputId};
+use crate::objects::{Context, Fabric, Origin};
 
 // SAFETY: each function is the call that its slot names.
 static KIND: Kind<FabricFid> = unsafe {
@@ -65,18 +66,16 @@ fn close(this: Closing<FabricFid>) -> Result {
 /// Whether it is safe to block on the object's descriptor, which then signals its next event.
 fn arm(object: Fid) -> Result<bool> {
     if let Some(output) = poll_set::find_output(object) {
-        output.with(|state, id| {
-            let what = match id {
-                OutputId::Cq(_) => "completion queue",
-                OutputId::Cntr(_) => "counter",
-            };
-            require!(
-                state.objects.outputs.waker(id).can_wait(),
-                EINVAL,
-                "the {what} was opened with FI_WAIT_NONE"
-            );
-            Ok(state.arm(id))
-        })
+        let what = match output {
+            OutputHandle::Cq(_) => "completion queue",
+            OutputHandle::Cntr(_) => "counter",
+        };
+        require!(
+            output.waker().can_wait(),
+            EINVAL,
+            "the {what} was opened with FI_WAIT_NONE"
+        );
+        output.arm(Caller::Owner)
     } else if let Some(eq) = eq::KIND.find(object) {
         eq.queue.arm()
     } else if let Some(set) = wait::KIND.find(object) {

@@ -195,7 +195,7 @@ impl Hints {
         let basic = FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY;
         match offered {
             FI_MR_BASIC | FI_MR_SCALABLE => offered,
-            _ if caps & (FI_RMA | FI_ATOMIC) == 0 => 0,
+            _ if caps & (FI_RMA | FI_ATOMIC) == 0 => offered & FI_MR_ALLOCATED,
             // The target's CPU serves counted regions anyway, and such programs tend to choose their own keys.
             _ if caps & FI_RMA_EVENT == 0 && offered & basic == basic => basic,
             _ => offered & FI_MR_ALLOCATED,

@@ -64,10 +64,7 @@ pub unsafe fn transmit(ep: &Ep, op: TxOp<impl TxRequest, impl LocalMemory>) -> R
             )
         };
     }
-    ep.handle.post(
-        #[inline(always)]
-        |endpoint, workers, objects| endpoint.transmit(op, workers, objects),
-    )
+    ep.handle.transmit(op)
 }
 
 /// One copy of [`transmit`] for all the less common calls.
@@ -94,10 +91,7 @@ unsafe fn receive(ep: &Ep, op: RxOp<impl LocalMemory>) -> Result {
             )
         };
     }
-    ep.handle.post(
-        #[inline(always)]
-        |endpoint, workers, objects| endpoint.receive(op, workers, objects),
-    )
+    ep.handle.receive(op)
 }
 
 /// # Safety

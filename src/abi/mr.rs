@@ -9,7 +9,7 @@ use super::entry::entry;
 use super::memory::{self, Out};
 use super::object::{Closing, DomainFid, Fid, Kind, NO_CALLS, Object};
 use super::{cntr, endpoint};
-use crate::domain::{Handle, State};
+use crate::domain::Handle;
 use crate::error::{Errno, Result, allow_flags};
 use crate::objects::{Context, MrKey};
 
@@ -116,13 +116,17 @@ fn register_attr(domain: &DomainFid, attr: &fi_mr_attr, flags: u64, out: Opened)
     })?;
     let (mem_desc, key) = (std::ptr::null_mut(), handle.key.0);
     let wrap = |fid| fid_mr { fid, mem_desc, key };
-    KIND.create(FI_CLASS_MR, Context::from(attr.context), handle, wrap)
-        .publish(out)
+    let mut object = KIND.create(FI_CLASS_MR, Context::from(attr.context), handle, wrap);
+    object.fid.mem_desc = (&raw mut *object).cast();
+    object.publish(out)
 }
 
 fn close(this: Closing<MrFid>) -> Result {
-    let handle = this.clone();
-    this.close(handle, State::close_region)
+    if this.domain.is_inherited() {
+        return Ok(());
+    }
+    this.with(|state, key| Ok(state.close_region(key)))?;
+    this.free()
 }
 
 fn bind(this: &MrFid, other: Fid, flags: u64) -> Result {
@@ -132,7 +136,7 @@ fn bind(this: &MrFid, other: Fid, flags: u64) -> Result {
     }
     let cntr = cntr::KIND.find(other);
     let cntr = cntr.ok_or_else(|| fault!(EINVAL, "a region binds to a counter or an endpoint"))?;
-    let cntr = cntr.handle.key_in(&this.domain)?;
+    let cntr = cntr.cntr.handle.key_in(&this.domain)?;
     allow_flags(flags, FI_REMOTE_WRITE, "fi_mr_bind")?;
     this.with(|state, key| state.bind_region(key, cntr))
 }
@@ -142,8 +146,9 @@ fn control(this: &MrFid, command: c_int, argument: *mut c_void) -> Result {
         FI_ENABLE => Ok(()),
         // SAFETY: the caller promises that the argument is what the command takes.
         FI_GET_RAW_MR => unsafe { describe_raw(this, argument.cast()) },
-        // The next peer that asks pins the pages that are there now.
-        FI_REFRESH => this.with(|state, key| Ok(state.revoke(key))),
+        FI_REFRESH => this
+            .with(|state, key| Ok(state.refresh_region(key)))
+            .map(drop),
         _ => Err(Errno::new(libc::ENOSYS)),
     }
 }

@@ -15,7 +15,7 @@ use crate::offload::{Action, Trigger};
 pub fn counter(domain: &Arc<Domain>, cntr: Fid) -> Result<CntrId> {
     let unknown = || fault!(EINVAL, "a triggered operation needs one of weft's counters");
     let cntr = cntr::KIND.find(cntr).ok_or_else(unknown)?;
-    cntr.handle.key_in(domain)
+    cntr.cntr.handle.key_in(domain)
 }
 
 /// Queues an operation until the counter that its context names has reached a threshold.

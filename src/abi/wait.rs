@@ -11,19 +11,19 @@ use weft_os::{EventFd, Wake};
 use super::entry::entry;
 use super::memory::{self, Out};
 use super::object::{Closing, FabricFid, Fid, Kind, NO_CALLS, Object, table};
-use crate::domain::Handle;
+use crate::domain::{Caller, OutputHandle};
 use crate::error::{Errno, Result, allow_flags};
-use crate::objects::{Context, Eq, Fabric, Origin, OutputId, WaitObject, Waker, deadline_in, now};
+use crate::objects::{Context, Eq, Fabric, Origin, WaitObject, Waker, deadline_in, now};
 
 pub enum Member {
-    Output(Handle<OutputId>),
+    Output(OutputHandle),
     Eq(Weak<Eq>),
 }
 
 impl Member {
     fn is(&self, other: &Member) -> bool {
         match (self, other) {
-            (Member::Output(own), Member::Output(other)) => own == other,
+            (Member::Output(own), Member::Output(other)) => own.handle() == other.handle(),
             (Member::Eq(own), Member::Eq(other)) => own.ptr_eq(other),
             _ => false,
         }
@@ -32,7 +32,7 @@ impl Member {
     /// Returns whether it has no news.
     fn arm(&self) -> Result<bool> {
         match self {
-            Member::Output(output) => output.domain.interrupt(|state| Ok(state.arm(output.key))),
+            Member::Output(output) => output.arm(Caller::Other),
             Member::Eq(queue) => queue.upgrade().map_or(Ok(true), |queue| queue.arm()),
         }
     }
@@ -132,27 +132,27 @@ pub unsafe fn describe(fd: Option<&EventFd>, command: c_int, out: *mut c_void) -
 
 /// What the objects of completion queues and counters start with.
 pub struct Output {
-    handle: Handle<OutputId>,
+    handle: OutputHandle,
     membership: Membership,
 }
 
 impl Output {
-    pub fn new(handle: Handle<OutputId>, membership: Membership) -> Output {
+    pub fn new(handle: OutputHandle, membership: Membership) -> Output {
         membership.join(Member::Output(handle.clone()));
         Output { handle, membership }
     }
 
-    pub fn handle(&self) -> &Handle<OutputId> {
+    pub fn handle(&self) -> &OutputHandle {
         &self.handle
     }
 }
 
 pub fn close_output<F, T: AsRef<Output>>(this: Closing<Object<F, T>>) -> Result {
     let Output { handle, membership } = this.as_ref();
-    if handle.domain.is_inherited() {
+    if handle.handle().domain.is_inherited() {
         return Ok(());
     }
-    let close = || handle.with(|state, id| state.close_output(id));
+    let close = || handle.handle().with(|state, id| state.close_output(id));
     membership.leave(Member::Output(handle.clone()), close)?;
     this.free()
 }
@@ -163,8 +163,13 @@ pub fn control_output<F, T: AsRef<Output>>(
     out: *mut c_void,
 ) -> Result {
     let handle = &this.as_ref().handle;
+    handle.handle().domain.check_origin()?;
     // SAFETY: the caller's promise.
-    handle.with(|state, id| unsafe { describe(state.objects.outputs.waker(id).fd(), command, out) })
+    unsafe { describe(handle.waker().fd(), command, out) }?;
+    match command as u32 {
+        FI_GETWAIT => handle.export(),
+        _ => Ok(()),
+    }
 }
 
 type SetFid = Object<fid_wait, WaitSet>;

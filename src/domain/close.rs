@@ -3,37 +3,45 @@
 use std::sync::Weak;
 use std::time::Duration;
 
-use weft_settings::Settings;
-
 use super::handle::Handle;
-use super::instance;
+use super::instance::{self, Domain};
+use super::shared::{Caller, FOR_EVER, Running, SharedWorker, shielded};
 use super::state::State;
 use crate::endpoint::Quiescence;
 use crate::error::Result;
 use crate::objects::{EndpointId, Parting, WorkerId, now};
+use crate::worker::Worker;
 
 /// The longest that closing an endpoint waits for peers to take what it owes them.
 const LINGER: Duration = Duration::from_secs(30);
 /// The longest that closing a context waits for its operations.
 const CONTEXT_LINGER: Duration = Duration::from_secs(1);
+/// At exit, how long a lock is waited for. The thread that holds it may be the one that exits, from a signal handler.
+const EXIT_PATIENCE: Duration = Duration::from_secs(1);
 
-fn begin_close(state: &mut State, id: WorkerId) {
-    if state.workers.contains(id) {
-        state.workers.settle(id, &mut state.objects);
-        state.follow_up();
-        state.workers.enter(id).begin_close();
-    }
+/// Runs a step of closing, and the worker's chores. `None` if the worker is gone, or not free within `patience`.
+fn step<R>(
+    worker: &SharedWorker,
+    patience: Duration,
+    act: impl FnOnce(&mut Running) -> R,
+) -> Option<R> {
+    let mut guard = worker.lock.lock_revoking(patience)?;
+    let result = shielded(&mut guard, act);
+    worker.leave(guard, Caller::Other, Worker::keep_pace);
+    result
+}
+
+fn begin_close(running: &mut Running) {
+    running.settle();
+    running.worker.begin_close();
 }
 
 /// Waits, for a bounded time, until a worker that is closing has delivered what was injected or
-/// reported complete. Then reports its counters. `visit` runs a step under the lock.
-fn linger(id: WorkerId, settings: &Settings, visit: impl Fn(&dyn Fn(&mut State) -> bool) -> bool) {
+/// reported complete. Then reports its counters.
+fn linger(domain: &Domain, worker: &SharedWorker, patience: Duration) {
+    let settings = &domain.config().settings;
     let (start, limit) = (now(), LINGER.min(settings.timeout));
-    let step = |state: &mut State| {
-        if !state.workers.contains(id) {
-            return true;
-        }
-        let worker = state.workers.enter(id);
+    let poll = |Running { worker, .. }: &mut Running| {
         let (is_closed, is_late) = (worker.poll_closed(), now() - start > limit);
         if is_late && !is_closed {
             let seconds = limit.as_secs();
@@ -46,45 +54,58 @@ fn linger(id: WorkerId, settings: &Settings, visit: impl Fn(&dyn Fn(&mut State) 
         }
         is_closed || is_late
     };
-    while !visit(&step) {
+    while step(worker, patience, poll) == Some(false) {
         let (least, most) = (Duration::from_micros(20), Duration::from_millis(2));
         std::thread::sleep(((now() - start) / 8).clamp(least, most));
     }
 }
 
+impl State {
+    /// Takes a worker out of the domain. Its entries can still be read.
+    fn remove_worker(&mut self, id: WorkerId) -> Option<Running> {
+        let worker = self.workers.directory.remove(id)?;
+        let mut guard = worker.lock(self.workers.caller).ok()?;
+        let mut running = guard.take();
+        if let Some(running) = &mut running {
+            running.worker.outputs.part(Parting::Closed);
+        }
+        drop(guard);
+        for members in self.members.values() {
+            members.remove(id);
+        }
+        running
+    }
+}
+
 impl Handle<EndpointId> {
     pub fn close(&self) -> Result {
-        let domain = &self.domain;
-        let worker = self.with(|state, id| {
-            let worker = state.endpoints.check_unused(id)?;
-            state
-                .triggers
-                .take(|trigger| trigger.action.endpoint() == Some(id));
-            Ok(worker)
+        let drop_triggers = |state: &mut State, id| {
+            state.take_triggers(|trigger| trigger.action.endpoint() == Some(id))
+        };
+        let own = self.with(|state, id| {
+            let own = state.endpoints.check_unused(id)?;
+            drop_triggers(state, id);
+            Ok(own)
         })?;
-        if let Some(worker) = worker {
-            domain.with(|state| Ok(begin_close(state, worker)))?;
-            linger(worker, &domain.config().settings, |step| {
-                domain.with(|state| Ok(step(state))).unwrap_or(true)
-            });
+        if let Some(worker) = own.and_then(|id| self.domain.workers.get(id)) {
+            let caller = self.domain.stranger(Caller::Owner);
+            self.domain
+                .run(&worker, caller, Worker::keep_pace, begin_close)?;
+            linger(&self.domain, &worker, FOR_EVER);
         }
         let deadline = now() + CONTEXT_LINGER;
-        let quiesce = |state: &mut State, id| {
-            let (workers, objects) = (&mut state.workers, &mut state.objects);
-            Ok(state.endpoints.quiesce(id, deadline, workers, objects))
-        };
-        while worker.is_none() && self.with(quiesce)? == Quiescence::Pending {
+        let quiesce =
+            |state: &mut State, id| Ok(state.endpoints.quiesce(id, deadline, &mut state.workers));
+        while own.is_none() && self.with(quiesce)? == Quiescence::Pending {
             std::thread::yield_now();
         }
-        self.with(|state, id| {
-            if let Some(worker) = worker {
-                state.remove_worker(worker, Parting::Closed);
-            }
-            state
-                .triggers
-                .take(|trigger| trigger.action.endpoint() == Some(id));
-            Ok(state.endpoints.remove(id, &mut state.objects))
-        })
+        // Destroying its queue pairs takes long, so the worker is dropped once the lock is left.
+        let _running = self.with(|state, id| {
+            drop_triggers(state, id);
+            state.endpoints.remove(id, &mut state.objects);
+            Ok(own.and_then(|own| state.remove_worker(own)))
+        })?;
+        Ok(())
     }
 }
 
@@ -97,18 +118,18 @@ pub fn finish_all() {
         .filter_map(Weak::upgrade)
         .collect();
     for domain in open {
-        let lock = || domain.state.lock_revoking(Duration::from_secs(1));
-        let ids = lock().map(|state| state.workers.ids()).unwrap_or_default();
+        let workers = domain
+            .workers
+            .ids()
+            .into_iter()
+            .filter_map(|id| domain.workers.get(id));
+        let workers: Vec<_> = workers.collect();
         // All stop taking operations first, so that threads that still send cannot keep the earlier ones busy.
-        for id in &ids {
-            if let Some(mut state) = lock() {
-                begin_close(&mut state, *id);
-            }
+        for worker in &workers {
+            step(worker, EXIT_PATIENCE, begin_close);
         }
-        for id in ids {
-            linger(id, &domain.config().settings, |step| {
-                lock().is_none_or(|mut state| step(&mut state))
-            });
+        for worker in &workers {
+            linger(&domain, worker, EXIT_PATIENCE);
         }
     }
 }

@@ -1,25 +1,38 @@
-//! A domain, and the ways into its lock.
+//! A domain, and the ways into its locks.
 
 use std::sync::{Arc, Weak};
-use std::time::Duration;
 
 use parking_lot::Mutex;
 use weft_os::PerProcess;
 
 use super::progress::Thread;
+use super::shared::{Caller, Mail, Running, SharedWorker, WorkerGuard, shielded};
 use super::state::State;
-use crate::error::{Errno, Result};
-use crate::lock::{Guard, Lock, Threading};
+use super::visitor::{Directory, Visitor};
+use crate::error::Result;
 use crate::objects::address::Format;
-use crate::objects::{EndpointId, MemoryRegions, Origin, WorkerId};
-use crate::worker::{DomainConfig, Signals, Workers};
+use crate::objects::{EndpointId, MemoryRegions, Origin, OutputId, WorkerId};
+use crate::worker::{DomainConfig, Signals, Worker, Workers};
+
+/// What the application has promised about its calls.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Model {
+    Concurrent,
+    /// It makes one at a time on a completion queue and its endpoints.
+    PerCompletion,
+    /// It makes one at a time.
+    Serialised,
+}
 
 pub struct Domain {
     config: DomainConfig,
     origin: Origin,
-    /// The one lock. Every call takes it, and the progress thread does when it has work. Inside it
-    /// only the process's quota, registration cache and buffer pool are locked, and those never call back.
-    pub(super) state: Lock<State>,
+    pub(super) model: Model,
+    state: Mutex<State>,
+    pub(super) workers: Arc<Directory>,
+    /// The latest worker. It is held while one is opened, which takes long.
+    opening: Mutex<WorkerId>,
+    signals: Arc<Signals>,
     thread: Thread,
 }
 
@@ -31,20 +44,27 @@ pub(super) fn all() -> &'static Mutex<Vec<Weak<Domain>>> {
 
 impl Domain {
     /// # Safety
-    /// As for [`Lock::new`], where [`with`](Self::with) takes the lock.
+    /// The callers must keep the promise of `model`, except in calls made as [`Caller::Other`].
     pub unsafe fn new(
         config: DomainConfig,
         regions: MemoryRegions,
-        threading: Threading,
+        model: Model,
     ) -> Result<Arc<Domain>> {
-        let signals = Arc::new(Signals::new()?);
-        let state = State::new(regions, Workers::new(signals.clone()));
+        let (signals, workers) = (Arc::new(Signals::new()?), Arc::<Directory>::default());
+        let visitor = Visitor {
+            directory: workers.clone(),
+            caller: Caller::Other,
+            mail: Mail::default(),
+        };
         let domain = Arc::new(Domain {
             config,
             origin: Origin::here(),
-            // SAFETY: the caller's promise.
-            state: unsafe { Lock::new(state, threading) },
-            thread: Thread::new(signals),
+            model,
+            state: Mutex::new(State::new(regions, visitor)),
+            workers,
+            opening: Mutex::default(),
+            signals,
+            thread: Thread::default(),
         });
         let mut all = all().lock();
         all.retain(|other| other.strong_count() > 0);
@@ -65,47 +85,130 @@ impl Domain {
         self.origin.is_inherited()
     }
 
-    /// Runs one call of the application's under the lock.
-    pub fn with<R>(&self, act: impl FnOnce(&mut State) -> Result<R>) -> Result<R> {
-        self.lock()?.shielded(|state| state.call(act))
+    pub fn check_origin(&self) -> Result {
+        self.origin.check()
     }
 
-    /// For the data path, which must enter or leave a worker before anything that could panic, and
-    /// follow up for itself.
-    #[inline(always)]
-    pub(super) fn lock(&self) -> Result<Guard<'_, State>> {
-        match self.state.try_lock_biased() {
-            Some(state) => Ok(state),
-            None => self.origin.check().map(|()| self.state.lock()),
+    /// What a call is to the workers that it was not made on.
+    pub fn stranger(&self, caller: Caller) -> Caller {
+        match self.model {
+            Model::Serialised => caller,
+            Model::Concurrent | Model::PerCompletion => Caller::Other,
         }
     }
 
-    /// As `with`, for calls that may come while another thread is in one, whatever the threading model.
-    pub fn interrupt<R>(&self, act: impl FnOnce(&mut State) -> Result<R>) -> Result<R> {
+    /// Runs one call of the application's under the domain's lock.
+    pub fn with<R>(&self, act: impl FnOnce(&mut State) -> Result<R>) -> Result<R> {
+        self.with_as(Caller::Owner, act)
+    }
+
+    fn with_as<R>(&self, caller: Caller, act: impl FnOnce(&mut State) -> Result<R>) -> Result<R> {
         self.origin.check()?;
-        let state = self.state.lock_revoking(Duration::from_secs(3600));
-        let mut state = state.ok_or(Errno::new(libc::ETIMEDOUT))?;
-        state.shielded(|state| state.call(act))
+        let mut state = self.state.lock();
+        state.workers.caller = self.stranger(caller);
+        let result = act(&mut state);
+        state.follow_up();
+        result
+    }
+
+    /// Starts what a worker or a counter has made possible elsewhere. No lock may be held.
+    pub(super) fn deliver(&self, caller: Caller, mail: Mail) {
+        if !mail.is_empty() {
+            _ = self.with_as(caller, |state| Ok(state.workers.mail = mail));
+        }
+    }
+
+    /// Ends a use of a worker that may have left something to do. `last` runs once its completions are reported, and
+    /// `pace` sets its alarm.
+    #[inline(always)]
+    pub(super) fn finish<'a, R>(
+        &self,
+        (worker, mut guard): (&'a SharedWorker, WorkerGuard<'a>),
+        caller: Caller,
+        pace: fn(&mut Worker),
+        last: impl FnOnce(&mut Worker) -> R,
+    ) -> Option<R> {
+        let (result, has_leftovers) = shielded(&mut guard, |running| {
+            running.settle();
+            let result = last(&mut running.worker);
+            pace(&mut running.worker);
+            // That may have given a peer its turn.
+            if !running.worker.engine.completions().is_empty() {
+                running.settle();
+            }
+            (result, running.has_leftovers())
+        })?;
+        if has_leftovers {
+            self.deliver(caller, worker.leave(guard, caller, pace));
+        }
+        Some(result)
+    }
+
+    /// Runs `act` on a worker, and then finishes. `None` if the worker is gone.
+    pub(super) fn run<R>(
+        &self,
+        worker: &SharedWorker,
+        caller: Caller,
+        pace: fn(&mut Worker),
+        act: impl FnOnce(&mut Running) -> R,
+    ) -> Result<Option<R>> {
+        let mut guard = worker.lock(caller)?;
+        let result = shielded(&mut guard, act);
+        self.finish((worker, guard), caller, pace, |_| ());
+        Ok(result)
     }
 
     /// The endpoint's worker, which is opened on first use.
-    pub(super) fn worker_of(
-        self: &Arc<Self>,
-        state: &mut State,
-        id: EndpointId,
-    ) -> Result<WorkerId> {
-        state.endpoints.worker(id, |spec| {
-            let domain = self.clone();
-            self.thread
-                .start(move || domain.thread.serve(&domain.state))?;
-            state
-                .workers
-                .open(&self.config, spec, &state.objects.regions)
+    pub(super) fn worker_of(self: &Arc<Self>, endpoint: EndpointId) -> Result<WorkerId> {
+        self.origin.check()?;
+        let mut latest = self.opening.lock();
+        let (owner, found, spec, regions) = self.with(|state| {
+            let owner = state.endpoints.addressee(endpoint)?;
+            let (record, regions) = (&state.endpoints[owner], state.objects.regions.published());
+            Ok((
+                owner,
+                record.worker(),
+                record.spec().clone(),
+                regions.clone(),
+            ))
+        })?;
+        if let Some(found) = found {
+            return Ok(found);
+        }
+        let domain = self.clone();
+        self.thread.start(move || domain.serve())?;
+        latest.0 += 1;
+        let worker = Worker::open(*latest, &self.config, &spec, regions, self.signals.clone())?;
+        let worker = Arc::new(SharedWorker::new(worker));
+        if self.model == Model::Serialised {
+            // SAFETY: what `new` was promised.
+            unsafe { worker.lock.bias() };
+        }
+        self.with(|state| {
+            self.workers.insert(*latest, worker);
+            state.endpoints.set_worker(owner, *latest);
+            state.workers.with(*latest, |worker| {
+                for cntr in &state.named {
+                    worker
+                        .outputs
+                        .learn(OutputId::Cntr(*cntr), &state.objects.outputs);
+                }
+                worker.summon();
+                *latest
+            })
         })
+    }
+
+    fn serve(&self) {
+        self.thread.serve(&self.signals, &self.workers, |worker| {
+            _ = self.run(worker, Caller::Other, Worker::keep_pace_asleep, |running| {
+                running.worker.visit()
+            });
+        });
     }
 
     /// Ends the progress thread.
     pub fn stop(&self) {
-        self.thread.stop();
+        self.thread.stop(&self.signals);
     }
 }

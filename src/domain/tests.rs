@@ -7,16 +7,16 @@ use libfabric_sys::*;
 use weft_settings::Settings;
 use weft_transport::Buffers;
 
-use super::{Domain, Handle, State};
+use super::shared::Caller;
+use super::{CqHandle, Domain, EndpointHandle, Handle, Model};
 use crate::endpoint::*;
 use crate::error::{Errno, Result};
-use crate::lock::Threading;
 use crate::objects::address::Format;
 use crate::objects::*;
-use crate::worker::{DomainConfig, WorkerSpec};
+use crate::worker::{DomainConfig, Worker, WorkerSpec};
 
 /// An endpoint on shm with a queue of its own, and itself at address 0.
-struct Port(Handle<EndpointId>, CqId);
+struct Port(EndpointHandle, CqHandle);
 
 #[derive(Default)]
 struct Contexts(Vec<u64>);
@@ -39,25 +39,24 @@ impl EntryArray for &mut Contexts {
 impl Port {
     fn open(domain: &Arc<Domain>) -> Result<Port> {
         let caps = FI_MSG | FI_SEND | FI_RECV;
-        let endpoint = Endpoint::new(Role::Plain, caps, WorkerSpec::default());
-        let handle = Handle::new(domain, |state| Ok(state.endpoints.open(endpoint)))?;
-        let name = handle.name()?;
-        let cq = handle.with(
-            |State {
-                 endpoints,
-                 workers,
-                 objects,
-                 ..
-             },
-             id| {
-                let av = objects.avs.insert(Av::new(0, None));
-                let cq = objects.outputs.open_cq(Waker::default())?;
-                objects.avs[av].insert(name)?;
-                endpoints.bind(id, Binding::Av(av), workers, objects)?;
-                endpoints.bind(id, Binding::Cq(cq, FI_RECV), workers, objects)?;
-                Ok(cq)
-            },
-        )?;
+        let record = Record::new(Role::Plain, caps, WorkerSpec::default());
+        let handle = EndpointHandle::new(Handle::new(domain, |state| {
+            Ok(state.endpoints.open(record))
+        })?);
+        let (name, cq) = (handle.name()?, CqHandle::open(domain, Waker::default())?);
+        handle.with(|state, id| {
+            let av = state
+                .objects
+                .avs
+                .insert(SharedAv::new(Av::new(0, None).into()));
+            state.objects.avs[av].lock().insert(name)?;
+            for binding in [Binding::Av(av), Binding::Cq(cq.handle.key, FI_RECV)] {
+                state
+                    .endpoints
+                    .bind(id, binding, &mut state.workers, &mut state.objects)?;
+            }
+            Ok(())
+        })?;
         handle.enable()?;
         Ok(Port(handle, cq))
     }
@@ -78,18 +77,16 @@ impl Port {
             buffers: Buffers::EMPTY,
             data: None,
         };
-        self.0
-            .post(|endpoint, workers, objects| endpoint.receive(receive, workers, objects))?;
-        self.0
-            .post(|endpoint, workers, objects| endpoint.transmit(send, workers, objects))?;
+        self.0.receive(receive)?;
+        self.0.transmit(send)?;
         let mut contexts = Contexts::default();
-        self.0.map(|_| self.1).read(&mut contexts)?;
+        self.1.read(&mut contexts)?;
         Ok(contexts.0)
     }
 }
 
 fn with_two_ports(test: fn(&Domain, [Port; 2])) {
-    for threading in [Threading::Concurrent, Threading::Serialised] {
+    for model in [Model::Concurrent, Model::PerCompletion, Model::Serialised] {
         let (api_version, origin) = (version(1, 17), Origin::here());
         let config = DomainConfig {
             fabric: Arc::new(Fabric {
@@ -99,30 +96,39 @@ fn with_two_ports(test: fn(&Domain, [Port; 2])) {
             settings: Settings::read(|name| (name == "links").then(|| "shm".into())).unwrap(),
             format: Format::Native,
             tclass: 0,
+            is_automatic: true,
             key: None,
         };
-        let regions = MemoryRegions::new(Keying::Provider, Addressing::Offset);
+        let regions = MemoryRegions::new(
+            Keying::Provider,
+            Addressing::Offset,
+            weft_rdm::Pages::MayChange,
+        );
         // SAFETY: only this thread makes calls.
-        let domain = unsafe { Domain::new(config, regions, threading) }.unwrap();
+        let domain = unsafe { Domain::new(config, regions, model) }.unwrap();
         test(&domain, [(); 2].map(|()| Port::open(&domain).unwrap()));
         domain.stop();
     }
 }
 
-fn panic_after(domain: &Domain, first: impl FnOnce(&mut State)) {
-    let call = |state: &mut State| -> Result {
-        first(state);
-        panic!("a fault for the test")
-    };
-    assert!(catch_unwind(AssertUnwindSafe(|| domain.with(call))).is_err());
+fn fault() {
+    panic!("a fault for the test")
 }
 
 #[test]
 fn a_panic_fails_the_endpoint_that_was_running_and_no_other() {
     with_two_ports(|domain, [first, second]| {
-        panic_after(domain, |state| state.poll(OutputId::Cq(first.1)));
-        let failure = domain.with(|state| Ok(state.objects.outputs.cq(first.1).read_failure()));
-        assert_eq!(failure.unwrap().unwrap().1.code, Errno::new(FI_EOTHER));
+        let worker = domain.workers.get(domain.workers.ids()[0]).unwrap();
+        let run = || domain.run(&worker, Caller::Owner, Worker::keep_pace, |_| fault());
+        assert!(catch_unwind(AssertUnwindSafe(run)).is_err());
+        assert_eq!(
+            first.1.read(&mut Contexts::default()),
+            Err(Errno::new(FI_EAVAIL))
+        );
+        assert_eq!(
+            first.1.read_failure().unwrap().1.code,
+            Errno::new(FI_EOTHER)
+        );
         assert_eq!(first.exchange(), Err(Errno::new(FI_EOPBADSTATE)));
         assert_eq!(second.exchange(), Ok(vec![7]));
     });
@@ -132,7 +138,7 @@ fn a_panic_fails_the_endpoint_that_was_running_and_no_other() {
 fn a_panic_outside_any_endpoint_fails_only_its_call() {
     with_two_ports(|domain, ports| {
         assert_eq!(ports[0].exchange(), Ok(vec![7]));
-        panic_after(domain, |_| {});
+        assert!(catch_unwind(AssertUnwindSafe(|| domain.with(|_| Ok(fault())))).is_err());
         assert_eq!(
             ports.map(|port| port.exchange()),
             [Ok(vec![7]), Ok(vec![7])]

@@ -75,7 +75,7 @@ impl Bindings {
                     "the endpoint already has an address vector"
                 );
                 self.av = Some(av);
-                objects.avs[av].bind();
+                objects.avs[av].lock().bind();
             }
             Binding::Eq(eq) => self.eq = Some(eq),
             Binding::SharedTx(users) => self.shared_tx = Some(users),
@@ -92,7 +92,7 @@ impl Bindings {
             objects.outputs.unbind(OutputId::Cntr(cntr));
         }
         if let Some(av) = self.av {
-            objects.avs[av].unbind();
+            objects.avs[av].lock().unbind();
         }
     }
 

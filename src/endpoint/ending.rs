@@ -4,9 +4,9 @@ use weft_rdm::{Error, OpContext};
 use weft_transport::Instant;
 
 use super::endpoints::Endpoints;
-use super::rdm::{Role, Stage};
-use crate::objects::{Class, CompletionRoute, Context, EndpointId, Objects, RouteFlags, Side, now};
-use crate::worker::Workers;
+use super::rdm::Role;
+use crate::objects::{Class, CompletionRoute, Context, EndpointId, RouteFlags, Side, now};
+use crate::worker::{Worker, Workers};
 
 /// How far the closing of a context has come.
 #[derive(PartialEq, Eq)]
@@ -17,25 +17,20 @@ pub enum Quiescence {
 
 impl Endpoints {
     /// Cancels an operation that has not begun, and returns whether there was one.
-    pub fn cancel(
-        &mut self,
-        id: EndpointId,
-        target: Context,
-        workers: &mut Workers,
-        objects: &mut Objects,
-    ) -> bool {
-        if let Some(worker) = self[id].worker() {
-            let engine = &mut workers.enter(worker).engine;
-            let is_meant = |op: OpContext| {
-                op.context == target.0 && !CompletionRoute::of(op).has(RouteFlags::STEP)
-            };
-            // An inject has no context.
-            if engine.cancel_receive(is_meant)
+    pub fn cancel(&mut self, id: EndpointId, target: Context, workers: &mut impl Workers) -> bool {
+        let is_meant = |op: OpContext| {
+            op.context == target.0 && !CompletionRoute::of(op).has(RouteFlags::STEP)
+        };
+        // An inject has no context.
+        let cancel = |Worker { engine, .. }: &mut Worker| {
+            engine.cancel_receive(is_meant)
                 || target != Context::NONE && engine.cancel_outgoing(is_meant)
-            {
-                workers.settle(worker, objects);
-                return true;
-            }
+        };
+        if self[id]
+            .worker
+            .is_some_and(|worker| workers.with(worker, cancel) == Ok(true))
+        {
+            return true;
         }
         let shared = self[id].bindings.shared_rx.unwrap_or(id);
         let waiting = &mut self[shared].waiting;
@@ -46,10 +41,13 @@ impl Endpoints {
         // A shared context has no routes of its own.
         let mut members = self.iter().map(|(_, member)| member);
         let member = members.find(|member| member.bindings.shared_rx == Some(id));
-        let route = member.unwrap_or(&self[id]).routes.get(op.class());
-        objects
-            .outputs
-            .conclude(route.op(target), Some(Error::Cancelled.into()));
+        let member = member.unwrap_or(&self[id]);
+        let op = member.endpoint.routes.get(op.class()).op(target);
+        if let Some(worker) = member.worker {
+            _ = workers.with(worker, |worker| {
+                worker.outputs.conclude(op, Some(Error::Cancelled.into()))
+            });
+        }
         true
     }
 
@@ -59,11 +57,10 @@ impl Endpoints {
         &self,
         id: EndpointId,
         deadline: Instant,
-        workers: &mut Workers,
-        objects: &mut Objects,
+        workers: &mut impl Workers,
     ) -> Quiescence {
-        let (this, worker) = (&self[id], self[id].worker);
-        let (Role::Context(_, side), Stage::Enabled) = (this.role, this.stage) else {
+        let this = &self[id].endpoint;
+        let (Role::Context(_, side), Some(worker)) = (this.role, self[id].active_worker()) else {
             return Quiescence::Reached;
         };
         let own = this.routes.get(match side {
@@ -71,20 +68,25 @@ impl Endpoints {
             Side::Receive => Class::Receive,
         });
         let is_own = |op| CompletionRoute::of(op).has_owner_of(own);
-        if side == Side::Receive {
-            workers.enter(worker).set_context(side, this.number, None);
-            workers.enter(worker).engine.drop_receives(this.number);
-        }
-        workers.drive(worker, objects);
-        let engine = &mut workers.enter(worker).engine;
-        if engine.is_using(is_own) && now() < deadline {
-            return Quiescence::Pending;
-        }
-        let muted = CompletionRoute::DROPPED.op(Context::NONE);
-        engine.change_contexts(|op| *op = if is_own(*op) { muted } else { *op });
-        engine.abandon_operations(|op| op == muted);
-        workers.settle(worker, objects);
-        workers.enter(worker).set_context(side, this.number, None);
-        Quiescence::Reached
+        let step = |worker: &mut Worker| {
+            if side == Side::Receive {
+                worker.set_context(side, this.number, None);
+                worker.engine.drop_receives(this.number);
+            }
+            worker.drive();
+            worker.flush();
+            if worker.engine.is_using(is_own) && now() < deadline {
+                return Quiescence::Pending;
+            }
+            let muted = CompletionRoute::DROPPED.op(Context::NONE);
+            worker
+                .engine
+                .change_contexts(|op| *op = if is_own(*op) { muted } else { *op });
+            worker.engine.abandon_operations(|op| op == muted);
+            worker.flush();
+            worker.set_context(side, this.number, None);
+            Quiescence::Reached
+        };
+        workers.with(worker, step).unwrap_or(Quiescence::Reached)
     }
 }

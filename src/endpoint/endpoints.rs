@@ -2,31 +2,32 @@
 
 use std::ops::{Index, IndexMut};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use libfabric_sys::*;
 use slab::Slab;
 
 use super::bindings::{Binding, Bindings, side_of};
-use super::rdm::{Endpoint, Role, Stage};
-use crate::error::{Result, stale_key};
-use crate::objects::{EndpointId, Eq, Objects, Outputs, RouteFlags, Routes, Side, WorkerId};
-use crate::worker::{WorkerSpec, Workers};
+use super::rdm::{Endpoint, Role};
+use super::record::Record;
+use crate::error::Result;
+use crate::objects::{AvId, EndpointId, Eq, Objects, RouteFlags, Routes, Side, WorkerId};
+use crate::worker::Workers;
 
 #[derive(Default)]
-pub struct Endpoints(Slab<Box<Endpoint>>);
+pub struct Endpoints(Slab<Record>);
 
 impl Index<EndpointId> for Endpoints {
-    type Output = Endpoint;
+    type Output = Record;
 
-    fn index(&self, id: EndpointId) -> &Endpoint {
+    fn index(&self, id: EndpointId) -> &Record {
         &self.0[id.0]
     }
 }
 
 impl IndexMut<EndpointId> for Endpoints {
-    #[inline(always)]
-    fn index_mut(&mut self, id: EndpointId) -> &mut Endpoint {
-        self.0.get_mut(id.0).unwrap_or_else(|| stale_key())
+    fn index_mut(&mut self, id: EndpointId) -> &mut Record {
+        &mut self.0[id.0]
     }
 }
 
@@ -35,18 +36,16 @@ impl Endpoints {
         self.0.is_empty()
     }
 
-    pub(super) fn iter(&self) -> impl Iterator<Item = (EndpointId, &Endpoint)> {
-        self.0
-            .iter()
-            .map(|(id, endpoint)| (EndpointId(id), &**endpoint))
+    pub(super) fn iter(&self) -> impl Iterator<Item = (EndpointId, &Record)> {
+        self.0.iter().map(|(id, record)| (EndpointId(id), record))
     }
 
-    pub(super) fn iter_mut(&mut self) -> impl Iterator<Item = &mut Endpoint> {
-        self.0.iter_mut().map(|(_, endpoint)| &mut **endpoint)
+    pub(super) fn iter_mut(&mut self) -> impl Iterator<Item = &mut Record> {
+        self.0.iter_mut().map(|(_, record)| record)
     }
 
-    pub fn open(&mut self, endpoint: Endpoint) -> EndpointId {
-        EndpointId(self.0.insert(Box::new(endpoint)))
+    pub fn open(&mut self, record: Record) -> EndpointId {
+        EndpointId(self.0.insert(record))
     }
 
     pub fn open_context(
@@ -56,7 +55,7 @@ impl Endpoints {
         number: usize,
     ) -> Result<EndpointId> {
         let (whole, role) = (&self[parent], Role::Context(parent, side));
-        let Role::Scalable(limits) = whole.role else {
+        let Role::Scalable(limits) = whole.endpoint.role else {
             return Err(fault!(ENOSYS, "only a scalable endpoint has contexts"));
         };
         let limit = limits[side as usize];
@@ -65,15 +64,20 @@ impl Endpoints {
             EINVAL,
             "the endpoint has {limit} such contexts"
         );
-        let is_it = |(_, other): (_, &Endpoint)| other.role == role && other.number == number as u8;
+        let is_it = |(_, other): (_, &Record)| {
+            other.endpoint.role == role && other.endpoint.number == number as u8
+        };
         require!(
             !self.iter().any(is_it),
             EBUSY,
             "that context is already open"
         );
-        let mut context = Endpoint::new(role, whole.caps, whole.spec.clone());
-        context.number = number as u8;
-        context.min_multi_recv = whole.min_multi_recv;
+        let mut context = Record::new(role, whole.endpoint.caps, whole.spec.clone());
+        context.endpoint.number = number as u8;
+        context
+            .endpoint
+            .min_multi_recv
+            .store(whole.endpoint.min_multi_recv.load(Relaxed), Relaxed);
         context.bindings.eq = whole.bindings.eq.clone();
         self[parent].add_dependant();
         Ok(self.open(context))
@@ -81,7 +85,7 @@ impl Endpoints {
 
     /// The endpoint that has the worker and the address vector.
     fn owner(&self, id: EndpointId) -> EndpointId {
-        match self[id].role {
+        match self[id].endpoint.role {
             Role::Context(parent, _) => parent,
             _ => id,
         }
@@ -91,10 +95,17 @@ impl Endpoints {
         self[id].bindings.eq.clone()
     }
 
+    pub fn av(&self, id: EndpointId) -> Result<AvId> {
+        let av = self[self.owner(id)].bindings.av;
+        av.ok_or_else(|| fault!(FI_ENOAV, "bind an address vector first"))
+    }
+
     pub fn check_bindable(&self, id: EndpointId) -> Result {
         // A scalable endpoint's contexts may be enabled before it has its address vector.
-        let is_late =
-            self[id].stage == Stage::Enabled && !matches!(self[id].role, Role::Scalable(_));
+        let Endpoint {
+            is_enabled, role, ..
+        } = self[id].endpoint;
+        let is_late = is_enabled && !matches!(role, Role::Scalable(_));
         require!(!is_late, FI_EOPBADSTATE, "bind before fi_enable");
         Ok(())
     }
@@ -103,59 +114,51 @@ impl Endpoints {
         &mut self,
         id: EndpointId,
         binding: Binding,
-        workers: &mut Workers,
+        workers: &mut impl Workers,
         objects: &mut Objects,
     ) -> Result {
         if let Binding::SharedRx(shared) = binding {
-            if self[shared].role != Role::SharedReceive {
+            if self[shared].endpoint.role != Role::SharedReceive {
                 return Err(Binding::impossible());
             }
             require!(
-                self[id].role == Role::Plain && self[id].bindings.shared_rx.is_none(),
+                self[id].endpoint.role == Role::Plain && self[id].bindings.shared_rx.is_none(),
                 EINVAL,
                 "only a plain endpoint takes one shared receive context"
             );
             self[shared].add_dependant();
         }
-        let endpoint = &mut self[id];
-        endpoint.bindings.add(binding, objects)?;
+        let this = &mut self[id];
+        this.bindings.add(binding, objects)?;
         if let (Role::Scalable(_), Some(worker), Some(av)) =
-            (endpoint.role, endpoint.worker(), endpoint.bindings.av)
+            (this.endpoint.role, this.worker, this.bindings.av)
         {
-            workers.enter(worker).bind_av(av);
+            workers.with(worker, |worker| worker.bind_av(&objects.avs[av]))?;
         }
         Ok(())
     }
 
-    /// The endpoint's worker, which `open` makes on first use.
-    pub fn worker(
-        &mut self,
-        id: EndpointId,
-        open: impl FnOnce(&WorkerSpec) -> Result<WorkerId>,
-    ) -> Result<WorkerId> {
-        let owner = self.owner(id);
-        let owner = &mut self[owner];
+    /// The endpoint whose address and worker this one has.
+    pub fn addressee(&self, id: EndpointId) -> Result<EndpointId> {
         require!(
-            owner.role != Role::SharedReceive && owner.stage != Stage::Failed,
+            self[id].endpoint.role != Role::SharedReceive,
             FI_EOPBADSTATE,
-            "the object has no address, or has failed"
+            "the object has no address"
         );
-        if let Some(worker) = owner.worker() {
-            return Ok(worker);
-        }
-        let worker = open(&owner.spec)?;
-        owner.stage = Stage::Named;
-        owner.worker = worker;
-        Ok(worker)
+        Ok(self.owner(id))
+    }
+
+    pub fn set_worker(&mut self, id: EndpointId, worker: WorkerId) {
+        self[id].worker = Some(worker);
     }
 
     /// The routes that it would have if it were enabled now, or `None` if it needs no enabling.
     pub fn plan_routes(&self, id: EndpointId) -> Result<Option<Routes>> {
-        let (this, unbound) = (&self[id], Bindings::default());
-        if this.stage == Stage::Enabled || this.role == Role::SharedReceive {
+        let (this, unbound) = (&self[id].endpoint, Bindings::default());
+        if this.is_enabled || this.role == Role::SharedReceive {
             return Ok(None);
         }
-        let own = &this.bindings;
+        let own = &self[id].bindings;
         let shared = own.shared_rx.map_or(&unbound, |id| &self[id].bindings);
         require!(
             own.av.is_some() || this.role != Role::Plain,
@@ -184,34 +187,34 @@ impl Endpoints {
     pub fn enable(
         &mut self,
         id: EndpointId,
-        worker_id: WorkerId,
+        worker: WorkerId,
         routes: Routes,
-        workers: &mut Workers,
-        outputs: &mut Outputs,
-    ) {
-        let worker = workers.enter(worker_id);
-        if let Some(av) = self[self.owner(id)].bindings.av {
-            worker.bind_av(av);
-        }
-        let this = &mut self[id];
-        this.stage = Stage::Enabled;
-        this.worker = worker_id;
-        this.routes = routes;
-        for side in [Side::Transmit, Side::Receive] {
-            if this.has_side(side) {
-                worker.set_context(side, this.number, Some(routes));
+        workers: &mut impl Workers,
+        objects: &Objects,
+    ) -> Result {
+        let (av, this) = (self[self.owner(id)].bindings.av, &mut self[id]);
+        workers.with(worker, |worker| {
+            if let Some(av) = av {
+                worker.bind_av(&objects.avs[av]);
             }
-        }
-        if this.bindings.counts_remote() {
-            worker.engine.count_remote();
-        }
-        for output in routes.outputs() {
-            outputs.attach(output, worker_id);
-        }
-        if this.bindings.shared_rx.is_some() {
-            worker.shares_receives = true;
-            workers.note_arrivals();
-        }
+            for side in [Side::Transmit, Side::Receive] {
+                if this.endpoint.has_side(side) {
+                    worker.set_context(side, this.endpoint.number, Some(routes));
+                }
+            }
+            if this.bindings.counts_remote() {
+                worker.engine.count_remote();
+            }
+            for output in routes.outputs() {
+                worker.outputs.attach(output, &objects.outputs);
+            }
+            worker.shares_receives |= this.bindings.shared_rx.is_some();
+            worker.review_pace();
+        })?;
+        this.worker = Some(worker);
+        this.endpoint.is_enabled = true;
+        this.endpoint.routes = routes;
+        Ok(())
     }
 
     /// Fails unless it may be closed. Returns the worker that must close with it.
@@ -224,17 +227,7 @@ impl Endpoints {
         Ok(self[id].worker().filter(|_| self.owner(id) == id))
     }
 
-    /// The worker's engine has panicked.
-    pub fn fail(&mut self, worker: WorkerId) {
-        for endpoint in self.iter_mut() {
-            if endpoint.worker() == Some(worker) {
-                endpoint.stage = Stage::Failed;
-                endpoint.routes = Routes::default();
-            }
-        }
-    }
-
-    /// Removes an endpoint whose worker, if it has one of its own, is gone.
+    /// Removes an endpoint whose worker, if it has one of its own, goes with it.
     pub fn remove(&mut self, id: EndpointId, objects: &mut Objects) {
         let parent = Some(self.owner(id)).filter(|owner| *owner != id);
         let endpoint = self.0.remove(id.0);

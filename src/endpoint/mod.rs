@@ -5,6 +5,7 @@ mod ending;
 mod endpoints;
 mod op;
 mod rdm;
+mod record;
 mod shared_rx;
 
 pub use self::bindings::{Binding, DIRECTIONS};
@@ -12,3 +13,4 @@ pub use self::ending::Quiescence;
 pub use self::endpoints::Endpoints;
 pub use self::op::{Counting, OpFlags, OpInfo, Pattern, Request, RxOp, Tag, TxOp, TxRequest};
 pub use self::rdm::{Endpoint, Role};
+pub use self::record::Record;

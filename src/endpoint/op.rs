@@ -1,7 +1,7 @@
 //! Operations as the application describes them.
 
 use libfabric_sys::*;
-use weft_rdm::{CompletionLevel, Filter, PeerId, RmaRequest, RxQueue, TxFlags};
+use weft_rdm::{CompletionLevel, Demand, Filter, PeerId, RmaRequest, RxQueue, TxFlags};
 use weft_transport::{Buffers, LocalMemory};
 
 use crate::objects::{Class, CntrId, CompletionRoute, Context, RouteFlags};
@@ -157,6 +157,15 @@ impl<R: TxRequest, B: LocalMemory> TxOp<R, B> {
             request: self.request.into(),
             buffers: self.buffers.into(),
             data: self.data,
+        }
+    }
+}
+
+impl TxOp {
+    pub fn demand(&self) -> Demand {
+        match (&self.request, self.data) {
+            (Request::Send(_), _) => Demand::Message,
+            (Request::Rma(_), data) => Demand::of_rma(data),
         }
     }
 }

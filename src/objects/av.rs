@@ -104,10 +104,14 @@ impl Av {
         self.entries.names.len() as u64
     }
 
+    pub fn context_bits(&self) -> u32 {
+        self.context_bits
+    }
+
     /// The index and the receive context in an address.
-    pub fn split(&self, address: fi_addr_t) -> (u64, u64) {
-        let context = address.checked_shr(64 - self.context_bits).unwrap_or(0);
-        (address & u64::MAX >> self.context_bits, context)
+    pub fn split(address: fi_addr_t, context_bits: u32) -> (u64, u64) {
+        let context = address.checked_shr(64 - context_bits).unwrap_or(0);
+        (address & u64::MAX >> context_bits, context)
     }
 
     pub fn insert(&mut self, name: Name) -> Result<u32> {
@@ -136,9 +140,16 @@ impl Av {
         if self.file.is_none() {
             let is_it = |other: &u32| u64::from(*other) == index;
             let entry = self.entries.by_name.find_entry(hash(&name), is_it).ok()?;
-            self.entries.free.insert(entry.remove().0);
+            entry.remove();
         }
         Some(name)
+    }
+
+    /// Lets an index that has been removed be given out again.
+    pub fn recycle(&mut self, index: u64) {
+        if self.file.is_none() {
+            self.entries.free.insert(index as u32);
+        }
     }
 
     /// A named address vector first catches up with its file if it must. So does `find`.

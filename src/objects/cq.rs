@@ -1,12 +1,15 @@
 //! A completion queue's contents, as fi_cq(3) describes.
 
 use std::collections::VecDeque;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 
 use libfabric_sys::*;
+use parking_lot::{Mutex, MutexGuard};
 use weft_rdm::{Completion, Error};
 use weft_transport::Name;
 
 use super::route::CompletionRoute;
+use super::wait::Waker;
 use crate::error::{Errno, Result};
 
 /// The fields of `fi_cq_tagged_entry`, and the sender's address.
@@ -94,30 +97,54 @@ impl EntryArray for NoArray {
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Outcome {
     Succeeded,
-    /// The rest is the next of `Cq::failures`.
+    /// The rest is the next of `Entries::failures`.
     Failed,
 }
 
-/// It grows as needed, so that no entry is ever dropped.
-#[derive(Default)]
-pub struct Cq {
-    entries: VecDeque<(Entry, Outcome)>,
-    failures: VecDeque<Failure>,
-    /// `fi_cq_signal` was called and no wait has seen it yet.
-    signalled: bool,
-    /// How often it has been called, so that every waiting thread sees it.
-    signals: u64,
-    /// What the latest error entry's `err_data` points to.
-    err_data: Vec<u8>,
+/// What waits to be read.
+#[derive(Clone, Copy, Default)]
+pub struct Survey {
+    pub len: usize,
+    pub has_failure: bool,
+    /// A failure comes before any success.
+    is_blocked: bool,
 }
 
-impl Cq {
-    pub fn len(&self) -> usize {
-        self.entries.len()
+impl std::ops::AddAssign for Survey {
+    fn add_assign(&mut self, other: Survey) {
+        self.len += other.len;
+        self.has_failure |= other.has_failure;
+        self.is_blocked |= other.is_blocked;
     }
+}
 
-    pub fn is_empty(&self) -> bool {
-        self.entries.is_empty()
+impl Survey {
+    /// The answer to a read that has got `filled` entries, and has left these.
+    #[inline]
+    pub fn answer(self, filled: usize) -> Result<usize> {
+        match (filled, self.len) {
+            (0, 0) => Err(Errno::AGAIN),
+            (0, _) if self.is_blocked => Err(Errno::new(FI_EAVAIL)),
+            _ => Ok(filled),
+        }
+    }
+}
+
+/// One worker's entries in a queue. It grows as needed, so that no entry is ever dropped.
+#[derive(Default)]
+pub(super) struct Entries {
+    entries: VecDeque<(Entry, Outcome)>,
+    failures: VecDeque<Failure>,
+}
+
+impl Entries {
+    #[inline]
+    pub fn survey(&self) -> Survey {
+        Survey {
+            len: self.entries.len(),
+            has_failure: !self.failures.is_empty(),
+            is_blocked: matches!(self.entries.front(), Some((_, Outcome::Failed))),
+        }
     }
 
     #[inline]
@@ -130,32 +157,16 @@ impl Cq {
         self.failures.push_back(failure);
     }
 
-    /// Moves the entries before the first failure to `array`.
+    /// Moves the entries before the first failure to `array`, and returns how many that was.
     #[inline]
-    pub fn drain(&mut self, array: &mut impl EntryArray) {
+    pub fn drain(&mut self, array: &mut impl EntryArray) -> usize {
+        let before = self.entries.len();
         while let Some((entry, Outcome::Succeeded)) = self.entries.front()
             && array.push(entry)
         {
             self.entries.pop_front();
         }
-    }
-
-    /// The answer to a read that has got no entry.
-    #[cold]
-    pub fn nothing_read(&self) -> Result<usize> {
-        match self.entries.front() {
-            None => Err(Errno::AGAIN),
-            Some((_, Outcome::Failed)) => Err(Errno::new(FI_EAVAIL)),
-            Some(_) => Ok(0),
-        }
-    }
-
-    pub fn read(&mut self, array: &mut impl EntryArray) -> Result<usize> {
-        self.drain(array);
-        match array.filled() {
-            0 => self.nothing_read(),
-            filled => Ok(filled),
-        }
+        before - self.entries.len()
     }
 
     pub fn read_failure(&mut self) -> Option<(Entry, Failure)> {
@@ -164,29 +175,70 @@ impl Cq {
         let at = outcomes.position(|outcome| outcome == Outcome::Failed)?;
         Some((self.entries.remove(at)?.0, failure))
     }
+}
+
+/// What a queue has apart from its workers' entries.
+#[derive(Default)]
+pub struct Cq {
+    pub waker: Waker,
+    /// The entries of workers that have gone.
+    orphans: Mutex<Entries>,
+    /// `fi_cq_signal` was called and no wait has seen it yet.
+    signalled: AtomicBool,
+    /// How often it has been called, so that every waiting thread sees it.
+    signals: AtomicU64,
+    /// What the latest error entry's `err_data` points to.
+    err_data: Mutex<Vec<u8>>,
+}
+
+impl Cq {
+    pub(super) fn new(waker: Waker) -> Cq {
+        Cq {
+            waker,
+            ..Cq::default()
+        }
+    }
+
+    pub(super) fn adopt(&self, left: Entries) {
+        let mut orphans = self.orphans.lock();
+        orphans.entries.extend(left.entries);
+        orphans.failures.extend(left.failures);
+    }
+
+    pub fn survey_orphans(&self) -> Survey {
+        self.orphans.lock().survey()
+    }
+
+    /// Says what is left.
+    pub fn drain_orphans(&self, array: &mut impl EntryArray) -> Survey {
+        let mut orphans = self.orphans.lock();
+        orphans.drain(array);
+        orphans.survey()
+    }
+
+    pub fn read_orphaned_failure(&self) -> Option<(Entry, Failure)> {
+        self.orphans.lock().read_failure()
+    }
 
     /// Keeps an error entry's data until the next is read.
-    pub fn keep_err_data(&mut self, bytes: Vec<u8>) -> &mut [u8] {
-        self.err_data = bytes;
-        &mut self.err_data
+    pub fn keep_err_data(&self, bytes: Vec<u8>) -> MutexGuard<'_, Vec<u8>> {
+        let mut kept = self.err_data.lock();
+        *kept = bytes;
+        kept
     }
 
-    pub(super) fn signal(&mut self) {
-        self.signalled = true;
-        self.signals += 1;
+    /// Ends the waits on it.
+    pub fn signal(&self) {
+        self.signalled.store(true, SeqCst);
+        self.signals.fetch_add(1, SeqCst);
+        self.waker.signal();
     }
 
-    pub(super) fn take_signal(&mut self) -> bool {
-        std::mem::take(&mut self.signalled)
+    pub fn take_signal(&self) -> bool {
+        self.signalled.swap(false, SeqCst)
     }
 
     pub fn signals(&self) -> u64 {
-        self.signals
-    }
-
-    /// Whether a wait for `threshold` entries is over, if it began when there had been `signals`.
-    pub fn end_wait(&mut self, threshold: usize, signals: u64) -> bool {
-        let readable = self.len() >= threshold || !self.failures.is_empty();
-        readable || self.take_signal() || self.signals != signals
+        self.signals.load(SeqCst)
     }
 }

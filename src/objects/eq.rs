@@ -99,7 +99,7 @@ impl Eq {
         look(&self.lock()?.waker)
     }
 
-    fn announce(&self, mut contents: MutexGuard<Contents>) {
+    fn announce(&self, contents: MutexGuard<Contents>) {
         contents.waker.wake();
         futex::wake_all(&self.news);
     }
@@ -156,7 +156,7 @@ impl Eq {
 
     /// Arms the descriptor, and returns whether the queue is empty.
     pub fn arm(&self) -> Result<bool> {
-        let mut contents = self.lock()?;
+        let contents = self.lock()?;
         contents.waker.arm();
         Ok(contents.is_empty())
     }

@@ -10,31 +10,33 @@ slotmap::new_key_type! {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct EndpointId(pub usize);
 
-/// A slot in the low half, and in the high half a generation that starts at 1. The default names no worker.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+/// None is used twice.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct WorkerId(pub u64);
 
-impl WorkerId {
-    pub fn new(slot: usize, generation: u32) -> WorkerId {
-        WorkerId(u64::from(generation) << 32 | slot as u64)
-    }
-
-    #[inline(always)]
-    pub fn slot(self) -> usize {
-        self.0 as u32 as usize
-    }
-}
-
-/// Two of these must fit in a completion route, so they have no generation. Instead a closed queue
-/// or counter keeps its slot until no worker can name it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// Two of these must fit in a completion route, so they have no generation. Instead closing a queue
+/// or a counter takes it out of each worker first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct CqId(pub(super) NonZeroU16);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct CntrId(pub(super) NonZeroU16);
 
+impl CntrId {
+    /// `None` for 0.
+    pub fn from_number(number: u16) -> Option<CntrId> {
+        NonZeroU16::new(number).map(CntrId)
+    }
+}
+
+/// The place of either in a table.
+#[inline(always)]
+pub(super) fn slot(id: NonZeroU16) -> usize {
+    usize::from(id.get()) - 1
+}
+
 /// Either of the objects that completions go to.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum OutputId {
     Cq(CqId),
     Cntr(CntrId),

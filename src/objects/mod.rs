@@ -10,6 +10,7 @@ mod fabric;
 mod keys;
 mod mr;
 mod outputs;
+mod registry;
 mod route;
 mod sink;
 mod wait;
@@ -17,21 +18,23 @@ mod wait;
 pub use self::av::Av;
 pub use self::av_file::{AvAccess, AvFile};
 pub use self::cntr::{Change, Cntr};
-pub use self::cq::{Entry, EntryArray, Failure, NoArray};
+pub use self::cq::{Cq, Entry, EntryArray, Failure, NoArray, Survey};
 pub use self::eq::{Eq, Event, Join, ReadMode};
 pub use self::fabric::{Fabric, Origin};
 pub use self::keys::*;
 pub use self::mr::{Addressing, Keying, MemoryRegions};
 pub use self::outputs::{Outputs, Parting};
+pub use self::registry::Registry;
 pub use self::route::{Class, CompletionRoute, RouteFlags, Routes, Side};
 pub use self::sink::{Reader, Sink};
-pub use self::wait::{WaitObject, Waker, deadline_in, now};
+pub use self::wait::{Attention, WaitObject, Waker, deadline_in, now};
 
-pub type Avs = slotmap::SlotMap<AvId, Av>;
+/// A worker takes its lock once for each address, and remembers the peer.
+pub type SharedAv = std::sync::Arc<parking_lot::Mutex<Av>>;
 
 /// Those of one domain.
 pub struct Objects {
-    pub avs: Avs,
-    pub outputs: Outputs,
+    pub avs: slotmap::SlotMap<AvId, SharedAv>,
+    pub outputs: Registry,
     pub regions: MemoryRegions,
 }

@@ -1,8 +1,7 @@
 //! Memory regions, as fi_mr(3) describes. Registering only records the range: a region is pinned
-//! when a peer first asks for zero-copy access, and local buffers need no region at all.
+//! when a NIC first needs it, and local buffers need no region at all.
 
-use hashbrown::HashMap;
-use weft_rdm::{Region, Regions};
+use weft_rdm::{Pages, Region, Regions};
 use weft_transport::{RemoteAccess, Span};
 
 use super::keys::{CntrId, MrKey};
@@ -30,18 +29,17 @@ pub struct MemoryRegions {
     keying: Keying,
     addressing: Addressing,
     published: Regions,
-    /// The open regions, each with the counter that is bound to it.
-    counters: HashMap<MrKey, Option<CntrId>>,
+    pages: Pages,
     last_key: u64,
 }
 
 impl MemoryRegions {
-    pub fn new(keying: Keying, addressing: Addressing) -> MemoryRegions {
+    pub fn new(keying: Keying, addressing: Addressing, pages: Pages) -> MemoryRegions {
         MemoryRegions {
             keying,
             addressing,
             published: Regions::default(),
-            counters: HashMap::new(),
+            pages,
             last_key: FIRST_KEY,
         }
     }
@@ -52,7 +50,7 @@ impl MemoryRegions {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.counters.is_empty()
+        self.published.is_empty()
     }
 
     pub fn register(
@@ -72,20 +70,13 @@ impl MemoryRegions {
         };
         let is_new = self
             .published
-            .insert(key, Region::new(memory, base, access));
+            .insert(key, Region::new(memory, base, access), self.pages);
         require!(
             is_new,
             FI_ENOKEY,
             "the key {key:#x} is in use; request another"
         );
-        self.counters.insert(MrKey(key), None);
         Ok(MrKey(key))
-    }
-
-    /// Returns the counter that was bound to it. The engines must revoke the key next.
-    pub fn remove(&mut self, key: MrKey) -> Option<CntrId> {
-        self.published.remove(key.0);
-        self.counters.remove(&key)?
     }
 
     /// The address that peers use for the first byte.
@@ -94,7 +85,7 @@ impl MemoryRegions {
     }
 
     pub fn counter(&self, key: MrKey) -> Option<CntrId> {
-        *self.counters.get(&key)?
+        CntrId::from_number(self.published.get(key.0)?.counter())
     }
 
     /// The engines must revoke the key next, since a NIC counts nothing.
@@ -104,9 +95,8 @@ impl MemoryRegions {
             EINVAL,
             "the region already has a counter"
         );
-        self.counters.insert(key, Some(cntr));
         if let Some(region) = self.published.get(key.0) {
-            region.count_accesses();
+            region.count_accesses(cntr.0.get());
         }
         Ok(())
     }

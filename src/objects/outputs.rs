@@ -1,45 +1,18 @@
-//! A domain's completion queues and counters, and waking whoever waits for them.
+//! The completion queues and counters of one worker. Entries stay here, under the worker's lock, until they are read,
+//! so a queue needs no lock of its own.
 
-use std::collections::VecDeque;
-use std::num::NonZeroU16;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU32;
 
 use libfabric_sys::FI_EOTHER;
-use slab::Slab;
 use weft_rdm::{Completion, OpContext};
 
 use super::cntr::{Change, Cntr};
-use super::cq::{Cq, Entry, Failure};
-use super::keys::{CntrId, CqId, OutputId, WorkerId};
+use super::cq::{Cq, Entries, Entry, EntryArray, Failure, Survey};
+use super::keys::{CntrId, CqId, OutputId, slot};
+use super::registry::Registry;
 use super::route::CompletionRoute;
-use super::wait::Waker;
-use crate::error::{Errno, Result};
-use crate::limits::MAX_OBJECTS;
-
-/// What queues and counters have in common.
-#[derive(Default)]
-struct Ties {
-    waker: Waker,
-    /// The workers that reading it drives. It keeps its slot until they are gone.
-    workers: Vec<WorkerId>,
-    binds: usize,
-    closed: bool,
-}
-
-impl Ties {
-    fn is_needed(&self) -> bool {
-        !self.closed || !self.workers.is_empty()
-    }
-
-    /// Returns whether it had the worker.
-    fn detach(&mut self, worker: WorkerId) -> bool {
-        self.workers
-            .extract_if(.., |other| *other == worker)
-            .count()
-            > 0
-    }
-}
+use super::wait::Attention;
+use crate::error::Errno;
 
 /// Why a worker goes.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -48,268 +21,198 @@ pub enum Parting {
     Failed,
 }
 
+/// A queue, with this worker's entries in it.
+type Queue = (Entries, Arc<Cq>);
+
+/// Both tables are by key.
 #[derive(Default)]
 pub struct Outputs {
-    cqs: Slab<(Cq, Ties)>,
-    cntrs: Slab<(Cntr, Ties)>,
-    /// The levels that counters have had at or past their thresholds, in order.
-    reached: VecDeque<(CntrId, u64)>,
-    /// Some thread is blocked until something completes.
-    has_sleepers: bool,
-    /// The futex that it sleeps on.
-    news: Arc<AtomicU32>,
+    cqs: Vec<Option<Box<Queue>>>,
+    cntrs: Vec<Option<Arc<Cntr>>>,
+    /// What is in them, each with whether an endpoint of the worker is bound to it.
+    known: Vec<(OutputId, bool)>,
+    /// The entries of all the queues.
+    unread: usize,
+    /// The counters that have reached their thresholds.
+    reached: Vec<CntrId>,
 }
 
-fn slot(id: NonZeroU16) -> usize {
-    usize::from(id.get()) - 1
-}
-
-fn insert<T: Default>(slab: &mut Slab<(T, Ties)>, waker: Waker, what: &str) -> Result<NonZeroU16> {
-    require!(
-        slab.len() < MAX_OBJECTS,
-        ENOSPC,
-        "a domain has at most {MAX_OBJECTS} {what}"
-    );
-    let ties = Ties {
-        waker,
-        ..Ties::default()
-    };
-    Ok(NonZeroU16::MIN.saturating_add(slab.insert((T::default(), ties)) as u16))
+fn place<T>(table: &mut Vec<Option<T>>, at: usize) -> &mut Option<T> {
+    table.resize_with(table.len().max(at + 1), || None);
+    &mut table[at]
 }
 
 impl Outputs {
-    pub fn open_cq(&mut self, waker: Waker) -> Result<CqId> {
-        insert(&mut self.cqs, waker, "completion queues").map(CqId)
-    }
-
-    pub fn open_cntr(&mut self, waker: Waker) -> Result<CntrId> {
-        insert(&mut self.cntrs, waker, "counters").map(CntrId)
-    }
-
-    pub fn check_unbound(&mut self, id: OutputId) -> Result {
-        let cause = match id {
-            OutputId::Cq(_) => "completion queue is still bound to an endpoint",
-            OutputId::Cntr(_) => "counter is still bound to an endpoint or a region,",
-        };
-        require!(
-            self.ties(id).binds == 0,
-            EBUSY,
-            "the {cause} or in a poll set"
-        );
-        Ok(())
-    }
-
-    pub fn close(&mut self, id: OutputId) {
-        let ties = self.ties(id);
-        ties.closed = true;
-        ties.waker = Waker::default();
+    /// Lets completions go to a counter that a region or deferred work names.
+    pub fn learn(&mut self, id: OutputId, registry: &Registry) {
         match id {
-            _ if ties.is_needed() => {}
-            OutputId::Cq(id) => _ = self.cqs.remove(slot(id.0)),
-            OutputId::Cntr(id) => _ = self.cntrs.remove(slot(id.0)),
+            _ if self.known.iter().any(|(other, _)| *other == id) => return,
+            OutputId::Cq(id) => {
+                let part = (Entries::default(), registry.cq(id).clone());
+                *place(&mut self.cqs, slot(id.0)) = Some(part.into());
+            }
+            OutputId::Cntr(id) => {
+                *place(&mut self.cntrs, slot(id.0)) = Some(registry.cntr(id).clone())
+            }
+        }
+        self.known.push((id, false));
+    }
+
+    /// As `learn`, for an endpoint's own.
+    pub fn attach(&mut self, id: OutputId, registry: &Registry) {
+        self.learn(id, registry);
+        for (other, is_bound) in &mut self.known {
+            *is_bound |= *other == id;
         }
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.cqs.is_empty() && self.cntrs.is_empty()
-    }
-
-    #[inline]
-    pub fn cq(&mut self, id: CqId) -> &mut Cq {
-        &mut self.cqs[slot(id.0)].0
-    }
-
-    #[inline]
-    pub fn cntr(&mut self, id: CntrId) -> &mut Cntr {
-        &mut self.cntrs[slot(id.0)].0
-    }
-
-    #[inline]
-    fn ties(&mut self, id: OutputId) -> &mut Ties {
+    /// For one that is being closed.
+    pub fn forget(&mut self, id: OutputId) {
+        self.known.retain(|(other, _)| *other != id);
         match id {
-            OutputId::Cq(id) => &mut self.cqs[slot(id.0)].1,
-            OutputId::Cntr(id) => &mut self.cntrs[slot(id.0)].1,
+            OutputId::Cq(id) => {
+                let part = place(&mut self.cqs, slot(id.0)).take();
+                self.unread -= part.map_or(0, |part| part.0.survey().len);
+            }
+            OutputId::Cntr(id) => *place(&mut self.cntrs, slot(id.0)) = None,
         }
     }
 
-    pub fn waker(&mut self, id: OutputId) -> &Waker {
-        &self.ties(id).waker
+    /// Leaves the entries to their queues. If the worker has failed, its queues and counters say so.
+    pub fn part(&mut self, parting: Parting) {
+        for (id, is_bound) in std::mem::take(&mut self.known) {
+            let has_failed = is_bound && parting == Parting::Failed;
+            match id {
+                OutputId::Cq(id) => {
+                    if has_failed {
+                        self.write_failure(id, Entry::default(), Errno::new(FI_EOTHER).into());
+                    }
+                    if let Some(part) = self.cqs[slot(id.0)].take() {
+                        part.1.adopt(part.0);
+                    }
+                }
+                OutputId::Cntr(id) if has_failed => self.count(id, Change::AddErrors(1)),
+                OutputId::Cntr(_) => {}
+            }
+        }
     }
 
-    pub fn bind(&mut self, id: OutputId) {
-        self.ties(id).binds += 1;
-    }
-
-    pub fn unbind(&mut self, id: OutputId) {
-        self.ties(id).binds -= 1;
-    }
-
-    /// The workers that reading it drives.
     #[inline]
-    pub fn workers(&mut self, id: OutputId) -> &[WorkerId] {
-        &self.ties(id).workers
+    fn cq(&mut self, id: CqId) -> Option<&mut (Entries, Arc<Cq>)> {
+        self.cqs.get_mut(slot(id.0))?.as_deref_mut()
     }
 
-    /// The worker whose completions may pass the queue by: its only one, while it is empty.
+    #[inline]
+    fn cntr(&self, id: CntrId) -> Option<&Cntr> {
+        self.cntrs.get(slot(id.0))?.as_deref()
+    }
+
+    #[inline]
+    pub fn unread(&self) -> usize {
+        self.unread
+    }
+
+    /// With none, completions may pass the queue by.
     #[inline(always)]
-    pub fn direct_worker(&self, id: CqId) -> Option<WorkerId> {
-        let (cq, ties) = self.cqs.get(slot(id.0))?;
-        match ties.workers[..] {
-            [worker] if cq.is_empty() => Some(worker),
-            _ => None,
+    pub fn len(&mut self, id: CqId) -> usize {
+        match self.unread {
+            0 => 0,
+            _ => self.survey(id).len,
         }
     }
 
-    pub fn attach(&mut self, id: OutputId, worker: WorkerId) {
-        let workers = &mut self.ties(id).workers;
-        if !workers.contains(&worker) {
-            workers.push(worker);
-        }
+    #[inline]
+    pub fn survey(&mut self, id: CqId) -> Survey {
+        self.cq(id)
+            .map_or(Survey::default(), |(entries, _)| entries.survey())
     }
 
-    /// Forgets a worker. If it has failed, its queues and counters say so.
-    pub fn detach(&mut self, worker: WorkerId, parting: Parting) {
-        self.cqs.retain(|_, (cq, ties)| {
-            if ties.detach(worker) && parting == Parting::Failed {
-                cq.push_failure(Entry::default(), Errno::new(FI_EOTHER).into());
-                ties.waker.wake();
-            }
-            ties.is_needed()
-        });
-        self.cntrs.retain(|_, (cntr, ties)| {
-            if ties.detach(worker) && parting == Parting::Failed {
-                cntr.apply(Change::AddErrors(1));
-                ties.waker.wake();
-            }
-            ties.is_needed()
-        });
-        self.wake_sleepers();
+    /// Moves the entries before the first failure to `array`, and says what is left.
+    #[inline]
+    pub fn drain(&mut self, id: CqId, array: &mut impl EntryArray) -> Survey {
+        let Some((entries, _)) = self.cq(id) else {
+            return Survey::default();
+        };
+        let (moved, left) = (entries.drain(array), entries.survey());
+        self.unread -= moved;
+        left
+    }
+
+    pub fn read_failure(&mut self, id: CqId) -> Option<(Entry, Failure)> {
+        let failure = self.cq(id)?.0.read_failure()?;
+        self.unread -= 1;
+        Some(failure)
     }
 
     #[inline]
     pub(super) fn write_cq(&mut self, id: CqId, entry: Entry) {
-        if let Some((cq, ties)) = self.cqs.get_mut(slot(id.0)) {
-            cq.push(entry);
-            ties.waker.wake();
-            self.wake_sleepers();
+        if let Some((entries, cq)) = self.cq(id) {
+            entries.push(entry);
+            cq.waker.wake();
+            self.unread += 1;
         }
     }
 
-    /// Counts a success, unless triggered operations wait for the counter.
+    fn write_failure(&mut self, id: CqId, entry: Entry, failure: Failure) {
+        if let Some((entries, cq)) = self.cq(id) {
+            entries.push_failure(entry, failure);
+            cq.waker.wake();
+            self.unread += 1;
+        }
+    }
+
+    /// Counts a success, unless triggered operations wait for the counter. Whoever makes one wait then passes through
+    /// the worker's lock, so none is missed between the two steps.
     #[inline(always)]
     pub(super) fn count_unless_awaited(&mut self, id: CntrId) -> bool {
-        let is_free = |(cntr, _): &(Cntr, Ties)| cntr.threshold().is_none();
-        let is_free = self.cntrs.get(slot(id.0)).is_some_and(is_free);
-        if is_free {
-            self.count(id, Change::Add(1));
-        }
-        is_free
+        let cntr = self.cntr(id).filter(|cntr| !cntr.is_awaited());
+        cntr.map(Cntr::add_one).is_some()
     }
 
-    #[inline(always)]
     pub fn count(&mut self, id: CntrId, change: Change) {
-        let Some((cntr, ties)) = self.cntrs.get_mut(slot(id.0)) else {
-            return;
-        };
-        cntr.apply(change);
-        if cntr.threshold().is_some_and(|first| first <= cntr.level()) {
-            self.reached.push_back((id, cntr.level()));
+        if self.cntr(id).is_some_and(|cntr| cntr.apply(change)) {
+            self.reached.push(id);
         }
-        ties.waker.wake();
-        self.wake_sleepers();
     }
 
     /// Reports how an operation has ended, to its queue and its counter.
     pub fn complete(&mut self, route: CompletionRoute, entry: Entry, failure: Option<Failure>) {
-        match (
-            failure,
-            route.cq().and_then(|id| self.cqs.get_mut(slot(id.0))),
-        ) {
-            (Some(failure), Some((cq, ties))) => {
-                cq.push_failure(entry, failure);
-                ties.waker.wake();
-                self.wake_sleepers();
-            }
-            _ => {
-                if let Some(id) = route.reported_to() {
-                    self.write_cq(id, entry);
-                }
-            }
+        if let Some((id, failure)) = route.cq().zip(failure) {
+            self.write_failure(id, entry, failure);
+        } else if let Some(id) = route.reported_to() {
+            self.write_cq(id, entry);
         }
         if let Some(id) = route.cntr() {
             self.count(id, failure.map_or(Change::Add(1), |_| Change::AddErrors(1)));
         }
     }
 
-    /// Completes an operation that no engine has.
+    /// Completes an operation that the engine does not have.
     pub fn conclude(&mut self, op: OpContext, failure: Option<Failure>) {
         let route = CompletionRoute::of(op);
         self.complete(route, Entry::new(route, &Completion::success(op)), failure);
     }
 
+    #[inline]
     pub fn has_reached(&self) -> bool {
         !self.reached.is_empty()
     }
 
-    pub fn pop_reached(&mut self) -> Option<(CntrId, u64)> {
-        self.reached.pop_front()
+    pub fn take_reached(&mut self) -> Vec<CntrId> {
+        std::mem::take(&mut self.reached)
     }
 
-    /// Ends the waits on a queue.
-    pub fn signal(&mut self, id: CqId) {
-        let (cq, ties) = &mut self.cqs[slot(id.0)];
-        cq.signal();
-        ties.waker.signal();
-        self.wake_sleepers();
-    }
-
-    /// Prepares for the caller to block on the descriptor. Returns false if there is news first.
-    pub fn arm(&mut self, id: OutputId) -> bool {
-        self.ties(id).waker.arm();
-        match id {
-            OutputId::Cq(id) => self.cq(id).is_empty() && !self.cq(id).take_signal(),
-            OutputId::Cntr(id) => !self.cntr(id).take_news_for_wait(),
-        }
-    }
-
-    /// Returns a futex that changes when anything next completes.
-    pub fn add_sleeper(&mut self) -> Arc<AtomicU32> {
-        self.has_sleepers = true;
-        self.news.clone()
-    }
-
-    #[inline]
-    fn wake_sleepers(&mut self) {
-        if self.has_sleepers {
-            self.has_sleepers = false;
-            weft_os::futex::wake_all(&self.news);
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_closed_queue_keeps_its_key_until_its_workers_are_gone() {
-        let (mut outputs, worker) = (Outputs::default(), WorkerId::default());
-        let first = outputs.open_cq(Waker::default()).unwrap();
-        outputs.attach(OutputId::Cq(first), worker);
-        outputs.close(OutputId::Cq(first));
-        assert_ne!(outputs.open_cq(Waker::default()), Ok(first));
-        outputs.detach(worker, Parting::Closed);
-        assert_eq!(outputs.open_cq(Waker::default()), Ok(first));
-    }
-
-    #[test]
-    fn a_level_is_reported_even_if_the_counter_falls_again() {
-        let mut outputs = Outputs::default();
-        let id = outputs.open_cntr(Waker::default()).unwrap();
-        outputs.cntr(id).set_threshold(Some(2));
-        for change in [Change::Add(1), Change::AddErrors(1), Change::Set(0)] {
-            outputs.count(id, change);
-        }
-        assert_eq!(outputs.reached, [(id, 2)]);
+    /// The most that any of them is waited for, by the application or by a triggered operation.
+    pub fn attention(&self) -> Attention {
+        let of = |(id, _): &(OutputId, bool)| match *id {
+            OutputId::Cq(id) => Some(self.cqs[slot(id.0)].as_ref()?.1.waker.attention()),
+            OutputId::Cntr(id) if self.cntr(id)?.is_awaited() => Some(Attention::Certain),
+            OutputId::Cntr(id) => Some(self.cntr(id)?.waker.attention()),
+        };
+        self.known
+            .iter()
+            .filter_map(of)
+            .max()
+            .unwrap_or(Attention::None)
     }
 }

@@ -1,9 +1,11 @@
 //! Wait objects, as fi_poll(3) describes.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32};
 use std::time::Duration;
 
-use weft_os::EventFd;
+use weft_os::{EventFd, Wake, futex};
 use weft_transport::Instant;
 
 pub fn now() -> Instant {
@@ -27,17 +29,43 @@ pub enum WaitObject {
     Set(Arc<EventFd>),
 }
 
-/// Makes a wait object's descriptor readable, once each time that it is armed.
+/// Whether the application may be waiting for an object, and not polling it.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Attention {
+    None,
+    /// It has the descriptor, and could block on that with no warning.
+    Possible,
+    Certain,
+}
+
+/// The next event makes the descriptor readable.
+const DESCRIPTOR: u8 = 1;
+/// That is because `fi_trywait` was called, and not because the object is new.
+const TRIED: u8 = 2;
+/// The next event changes the futex.
+const FUTEX: u8 = 4;
+
+/// Tells whoever waits for an object of its next event.
 #[derive(Default)]
 pub struct Waker {
     object: WaitObject,
-    armed: bool,
+    wanted: AtomicU8,
+    news: AtomicU32,
+    sleepers: AtomicU32,
+    is_exported: AtomicBool,
 }
+
+/// A thread that will sleep unless it finds news first.
+pub struct Sleeper<'a>(&'a Waker, u32);
 
 impl Waker {
     pub fn new(object: WaitObject) -> Waker {
-        let armed = true;
-        Waker { object, armed }
+        Waker {
+            is_exported: matches!(object, WaitObject::Set(_)).into(),
+            object,
+            wanted: DESCRIPTOR.into(),
+            ..Waker::default()
+        }
     }
 
     pub fn can_wait(&self) -> bool {
@@ -52,29 +80,74 @@ impl Waker {
         }
     }
 
-    /// Makes the descriptor unreadable until the next event. A set clears its own, once for all.
-    pub fn arm(&mut self) {
+    /// The application has asked for the descriptor.
+    pub fn export(&self) {
+        self.is_exported.store(true, Relaxed);
+    }
+
+    pub fn attention(&self) -> Attention {
+        if self.sleepers.load(Relaxed) > 0 || self.wanted.load(Relaxed) & TRIED != 0 {
+            Attention::Certain
+        } else if self.is_exported.load(Relaxed) {
+            Attention::Possible
+        } else {
+            Attention::None
+        }
+    }
+
+    /// Makes the descriptor unreadable until the next event. A set clears its own, once for all. Look for news
+    /// afterwards.
+    pub fn arm(&self) {
         if let Some(fd) = self.fd() {
             fd.clear();
         }
-        self.armed = true;
+        self.wanted.fetch_or(DESCRIPTOR | TRIED, SeqCst);
     }
 
+    /// Look for news afterwards.
+    pub fn sleeper(&self) -> Sleeper<'_> {
+        self.sleepers.fetch_add(1, Relaxed);
+        let seen = self.news.load(SeqCst);
+        self.wanted.fetch_or(FUTEX, SeqCst);
+        Sleeper(self, seen)
+    }
+
+    /// Follows each event.
     #[inline]
-    pub fn wake(&mut self) {
-        if self.armed {
-            self.signal();
+    pub fn wake(&self) {
+        if self.wanted.load(SeqCst) != 0 {
+            self.tell(0);
         }
     }
 
     /// As `wake`, armed or not.
+    pub fn signal(&self) {
+        self.tell(DESCRIPTOR);
+    }
+
     #[cold]
-    pub fn signal(&mut self) {
-        self.armed = false;
+    fn tell(&self, anyway: u8) {
+        let wanted = self.wanted.swap(0, SeqCst) | anyway;
         match &self.object {
-            WaitObject::Fd(fd) => fd.signal(),
-            WaitObject::Set(fd) => fd.signal(),
-            WaitObject::None | WaitObject::Yield => {}
+            WaitObject::Fd(fd) if wanted & DESCRIPTOR != 0 => fd.signal(),
+            WaitObject::Set(fd) if wanted & DESCRIPTOR != 0 => fd.signal(),
+            _ => {}
         }
+        if wanted & FUTEX != 0 {
+            futex::wake_all(&self.news);
+        }
+    }
+}
+
+impl Sleeper<'_> {
+    /// It may return early.
+    pub fn sleep(self, timeout: Duration) -> Wake {
+        futex::wait(&self.0.news, self.1, timeout)
+    }
+}
+
+impl Drop for Sleeper<'_> {
+    fn drop(&mut self) {
+        self.0.sleepers.fetch_sub(1, Relaxed);
     }
 }

@@ -9,16 +9,16 @@ use std::task::{self, Poll, Waker};
 
 use slab::Slab;
 use weft_rdm::{
-    Completion, CompletionLevel, Error, Filter, NoSink, OpContext, PeerId, RxQueue, TxFlags,
-    TxOptions,
+    Completion, CompletionLevel, Demand, Error, Filter, NoSink, OpContext, PeerId, RxQueue,
+    TxFlags, TxOptions,
 };
 use weft_transport::{Buffers, Span};
 
 use super::groups::{Group, Plan, Schedule};
 use super::wire::{Step, Wire};
 use crate::limits::MAX_CONTEXTS;
-use crate::objects::{Avs, CompletionRoute, Context, Eq, Join, Objects, WorkerId};
-use crate::worker::{Worker, Workers};
+use crate::objects::{CompletionRoute, Context, Eq, Join};
+use crate::worker::Worker;
 
 const QUEUE: RxQueue = RxQueue::tagged(MAX_CONTEXTS as u8);
 
@@ -29,7 +29,6 @@ pub enum Ending {
 }
 
 struct Run {
-    worker: WorkerId,
     group: Group,
     wire: Wire,
     schedule: Option<Schedule>,
@@ -69,12 +68,12 @@ impl Run {
     }
 
     /// Returns false if one has met a full queue. Each step ends with a completion in the engine's queue.
-    fn post_steps(&mut self, index: usize, worker: &mut Worker, avs: &mut Avs) -> bool {
+    fn post_steps(&mut self, index: usize, worker: &mut Worker) -> bool {
         let (mut mail, tag) = (self.wire.mail(), self.group.tag);
         while let Some(step) = mail.steps.pop_front() {
             let op = op_context(index, &step);
             let rank = CompletionRoute::of(op).step_rank();
-            let peer = worker.peer(self.group.members[rank], avs).ok();
+            let peer = worker.peer(self.group.members[rank]).ok();
             let engine = &mut worker.engine;
             let Some((source, _)) = peer.filter(|_| !self.unreachable.contains(&rank)) else {
                 let failure = Completion::failure(op, Error::NoRoute, PeerId::ANY);
@@ -85,7 +84,9 @@ impl Run {
             if let Ending::Complete(..) = self.ending {
                 engine.assume_started(source);
             }
-            if engine.is_full(source, TxFlags::empty()) {
+            if matches!(step, Step::Send(..))
+                && engine.is_full(source, TxFlags::empty(), Demand::Message)
+            {
                 mail.steps.push_front(step);
                 return false;
             }
@@ -133,18 +134,10 @@ impl Run {
 }
 
 impl Collectives {
-    pub fn start(
-        &mut self,
-        worker: WorkerId,
-        group: Group,
-        plan: Plan,
-        input: Vec<u8>,
-        ending: Ending,
-    ) {
+    pub fn start(&mut self, group: Group, plan: Plan, input: Vec<u8>, ending: Ending) {
         let wire = Wire::new(group.rank, group.members.len());
         let schedule = Some(plan.schedule(wire.clone(), input));
         let run = Run {
-            worker,
             group,
             wire,
             schedule,
@@ -156,41 +149,37 @@ impl Collectives {
         self.ready.push(self.runs.insert(run));
     }
 
-    pub fn on_steps(&mut self, completions: &[Completion]) {
-        for completion in completions {
-            let index = (completion.op.context >> 32) as usize;
-            self.runs[index].on_step(completion);
-            self.ready.push(index);
-        }
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.runs.is_empty()
     }
 
-    /// Takes each run that has news as far as it goes.
-    pub fn advance(&mut self, workers: &mut Workers, objects: &mut Objects) {
+    /// Takes each run that has news as far as it goes. Returns whether any has posted a step.
+    pub fn advance(&mut self, worker: &mut Worker) -> bool {
+        for completion in worker.steps.drain(..) {
+            let index = (completion.op.context >> 32) as usize;
+            self.runs[index].on_step(&completion);
+            self.ready.push(index);
+        }
+        let mut has_posted = false;
         for index in std::mem::take(&mut self.ready) {
             let Some(run) = self.runs.get_mut(index) else {
                 continue;
             };
-            let worker = workers.enter(run.worker);
             run.poll_schedule();
-            if !run.post_steps(index, worker, &mut objects.avs) {
+            let before = run.in_flight;
+            let has_posted_all = run.post_steps(index, worker);
+            has_posted |= run.in_flight > before;
+            if !has_posted_all {
                 self.ready.push(index);
             } else if run.in_flight == 0 && run.schedule.is_none() {
                 let Run { ending, error, .. } = self.runs.remove(index);
                 match ending {
-                    Ending::Complete(op, _) => objects.outputs.conclude(op, error.map(Into::into)),
+                    Ending::Complete(op, _) => worker.outputs.conclude(op, error.map(Into::into)),
                     Ending::Join(queue, join) => queue.report_join(join, error),
                 }
             }
         }
-    }
-
-    /// Whether a run has steps to take.
-    pub fn is_stalled(&self) -> bool {
-        !self.ready.is_empty()
-    }
-
-    /// Drops the runs of a worker whose engine is gone.
-    pub fn forget(&mut self, worker: WorkerId) {
-        self.runs.retain(|_, run| run.worker != worker);
+        has_posted
     }
 }

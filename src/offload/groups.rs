@@ -12,7 +12,7 @@ use super::schedules;
 use super::wire::Wire;
 use crate::error::Result;
 use crate::limits::MAX_COLLECTIVE_BYTES;
-use crate::objects::{Av, EndpointId, WorkerId};
+use crate::objects::{Av, EndpointId};
 
 pub type Schedule = Pin<Box<dyn Future<Output = Vec<u8>> + Send>>;
 
@@ -47,8 +47,8 @@ pub struct Plan {
 pub struct Groups {
     /// By the address of their `fid_mc`, which is also their `fi_addr_t`.
     joined: HashMap<fi_addr_t, Group>,
-    /// By worker and by the hash of their members: how many such groups have been joined.
-    joins: HashMap<(WorkerId, u64), u64>,
+    /// By the hash of their members: how many such groups have been joined.
+    joins: HashMap<u64, u64>,
 }
 
 impl Groups {
@@ -56,7 +56,7 @@ impl Groups {
     pub fn join(
         &mut self,
         address: fi_addr_t,
-        (endpoint, worker): (EndpointId, WorkerId),
+        endpoint: EndpointId,
         own: &Name,
         members: Vec<fi_addr_t>,
         av: &mut Av,
@@ -73,7 +73,7 @@ impl Groups {
             let mixed = sum.rotate_left(7).wrapping_mul(0x9e37_79b9_7f4a_7c15);
             mixed ^ name.id() ^ u64::from(name.port.get())
         });
-        let earlier = self.joins.entry((worker, identity)).or_default();
+        let earlier = self.joins.entry(identity).or_default();
         *earlier += 1;
         let (members, tag) = (members.into(), identity.wrapping_add(*earlier << 40));
         self.joined.insert(
@@ -90,10 +90,6 @@ impl Groups {
 
     pub fn leave(&mut self, address: fi_addr_t) {
         self.joined.remove(&address);
-    }
-
-    pub fn forget(&mut self, worker: WorkerId) {
-        self.joins.retain(|(other, _), _| *other != worker);
     }
 
     pub fn plan(&self, endpoint: EndpointId, call: Call) -> Result<Plan> {

@@ -2,13 +2,10 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use hashbrown::{HashMap, HashSet};
-use weft_rdm::TxFlags;
+use hashbrown::HashMap;
 
-use crate::endpoint::{Counting, Endpoints, OpFlags, OpInfo, RxOp, TxOp};
-use crate::error::Result;
-use crate::objects::{Change, Class, CntrId, Context, EndpointId, Failure, Objects, Outputs};
-use crate::worker::Workers;
+use crate::endpoint::{Counting, OpInfo, RxOp, TxOp};
+use crate::objects::{Change, Class, CntrId, Context, EndpointId, Registry};
 
 pub enum Action {
     Transmit(EndpointId, TxOp),
@@ -25,7 +22,7 @@ impl Action {
         }
     }
 
-    fn operation(&self) -> Option<(EndpointId, Class, OpInfo)> {
+    pub fn operation(&self) -> Option<(EndpointId, Class, OpInfo)> {
         match self {
             Action::Transmit(id, op) => Some((*id, op.class(), op.info)),
             Action::Receive(id, op) => Some((*id, op.class(), op.info)),
@@ -44,14 +41,6 @@ impl Action {
             _ => None,
         }
     }
-
-    /// Reports that its operation has failed without starting.
-    pub fn fail(&self, failure: Failure, endpoints: &Endpoints, outputs: &mut Outputs) {
-        if let Some((id, class, info)) = self.operation() {
-            let route = endpoints[id].route(class, OpInfo::new(info.context, 0));
-            outputs.conclude(route.op(info.context), Some(failure));
-        }
-    }
 }
 
 pub struct Trigger {
@@ -66,105 +55,47 @@ pub struct Triggers {
     waiting: HashMap<CntrId, BTreeMap<u64, Vec<Trigger>>>,
     /// Those whose counters have reached their thresholds.
     fired: VecDeque<Trigger>,
-    /// Operations that are in flight may count on these although they are bound to nothing.
-    named: HashSet<CntrId>,
-}
-
-/// Whether the operation would get `-FI_EAGAIN`.
-fn must_wait(
-    action: &Action,
-    endpoints: &Endpoints,
-    workers: &mut Workers,
-    objects: &mut Objects,
-) -> bool {
-    let Action::Transmit(id, op) = action else {
-        return false;
-    };
-    endpoints[*id].worker().is_some_and(|id| {
-        let worker = workers.enter(id);
-        let peer = worker.peer(op.address, &mut objects.avs);
-        peer.is_ok_and(|(peer, _)| worker.engine.is_full(peer, TxFlags::INJECT))
-    })
 }
 
 impl Triggers {
-    /// Checks what can be checked of an operation before it starts.
-    pub fn check(
-        action: &Action,
-        endpoints: &Endpoints,
-        workers: &mut Workers,
-        objects: &mut Objects,
-    ) -> Result {
-        if let Action::Transmit(id, op) = action {
-            let (worker, _) = endpoints[*id].admit(op.class(), op.info)?;
-            workers.enter(worker).peer(op.address, &mut objects.avs)?;
-            require!(
-                !op.info.has(OpFlags::INJECT),
-                FI_EBADFLAGS,
-                "a triggered operation cannot be injected"
-            );
-        }
-        Ok(())
-    }
-
-    pub fn defer(&mut self, cntr: CntrId, threshold: u64, trigger: Trigger, outputs: &mut Outputs) {
-        self.named.extend(trigger.action.counter());
+    /// Call [`fire`](Self::fire) next.
+    pub fn defer(&mut self, cntr: CntrId, threshold: u64, trigger: Trigger, outputs: &Registry) {
         let waiting = self.waiting.entry(cntr).or_default();
         waiting.entry(threshold).or_default().push(trigger);
         outputs
             .cntr(cntr)
             .set_threshold(waiting.keys().next().copied());
-        outputs.count(cntr, Change::Add(0));
     }
 
-    /// Starts, in order, the operations whose counters have reached their thresholds. It stops at
-    /// one that has to wait for room.
-    pub fn start(
-        &mut self,
-        endpoints: &mut Endpoints,
-        workers: &mut Workers,
-        objects: &mut Objects,
-    ) {
-        loop {
-            self.fire(&mut objects.outputs);
-            let is_ready =
-                |first: &mut Trigger| !must_wait(&first.action, endpoints, workers, objects);
-            if !self.fired.front_mut().is_some_and(is_ready) {
-                return;
-            }
-            let Some(Trigger { action, .. }) = self.fired.pop_front() else {
-                return;
-            };
-            let operation = action.operation();
-            let outcome = match action {
-                Action::Transmit(id, op) => endpoints[id].transmit(op, workers, objects).map(drop),
-                Action::Receive(id, op) => endpoints[id].receive(op, workers, objects).map(drop),
-                Action::Count(cntr, change) => Ok(objects.outputs.count(cntr, change)),
-            };
-            if let (Err(code), Some((id, class, info))) = (outcome, operation) {
-                let op = endpoints[id].route(class, info).op(info.context);
-                objects.outputs.conclude(op, Some(code.into()));
-            }
+    /// Makes the operations due whose thresholds the counter has reached.
+    pub fn fire(&mut self, id: CntrId, outputs: &Registry) {
+        let Some((waiting, cntr)) = self.waiting.get_mut(&id).zip(outputs.find_cntr(id)) else {
+            return;
+        };
+        let level = cntr.take_level();
+        while let Some(first) = waiting.first_entry()
+            && *first.key() <= level
+        {
+            self.fired.extend(first.remove());
+        }
+        cntr.set_threshold(waiting.keys().next().copied());
+    }
+
+    /// The oldest that is due.
+    pub fn pop_fired(&mut self) -> Option<Trigger> {
+        self.fired.pop_front()
+    }
+
+    /// They have to wait for room, and keep their places.
+    pub fn put_back(&mut self, triggers: Vec<Trigger>) {
+        for trigger in triggers.into_iter().rev() {
+            self.fired.push_front(trigger);
         }
     }
 
-    fn fire(&mut self, outputs: &mut Outputs) {
-        while let Some((cntr, level)) = outputs.pop_reached() {
-            let waiting = self.waiting.entry(cntr).or_default();
-            while let Some(first) = waiting.first_entry()
-                && *first.key() <= level
-            {
-                self.fired.extend(first.remove());
-            }
-            outputs
-                .cntr(cntr)
-                .set_threshold(waiting.keys().next().copied());
-        }
-    }
-
-    /// Whether an operation is due and waits for room.
-    pub fn is_stalled(&self) -> bool {
-        !self.fired.is_empty()
+    /// The endpoints of the operations that wait for room.
+    pub fn stalled_on(&self) -> impl Iterator<Item = EndpointId> {
+        self.fired.iter().filter_map(|due| due.action.endpoint())
     }
 
     /// Removes those that `wanted` picks.
@@ -178,19 +109,12 @@ impl Triggers {
     }
 
     /// Drops the work that waits for one counter, or for any.
-    pub fn flush(&mut self, only: Option<CntrId>, outputs: &mut Outputs) {
+    pub fn flush(&mut self, only: Option<CntrId>, outputs: &Registry) {
         for (cntr, _) in self
             .waiting
             .extract_if(|cntr, _| only.is_none_or(|only| only == *cntr))
         {
             outputs.cntr(cntr).set_threshold(None);
         }
-    }
-
-    /// Drops all that involves a counter. Returns whether operations in flight may count on it.
-    pub fn forget(&mut self, cntr: CntrId, outputs: &mut Outputs) -> bool {
-        self.take(|trigger| trigger.action.counter() == Some(cntr));
-        self.flush(Some(cntr), outputs);
-        self.named.remove(&cntr)
     }
 }

@@ -7,30 +7,24 @@ use super::instance::Worker;
 use super::verdicts::explain;
 use crate::error::Errno;
 use crate::objects::{
-    Change, Class, CompletionRoute, Entry, Failure, MrKey, NoArray, Objects, Reader, RouteFlags,
-    Side, Sink,
+    Change, Class, CntrId, CompletionRoute, Entry, Failure, NoArray, Reader, RouteFlags, Side, Sink,
 };
 
-/// Those of collectives' steps go to `steps`.
-#[inline(always)]
-pub fn flush_completions(worker: &mut Worker, objects: &mut Objects, steps: &mut Vec<Completion>) {
+/// Those of collectives' steps go to the worker's `steps`.
+#[inline(never)]
+pub fn flush_completions(worker: &mut Worker) {
     while let Some(completion) = worker.engine.completions_mut().pop_front() {
         let array = &mut NoArray;
-        let mut sink = Sink::new(&mut objects.outputs, Reader::none(array));
+        let mut sink = Sink::new(&mut worker.outputs, Reader::none(array));
         let is_plain = completion.cause == Cause::Own && completion.error.is_none();
         if !(is_plain && sink.accept(&completion, || None)) {
-            report(worker, completion, objects, steps);
+            report(worker, completion);
         }
     }
 }
 
 #[inline(never)]
-fn report(
-    worker: &mut Worker,
-    mut completion: Completion,
-    objects: &mut Objects,
-    steps: &mut Vec<Completion>,
-) {
+fn report(worker: &mut Worker, mut completion: Completion) {
     let route = CompletionRoute::of(completion.op);
     let is_remote = !matches!(completion.cause, Cause::Own | Cause::Last | Cause::Released);
     if route.has(RouteFlags::DROPPED) {
@@ -43,7 +37,7 @@ fn report(
         explain(&worker.engine, completion.source, error);
     }
     let route = match completion.cause {
-        Cause::Own if route.has(RouteFlags::STEP) => return steps.push(completion),
+        Cause::Own if route.has(RouteFlags::STEP) => return worker.steps.push(completion),
         // A silent write or atomic has failed at the target, which knows no route.
         Cause::Own if route == CompletionRoute::NONE => {
             let sender = worker.contexts(Side::Transmit).iter().flatten().next();
@@ -52,7 +46,7 @@ fn report(
         Cause::Own => route,
         Cause::Last => route.with(RouteFlags::REPORT),
         Cause::Released => CompletionRoute::new(0, route.cq()).with(RouteFlags::REPORT),
-        _ => remote_route(worker, &completion, objects),
+        _ => remote_route(worker, &completion),
     };
     if is_remote {
         completion.op.context = 0;
@@ -65,7 +59,7 @@ fn report(
     if route.has(RouteFlags::SOURCE)
         && let Some((&name, index)) = worker.engine.identity(completion.source)
     {
-        let index = index.or_else(|| worker.find_and_hold(&name, &mut objects.avs));
+        let index = index.or_else(|| worker.find_and_hold(&name));
         entry.source = index.map_or(FI_ADDR_NOTAVAIL, u64::from);
         stranger = (index.is_none() && route.has(RouteFlags::SOURCE_ERR)).then_some(name);
     }
@@ -77,15 +71,11 @@ fn report(
         overflow: completion.overflow,
         stranger,
     });
-    objects.outputs.complete(route, entry, failure);
+    worker.outputs.complete(route, entry, failure);
 }
 
 /// Counts a peer's access on its region, and returns the route for the endpoint's part in reporting it.
-fn remote_route(
-    worker: &Worker,
-    completion: &Completion,
-    objects: &mut Objects,
-) -> CompletionRoute {
+fn remote_route(worker: &mut Worker, completion: &Completion) -> CompletionRoute {
     let class = match completion.cause {
         Cause::Written => Class::RemoteWrite,
         Cause::Updated => Class::RemoteAtomic,
@@ -93,9 +83,9 @@ fn remote_route(
         _ => Class::RemoteRead,
     };
     if class != Class::RemoteRead
-        && let Some(cntr) = objects.regions.counter(MrKey(completion.op.context))
+        && let Some(cntr) = CntrId::from_number(RxQueue::counter_of_remote(completion.op))
     {
-        objects.outputs.count(cntr, Change::Add(1));
+        worker.outputs.count(cntr, Change::Add(1));
     }
     let context = RxQueue::of_remote(completion.op).context();
     match worker.contexts(Side::Receive).get(context) {

@@ -1,27 +1,28 @@
-//! One worker: its engine, who drives it, and the map from the application's addresses to its peers.
+//! One worker: its engine, its queues and counters, and the map from the application's addresses to its peers.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use libfabric_sys::fi_addr_t;
-use weft_rdm::{Config, Engine, JobKey, NoSink, PeerId, Policy, RESERVE};
+use weft_rdm::{Completion, Config, Engine, JobKey, PeerId, Policy, RESERVE, Regions};
 use weft_settings::Settings;
-use weft_transport::{Instant, Name};
+use weft_transport::{Chore, Name};
 
+use super::pace::Pace;
 use super::process::Process;
 use super::reports;
 use super::signals::{Signals, Source};
 use super::trace::Trace;
 use super::transports::{AllTransports, Listen};
+use super::yielding::Yielding;
 use crate::error::Result;
 use crate::limits::MAX_CONTEXTS;
 use crate::objects::address::Format;
 use crate::objects::{
-    Av, AvId, Avs, CompletionRoute, Context, Fabric, MemoryRegions, Routes, Side, WorkerId,
+    Av, CompletionRoute, Context, Fabric, Outputs, Routes, SharedAv, Side, WorkerId, now,
 };
 
-/// How many polls the progress thread makes on one worker before it lets the application in.
-const BURST: usize = 64;
+/// How many polls in a row a worker makes before it lets others have its lock.
+pub(super) const BURST: usize = 64;
 
 /// What is fixed when a domain is opened.
 pub struct DomainConfig {
@@ -29,6 +30,8 @@ pub struct DomainConfig {
     pub settings: Settings,
     pub format: Format,
     pub tclass: u32,
+    /// The application has not asked for `FI_PROGRESS_MANUAL`.
+    pub is_automatic: bool,
     pub key: Option<Vec<u8>>,
 }
 
@@ -52,26 +55,29 @@ impl Default for WorkerSpec {
     }
 }
 
-/// Who makes a worker's progress.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Driver {
-    /// It polls, so the transports raise no interrupts.
-    Application,
-    /// The progress thread, which has yet to arm the transports.
-    Thread,
-    /// The progress thread, which the transports will wake.
-    Armed,
+/// A domain's workers, each behind its lock.
+pub trait Workers {
+    /// Runs `act` on one, and reports what that has completed. Fails if the worker has.
+    fn with<R>(&mut self, id: WorkerId, act: impl FnOnce(&mut Worker) -> R) -> Result<R>;
 }
 
 pub struct Worker {
     pub(super) id: WorkerId,
     pub engine: Engine<AllTransports>,
-    pub(super) driver: Driver,
-    /// The application has polled it since the progress thread last looked, which it does without the lock.
-    polled: Arc<AtomicBool>,
-    /// The transports may have connection events.
-    signalled: bool,
-    av: Option<AvId>,
+    pub outputs: Outputs,
+    /// Completed steps of collectives.
+    pub steps: Vec<Completion>,
+    pub(super) pace: Pace,
+    pub yielding: Yielding,
+    pub(super) signals: Arc<Signals>,
+    pub(super) is_automatic: bool,
+    /// The thread has left events to the application.
+    pub(super) is_behind: bool,
+    /// A collective or a triggered operation is under way on it.
+    pub is_offloading: bool,
+    av: Option<SharedAv>,
+    /// That of the address vector.
+    context_bits: u32,
     /// The peer of each address that has been used, or `ANY`.
     peers: Vec<PeerId>,
     /// By [`Side`] and number: the routes of the enabled contexts, for completions that carry none.
@@ -84,11 +90,11 @@ pub struct Worker {
 
 impl Worker {
     /// Opens the transports. They answer peers from now on.
-    pub(super) fn open(
+    pub fn open(
         id: WorkerId,
         domain: &DomainConfig,
         spec: &WorkerSpec,
-        regions: &MemoryRegions,
+        regions: Regions,
         signals: Arc<Signals>,
     ) -> Result<Worker> {
         let settings = &domain.settings;
@@ -103,6 +109,8 @@ impl Worker {
             format: domain.format,
         })?;
         transports.add_to(&signals.poller, Source::Worker(id).key())?;
+        let pace = Pace::new()?;
+        signals.watch(pace.descriptor(), Source::Worker(id))?;
         let key = spec.key.as_ref().or(domain.key.as_ref());
         let config = Config {
             key: JobKey::new(key.unwrap_or(&settings.job_key)),
@@ -112,21 +120,29 @@ impl Worker {
             },
             timeout: settings.timeout,
             takes_others_slots: !settings.busy_endpoints,
-            regions: regions.published().clone(),
+            regions,
+            budget: process.budget.clone(),
             atomics: process.atomics.clone(),
             ..Config::new(name, process.quota.clone())
         };
         let create = |folder| Trace::create(folder, process.id, &config);
         let trace = settings.trace.as_deref().map(create).transpose()?;
         reports::prepare(settings)?;
-        let wake = Box::new(move || signals.on_quota_change());
+        let for_quota = signals.clone();
+        let wake = Box::new(move || for_quota.summon(id));
         Ok(Worker {
             id,
             engine: Engine::new(config, transports, wake),
-            driver: Driver::Thread,
-            polled: Arc::default(),
-            signalled: true,
+            outputs: Outputs::default(),
+            steps: Vec::new(),
+            pace,
+            yielding: Yielding::new(),
+            signals,
+            is_automatic: domain.is_automatic,
+            is_behind: false,
+            is_offloading: false,
             av: None,
+            context_bits: 0,
             peers: Vec::new(),
             contexts: Default::default(),
             shares_receives: false,
@@ -135,51 +151,55 @@ impl Worker {
         })
     }
 
-    pub fn av(&self) -> Result<AvId> {
-        self.av
-            .ok_or_else(|| fault!(FI_ENOAV, "bind an address vector first"))
+    pub fn av(&self) -> Result<&SharedAv> {
+        let av = self.av.as_ref();
+        av.ok_or_else(|| fault!(FI_ENOAV, "bind an address vector first"))
     }
 
-    pub fn bind_av(&mut self, av: AvId) {
-        self.av = Some(av);
+    pub fn bind_av(&mut self, av: &SharedAv) {
+        self.context_bits = av.lock().context_bits();
+        self.av = Some(av.clone());
     }
 
     /// The peer and the receive context of an address.
     #[inline(always)]
-    pub fn peer(&mut self, address: fi_addr_t, avs: &mut Avs) -> Result<(PeerId, u8)> {
+    pub fn peer(&mut self, address: fi_addr_t) -> Result<(PeerId, u8)> {
         match self.peers.get(address as usize) {
             Some(&peer) if peer != PeerId::ANY => Ok((peer, 0)),
-            _ => self.look_up(address, avs),
+            _ => self.look_up(address),
         }
     }
 
     #[cold]
     #[inline(never)]
-    fn look_up(&mut self, address: fi_addr_t, avs: &mut Avs) -> Result<(PeerId, u8)> {
-        let av = &mut avs[self.av()?];
-        let (index, context) = av.split(address);
-        let name = av.look_up(index).filter(|_| context < MAX_CONTEXTS as u64);
-        let name = name.ok_or_else(|| Av::lacks(address))?;
-        if self.peers.len() <= index as usize {
-            self.peers.resize(index as usize + 1, PeerId::ANY);
+    fn look_up(&mut self, address: fi_addr_t) -> Result<(PeerId, u8)> {
+        let (av, (index, context)) = (self.av()?, Av::split(address, self.context_bits));
+        if context >= MAX_CONTEXTS as u64 {
+            return Err(Av::lacks(address));
         }
-        let peer = &mut self.peers[index as usize];
-        if *peer == PeerId::ANY {
-            *peer = self.engine.hold(&name, index as u32);
+        if self
+            .peers
+            .get(index as usize)
+            .is_none_or(|peer| *peer == PeerId::ANY)
+        {
+            let name = av.lock().look_up(index).ok_or_else(|| Av::lacks(address))?;
+            self.peers
+                .resize(self.peers.len().max(index as usize + 1), PeerId::ANY);
+            self.peers[index as usize] = self.engine.hold(&name, index as u32);
         }
-        Ok((*peer, context as u8))
+        Ok((self.peers[index as usize], context as u8))
     }
 
     /// A sender's index in the address vector, which the engine knows from then on.
-    pub(super) fn find_and_hold(&mut self, name: &Name, avs: &mut Avs) -> Option<u32> {
-        let index = avs[self.av?].find(name)?;
-        _ = self.look_up(index.into(), avs);
+    pub(super) fn find_and_hold(&mut self, name: &Name) -> Option<u32> {
+        let index = self.av.as_ref()?.lock().find(name)?;
+        _ = self.look_up(index.into());
         Some(index)
     }
 
     /// An entry has left the address vector `av`.
-    pub fn release(&mut self, av: AvId, index: u64) {
-        if self.av == Some(av)
+    pub fn release(&mut self, av: &SharedAv, index: u64) {
+        if self.av.as_ref().is_some_and(|own| Arc::ptr_eq(own, av))
             && let Some(peer) = self.peers.get_mut(index as usize)
             && *peer != PeerId::ANY
         {
@@ -204,71 +224,19 @@ impl Worker {
         self.trace.is_some()
     }
 
-    pub fn driver(&self) -> Driver {
-        self.driver
+    /// Has the progress thread come at once.
+    pub fn summon(&self) {
+        self.signals.summon(self.id);
     }
 
-    pub fn polled(&self) -> &Arc<AtomicBool> {
-        &self.polled
+    #[inline]
+    pub fn has_chores(&self) -> bool {
+        self.engine.transports().has_chores()
     }
 
-    /// Whether it needs a poll even if no descriptor becomes ready.
-    pub fn is_restless(&self) -> bool {
-        self.driver == Driver::Thread || self.driver == Driver::Armed && self.engine.has_backlog()
-    }
-
-    pub fn signal(&mut self) {
-        self.signalled = true;
-    }
-
-    /// When [`service`](Self::service) is next due.
-    pub fn next_deadline(&self) -> Instant {
-        if self.signalled {
-            Instant::ZERO
-        } else {
-            self.engine.next_deadline()
-        }
-    }
-
-    /// Handles connection events and timers.
-    pub fn service(&mut self, avs: &mut Avs, now: Instant) {
-        // The engine keeps asking after peers that have only sent to us, unless they are held.
-        for name in self.engine.unheld(now) {
-            self.find_and_hold(&name, avs);
-        }
-        self.signalled = self.engine.service();
-        if let Some(trace) = &mut self.trace {
-            trace.flush_if_stale(now);
-        }
-        if self.driver == Driver::Armed {
-            self.driver = Driver::Thread;
-        }
-    }
-
-    /// Leaves it to the progress thread, armed unless it is too busy for that yet.
-    pub(super) fn arm(&mut self, signals: &Signals) {
-        self.polled.store(false, Relaxed);
-        self.driver = Driver::Thread;
-        for _ in 0..BURST {
-            let had_backlog = self.engine.has_backlog();
-            if self.poll() {
-                continue;
-            }
-            let key = Source::Worker(self.id).key();
-            // SAFETY: arming neither closes nor polls.
-            unsafe { self.engine.transports_mut() }.arm(&signals.poller, key);
-            // Only a poll after arming shows that nothing was missed. A backlog gets a second try too.
-            if !(self.poll() || had_backlog && self.poll()) {
-                self.driver = Driver::Armed;
-                return;
-            }
-        }
-    }
-
-    /// Returns whether anything arrived. The completions wait in the engine.
-    #[inline(never)]
-    fn poll(&mut self) -> bool {
-        self.engine.progress(&mut NoSink).arrived
+    pub fn take_chores(&mut self) -> Vec<Chore> {
+        // SAFETY: this neither closes nor polls.
+        unsafe { self.engine.transports_mut() }.take_chores()
     }
 
     /// What the application has left in flight ends with no completion.
@@ -281,9 +249,13 @@ impl Worker {
 
     /// After `begin_close`: whether all that was injected or reported complete has been delivered.
     pub fn poll_closed(&mut self) -> bool {
-        self.polled.store(true, Relaxed);
-        self.signalled |= self.engine.service();
-        _ = (0..BURST).all(|_| self.poll());
+        self.engine.service();
+        for _ in 0..BURST {
+            if !self.engine.progress(&mut weft_rdm::NoSink).arrived {
+                break;
+            }
+        }
+        self.engine.ask(now());
         self.engine.completions_mut().clear();
         self.engine.poll_closed()
     }

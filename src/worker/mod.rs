@@ -1,17 +1,19 @@
 //! Workers: an engine with its transports, and its way to the queues and counters.
 
 mod completions;
+mod driving;
 mod instance;
+mod pace;
 mod process;
 mod reports;
 mod signals;
 mod trace;
 mod transports;
 mod verdicts;
-mod workers;
+mod yielding;
 
-pub use self::instance::{DomainConfig, Driver, Worker, WorkerSpec};
+pub use self::instance::{DomainConfig, Worker, WorkerSpec, Workers};
+pub use self::process::Process;
 pub use self::reports::{Monitor, print_error};
 pub use self::signals::{Signals, Source};
 pub use self::transports::check_settings;
-pub use self::workers::Workers;

@@ -1,16 +1,19 @@
 //! What all of a process's workers share. It is fixed by the settings of the first.
 
 use std::io;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 use weft_os::{EventFd, PerProcess};
-use weft_rdm::{Quota, RESERVE};
+use weft_rdm::{Budget, Quota, RESERVE};
 use weft_settings::{Settings, Transport};
 use weft_verbs::Devices;
 
 const DEFAULT_CAP: usize = 1024;
 const DEFAULT_CAP_WITH_DATAGRAMS: usize = 128;
+/// Unless it is set, the bound on unexpected messages is the lower of this and a part of the process's memory.
+const DEFAULT_BUDGET: u64 = 1 << 30;
+const BUDGET_SHARE: u64 = 5;
 /// Enough to open four rails.
 const SPARE_DESCRIPTORS: usize = 20;
 
@@ -18,24 +21,39 @@ pub struct Process {
     /// Random, to tell this process's traces from those of others.
     pub id: u64,
     pub quota: Arc<Quota>,
+    pub budget: Arc<Budget>,
     pub atomics: Arc<Mutex<()>>,
     /// The RDMA devices, or why there are none.
     pub devices: Result<Devices, String>,
 }
 
+fn current() -> &'static OnceLock<Process> {
+    static PROCESS: PerProcess<OnceLock<Process>> = PerProcess::new();
+    PROCESS.get(OnceLock::new)
+}
+
 impl Process {
     pub fn get(settings: &Settings) -> io::Result<&'static Process> {
-        static PROCESS: PerProcess<Mutex<Option<&'static Process>>> = PerProcess::new();
-        let mut process = PROCESS.get(Mutex::default).lock();
         // The devices are looked for once, so a passing lack of descriptors must not hide them.
-        if process.is_none() && settings.allows(Transport::Verbs) && weft_verbs::sysfs::has_rdma() {
+        if current().get().is_none()
+            && settings.allows(Transport::Verbs)
+            && weft_verbs::sysfs::has_rdma()
+        {
             let spare = (0..SPARE_DESCRIPTORS).map(|_| EventFd::new());
             spare.collect::<io::Result<Vec<_>>>()?;
         }
-        Ok(*process.get_or_insert_with(|| Box::leak(Box::new(Process::new(settings)))))
+        Ok(current().get_or_init(|| Process::new(settings)))
+    }
+
+    /// Unpins the memory that the application has given back. No lock may be held.
+    pub fn drop_stale() {
+        if let Some(Ok(devices)) = current().get().map(|process| &process.devices) {
+            devices.drop_stale();
+        }
     }
 
     fn new(settings: &Settings) -> Process {
+        let by_default = || DEFAULT_BUDGET.min(weft_os::memory_limit() / BUDGET_SHARE) as usize;
         let devices = if settings.allows(Transport::Verbs) {
             Devices::open(settings.verbs.clone())
         } else {
@@ -63,6 +81,7 @@ impl Process {
         Process {
             id: weft_os::random().unwrap_or(1),
             quota: Quota::new(cap),
+            budget: Budget::new(settings.max_unexpected.unwrap_or_else(by_default)),
             atomics: Arc::default(),
             devices,
         }

@@ -2,28 +2,27 @@
 
 use std::io;
 use std::os::fd::AsFd;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use weft_os::{EventFd, Interest, Poller};
 
 use crate::objects::WorkerId;
 
 /// A descriptor that has become ready.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Source {
     Wake,
-    Monitor,
     Worker(WorkerId),
+    Monitor,
 }
 
 impl Source {
-    /// A worker's key is never below 2^32.
     pub fn key(self) -> u64 {
         match self {
             Source::Wake => 0,
             Source::Monitor => 1,
-            Source::Worker(id) => id.0,
+            Source::Worker(id) => id.0 + 2,
         }
     }
 
@@ -31,7 +30,7 @@ impl Source {
         match key {
             0 => Source::Wake,
             1 => Source::Monitor,
-            _ => Source::Worker(WorkerId(key)),
+            _ => Source::Worker(WorkerId(key - 2)),
         }
     }
 }
@@ -39,7 +38,7 @@ impl Source {
 pub struct Signals {
     pub(super) poller: Poller,
     event: EventFd,
-    quota_changed: AtomicBool,
+    summoned: Mutex<Vec<WorkerId>>,
 }
 
 impl Signals {
@@ -47,7 +46,7 @@ impl Signals {
         let signals = Signals {
             poller: Poller::new()?,
             event: EventFd::new()?,
-            quota_changed: false.into(),
+            summoned: Mutex::default(),
         };
         signals.watch(&signals.event, Source::Wake)?;
         Ok(signals)
@@ -58,22 +57,30 @@ impl Signals {
             .add(fd, source.key(), Interest::IN | Interest::ET)
     }
 
-    pub fn wait(&self, timeout: Duration) -> impl Iterator<Item = Source> {
-        self.poller.ready::<64>(timeout).map(Source::from_key)
+    /// Sleeps until there are sources, and gives each once.
+    pub fn wait(&self) -> Vec<Source> {
+        let mut sources: Vec<_> = self
+            .poller
+            .ready::<64>(Duration::MAX)
+            .map(Source::from_key)
+            .collect();
+        sources.extend(self.summoned.lock().drain(..).map(Source::Worker));
+        sources.sort_unstable();
+        sources.dedup();
+        sources
     }
 
     pub fn wake(&self) {
         self.event.signal();
     }
 
-    /// Another engine of the process has left one of this domain's something to do.
-    pub(super) fn on_quota_change(&self) {
-        if !self.quota_changed.swap(true, SeqCst) {
+    /// Has the thread visit a worker. Any lock may be held.
+    pub fn summon(&self, id: WorkerId) {
+        let mut summoned = self.summoned.lock();
+        if summoned.last() != Some(&id) {
+            summoned.push(id);
+            drop(summoned);
             self.wake();
         }
-    }
-
-    pub fn take_quota_change(&self) -> bool {
-        self.quota_changed.swap(false, SeqCst)
     }
 }

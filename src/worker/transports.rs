@@ -2,6 +2,8 @@
 
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::sync::Arc;
+use std::task::Poll;
 
 use arrayvec::ArrayVec;
 use weft_os::{Interest, Poller};
@@ -10,7 +12,7 @@ use weft_shm::Shm;
 use weft_tcp::Tcp;
 use weft_transport::*;
 use weft_verbs::sysfs::PortStatus;
-use weft_verbs::{Devices, Verbs};
+use weft_verbs::{Devices, Notify, Verbs};
 
 use crate::error::{self, unusable};
 use crate::objects::address::Format;
@@ -161,9 +163,9 @@ pub struct AllTransports {
 }
 
 pub enum Registration {
-    Shm,
+    Shm(<Shm as Rma>::Registration),
     Verbs(<Verbs as Rma>::Registration),
-    Tcp(#[allow(dead_code, reason = "it acts by being dropped")] <Tcp as Rma>::Registration),
+    Tcp(<Tcp as Rma>::Registration),
 }
 
 /// Evaluates `$call` with whichever transport `$link` names, or `$missing` if that is not open.
@@ -208,7 +210,7 @@ impl AllTransports {
         Ok(listen.open_at(ip, port)?)
     }
 
-    /// Has `poller` report `key` for events of connection set-up, and for data once the transports are armed.
+    /// Has `poller` report `key` for connection set-up and wake-ups, and for data once the transports are armed.
     pub fn add_to(&self, poller: &Poller, key: u64) -> io::Result<()> {
         let shm = self.shm.iter().map(|shm| shm.descriptor());
         let verbs = self.verbs.iter().flat_map(|verbs| verbs.descriptors());
@@ -228,11 +230,47 @@ impl AllTransports {
             shm.arm();
         }
         if let Some(verbs) = &mut self.verbs {
-            verbs.arm();
+            verbs.arm(Notify::Any);
         }
         if let Some(tcp) = self.tcp.as_ref().filter(|tcp| tcp.is_in_use()) {
             poller.change(tcp.data_descriptor(), key, Interest::IN | Interest::ONESHOT);
         }
+    }
+
+    /// The application polls again. The other transports disarm themselves at their next signal. tcp's does not count
+    /// as one if a poll has taken the record first, and so every record would wake the thread in vain.
+    pub fn disarm(&self, poller: &Poller, key: u64) {
+        if let Some(tcp) = self.tcp.as_ref().filter(|tcp| tcp.is_in_use()) {
+            poller.change(tcp.data_descriptor(), key, Interest::ONESHOT);
+        }
+    }
+
+    /// Lets the next wake-up from a peer signal the poller. Poll once more afterwards.
+    pub fn listen_for_wake_ups(&mut self) {
+        if let Some(verbs) = &mut self.verbs {
+            verbs.arm(Notify::Solicited);
+        }
+    }
+
+    /// Those of tcp go by UDP, which a firewall may drop.
+    pub fn may_lose_wake_ups(&self) -> bool {
+        self.tcp.as_ref().is_some_and(|tcp| tcp.is_in_use())
+    }
+
+    #[inline]
+    pub fn has_chores(&self) -> bool {
+        self.verbs.as_ref().is_some_and(|verbs| verbs.has_chores())
+    }
+
+    pub fn take_chores(&mut self) -> Vec<Chore> {
+        self.verbs
+            .as_mut()
+            .map_or(Vec::new(), |verbs| verbs.take_chores())
+    }
+
+    /// Whether a chore has left something for `poll_cm`.
+    pub fn has_built(&self) -> bool {
+        self.verbs.as_ref().is_some_and(|verbs| verbs.has_built())
     }
 
     fn warn_if_slow(&self, conn: ConnId) {
@@ -276,7 +314,12 @@ unsafe impl Connect for AllTransports {
         on!(self, id.link(), one => one.connect(id, to, by, data), else Err(Failure::Absent))
     }
 
-    fn accept(&mut self, id: ConnId, from: RequestId, data: &ReplyData) -> Result<Rings, Failure> {
+    fn accept(
+        &mut self,
+        id: ConnId,
+        from: RequestId,
+        data: &ReplyData,
+    ) -> Result<Option<Rings>, Failure> {
         let rings = on!(&mut *self, id.link(), one => one.accept(id, from, data), else Err(Failure::Absent))?;
         self.warn_if_slow(id);
         Ok(rings)
@@ -327,6 +370,10 @@ unsafe impl WriteRing for AllTransports {
             tcp.poll(events);
         }
     }
+
+    fn wake(&mut self, id: ConnId, peer: &Name) -> bool {
+        on!(self, id.link(), one => one.wake(id, peer), else true)
+    }
 }
 
 impl Rma for AllTransports {
@@ -337,25 +384,41 @@ impl Rma for AllTransports {
         link: Link,
         memory: Span,
         access: Access,
-    ) -> Option<(Registration, RemoteBuffer)> {
+        extent: Option<&Arc<Extent>>,
+    ) -> Option<Registration> {
         // SAFETY: the caller's promise.
         unsafe {
             match link {
-                Link::Shm => {
-                    let ((), remote) = self.shm.as_mut()?.register(link, memory, access)?;
-                    Some((Registration::Shm, remote))
-                }
-                Link::Verbs => {
-                    let (own, remote) = self.verbs.as_mut()?.register(link, memory, access)?;
-                    Some((Registration::Verbs(own), remote))
-                }
-                Link::Tcp => {
-                    let (own, remote) = self.tcp.as_mut()?.register(link, memory, access)?;
-                    Some((Registration::Tcp(own), remote))
-                }
+                Link::Shm => self
+                    .shm
+                    .as_mut()?
+                    .register(link, memory, access, extent)
+                    .map(Registration::Shm),
+                Link::Verbs => self
+                    .verbs
+                    .as_mut()?
+                    .register(link, memory, access, extent)
+                    .map(Registration::Verbs),
+                Link::Tcp => self
+                    .tcp
+                    .as_mut()?
+                    .register(link, memory, access, extent)
+                    .map(Registration::Tcp),
                 Link::Datagram | Link::Loop => None,
             }
         }
+    }
+
+    fn poll_registration(&mut self, registration: &mut Registration) -> Poll<Option<RemoteBuffer>> {
+        let polled = match registration {
+            Registration::Shm(own) => self.shm.as_mut().map(|shm| shm.poll_registration(own)),
+            Registration::Verbs(own) => self
+                .verbs
+                .as_mut()
+                .map(|verbs| verbs.poll_registration(own)),
+            Registration::Tcp(own) => self.tcp.as_mut().map(|tcp| tcp.poll_registration(own)),
+        };
+        polled.unwrap_or(Poll::Ready(None))
     }
 
     #[inline(always)]
@@ -382,8 +445,8 @@ impl Datagrams for AllTransports {
         self.verbs.as_ref()?.max_datagram(to)
     }
 
-    fn send_datagram(&mut self, to: &Name, head: &[u8], body: View) -> bool {
+    fn send_datagram(&mut self, to: &Name, head: &[u8], body: View, arrival: Arrival) -> bool {
         let verbs = self.verbs.as_mut();
-        verbs.is_some_and(|verbs| verbs.send_datagram(to, head, body))
+        verbs.is_some_and(|verbs| verbs.send_datagram(to, head, body, arrival))
     }
 }

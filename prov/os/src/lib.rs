@@ -7,10 +7,12 @@ mod interfaces;
 mod mapping;
 mod poll;
 mod process;
+mod scheduling;
 
 pub use clock::monotonic_nanos;
 pub use fork::{CloseOnFork, Fd, PerProcess, generation};
 pub use interfaces::{Interface, host_name, interfaces, is_own_address};
 pub use mapping::Mapping;
-pub use poll::{EventFd, Interest, Poller, Wake, wait_readable};
-pub use process::{own_users_pid, random, spawn};
+pub use poll::{EventFd, Interest, Poller, Timer, Wake, wait_readable};
+pub use process::{memory_limit, own_users_pid, random, spawn};
+pub use scheduling::{preemptions, prefer_latency};

@@ -9,6 +9,7 @@ use arrayvec::{ArrayVec, IntoIter};
 pub use rustix::event::epoll::EventFlags as Interest;
 use rustix::event::epoll::{self, EventData};
 use rustix::event::{EventfdFlags, PollFd, PollFlags};
+use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
 
 use crate::clock::timespec;
 use crate::fork::Fd;
@@ -55,6 +56,37 @@ impl EventFd {
 }
 
 impl AsFd for EventFd {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+/// A descriptor that becomes readable at a time of the monotonic clock.
+pub struct Timer(Fd);
+
+impl Timer {
+    pub fn new() -> io::Result<Timer> {
+        let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
+        Ok(Timer(
+            rustix::time::timerfd_create(TimerfdClockId::Monotonic, flags)?.into(),
+        ))
+    }
+
+    /// Replaces the earlier time, even if that has come.
+    pub fn set(&self, nanos: u64) {
+        let time = Itimerspec {
+            it_interval: Timespec::default(),
+            it_value: Timespec {
+                tv_sec: (nanos / 1_000_000_000) as _,
+                // A time of zero would switch it off.
+                tv_nsec: (nanos % 1_000_000_000).max(1) as _,
+            },
+        };
+        _ = rustix::time::timerfd_settime(&self.0, TimerfdTimerFlags::ABSTIME, &time);
+    }
+}
+
+impl AsFd for Timer {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }

@@ -1,8 +1,41 @@
-//! Threads, random numbers and the credentials of other processes.
+//! Threads, random numbers, the process's memory, and the credentials of other processes.
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd};
+use std::path::Path;
 use std::thread::JoinHandle;
+
+use rustix::process::{Resource, getrlimit};
+
+/// The lowest limit of the process's control groups and of those above them, in either version.
+fn cgroup_memory_limit() -> Option<u64> {
+    let groups = std::fs::read_to_string("/proc/self/cgroup").ok()?;
+    let limit = |line: &str| {
+        let (controllers, group) = line.split_once(':')?.1.split_once(":/")?;
+        let (root, file) = match controllers {
+            "" => ("/sys/fs/cgroup", "memory.max"),
+            "memory" => ("/sys/fs/cgroup/memory", "memory.limit_in_bytes"),
+            _ => return None,
+        };
+        let read = |group| std::fs::read_to_string(Path::new(root).join(group).join(file));
+        let limits = Path::new(group)
+            .ancestors()
+            .filter_map(|group| read(group).ok()?.trim().parse::<u64>().ok());
+        limits.min()
+    };
+    groups.lines().filter_map(limit).min()
+}
+
+/// How many bytes the process may use.
+pub fn memory_limit() -> u64 {
+    let system = rustix::system::sysinfo();
+    let limits = [Resource::As, Resource::Data].map(|resource| getrlimit(resource).current);
+    let limits = limits.into_iter().chain([cgroup_memory_limit()]).flatten();
+    limits.fold(
+        system.totalram as u64 * u64::from(system.mem_unit),
+        u64::min,
+    )
+}
 
 /// A random number that is not 0.
 pub fn random() -> io::Result<u64> {

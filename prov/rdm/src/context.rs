@@ -11,7 +11,8 @@ use crate::peers::{Addresses, Peers};
 use crate::schedule::Schedule;
 use crate::stats::Stats;
 use crate::stream::{Outlet, Phase, Streams};
-use crate::wire::{Frame, FrameFlags, JobKey};
+use crate::waits::{Expected, Waits};
+use crate::wire::{Frame, FrameFlags, JobKey, Order};
 
 pub struct Context<T> {
     pub transports: T,
@@ -23,6 +24,7 @@ pub struct Context<T> {
     pub stats: Stats,
     pub completions: VecDeque<Completion>,
     pub schedule: Schedule,
+    pub waits: Waits,
     pub peers: Peers,
     pub addresses: Addresses,
     pub streams: Streams,
@@ -72,9 +74,36 @@ impl<T: Transports> Context<T> {
         self.schedule.push(peer);
     }
 
+    /// Sends a control frame that the peer must act on even if its application is not polling.
+    pub fn request(&mut self, peer: PeerId, frame: Frame, flags: FrameFlags, payload: &[u8]) {
+        self.control_with(peer, frame, flags | FrameFlags::ACK, payload);
+        _ = self.expect(peer, Expected::Answer);
+    }
+
     /// Has the peer acknowledge the stream so far.
     pub fn request_ack(&mut self, peer: PeerId) {
-        self.control_with(peer, Frame::Nop {}, FrameFlags::ACK, &[]);
+        self.request(peer, Frame::Nop {}, FrameFlags::empty(), &[]);
+    }
+
+    pub fn throttle(&mut self, peer: PeerId, Order(order): Order) {
+        self.request(peer, Frame::Throttle { order }, FrameFlags::empty(), &[]);
+    }
+
+    /// Begins to wait for the peer to take in the stream so far.
+    #[inline]
+    pub fn expect(&mut self, peer: PeerId, expected: Expected) -> FollowUp {
+        if let Some(mut carrier) = self.streams.carrier_of(peer) {
+            carrier.set_awaited(true);
+        }
+        self.waits.expect(peer, expected)
+    }
+
+    /// Lets the peers send again that there is now room for.
+    #[inline]
+    pub fn lift_throttles(&mut self) {
+        for (peer, order) in self.matcher.account.lift() {
+            self.throttle(peer, order);
+        }
     }
 
     /// Why the source of a receive can send nothing more.

@@ -16,13 +16,15 @@ mod region;
 mod schedule;
 pub mod stats;
 mod stream;
+mod waits;
 pub mod wire;
 
 pub use cm::{Policy, Quota, RESERVE};
-pub use endpoint::{Config, Engine, Progress};
+pub use endpoint::{Config, Engine, Poller, Progress, Unfinished};
 pub use keys::PeerId;
+pub use matching::Budget;
 pub use op::*;
 pub use ops::{QUEUE_LIMIT, RmaRequest};
-pub use region::{Region, Regions};
+pub use region::{Pages, Region, Regions};
 pub use stream::Ring;
 pub use wire::JobKey;

@@ -43,6 +43,11 @@ impl RxQueue {
         RxQueue(op.route as u8)
     }
 
+    /// From the same completion: what [`Region::count_accesses`](crate::Region::count_accesses) was given, or 0.
+    pub fn counter_of_remote(op: OpContext) -> u16 {
+        (op.route >> 8) as u16
+    }
+
     pub fn context(self) -> usize {
         (self.0 >> 1).into()
     }
@@ -57,6 +62,21 @@ bitflags::bitflags! {
         const MORE = 2;
         /// Start only when every earlier operation to the peer has completed.
         const FENCE = 4;
+    }
+}
+
+/// What an operation leaves with its peer until the application there takes it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Demand {
+    None,
+    /// A completion queue entry, for remote data.
+    Entry,
+    Message,
+}
+
+impl Demand {
+    pub fn of_rma(data: Option<u64>) -> Demand {
+        data.map_or(Demand::None, |_| Demand::Entry)
     }
 }
 

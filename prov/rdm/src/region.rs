@@ -1,14 +1,30 @@
 //! Registered memory, as its owner sees it.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU16, AtomicU64};
 
-use hashbrown::HashMap;
+use hashbrown::{HashMap, HashSet};
 use parking_lot::Mutex;
-use weft_transport::{Buffers, RemoteAccess, Span};
+use weft_transport::{Buffers, Extent, RemoteAccess, Span};
 
 use crate::op::Error;
 use crate::wire::{Target, Targets};
+
+/// How many regions that start at or before a buffer are looked at.
+const LOOK: usize = 16;
+/// How many regions an engine remembers by address, and how many buffers that are in none.
+const RECENT_EXTENTS: usize = 64;
+const RECENT_STRAYS: usize = 1024;
+
+/// What the application has promised about a region's pages.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pages {
+    /// They stay the same while the region is open.
+    Fixed,
+    MayChange,
+}
 
 #[derive(Debug)]
 pub struct Region {
@@ -16,8 +32,8 @@ pub struct Region {
     /// The address that peers use for the first byte.
     pub base: u64,
     pub access: RemoteAccess,
-    /// Every remote access yields a completion, so none may go straight to the NIC.
-    counted: AtomicBool,
+    /// If not 0, every remote access yields a completion, so none may go straight to the NIC.
+    counter: AtomicU16,
     open: AtomicBool,
 }
 
@@ -27,17 +43,18 @@ impl Region {
             memory,
             base,
             access,
-            counted: false.into(),
+            counter: 0.into(),
             open: true.into(),
         }
     }
 
-    pub fn count_accesses(&self) {
-        self.counted.store(true, Ordering::Relaxed);
+    /// `counter` is not 0, and comes back in each completion.
+    pub fn count_accesses(&self, counter: u16) {
+        self.counter.store(counter, Relaxed);
     }
 
-    pub fn is_counted(&self) -> bool {
-        self.counted.load(Ordering::Relaxed)
+    pub fn counter(&self) -> u16 {
+        self.counter.load(Relaxed)
     }
 }
 
@@ -48,44 +65,192 @@ pub(crate) fn offset_in(base: u64, size: u64, addr: u64, len: u64) -> Result<u64
         .ok_or(Error::OutOfRange)
 }
 
-/// A domain's regions by key. Engines that share the table must not run while a region is removed.
+fn contains(whole: Span, part: Span) -> bool {
+    offset_in(
+        whole.addr(),
+        whole.len() as u64,
+        part.addr(),
+        part.len() as u64,
+    )
+    .is_ok()
+}
+
+/// A region with fixed pages. Holding the region shows [`Regions::remove`] that an engine has it.
+type Fixed = (Arc<Region>, Arc<Extent>);
+
+#[derive(Default)]
+struct Table {
+    /// Each with the count of insertions that it had.
+    by_key: HashMap<u64, (Arc<Region>, u64)>,
+    /// By address, and then by that count.
+    fixed: BTreeMap<(u64, u64), Fixed>,
+}
+
+#[derive(Default)]
+struct Shared {
+    table: Mutex<Table>,
+    insertions: AtomicU64,
+    /// How many regions have fixed pages.
+    fixed: AtomicU64,
+}
+
+/// A domain's regions. Its engines come here once for each, and then use their [`RegionCache`].
 #[derive(Clone, Default)]
-pub struct Regions(Arc<Mutex<HashMap<u64, Arc<Region>>>>);
+pub struct Regions(Arc<Shared>);
+
+fn extent_of(region: &Region) -> Arc<Extent> {
+    Arc::new(Extent {
+        memory: region.memory,
+        registration: Default::default(),
+    })
+}
 
 impl Regions {
     /// Returns false if the key is taken.
-    pub fn insert(&self, key: u64, region: Region) -> bool {
-        self.0.lock().try_insert(key, Arc::new(region)).is_ok()
+    pub fn insert(&self, key: u64, region: Region, pages: Pages) -> bool {
+        let (mut table, region) = (self.0.table.lock(), Arc::new(region));
+        let serial = self.0.insertions.fetch_add(1, Relaxed);
+        let is_new = table
+            .by_key
+            .try_insert(key, (region.clone(), serial))
+            .is_ok();
+        if is_new && pages == Pages::Fixed {
+            let (place, extent) = ((region.memory.addr(), serial), extent_of(&region));
+            table.fixed.insert(place, (region, extent));
+            self.0.fixed.fetch_add(1, Relaxed);
+        }
+        is_new
     }
 
     pub fn get(&self, key: u64) -> Option<Arc<Region>> {
-        self.0.lock().get(&key).cloned()
+        Some(self.0.table.lock().by_key.get(&key)?.0.clone())
     }
 
-    /// Follow this with [`Engine::revoke`](crate::Engine::revoke) on each engine.
-    pub fn remove(&self, key: u64) {
-        if let Some(region) = self.0.lock().remove(&key) {
-            region.open.store(false, Ordering::Relaxed);
+    /// The region has new pages. Follow this with [`Engine::revoke`](crate::Engine::revoke) on each engine, and then
+    /// drop the result, which unpins the old ones.
+    pub fn refresh(&self, key: u64) -> impl Sized + use<> {
+        let mut table = self.0.table.lock();
+        let place = table
+            .by_key
+            .get(&key)
+            .map(|(region, serial)| (region.memory.addr(), *serial));
+        let fixed = place.and_then(|place| table.fixed.get_mut(&place));
+        fixed.map(|(region, extent)| std::mem::replace(extent, extent_of(region)))
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.table.lock().by_key.is_empty()
+    }
+
+    /// Returns something if an engine may have used the region. Then follow this as for `refresh`.
+    pub fn remove(&self, key: u64) -> Option<impl Sized + use<>> {
+        let mut table = self.0.table.lock();
+        let (mut region, serial) = table.by_key.remove(&key)?;
+        let fixed = table.fixed.remove(&(region.memory.addr(), serial));
+        drop(table);
+        self.0.fixed.fetch_sub(fixed.is_some().into(), Relaxed);
+        let extent = fixed.map(|(_, extent)| extent);
+        region.open.store(false, Relaxed);
+        Arc::get_mut(&mut region)
+            .is_none()
+            .then_some((region, extent))
+    }
+
+    fn fixed_around(&self, memory: Span) -> Option<Fixed> {
+        let table = self.0.table.lock();
+        let nearest = table
+            .fixed
+            .range(..=(memory.addr(), u64::MAX))
+            .rev()
+            .take(LOOK);
+        let around = nearest.filter(|(_, (region, _))| contains(region.memory, memory));
+        Some(around.max_by_key(|((_, serial), _)| serial)?.1.clone())
+    }
+}
+
+/// The regions that one engine has used, to be found again with no lock.
+pub struct RegionCache {
+    all: Regions,
+    by_key: HashMap<u64, Arc<Region>>,
+    extents: Vec<Fixed>,
+    /// Buffers that are in no region, as of this count of insertions.
+    strays: HashSet<(u64, usize)>,
+    insertions: u64,
+}
+
+impl RegionCache {
+    pub(crate) fn new(all: Regions) -> RegionCache {
+        RegionCache {
+            all,
+            by_key: HashMap::new(),
+            extents: Vec::new(),
+            strays: HashSet::new(),
+            insertions: 0,
         }
+    }
+
+    #[inline]
+    pub(crate) fn get(&mut self, key: u64) -> Option<&Arc<Region>> {
+        Some(match self.by_key.entry(key) {
+            hashbrown::hash_map::Entry::Occupied(known) => known.into_mut(),
+            hashbrown::hash_map::Entry::Vacant(room) => room.insert(self.all.get(key)?),
+        })
+    }
+
+    pub(crate) fn forget(&mut self, key: u64) {
+        self.by_key.remove(&key);
+        self.extents.clear();
+    }
+
+    /// The region with fixed pages that holds a local buffer. The latest wins, in case an older one was left open
+    /// after its memory had been freed.
+    pub(crate) fn extent_around(&mut self, memory: Span) -> Option<&Arc<Extent>> {
+        if self.all.0.fixed.load(Relaxed) == 0 {
+            return None;
+        }
+        let insertions = self.all.0.insertions.load(Relaxed);
+        if std::mem::replace(&mut self.insertions, insertions) != insertions
+            || self.strays.len() == RECENT_STRAYS
+        {
+            self.extents.clear();
+            self.strays.clear();
+        }
+        let holds = |(region, _): &Fixed| contains(region.memory, memory);
+        if let Some(at) = self.extents.iter().position(holds) {
+            return Some(&self.extents[at].1);
+        }
+        let buffer = (memory.addr(), memory.len());
+        if self.strays.contains(&buffer) {
+            return None;
+        }
+        let Some(fixed) = self.all.fixed_around(memory) else {
+            self.strays.insert(buffer);
+            return None;
+        };
+        self.extents.truncate(RECENT_EXTENTS - 1);
+        self.extents.insert(0, fixed);
+        Some(&self.extents[0].1)
     }
 
     /// Checks all of a peer's targets before any is touched.
     #[inline(always)]
     pub(crate) fn grant(
-        &self,
+        &mut self,
         targets: &Targets,
         access: RemoteAccess,
         term: Term,
     ) -> Result<Grant, Error> {
-        let (table, mut regions, mut counted) = (self.0.lock(), Vec::new(), false);
+        let (mut regions, mut counter) = (Vec::new(), 0);
         let mut span = |target: &Target| {
-            let region = table.get(&target.key).ok_or(Error::BadKey)?;
+            let region = self.get(target.key).ok_or(Error::BadKey)?;
             if !region.access.contains(access) {
                 return Err(Error::Forbidden);
             }
             let size = region.memory.len() as u64;
             let at = offset_in(region.base, size, target.addr, target.len)?;
-            counted |= region.is_counted();
+            if counter == 0 {
+                counter = region.counter();
+            }
             if term == Term::Lasting {
                 regions.push(region.clone());
             }
@@ -97,7 +262,7 @@ impl Regions {
         };
         Ok(Grant {
             buffers,
-            counted,
+            counter,
             regions,
         })
     }
@@ -106,7 +271,7 @@ impl Regions {
 /// How long a [`Grant`] is kept.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Term {
-    /// Only during the engine's current call, in which no region can close.
+    /// Only during the engine's current call, which closing a region waits for.
     Call,
     Lasting,
 }
@@ -114,16 +279,48 @@ pub(crate) enum Term {
 /// Memory that a peer's operation may touch for as long as its regions stay open.
 pub(crate) struct Grant {
     buffers: Buffers,
-    /// One of its regions counts every access.
-    pub counted: bool,
+    /// That of the first of its regions that has one, or 0.
+    pub counter: u16,
     regions: Vec<Arc<Region>>,
 }
 
 impl Grant {
     #[inline]
     pub fn buffers(&self) -> Result<&Buffers, Error> {
-        let is_open = |region: &Arc<Region>| region.open.load(Ordering::Relaxed);
-        let open = self.regions.iter().all(is_open);
+        let open = self.regions.iter().all(|region| region.open.load(Relaxed));
         open.then_some(&self.buffers).ok_or(Error::BadKey)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_buffer_finds_the_latest_fixed_region_around_it() {
+        let memory = Span::from(vec![0; 1000].leak());
+        let (regions, part) = (Regions::default(), memory.slice(500, 100));
+        let mut cache = RegionCache::new(regions.clone());
+        let add = |key, len, pages| {
+            let region = Region::new(memory.slice(0, len), 0, RemoteAccess::empty());
+            assert!(regions.insert(key, region, pages));
+        };
+        let found =
+            |cache: &mut RegionCache| cache.extent_around(part).map(|extent| extent.memory.len());
+        add(1, 1000, Pages::MayChange);
+        add(2, 599, Pages::Fixed);
+        assert_eq!(found(&mut cache), None);
+        add(3, 700, Pages::Fixed);
+        assert_eq!(found(&mut cache), Some(700));
+        add(4, 600, Pages::Fixed);
+        assert_eq!(found(&mut cache), Some(600));
+        assert!(regions.remove(2).is_none() && regions.remove(4).is_some());
+        cache.forget(4);
+        assert_eq!(found(&mut cache), Some(700));
+        let nearer = Region::new(memory.slice(400, 300), 0, RemoteAccess::empty());
+        assert!(regions.insert(5, nearer, Pages::Fixed));
+        assert_eq!(found(&mut cache), Some(300));
+        add(6, 800, Pages::Fixed);
+        assert_eq!(found(&mut cache), Some(800));
     }
 }

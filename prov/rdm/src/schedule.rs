@@ -74,6 +74,10 @@ impl Schedule {
             .map_or(Instant::NEVER, |Reverse((at, _))| *at)
     }
 
+    pub fn next_timer(&self) -> Option<Timer> {
+        self.timers.peek().map(|Reverse((_, timer))| *timer)
+    }
+
     pub fn pop_timer(&mut self, now: Instant) -> Option<Timer> {
         if self.next_deadline() > now {
             return None;

@@ -99,6 +99,8 @@ counters! {
         retransmissions,
         strangers,
         peers_failed,
+        /// Times that this end has woken a peer whose CPU it needed.
+        wake_ups_sent,
     }
 }
 

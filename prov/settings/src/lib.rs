@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 /// Each setting's name after `FI_WEFT_`, and its help text.
-pub const HELP: [(&str, &str); 16] = [
+pub const HELP: [(&str, &str); 17] = [
     (
         "links",
         "Links that may be used, from shm, verbs and tcp, separated by commas (default: all)",
@@ -35,6 +35,10 @@ pub const HELP: [(&str, &str); 16] = [
     (
         "timeout",
         "Seconds for which an unreachable host is retried before its operations fail (default: 300)",
+    ),
+    (
+        "max_unexpected",
+        "Most memory for a process's unexpected messages and unread completions, such as 256M; past it senders are held back (default: 1G, or a fifth of the memory that the process may use if that is less)",
     ),
     (
         "job_key",
@@ -151,6 +155,7 @@ pub struct Settings {
     pub max_conns: Option<usize>,
     pub policy: Policy,
     pub timeout: Duration,
+    pub max_unexpected: Option<usize>,
     /// For tests: the process's other endpoints always count as too busy to give up a slot.
     pub busy_endpoints: bool,
     pub job_key: Vec<u8>,
@@ -191,6 +196,32 @@ pub fn count(text: &str, range: RangeInclusive<usize>) -> Result<usize, String> 
         range.start(),
         range.end()
     ))
+}
+
+/// Bytes, with an optional unit that counts in 1,024s.
+fn size(text: &str) -> Result<usize, String> {
+    let text = text.to_lowercase();
+    let number = text.trim_end_matches(char::is_alphabetic);
+    let power = match &text[number.len()..] {
+        "" | "b" => Some(0),
+        unit => {
+            let unit = unit
+                .strip_suffix("ib")
+                .or(unit.strip_suffix('b'))
+                .unwrap_or(unit);
+            (1..)
+                .zip(["k", "m", "g", "t"])
+                .find(|(_, name)| *name == unit)
+                .map(|(power, _)| power)
+        }
+    };
+    let bytes = power
+        .zip(number.trim().parse::<f64>().ok())
+        .map(|(power, number)| number * 1024f64.powi(power));
+    let bytes = bytes.filter(|bytes| (2f64.powi(20)..=2f64.powi(44)).contains(bytes));
+    bytes
+        .map(|bytes| bytes as usize)
+        .ok_or("it takes a size from 1M to 16T, such as 256M or 1.5G".into())
 }
 
 fn duration(text: &str) -> Result<Duration, String> {
@@ -298,6 +329,7 @@ impl Settings {
             timeout: source
                 .parse("timeout", duration)?
                 .unwrap_or(DEFAULT_TIMEOUT),
+            max_unexpected: source.parse("max_unexpected", size)?,
             busy_endpoints: imitation.busy_endpoints,
             job_key: source.text("job_key").into(),
             shm_dir: source.parse("shm_dir", path)?,
@@ -367,6 +399,13 @@ mod tests {
             Some(Output::StandardError)
         );
         assert_eq!(with("stats", "off").unwrap().stats, None);
+        for text in ["1536M", " 1.5 GiB\r\n", "1572864k", "1.5gb", "1610612736"] {
+            assert_eq!(
+                with("max_unexpected", text).unwrap().max_unexpected,
+                Some(3 << 29),
+                "{text}"
+            );
+        }
     }
 
     #[test]
@@ -382,6 +421,9 @@ mod tests {
         let more = [
             ("timeout", "nan"),
             ("timeout", "0"),
+            ("max_unexpected", "64k"),
+            ("max_unexpected", "1 lot"),
+            ("max_unexpected", "inf"),
             ("datagrams", "2"),
             ("stats", "maybe"),
             ("tclass", "256"),

@@ -131,7 +131,7 @@ impl Shm {
         self.conns.arm();
     }
 
-    /// Readable when `poll_cm` has something, and after `arm` when `poll` has.
+    /// Readable when `poll_cm` has something, when a peer wakes us, and after `arm` when `poll` has something.
     pub fn descriptor(&self) -> BorrowedFd<'_> {
         self.poller.as_fd()
     }
@@ -269,7 +269,12 @@ unsafe impl Connect for Shm {
         request().map_err(failure_of)
     }
 
-    fn accept(&mut self, id: ConnId, from: RequestId, data: &ReplyData) -> Result<Rings, Failure> {
+    fn accept(
+        &mut self,
+        id: ConnId,
+        from: RequestId,
+        data: &ReplyData,
+    ) -> Result<Option<Rings>, Failure> {
         let incoming = self.incoming.remove(from.id as usize);
         // The kernel drops the files of a process that has no descriptors left.
         let [pair, doorbell] = &incoming.files[..] else {
@@ -282,7 +287,7 @@ unsafe impl Connect for Shm {
             let rings = self.conns.establish(slot, &incoming.params, doorbell)?;
             let files = [self.conns.doorbell_file()];
             socket::send(self.conns.socket(slot), [data, params.as_bytes()], &files)?;
-            Ok(rings)
+            Ok(Some(rings))
         };
         reply().map_err(failure_of)
     }

@@ -78,9 +78,13 @@ impl Conn {
     #[inline(never)]
     fn ring_doorbell(&self, peer: &Peer) {
         if peer.doorbell.ring(peer.slot) {
-            // A full socket is as good as a written one.
-            _ = rustix::net::send(&self.socket, &[0], SendFlags::NOSIGNAL);
+            self.wake();
         }
+    }
+
+    /// A full socket is as good as a written one.
+    fn wake(&self) {
+        _ = rustix::net::send(&self.socket, &[0], SendFlags::NOSIGNAL);
     }
 }
 
@@ -199,6 +203,14 @@ impl Connections {
         self.by_slot[slot.index()].poll(&mut self.due);
     }
 
+    pub fn wake(&self, id: ConnId) {
+        if let Some((conn, peer)) = self.established(id)
+            && !peer.doorbell.is_copying()
+        {
+            conn.wake();
+        }
+    }
+
     pub fn arm(&mut self) {
         self.answers = 0;
         self.unwatch(|_| true);
@@ -221,7 +233,8 @@ impl Connections {
         let Some(memory) = peer.memory else {
             return false;
         };
-        if op.kind == RmaKind::Read && memory.read(&conn.pair, op.remote.addr, op.local) {
+        let read = || memory.read(&conn.pair, op.remote.addr, op.local);
+        if op.kind == RmaKind::Read && self.doorbell.while_copying(read) {
             self.due.push(Event::RmaDone(id));
         } else {
             self.due.push(Event::Broken(id));

@@ -9,7 +9,8 @@ mod signal;
 mod socket;
 
 // `signal` takes its atomics from here, so that the loom test can give it others.
-use std::sync::atomic;
+use std::sync::{Arc, atomic};
+use std::task::Poll;
 
 use weft_transport::*;
 
@@ -27,26 +28,36 @@ unsafe impl WriteRing for Shm {
     fn poll(&mut self, events: &mut Vec<Event>) {
         self.conns.poll(events);
     }
+
+    fn wake(&mut self, id: ConnId, _: &Name) -> bool {
+        self.conns.wake(id);
+        true
+    }
 }
 
 /// Only rendezvous reads, by cross-memory attach, which needs no registration.
 impl Rma for Shm {
-    type Registration = ();
+    type Registration = RemoteBuffer;
 
     unsafe fn register(
         &mut self,
         _: Link,
         memory: Span,
         access: Access,
-    ) -> Option<((), RemoteBuffer)> {
-        (!matches!(access, Access::Region(_))).then(|| ((), conn::remote_buffer(memory)))
+        _: Option<&Arc<Extent>>,
+    ) -> Option<RemoteBuffer> {
+        (!matches!(access, Access::Region(_))).then(|| conn::remote_buffer(memory))
+    }
+
+    fn poll_registration(&mut self, remote: &mut RemoteBuffer) -> Poll<Option<RemoteBuffer>> {
+        Poll::Ready(Some(*remote))
     }
 
     fn rma_limits(&self, id: ConnId, remote: &RemoteBuffer) -> Option<RmaLimits> {
         self.conns.rma_limits(id, remote)
     }
 
-    unsafe fn post_rma(&mut self, id: ConnId, op: RmaOp, _: Option<&()>) -> bool {
+    unsafe fn post_rma(&mut self, id: ConnId, op: RmaOp, _: Option<&RemoteBuffer>) -> bool {
         self.conns.read(id, op)
     }
 }

@@ -54,6 +54,8 @@ pub struct Doorbell {
     summary: Line<AtomicU64>,
     /// Not 0 if whoever rings must also write to the socket.
     asleep: Line<AtomicU64>,
+    /// Not 0 while the owner copies a long message. It polls after that, and so needs no waking.
+    copying: Line<AtomicU64>,
     /// 64 words, in halves because longer arrays have no `Default`.
     rung: [[AtomicU64; 32]; 2],
 }
@@ -71,6 +73,21 @@ impl Doorbell {
     pub fn sleep(&self) {
         self.asleep.0.store(1, Relaxed);
         fence(SeqCst);
+    }
+
+    /// The owner must poll again afterwards.
+    pub fn while_copying<R>(&self, copy: impl FnOnce() -> R) -> R {
+        self.copying.0.store(1, Relaxed);
+        let result = copy();
+        self.copying.0.store(0, Relaxed);
+        fence(SeqCst);
+        result
+    }
+
+    /// If so, the owner will see what the caller has published.
+    pub fn is_copying(&self) -> bool {
+        fence(SeqCst);
+        self.copying.0.load(Relaxed) != 0
     }
 
     pub fn is_rung(&self) -> bool {

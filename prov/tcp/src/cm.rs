@@ -12,6 +12,7 @@ use slab::Slab;
 use weft_os::{Fd, Interest, Poller};
 use weft_transport::*;
 
+use crate::bell::Bell;
 use crate::conn::Connections;
 use crate::socket;
 
@@ -22,8 +23,9 @@ const ROUTE: Route = Route {
         .union(Capabilities::FORWARDED)
         .union(Capabilities::FALLBACK),
 };
-/// The listener's key in the poller. A handshake's is its index.
+/// The listener's key in the poller, and the bell's. A handshake's is its index.
 const LISTENER: u64 = u64::MAX;
+const BELL: u64 = u64::MAX - 1;
 /// How many sockets may be open with no request yet, and for how long.
 const MAX_SILENT: usize = 128;
 const REQUEST_TIME: Duration = Duration::from_secs(10);
@@ -111,8 +113,10 @@ impl Tcp {
         let bound = SocketAddr::try_from(net::getsockname(&listener)?)?;
         name.tcp_port = bound.port().into();
         name.add_link(Link::Tcp);
+        let bell = Bell::open(place.ip())?;
+        poller.add(&bell, BELL, Interest::IN | Interest::ET)?;
         Ok(Tcp {
-            conns: Connections::new()?,
+            conns: Connections::new(bell)?,
             poller,
             listener,
             handshakes: Slab::new(),
@@ -121,7 +125,7 @@ impl Tcp {
         })
     }
 
-    /// Readable when `poll_cm` has something.
+    /// Readable when `poll_cm` has something, or a peer wakes us.
     pub fn cm_descriptor(&self) -> BorrowedFd<'_> {
         self.poller.as_fd()
     }
@@ -229,11 +233,16 @@ unsafe impl Connect for Tcp {
         begun.map_err(failure_of)
     }
 
-    fn accept(&mut self, id: ConnId, from: RequestId, data: &ReplyData) -> Result<Rings, Failure> {
+    fn accept(
+        &mut self,
+        id: ConnId,
+        from: RequestId,
+        data: &ReplyData,
+    ) -> Result<Option<Rings>, Failure> {
         let socket = self.reply(from, data, Verdict::Accept);
         let socket = socket.map_err(failure_of)?;
         self.poller.remove(&socket);
-        self.conns.insert(id, socket).map_err(failure_of)
+        self.conns.insert(id, socket).map(Some).map_err(failure_of)
     }
 
     fn reject(&mut self, request: RequestId, data: &ReplyData) {
@@ -258,6 +267,8 @@ unsafe impl Connect for Tcp {
             };
             if key == LISTENER {
                 self.on_listener();
+            } else if key == BELL {
+                self.conns.bell().silence();
             } else if let Some(event) = self.on_handshake(key as u32) {
                 return Some(event);
             }

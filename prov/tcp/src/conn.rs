@@ -11,6 +11,7 @@ use weft_transport::*;
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromZeros, IntoBytes};
 
+use crate::bell::Bell;
 use crate::registry::{self, Readable, Registry};
 use crate::socket;
 
@@ -33,6 +34,8 @@ const WRITE: u32 = 1;
 const READ: u32 = 2;
 /// `len` bytes for the oldest read.
 const REPLY: u32 = 3;
+/// The sender's bell is at the port `at`.
+const BELL: u32 = 4;
 
 #[derive(Clone, Copy, zerocopy::FromBytes, zerocopy::IntoBytes, zerocopy::Immutable)]
 #[repr(C)]
@@ -63,18 +66,20 @@ pub struct Connections {
     open: usize,
     poller: Poller,
     registry: Registry,
+    bell: Bell,
     /// Those to report at the next poll.
     broken: Vec<ConnId>,
     next_review: Instant,
 }
 
 impl Connections {
-    pub fn new() -> io::Result<Connections> {
+    pub fn new(bell: Bell) -> io::Result<Connections> {
         Ok(Connections {
             conns: Vec::new(),
             open: 0,
             poller: Poller::new()?,
             registry: Registry::new()?,
+            bell,
             broken: Vec::new(),
             next_review: Instant::now(),
         })
@@ -82,6 +87,24 @@ impl Connections {
 
     pub fn descriptor(&self) -> BorrowedFd<'_> {
         self.poller.as_fd()
+    }
+
+    pub fn bell(&self) -> &Bell {
+        &self.bell
+    }
+
+    /// See [`WriteRing::wake`]. `ip` is the address in the peer's name.
+    pub fn wake(&mut self, id: ConnId, ip: IpAddr) -> bool {
+        let Some(Some(conn)) = self.conns.get_mut(id.index()) else {
+            return true;
+        };
+        if std::mem::take(&mut conn.is_streaming) {
+            return false;
+        }
+        if let Some(port) = conn.bell_port {
+            self.bell.ring((ip, port).into());
+        }
+        true
     }
 
     pub fn is_empty(&self) -> bool {
@@ -107,6 +130,8 @@ impl Connections {
         self.conns.resize_with(len, || None);
         self.conns[id.index()] = Some(conn);
         self.open += 1;
+        let header = Header::new(BELL, 0, self.bell.port().into(), 0);
+        self.drive(id, |conn, _| Ok(conn.queue(header, Span::EMPTY, None)));
         Ok(rings)
     }
 
@@ -221,6 +246,9 @@ struct Conn {
     /// The other host may not have acknowledged all that the socket took.
     unconfirmed: bool,
     last_update: RingUpdate,
+    bell_port: Option<u16>,
+    /// Part of a long record has moved since the last `wake`, of which the engine knows nothing.
+    is_streaming: bool,
 }
 
 impl Conn {
@@ -244,6 +272,8 @@ impl Conn {
             interest: Interest::IN,
             unconfirmed: false,
             last_update: RingUpdate::default(),
+            bell_port: None,
+            is_streaming: false,
         })
     }
 
@@ -272,7 +302,9 @@ impl Conn {
             let header = View::from(&first.header.as_bytes()[first.sent.min(HEADER)..]);
             let body = first.body.view().skip(first.sent.saturating_sub(HEADER));
             self.unconfirmed = true;
-            first.sent += socket::send(&self.socket, header, body)?;
+            let sent = socket::send(&self.socket, header, body)?;
+            self.is_streaming |= first.sent > 0 && sent > 0;
+            first.sent += sent;
             if first.sent < HEADER + first.body.len() {
                 interest |= Interest::OUT;
                 break;
@@ -294,6 +326,7 @@ impl Conn {
                 break;
             }
             self.body = body.skip(count.min(body.len()));
+            self.is_streaming = !self.body.is_empty();
             let staged = self.stage.slice(0, count.saturating_sub(body.len()));
             self.parse(staged.view(), registry, events)
                 .ok_or(ErrorKind::InvalidData)?;
@@ -342,6 +375,10 @@ impl Conn {
         };
         match self.header.kind.get() {
             WRITE => within(self.rx, at),
+            BELL => {
+                self.bell_port = Some(at.try_into().ok()?);
+                Some(Span::EMPTY)
+            }
             REPLY => self.reads.pop_front().filter(|to| to.len() == len),
             READ if self.outgoing.len() < 8 * MAX_RMA_OPS => {
                 let owner = registry.get(self.header.word.get())?;

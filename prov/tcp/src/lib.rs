@@ -2,11 +2,15 @@
 //!
 //! `cm` sets connections up, and `conn` has their data path.
 
+mod bell;
 mod cm;
 mod conn;
 mod interface;
 mod registry;
 mod socket;
+
+use std::sync::Arc;
+use std::task::Poll;
 
 use weft_transport::*;
 
@@ -29,28 +33,30 @@ unsafe impl WriteRing for Tcp {
             self.conns.poll(events);
         }
     }
+
+    fn wake(&mut self, id: ConnId, peer: &Name) -> bool {
+        self.conns.wake(id, peer.place().ip())
+    }
 }
 
 /// Only rendezvous reads, which the peer's CPU answers.
 impl Rma for Tcp {
-    /// The local side of a read needs none.
-    type Registration = Option<Registration>;
+    type Registration = Registration;
 
     unsafe fn register(
         &mut self,
         _: Link,
         memory: Span,
         access: Access,
-    ) -> Option<(Self::Registration, RemoteBuffer)> {
-        match access {
-            Access::Rendezvous => {
-                // SAFETY: the caller's promise.
-                let (registration, remote) = unsafe { self.conns.registry_mut().register(memory) };
-                Some((Some(registration), remote))
-            }
-            Access::Source | Access::Sink => Some((None, RemoteBuffer::default())),
-            Access::Region(_) => None,
-        }
+        _: Option<&Arc<Extent>>,
+    ) -> Option<Registration> {
+        // SAFETY: the caller's promise.
+        (access == Access::Rendezvous)
+            .then(|| unsafe { self.conns.registry_mut().register(memory) })
+    }
+
+    fn poll_registration(&mut self, registration: &mut Registration) -> Poll<Option<RemoteBuffer>> {
+        Poll::Ready(Some(registration.remote))
     }
 
     fn rma_limits(&self, _: ConnId, remote: &RemoteBuffer) -> Option<RmaLimits> {

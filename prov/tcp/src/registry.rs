@@ -13,6 +13,7 @@ const MAX_READ: usize = 16 << 20;
 /// The message can be read for as long as this lives.
 pub struct Registration {
     _memory: Arc<Span<'static>>,
+    pub(crate) remote: RemoteBuffer,
 }
 
 /// A message's memory, which must not be touched once it no longer upgrades.
@@ -33,7 +34,7 @@ impl Registry {
 
     /// # Safety
     /// The memory must outlive the registration.
-    pub unsafe fn register(&mut self, memory: Span) -> (Registration, RemoteBuffer) {
+    pub unsafe fn register(&mut self, memory: Span) -> Registration {
         if self.by_rkey.len() == self.by_rkey.capacity() {
             self.by_rkey.retain(|_, memory| memory.strong_count() > 0);
             self.by_rkey.reserve(self.by_rkey.len());
@@ -46,7 +47,10 @@ impl Registry {
             addr: memory.addr(),
             rkeys: [TAG, rkey, 0],
         };
-        (Registration { _memory: memory }, remote)
+        Registration {
+            _memory: memory,
+            remote,
+        }
     }
 
     pub fn get(&self, rkey: u64) -> Option<&Readable> {

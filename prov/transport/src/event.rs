@@ -12,9 +12,9 @@ pub const MAX_WINDOW: usize = 32;
 pub const REPOST: usize = 16;
 
 /// How many receives such a transport posts: a window of writes, an update for each of its own
-/// writes and two closing updates, plus one batch to repost. The simulator holds the engine to this.
+/// writes, two closing updates and a wake-up, plus one batch to repost. The simulator holds the engine to this.
 pub const fn posted_receives(window: usize) -> usize {
-    2 * window + 2 + REPOST
+    2 * window + 3 + REPOST
 }
 
 pub const REQUEST_LEN: usize = 32;
@@ -33,11 +33,23 @@ pub struct Rings {
     pub size: u32,
     /// How many writes may be unacknowledged, or 0 for any number.
     pub window: u8,
-    /// After this many messages with no poll between them, the next ones wait for a poll and leave
-    /// in one write. 0 for no limit.
+    /// After this many messages with no poll between them, the next ones wait for a poll or a
+    /// wake-up, and leave in one write. 0 for no limit.
     pub burst: u8,
     /// Longer messages go by rendezvous.
     pub eager: u32,
+}
+
+bitflags::bitflags! {
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+    pub struct UpdateFlags: u8 {
+        /// Nothing more will be written.
+        const CLOSING = 1;
+        /// This end may be holding frames back, and sends them if it is woken.
+        const MORE = 2;
+        /// This end's application is not polling, so the update says nothing about the round trip.
+        const WOKEN = 4;
+    }
 }
 
 /// The state of a connection at one end, as ring positions that wrap at 2^32. They arrive in order.
@@ -47,15 +59,14 @@ pub struct RingUpdate {
     pub tail: u32,
     /// How far it has consumed the other end's ring, which gives that room back.
     pub credits: u32,
-    /// Nothing more will be written.
-    pub closing: bool,
+    pub flags: UpdateFlags,
 }
 
 impl RingUpdate {
-    /// Positions are multiples of 8, which leaves a bit for the flag.
+    /// Positions are multiples of 8, which leaves three bits for the flags.
     #[inline]
     pub fn pack(self) -> u64 {
-        u64::from(self.credits) << 32 | u64::from(self.tail) | u64::from(self.closing)
+        u64::from(self.credits) << 32 | u64::from(self.tail) | u64::from(self.flags.bits())
     }
 
     #[inline]
@@ -63,7 +74,7 @@ impl RingUpdate {
         RingUpdate {
             tail: word as u32 & !7,
             credits: (word >> 32) as u32,
-            closing: word & 1 != 0,
+            flags: UpdateFlags::from_bits_truncate(word as u8),
         }
     }
 }
@@ -112,6 +123,8 @@ pub struct RequestId {
 pub enum CmEvent {
     Request(RequestId, RequestData),
     Accepted(ConnId, ReplyData, Rings),
+    /// The rings of a connection that `accept` gave none for.
+    Ready(ConnId, Rings),
     Rejected(ConnId, ReplyData),
     Failed(ConnId, Failure),
     /// The other end has closed.

@@ -10,7 +10,7 @@ use crate::link::Link;
 
 /// Changes with any change to names, handshakes, frames or datagrams that an earlier release could
 /// not ignore.
-pub const WIRE_VERSION: u8 = 1;
+pub const WIRE_VERSION: u8 = 2;
 pub const NAME_LEN: usize = size_of::<Name>();
 pub const MAX_RAILS: usize = 4;
 const MAGIC: u8 = b'w';
@@ -73,7 +73,9 @@ impl Name {
         if name.magic != MAGIC {
             Err("it is not a weft address")
         } else if name.version != WIRE_VERSION {
-            Err("it is from a weft release with another wire protocol")
+            Err(
+                "it is from a weft release with another wire protocol; use one release on all ranks",
+            )
         } else if !(1..=MAX_RAILS + 1).contains(&name.ip_count.into())
             || name.packed_len() > name.ips.len()
         {

@@ -1,5 +1,8 @@
 //! Zero-copy reads and writes.
 
+use std::any::Any;
+use std::sync::OnceLock;
+
 use crate::buffer::Span;
 use crate::name::Name;
 
@@ -31,6 +34,14 @@ bitflags::bitflags! {
         const READ = 1;
         const WRITE = 2;
     }
+}
+
+/// A region whose pages the application has promised to keep. One registration serves all transfers inside it.
+#[derive(Debug)]
+pub struct Extent {
+    pub memory: Span<'static>,
+    /// For the transport that pins memory, which fills it on first use.
+    pub registration: OnceLock<Box<dyn Any + Send + Sync>>,
 }
 
 /// What memory is registered for.

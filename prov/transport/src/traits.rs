@@ -1,11 +1,18 @@
 //! What a transport implements. No call blocks, and nothing is reported about a closed connection.
 
+use std::sync::Arc;
+use std::task::Poll;
+
 use crate::buffer::{Span, View};
 use crate::event::{CmEvent, Event, Failure, ReplyData, RequestData, RequestId, RingWrite, Rings};
 use crate::link::{ConnId, Link, Route};
 use crate::name::Name;
-use crate::rma::{Access, RemoteBuffer, RmaLimits, RmaOp};
+use crate::rma::{Access, Extent, RemoteBuffer, RmaLimits, RmaOp};
 use crate::time::Instant;
+
+/// Work that can sleep, such as pinning memory. A transport leaves it to its owner, who does it with
+/// no lock held and then polls.
+pub type Chore = Box<dyn FnOnce() + Send>;
 
 /// Setting connections up and ending them.
 ///
@@ -22,13 +29,14 @@ pub unsafe trait Connect {
         data: &RequestData,
     ) -> Result<(), Failure>;
     /// The engine writes to an accepted connection only after the first ring update from the other
-    /// end. On failure the transport turns the request away.
+    /// end. On failure the transport turns the request away. `None` promises [`CmEvent::Ready`] or
+    /// [`CmEvent::Failed`], before any ring update.
     fn accept(
         &mut self,
         conn: ConnId,
         request: RequestId,
         data: &ReplyData,
-    ) -> Result<Rings, Failure>;
+    ) -> Result<Option<Rings>, Failure>;
     fn reject(&mut self, request: RequestId, data: &ReplyData);
     /// When this returns, neither the rings nor the memory of reads and writes is touched again.
     fn close(&mut self, conn: ConnId);
@@ -51,6 +59,9 @@ pub unsafe trait WriteRing {
     /// Rings the doorbell. Returns false if it must be tried again after a poll.
     fn write_ring(&mut self, conn: ConnId, write: RingWrite) -> bool;
     fn poll(&mut self, events: &mut Vec<Event>);
+    /// Has the peer poll, even if its application does not. Returns false if there is no need, because
+    /// the transport has seen the peer at work since the last call.
+    fn wake(&mut self, conn: ConnId, peer: &Name) -> bool;
 }
 
 /// Zero-copy reads and writes.
@@ -58,7 +69,8 @@ pub trait Rma {
     /// Keeps memory within the transport's reach until it is dropped.
     type Registration;
 
-    /// `None` means that the data must be copied instead.
+    /// Begins to register `memory`, which may lie in an `extent`. `None` means that the data must be
+    /// copied instead.
     ///
     /// # Safety
     /// The memory must outlive the registration.
@@ -67,7 +79,15 @@ pub trait Rma {
         link: Link,
         memory: Span,
         access: Access,
-    ) -> Option<(Self::Registration, RemoteBuffer)>;
+        extent: Option<&Arc<Extent>>,
+    ) -> Option<Self::Registration>;
+
+    /// How a peer reaches the memory, or `None` if registering has failed. Nothing else may be done
+    /// with a registration until this has given the former.
+    fn poll_registration(
+        &mut self,
+        registration: &mut Self::Registration,
+    ) -> Poll<Option<RemoteBuffer>>;
 
     /// `None` if the connection cannot reach the buffer.
     fn rma_limits(&self, conn: ConnId, remote: &RemoteBuffer) -> Option<RmaLimits>;
@@ -86,12 +106,19 @@ pub trait Rma {
     ) -> bool;
 }
 
+/// What a datagram does to a peer that is not polling.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Arrival {
+    Quiet,
+    Wakes,
+}
+
 /// Unreliable datagrams.
 pub trait Datagrams {
     /// The longest datagram that reaches `to`, if any does.
     fn max_datagram(&self, to: &Name) -> Option<usize>;
     /// Sends `head` and `body` as one datagram, which may be lost. Returns false if there was no room.
-    fn send_datagram(&mut self, to: &Name, head: &[u8], body: View) -> bool;
+    fn send_datagram(&mut self, to: &Name, head: &[u8], body: View, arrival: Arrival) -> bool;
 }
 
 /// All of an endpoint's transports, which pass each call to the one that its [`Link`] names.

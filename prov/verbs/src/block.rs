@@ -21,10 +21,13 @@ pub const UPDATES_OUT_AT: usize = UPDATES_IN_AT + 4 * RECEIVES;
 pub const UPDATES_OUT: usize = SENDS.next_power_of_two();
 /// Takes the byte of a read that only shows that writes are visible.
 pub const SCRATCH_AT: usize = UPDATES_OUT_AT + 4 * UPDATES_OUT;
+/// How many of our wake-ups the peer has taken, which it writes here, and the source for our own such count.
+pub const WAKES_IN_AT: usize = SCRATCH_AT + 8;
+pub const WAKES_OUT_AT: usize = WAKES_IN_AT + 8;
 
 /// What one connection pins.
 pub fn block_size() -> usize {
-    (SCRATCH_AT + 8).next_multiple_of(rustix::param::page_size())
+    (WAKES_OUT_AT + 8).next_multiple_of(rustix::param::page_size())
 }
 
 pub fn allocate(cache: &MrCache, rail: &'static Rail) -> Option<OwnMemory> {

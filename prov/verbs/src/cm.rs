@@ -1,5 +1,6 @@
 //! Listening, connecting and accepting through rdma_cm, for connections and for their lanes.
 
+use std::collections::VecDeque;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::BorrowedFd;
@@ -11,21 +12,18 @@ use verbs_sys::*;
 use weft_transport::*;
 use zerocopy::IntoBytes;
 
-use crate::block;
+use crate::build::{Build, Built, Order, Side};
 use crate::cq::CompletionQueue;
 use crate::devices::Devices;
 use crate::multi_rail::Lane;
-use crate::qp::Qp;
 use crate::rail::Rail;
-use crate::rc::{Conn, Connections};
+use crate::rc::Connections;
 use crate::rdmacm::{Channel, CmId, RdmaEvent, ReadDepths};
-use crate::wire::ConnParams;
+use crate::wire::{ConnParams, TRY_AGAIN};
 use crate::wr_id::{WorkQueue, WrId};
 
 /// InfiniBand's reason for a reject when nobody listens, and iWARP's.
 const NO_LISTENER: [i32; 2] = [8, -libc::ECONNREFUSED];
-/// The private data of a reject for lack of resources, which iWARP would otherwise report like no listener.
-const TRY_AGAIN: [u8; 2] = [0, 1];
 /// Starts the private data of a lane, where a handshake has its version.
 const LANE: u8 = 0xff;
 /// Ports above those that Linux hands out by default.
@@ -92,16 +90,20 @@ enum Outgoing {
     Sent,
 }
 
-#[derive(Clone, Copy, PartialEq)]
-enum Side {
-    Active,
-    Passive,
+/// What is done with a queue pair once it has been made.
+enum Then {
+    Connect(RequestData),
+    Accept(ReplyData, ConnParams, ReadDepths),
+    ConnectLane,
+    AcceptLane(ReadDepths),
 }
 
 pub struct Cm {
     /// By the index of a [`ConnId`].
     outgoing: HashMap<usize, Outgoing>,
     incoming: Slab<Incoming>,
+    /// Queue pairs that chores are making, oldest first.
+    builds: VecDeque<(WrId, Build, Then)>,
     listeners: Vec<CmId>,
     channel: Arc<Channel>,
     /// One for each rail.
@@ -144,6 +146,7 @@ impl Cm {
         Ok(Cm {
             outgoing: HashMap::new(),
             incoming: Slab::new(),
+            builds: VecDeque::new(),
             listeners,
             channel,
             cqs,
@@ -207,26 +210,75 @@ impl Cm {
         WrId::first(conn, self.generation)
     }
 
-    /// Gives an id its queue pair and memory. The passive side rejects the request if it cannot.
-    fn create_conn(&self, id: CmId, owner: WrId, side: Side) -> Result<Conn, Failure> {
-        let fail = |id: &CmId, failure| {
-            if side == Side::Passive {
-                id.reject(&TRY_AGAIN);
+    /// Has a chore give an id its queue pair, and its memory unless it is a lane's.
+    fn build(&mut self, id: CmId, owner: WrId, then: Then, chores: &mut Vec<Chore>) {
+        let order = Order {
+            cq: self.cq_of(&id).cloned(),
+            id,
+            owner,
+            side: match then {
+                Then::Connect(_) | Then::ConnectLane => Side::Active,
+                Then::Accept(..) | Then::AcceptLane(_) => Side::Passive,
+            },
+            devices: self.devices,
+        };
+        self.builds.push_back((owner, order.place(chores), then));
+    }
+
+    pub fn has_built(&self) -> bool {
+        self.builds
+            .front()
+            .is_some_and(|(_, build, _)| build.is_done())
+    }
+
+    fn on_built(
+        &self,
+        conns: &mut Connections,
+        owner: WrId,
+        built: Built,
+        then: Then,
+    ) -> Option<CmEvent> {
+        let id = owner.conn();
+        let outcome = match (built, then) {
+            (Built::Conn(conn), Then::Connect(data)) => {
+                let conn = conns.insert(*conn);
+                let private = [&data[..], conn.params().as_bytes()].concat();
+                let depths = read_depths(conn.qp().rail(), ANY_DEPTHS);
+                conn.qp().cm_id().connect(&private, depths).map(|()| None)
             }
-            Err(failure)
+            (Built::Conn(conn), Then::Accept(data, params, depths)) => {
+                let conn = conns.insert(*conn);
+                let private = [&data[..], conn.params().as_bytes()].concat();
+                let ready = CmEvent::Ready(id, conn.start(params));
+                let depths = read_depths(conn.qp().rail(), depths);
+                conn.qp()
+                    .cm_id()
+                    .accept(&private, depths)
+                    .map(|()| Some(ready))
+            }
+            (Built::Failed(failure), Then::Connect(_) | Then::Accept(..)) => {
+                return Some(CmEvent::Failed(id, failure));
+            }
+            (Built::Lane(qp), then) => {
+                let conn = conns.get_mut(id)?;
+                let begun = if let Then::AcceptLane(depths) = then {
+                    let depths = read_depths(qp.rail(), depths);
+                    qp.cm_id().accept(&[LANE, qp.rail().id.0], depths)
+                } else {
+                    let private = [&[LANE], conn.peer_params().as_bytes()].concat();
+                    let mut depths = read_depths(qp.rail(), ANY_DEPTHS);
+                    depths.responder = 1;
+                    qp.cm_id().connect(&private, depths)
+                };
+                match begun {
+                    Ok(()) => conn.lanes_mut().insert(owner.queue, Lane::Idle(*qp)),
+                    Err(_) => conns.dispose(*qp),
+                }
+                Ok(None)
+            }
+            _ => Ok(None),
         };
-        let Some(cq) = self.cq_of(&id) else {
-            return fail(&id, Failure::Absent);
-        };
-        let qp = match Qp::new(id, cq, owner) {
-            Ok(qp) => qp,
-            Err(id) if id.is_withdrawn() => return fail(&id, Failure::Silent),
-            Err(id) => return fail(&id, Failure::Exhausted),
-        };
-        match block::allocate(self.devices.mr_cache(), cq.rail()) {
-            Some(block) => Ok(Conn::new(qp, block, self.cqs.len())),
-            None => fail(qp.cm_id(), Failure::Exhausted),
-        }
+        outcome.unwrap_or_else(|error| Some(CmEvent::Failed(id, failure_of(error))))
     }
 
     pub fn connect(
@@ -243,38 +295,21 @@ impl Cm {
         Ok(())
     }
 
-    fn send_request(&mut self, conns: &mut Connections, owner: WrId) -> Result<(), Failure> {
-        let before = self.outgoing.insert(owner.conn().index(), Outgoing::Sent);
-        let Some(Outgoing::Resolving(id, data)) = before else {
-            return Err(Failure::Silent);
-        };
-        let conn = conns.insert(self.create_conn(id, owner, Side::Active)?);
-        let private = [&data[..], conn.params().as_bytes()].concat();
-        let depths = read_depths(conn.qp().rail(), ANY_DEPTHS);
-        let id = conn.qp().cm_id();
-        id.connect(&private, depths).map_err(failure_of)
-    }
-
     pub fn accept(
         &mut self,
-        conns: &mut Connections,
         conn: ConnId,
         request: RequestId,
         data: &ReplyData,
-    ) -> Result<Rings, Failure> {
+        chores: &mut Vec<Chore>,
+    ) -> Result<(), Failure> {
         let mut incoming = self.incoming.remove(request.id as usize);
         if incoming.id.is_withdrawn() {
             return Err(Failure::Silent);
         }
         let owner = self.take_owner(conn).ok_or(Failure::Silent)?;
         incoming.id.set_owner(Some(owner));
-        let conn = conns.insert(self.create_conn(incoming.id, owner, Side::Passive)?);
-        let private = [&data[..], conn.params().as_bytes()].concat();
-        let rings = conn.start(incoming.params);
-        let depths = read_depths(conn.qp().rail(), incoming.depths);
-        let id = conn.qp().cm_id();
-        id.accept(&private, depths).map_err(failure_of)?;
-        Ok(rings)
+        let then = Then::Accept(*data, incoming.params, incoming.depths);
+        Ok(self.build(incoming.id, owner, then, chores))
     }
 
     pub fn reject(&mut self, request: RequestId, data: &ReplyData) {
@@ -283,20 +318,36 @@ impl Cm {
 
     pub fn abort(&mut self, conn: ConnId) {
         self.outgoing.remove(&conn.index());
+        for (owner, build, _) in &mut self.builds {
+            if owner.conn() == conn {
+                build.cancel();
+            }
+        }
     }
 
-    pub fn poll(&mut self, conns: &mut Connections) -> Option<CmEvent> {
-        while let Some(mut event) = self.channel.take_event() {
+    pub fn poll(&mut self, conns: &mut Connections, chores: &mut Vec<Chore>) -> Option<CmEvent> {
+        loop {
+            // Taking an event changes its id, so none is taken while a chore has one.
+            while let Some((_, build, _)) = self.builds.front_mut() {
+                let built = build.take()?;
+                let (owner, _, then) = self.builds.pop_front()?;
+                if let Some(event) = self.on_built(conns, owner, built, then) {
+                    return Some(event);
+                }
+            }
+            let Some(mut event) = self.channel.take_event() else {
+                break;
+            };
             let (kind, status, owner) = (event.kind, event.status, event.owner);
             log::debug!("rdma_cm event {kind} with status {status} for {owner:?}");
             let is_lane = owner.is_some_and(|owner| owner.queue != WorkQueue::SEND);
             let outcome = match event.request.take() {
                 Some(id) if event.private[0] == LANE => {
-                    self.accept_lane(conns, id, &event).and(None)
+                    self.accept_lane(conns, id, &event, chores).and(None)
                 }
                 Some(id) => self.on_request(id, &event),
-                None if is_lane => self.on_lane_event(conns, &event),
-                None => self.on_event(conns, &event),
+                None if is_lane => self.on_lane_event(conns, &event, chores),
+                None => self.on_event(conns, &event, chores),
             };
             if outcome.is_some() {
                 return outcome;
@@ -317,7 +368,12 @@ impl Cm {
         Some(CmEvent::Request(RequestId { route, id }, data))
     }
 
-    fn on_event(&mut self, conns: &mut Connections, event: &RdmaEvent) -> Option<CmEvent> {
+    fn on_event(
+        &mut self,
+        conns: &mut Connections,
+        event: &RdmaEvent,
+        chores: &mut Vec<Chore>,
+    ) -> Option<CmEvent> {
         let owner = event.owner?;
         let conn = owner.conn();
         let data: ReplyData = *event.private.first_chunk()?;
@@ -329,7 +385,13 @@ impl Cm {
             (RDMA_CM_EVENT_ADDR_RESOLVED, Some(Outgoing::Resolving(id, _))) => {
                 failure_of(id.resolve_route().err()?)
             }
-            (RDMA_CM_EVENT_ROUTE_RESOLVED, _) => self.send_request(conns, owner).err()?,
+            (RDMA_CM_EVENT_ROUTE_RESOLVED, Some(Outgoing::Resolving(..))) => {
+                let before = self.outgoing.insert(conn.index(), Outgoing::Sent);
+                if let Some(Outgoing::Resolving(id, data)) = before {
+                    self.build(id, owner, Then::Connect(data), chores);
+                }
+                return None;
+            }
             (RDMA_CM_EVENT_ESTABLISHED, _) => {
                 self.outgoing.remove(&conn.index());
                 let params = ConnParams::parse(&event.private[REPLY_LEN..]);
@@ -367,21 +429,28 @@ impl Cm {
     }
 
     /// A lane is admitted by quoting our parameters, which only the connection's peer has seen.
-    fn accept_lane(&self, conns: &mut Connections, mut id: CmId, event: &RdmaEvent) -> Option<()> {
+    fn accept_lane(
+        &mut self,
+        conns: &mut Connections,
+        mut id: CmId,
+        event: &RdmaEvent,
+        chores: &mut Vec<Chore>,
+    ) -> Option<()> {
         let cq = self.cq_of(&id)?;
         let conn = conns.find(ConnParams::parse(&event.private[1..]))?;
         let rail = cq.rail().id.0;
         let owner = conn.qp().wr_id().on(WorkQueue::peers_lane(rail), 0);
         id.set_owner(Some(owner));
-        let qp = Qp::new(id, cq, owner).ok()?;
-        let depths = read_depths(cq.rail(), event.depths);
-        qp.cm_id().accept(&[LANE, rail], depths).ok()?;
-        conn.lanes_mut().insert(owner.queue, Lane::Idle(qp));
-        Some(())
+        Some(self.build(id, owner, Then::AcceptLane(event.depths), chores))
     }
 
     /// A lane that fails before it is up is dropped, and may be tried again later.
-    fn on_lane_event(&self, conns: &mut Connections, event: &RdmaEvent) -> Option<CmEvent> {
+    fn on_lane_event(
+        &mut self,
+        conns: &mut Connections,
+        event: &RdmaEvent,
+        chores: &mut Vec<Chore>,
+    ) -> Option<CmEvent> {
         let owner = event.owner?;
         let conn = conns.get_mut(owner.conn())?;
         let mut outcome = None;
@@ -391,16 +460,8 @@ impl Cm {
                 (is_other && id.resolve_route().is_ok()).then_some(Lane::Resolving(id))?
             }
             (RDMA_CM_EVENT_ROUTE_RESOLVED, Lane::Resolving(id)) => {
-                let cq = self.cq_of(&id)?;
-                let qp = Qp::new(id, cq, owner).ok()?;
-                let private = [&[LANE], conn.peer_params().as_bytes()].concat();
-                let mut depths = read_depths(cq.rail(), ANY_DEPTHS);
-                depths.responder = 1;
-                if qp.cm_id().connect(&private, depths).is_err() {
-                    conns.dispose(qp);
-                    return None;
-                }
-                Lane::Idle(qp)
+                self.build(id, owner, Then::ConnectLane, chores);
+                return None;
             }
             (RDMA_CM_EVENT_ESTABLISHED, Lane::Idle(qp)) if owner.queue.is_own_lane() => {
                 let peer_rail = event.private[1];

@@ -4,7 +4,6 @@ use std::io::{self, ErrorKind};
 use std::mem::MaybeUninit;
 use std::os::fd::BorrowedFd;
 use std::ptr::null_mut;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use verbs_sys::*;
 use weft_os::CloseOnFork;
@@ -14,13 +13,20 @@ use crate::rail::Rail;
 
 pub const BATCH: usize = 32;
 
+/// Which completions make a queue's descriptor readable.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Notify {
+    Any,
+    /// A peer's wake-ups, and errors. These never replace a request for any.
+    Solicited,
+}
+
 /// Each queue pair keeps a reference to it. The fields are in the order in which they must be dropped.
 pub struct CompletionQueue {
     rail: &'static Rail,
     raw: Owned<ibv_cq>,
     poll_cq: unsafe extern "C" fn(*mut ibv_cq, i32, *mut ibv_wc) -> i32,
     req_notify_cq: unsafe extern "C" fn(*mut ibv_cq, i32) -> i32,
-    armed: AtomicBool,
     _mark: CloseOnFork,
     channel: Owned<ibv_comp_channel>,
 }
@@ -46,7 +52,6 @@ impl CompletionQueue {
                 poll_cq,
                 req_notify_cq,
                 _mark: mark,
-                armed: false.into(),
                 channel,
             })
         }
@@ -74,20 +79,16 @@ impl CompletionQueue {
         }
     }
 
-    /// Makes the next completion wake whoever waits on the descriptor. Poll once more afterwards.
-    pub fn arm(&self) {
+    /// Makes the next such completion wake whoever waits on the descriptor. Poll once more afterwards.
+    pub fn arm(&self, notify: Notify) {
         let (api, channel) = (self.rail.api, self.channel.get());
         // SAFETY: the channel and the queue are open, the outputs are valid, and the channel has no other queue.
         unsafe {
-            if self.armed.load(Relaxed) {
-                if (api.ibv_get_cq_event)(channel, &mut null_mut(), &mut null_mut()) != 0 {
-                    return;
-                }
+            while (api.ibv_get_cq_event)(channel, &mut null_mut(), &mut null_mut()) == 0 {
                 // Destroying the queue would wait for an event that is not acknowledged.
                 (api.ibv_ack_cq_events)(self.raw.get(), 1);
             }
-            let armed = (self.req_notify_cq)(self.raw.get(), 0) == 0;
-            self.armed.store(armed, Relaxed);
+            (self.req_notify_cq)(self.raw.get(), (notify == Notify::Solicited).into());
         }
     }
 }

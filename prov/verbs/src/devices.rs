@@ -3,12 +3,12 @@
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
-use verbs_sys::*;
+use verbs_sys::api;
 use weft_settings::{Profile, Settings, Transport, VerbsSettings, names_port};
-use weft_transport::{Access, MAX_RAILS, RemoteAccess, Span};
+use weft_transport::MAX_RAILS;
 
 use crate::block::block_size;
-use crate::mr::{Registrar, Registration};
+use crate::mr::Registrar;
 use crate::mr_cache::MrCache;
 use crate::qp;
 use crate::rail::Rail;
@@ -16,12 +16,17 @@ use crate::rdmacm::{Channel, CmId};
 use crate::sysfs::{self, PortStatus};
 use crate::ud_pool::Pool;
 
+/// The most pools of datagram buffers, and the part of the limit on locked memory that they may take if there are
+/// several.
+const MAX_POOLS: usize = 16;
+const POOLS_SHARE: usize = 16;
+
 pub struct Devices {
     settings: VerbsSettings,
     registrar: &'static Registrar,
     mr_cache: MrCache,
-    /// The datagram buffers, while any endpoint uses them.
-    pool: Mutex<Weak<Pool>>,
+    /// The datagram buffers that endpoints use.
+    pools: Mutex<Vec<Weak<Pool>>>,
 }
 
 impl Devices {
@@ -49,7 +54,7 @@ impl Devices {
             mr_cache: MrCache::new(registrar, &settings),
             settings,
             registrar,
-            pool: Mutex::default(),
+            pools: Mutex::default(),
         })
     }
 
@@ -76,8 +81,8 @@ impl Devices {
     /// limit on locked memory.
     pub fn max_conns(&self, reserve: usize) -> (usize, String) {
         let limit = self.registrar.limit();
-        let pool = usize::from(self.has_datagrams()) * Pool::size(&self.rails()[0]);
-        let by_memory = (limit / 4 * 3 - pool) / block_size();
+        let pools = self.max_pools() * Pool::size(&self.rails()[0]);
+        let by_memory = (limit / 4 * 3 - pools) / block_size();
         let by_devices = self.rails().iter().map(qp::most_on).min().unwrap_or(0);
         let reason = if by_memory < by_devices {
             memlock_advice(limit)
@@ -109,44 +114,30 @@ impl Devices {
         &self.mr_cache
     }
 
-    /// What a peer may write, or must lose access to at once, is never cached.
-    ///
-    /// # Safety
-    /// The memory must outlive the result.
-    pub(crate) unsafe fn register(
-        &self,
-        memory: Span,
-        access: Access,
-    ) -> Option<Arc<Registration>> {
-        const REMOTE_WRITE: u32 = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE;
-        let cache = &self.mr_cache;
-        // SAFETY: the caller's promise.
-        unsafe {
-            match access {
-                Access::Rendezvous => cache.get(memory, IBV_ACCESS_REMOTE_READ),
-                Access::Source => cache.get(memory, 0),
-                // iWARP places a read's data like a remote write.
-                Access::Sink if self.is_iwarp() => cache.bypass(memory, REMOTE_WRITE),
-                Access::Sink => cache.get(memory, IBV_ACCESS_LOCAL_WRITE),
-                Access::Region(allowed) => {
-                    let when = |wanted, flags| if allowed.contains(wanted) { flags } else { 0 };
-                    let read = when(RemoteAccess::READ, IBV_ACCESS_REMOTE_READ);
-                    cache.bypass(memory, read | when(RemoteAccess::WRITE, REMOTE_WRITE))
-                }
-            }
-        }
+    /// Deregisters the pages that the application has given back.
+    pub fn drop_stale(&self) {
+        self.mr_cache.drop_stale();
     }
 
-    /// The pool that is in use, or a new one. `None` if the process sends no datagrams.
+    fn max_pools(&self) -> usize {
+        let affordable = self.registrar.limit() / POOLS_SHARE / Pool::size(&self.rails()[0]);
+        usize::from(self.has_datagrams()) * affordable.clamp(1, MAX_POOLS)
+    }
+
+    /// A pool for a new endpoint: its own, or else the least shared. `None` if the process sends no datagrams.
     pub(crate) fn share_pool(&self) -> Option<Arc<Pool>> {
-        if !self.has_datagrams() {
-            return None;
+        let mut pools = self.pools.lock();
+        pools.retain(|pool| pool.strong_count() > 0);
+        if pools.len() < self.max_pools()
+            && let Some(pool) = Pool::new(&self.rails()[0], &self.mr_cache).map(Arc::new)
+        {
+            pools.push(Arc::downgrade(&pool));
+            return Some(pool);
         }
-        let mut current = self.pool.lock();
-        let create = || Pool::new(&self.rails()[0], &self.mr_cache).map(Arc::new);
-        let pool = current.upgrade().or_else(create)?;
-        *current = Arc::downgrade(&pool);
-        Some(pool)
+        pools
+            .iter()
+            .filter_map(Weak::upgrade)
+            .min_by_key(Arc::strong_count)
     }
 }
 

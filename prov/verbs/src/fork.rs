@@ -1,14 +1,14 @@
 //! Leaving a forked child its memory, and verbs libraries that it can still call.
 
+use std::ops::Range;
 use std::sync::Once;
 use std::sync::atomic::{AtomicU8, AtomicU32, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
 use rustix::mm::{Advice, madvise};
 use verbs_sys::Api;
-use weft_transport::Span;
 
-use crate::pages::{range_of, whole_pages};
+use crate::pages::whole_pages;
 
 /// After `ibv_fork_init`, `RDMAV_FORK_SAFE` or `IBV_FORK_SAFE`, libibverbs keeps registered pages out of children.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -43,8 +43,8 @@ impl Protection {
 }
 
 /// Lets children inherit application memory that libibverbs has just hidden from them.
-pub fn let_children_inherit(memory: Span) {
-    let pages = whole_pages(&range_of(memory));
+pub fn let_children_inherit(memory: &Range<u64>) {
+    let pages = whole_pages(memory);
     let len = (pages.end - pages.start) as usize;
     // SAFETY: this advice changes nothing that the process itself can see.
     _ = unsafe { madvise(pages.start as _, len, Advice::LinuxDoFork) };

@@ -4,6 +4,7 @@
 //! passes each call and each completion to one of them. [`Devices`] is what a process's endpoints share.
 
 mod block;
+mod build;
 mod cm;
 mod cq;
 mod deferred;
@@ -14,6 +15,7 @@ mod mr;
 mod mr_cache;
 mod multi_rail;
 mod pages;
+mod pin;
 mod ptr;
 mod qp;
 mod rail;
@@ -30,17 +32,21 @@ use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
+use std::task::Poll;
 
 use verbs_sys::{IBV_WC_SUCCESS, ibv_wc};
 use weft_transport::*;
 
 pub use crate::block::block_size;
 use crate::cm::Cm;
+pub use crate::cq::Notify;
 use crate::cq::{BATCH, CompletionQueue};
 use crate::deferred::Deferred;
 pub use crate::devices::{Devices, allowed_ports};
-pub use crate::mr::Registration;
+pub use crate::monitor::MemoryMonitor;
 use crate::multi_rail::STRIPE;
+pub use crate::pin::Pin;
+use crate::pin::Pinner;
 pub use crate::rail::Rail;
 use crate::rc::Connections;
 use crate::ud::Ud;
@@ -55,7 +61,8 @@ pub struct Verbs {
     cqs: Vec<Arc<CompletionQueue>>,
     cm: Cm,
     devices: &'static Devices,
-    _cache_user: mr_cache::User,
+    chores: Vec<Chore>,
+    pinner: Pinner,
 }
 
 impl Verbs {
@@ -83,7 +90,8 @@ impl Verbs {
             cqs,
             cm,
             devices,
-            _cache_user: devices.mr_cache().add_user(),
+            chores: Vec::new(),
+            pinner: Pinner::new(devices),
         })
     }
 
@@ -93,12 +101,25 @@ impl Verbs {
         cqs.chain([self.cm.descriptor()])
     }
 
-    /// Makes the next completion signal the descriptors. Poll once more afterwards.
-    pub fn arm(&mut self) {
+    /// Makes the next such completion signal the descriptors. Poll once more afterwards.
+    pub fn arm(&mut self, notify: Notify) {
         for cq in &self.cqs {
-            cq.arm();
+            cq.arm(notify);
         }
-        self.devices.mr_cache().drop_stale();
+    }
+
+    #[inline]
+    pub fn has_chores(&self) -> bool {
+        !self.chores.is_empty()
+    }
+
+    pub fn take_chores(&mut self) -> Vec<Chore> {
+        std::mem::take(&mut self.chores)
+    }
+
+    /// Whether a chore has left something for `poll_cm`, of which no descriptor tells.
+    pub fn has_built(&self) -> bool {
+        self.cm.has_built()
     }
 
     /// Goes on from the first queue's batch. A poll with no events must mean that every queue is empty.
@@ -125,8 +146,10 @@ impl Verbs {
         let wr_id = WrId::of(completion);
         if wr_id.queue != WorkQueue::RECEIVE || completion.status != IBV_WC_SUCCESS {
             self.on_other_completion(completion, events);
-        } else if let Some(conn) = self.conns.owner_of(wr_id) {
-            events.push(Event::RingUpdate(wr_id.conn(), conn.on_receive(completion)));
+        } else if let Some(conn) = self.conns.owner_of(wr_id)
+            && let Some(update) = conn.on_receive(completion)
+        {
+            events.push(Event::RingUpdate(wr_id.conn(), update));
         }
     }
 
@@ -172,8 +195,15 @@ unsafe impl Connect for Verbs {
         self.cm.connect(id, to, by, data)
     }
 
-    fn accept(&mut self, id: ConnId, from: RequestId, data: &ReplyData) -> Result<Rings, Failure> {
-        self.cm.accept(&mut self.conns, id, from, data)
+    fn accept(
+        &mut self,
+        id: ConnId,
+        from: RequestId,
+        data: &ReplyData,
+    ) -> Result<Option<Rings>, Failure> {
+        self.cm
+            .accept(id, from, data, &mut self.chores)
+            .map(|()| None)
     }
 
     fn reject(&mut self, request: RequestId, data: &ReplyData) {
@@ -186,7 +216,7 @@ unsafe impl Connect for Verbs {
     }
 
     fn poll_cm(&mut self) -> Option<CmEvent> {
-        self.cm.poll(&mut self.conns)
+        self.cm.poll(&mut self.conns, &mut self.chores)
     }
 
     fn keep_alive(&mut self, id: ConnId) {
@@ -216,21 +246,29 @@ unsafe impl WriteRing for Verbs {
             batch => self.poll_all(batch, events),
         }
     }
+
+    fn wake(&mut self, id: ConnId, _: &Name) -> bool {
+        self.conns.wake(id, &mut self.deferred);
+        true
+    }
 }
 
 impl Rma for Verbs {
-    type Registration = Arc<Registration>;
+    type Registration = Pin;
 
     unsafe fn register(
         &mut self,
         _: Link,
         memory: Span,
         access: Access,
-    ) -> Option<(Arc<Registration>, RemoteBuffer)> {
+        extent: Option<&Arc<Extent>>,
+    ) -> Option<Pin> {
         // SAFETY: the caller's promise.
-        let registration = unsafe { self.devices.register(memory, access) }?;
-        let remote = registration.remote_buffer(memory.addr());
-        Some((registration, remote))
+        Some(unsafe { self.pinner.begin(memory, access, extent, &mut self.chores) })
+    }
+
+    fn poll_registration(&mut self, pin: &mut Pin) -> Poll<Option<RemoteBuffer>> {
+        self.pinner.poll(pin)
     }
 
     fn rma_limits(&self, id: ConnId, remote: &RemoteBuffer) -> Option<RmaLimits> {
@@ -251,7 +289,7 @@ impl Rma for Verbs {
         if op.kind == RmaKind::Write && self.devices.is_iwarp() {
             op.kind = RmaKind::VisibleWrite;
         }
-        let mr = mr.map(Arc::as_ref);
+        let mr = mr.and_then(Pin::registration);
         // SAFETY: the caller's promise.
         unsafe { self.conns.post_rma(id, &op, mr, &mut self.deferred) }
     }
@@ -262,8 +300,9 @@ impl Datagrams for Verbs {
         self.ud.as_ref()?.max_len(to)
     }
 
-    fn send_datagram(&mut self, to: &Name, head: &[u8], body: View) -> bool {
-        self.ud.as_mut().is_some_and(|ud| ud.send(to, head, body))
+    fn send_datagram(&mut self, to: &Name, head: &[u8], body: View, arrival: Arrival) -> bool {
+        let ud = self.ud.as_mut();
+        ud.is_some_and(|ud| ud.send(to, head, body, arrival, &mut self.chores))
     }
 }
 

@@ -1,5 +1,6 @@
 //! Memory regions, and the limit on locked memory that they are charged to.
 
+use std::ops::Range;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 use rustix::process::{Resource, getrlimit};
@@ -9,7 +10,7 @@ use weft_os::Mapping;
 use weft_transport::{RemoteBuffer, Span};
 
 use crate::fork::{Protection, let_children_inherit, without_forks};
-use crate::pages::footprint;
+use crate::pages::{footprint, range_of};
 use crate::ptr::Ptr;
 use crate::rail::{Rail, RailId};
 use crate::wire;
@@ -73,13 +74,19 @@ impl Registrar {
     }
 
     /// What registering the application's memory would pin, on all rails together.
-    pub fn charge(&self, memory: Span) -> usize {
+    pub fn charge(&self, memory: &Range<u64>) -> usize {
         footprint(memory).saturating_mul(self.rails.len())
     }
 
+    /// The kernel checks the range, so it may have been freed meanwhile.
+    ///
     /// # Safety
-    /// No key of the result may be used once the memory has been freed.
-    pub unsafe fn register(&'static self, memory: Span, access: u32) -> Option<Registration> {
+    /// No key of the result may be used for memory that has been freed.
+    pub unsafe fn register(
+        &'static self,
+        memory: &Range<u64>,
+        access: u32,
+    ) -> Option<Registration> {
         // SAFETY: the caller's promise.
         let on = |rail| unsafe { self.reg_mr(rail, memory, access, Owner::Application) };
         let mrs = self.rails.iter().map(on).collect::<Option<_>>()?;
@@ -97,7 +104,7 @@ impl Registrar {
         // SAFETY: the region is kept with the mapping, and is dropped first.
         let mr = unsafe {
             let memory = Span::new(mapping.ptr(), mapping.size());
-            self.reg_mr(rail, memory, access, Owner::Weft)
+            self.reg_mr(rail, &range_of(memory), access, Owner::Weft)
         };
         match mr {
             Some(mr) => Ok(OwnMemory { mr, mapping }),
@@ -110,7 +117,7 @@ impl Registrar {
     unsafe fn reg_mr(
         &'static self,
         rail: &'static Rail,
-        memory: Span,
+        memory: &Range<u64>,
         access: u32,
         owner: Owner,
     ) -> Option<Mr> {
@@ -123,7 +130,14 @@ impl Registrar {
         let raw = without_forks(|| {
             let reg_mr = rail.api.ibv_reg_mr;
             // SAFETY: the kernel checks the range.
-            let raw = unsafe { reg_mr(rail.pd(), memory.ptr().cast(), memory.len(), access as _) };
+            let raw = unsafe {
+                reg_mr(
+                    rail.pd(),
+                    memory.start as _,
+                    (memory.end - memory.start) as usize,
+                    access as _,
+                )
+            };
             // The application does not know that its memory is registered, and may well use it in a child.
             if owner == Owner::Application && protection == Protection::Needless {
                 let_children_inherit(memory);

@@ -25,7 +25,7 @@ pub fn whole_pages(range: &Range<u64>) -> Range<u64> {
 }
 
 /// The size of the pages that `memory` touches, which is what the kernel charges for it.
-pub fn footprint(memory: Span) -> usize {
-    let pages = whole_pages(&range_of(memory));
+pub fn footprint(memory: &Range<u64>) -> usize {
+    let pages = whole_pages(memory);
     (pages.end - pages.start) as usize
 }

@@ -14,11 +14,11 @@ use crate::wr_id::{WorkQueue, WrId};
 
 pub const SENDS: usize = 40;
 /// How many writes may be unacknowledged. The receiver returns credits about that often.
-pub const WINDOW: usize = MAX_WINDOW - 1;
-pub const RECEIVES: usize = posted_receives(WINDOW);
-const _: () = assert!(RECEIVES.is_multiple_of(REPOST));
-/// A write, the send that stands for its immediate data, and the read that may have to follow.
-const SENDS_AT_ONCE: usize = 3;
+pub const WINDOW: usize = MAX_WINDOW - 2;
+pub const RECEIVES: usize = posted_receives(WINDOW).next_multiple_of(REPOST);
+/// A write, the send that stands for its immediate data, the read that may have to follow, and the receipt for a
+/// wake-up.
+const SENDS_AT_ONCE: usize = 4;
 /// One send in this many asks for a completion, which frees the queue entries before it.
 const SIGNAL_EVERY: u16 = 16;
 /// Completion queue entries for datagrams, and for what destroyed queue pairs leave behind.
@@ -60,7 +60,7 @@ pub struct SendWr {
     pub remote_addr: u64,
     pub rkey: u32,
     pub immediate: u32,
-    /// `IBV_SEND_SIGNALED`, or 0 to leave that to the queue pair.
+    /// Without `IBV_SEND_SIGNALED`, the queue pair decides on that.
     pub flags: ibv_send_flags,
 }
 
@@ -156,6 +156,11 @@ impl Qp {
 
     pub fn has_room(&self) -> bool {
         usize::from(self.posted.count.wrapping_sub(self.reaped.count)) + SENDS_AT_ONCE <= SENDS
+    }
+
+    /// Whether one more send fits, with the read that may have to follow earlier ones.
+    pub fn has_last_room(&self) -> bool {
+        usize::from(self.posted.count.wrapping_sub(self.reaped.count)) + 2 <= SENDS
     }
 
     /// Counts a read or write that is about to be posted.

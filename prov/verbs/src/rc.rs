@@ -3,7 +3,10 @@
 use verbs_sys::*;
 use weft_transport::*;
 
-use crate::block::{RING_LEN, RX_RING_AT, SCRATCH_AT, UPDATES_IN_AT, UPDATES_OUT, UPDATES_OUT_AT};
+use crate::block::{
+    RING_LEN, RX_RING_AT, SCRATCH_AT, UPDATES_IN_AT, UPDATES_OUT, UPDATES_OUT_AT, WAKES_IN_AT,
+    WAKES_OUT_AT,
+};
 use crate::deferred::Deferred;
 use crate::mr::{OwnMemory, Registration};
 use crate::multi_rail::{Lanes, STRIPE};
@@ -63,6 +66,15 @@ impl Connections {
     pub fn keep_alive(&mut self, id: ConnId) {
         if let Some(conn) = self.get_mut(id).filter(|conn| conn.qp.has_room()) {
             conn.post_in_block(IBV_WR_RDMA_WRITE, 0, 0);
+        }
+    }
+
+    pub fn wake(&mut self, id: ConnId, deferred: &mut Vec<Deferred>) {
+        if let Some(conn) = self.get_mut(id) {
+            conn.wake();
+            if conn.has_failed() {
+                deferred.push(Deferred::Flush(id));
+            }
         }
     }
 
@@ -181,6 +193,10 @@ pub struct Conn {
     max_rma: usize,
     /// A write that must be visible has not been followed by a read yet.
     unflushed: bool,
+    /// One receive is set aside for wake-ups, so the next is sent only when the peer has written a receipt.
+    wakes_sent: u64,
+    wakes_taken: u64,
+    owes_receipt: bool,
 }
 
 impl Conn {
@@ -198,6 +214,9 @@ impl Conn {
             repost_in: REPOST,
             rma: RmaQueue::default(),
             unflushed: false,
+            wakes_sent: 0,
+            wakes_taken: 0,
+            owes_receipt: false,
         }
     }
 
@@ -206,29 +225,75 @@ impl Conn {
         if !self.qp.has_room() {
             return false;
         }
+        self.write_with(at, len, wire::pack_update(update), 0);
+        true
+    }
+
+    /// Writes part of the ring, and then uses up one of the peer's receives for `word`.
+    #[inline(always)]
+    fn write_with(&mut self, at: usize, len: usize, word: u32, flags: ibv_send_flags) {
         if self.immediates {
             let wr = SendWr {
-                immediate: wire::pack_update(update),
+                immediate: word,
+                flags,
                 ..self.ring_wr(IBV_WR_RDMA_WRITE_WITH_IMM, at, len)
             };
             // SAFETY: the memory is in the registered block, which outlives the queue pair.
             unsafe { self.qp.post_send(wr) };
         } else {
-            self.write_then_send(at, len, wire::pack_update(update));
+            self.write_then_send(at, len, word, flags);
         }
-        true
     }
 
     #[cold]
     #[inline(never)]
-    fn write_then_send(&mut self, at: usize, len: usize, update: u32) {
+    fn write_then_send(&mut self, at: usize, len: usize, word: u32, flags: ibv_send_flags) {
         if len != 0 {
             self.post_in_block(IBV_WR_RDMA_WRITE, at, len);
         }
         let word_at = UPDATES_OUT_AT + 4 * (usize::from(self.qp.wr_id().count) % UPDATES_OUT);
-        let word = update.to_be_bytes();
-        self.block.slice(word_at, 4).fill(word[..].into());
-        self.post_in_block(IBV_WR_SEND, word_at, 4);
+        self.block
+            .slice(word_at, 4)
+            .fill(word.to_be_bytes()[..].into());
+        let wr = SendWr {
+            flags,
+            ..self.ring_wr(IBV_WR_SEND, word_at, 4)
+        };
+        // SAFETY: the memory is in the registered block, which outlives the queue pair.
+        unsafe { self.qp.post_send(wr) };
+    }
+
+    /// Causes a solicited event at the peer, unless it has yet to take the last.
+    fn wake(&mut self) {
+        if self.qp.has_room() && self.block.slice(WAKES_IN_AT, 8).view().word(0) == self.wakes_sent
+        {
+            self.wakes_sent += 1;
+            self.write_with(0, 0, wire::WAKE, IBV_SEND_SOLICITED);
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn on_wake(&mut self) {
+        self.wakes_taken += 1;
+        self.owes_receipt = true;
+        self.write_receipt();
+    }
+
+    /// If the send queue is full, a send completion leads here again.
+    fn write_receipt(&mut self) {
+        if self.owes_receipt && self.qp.has_last_room() {
+            self.owes_receipt = false;
+            self.block
+                .slice(WAKES_OUT_AT, 8)
+                .set_word(0, self.wakes_taken);
+            let wr = SendWr {
+                local: self.block.sge(WAKES_OUT_AT, 8),
+                ..self.ring_wr(IBV_WR_RDMA_WRITE, WAKES_IN_AT - RX_RING_AT, 0)
+            };
+            // SAFETY: the memory is in the registered block, which outlives the queue pair.
+            unsafe { self.qp.post_send(wr) };
+        }
     }
 
     /// A work request between `len` bytes at `at` of the block, and the same offset of the peer's receive ring.
@@ -251,9 +316,10 @@ impl Conn {
         unsafe { self.qp.post_send(wr) }
     }
 
-    /// The ring update in a receive completion. Its receive is reposted, in a batch, before the engine sees it.
+    /// The ring update in a receive completion, unless that is a wake-up. Its receive is reposted, in a batch, before
+    /// the engine sees it.
     #[inline(always)]
-    pub fn on_receive(&mut self, completion: &ibv_wc) -> RingUpdate {
+    pub fn on_receive(&mut self, completion: &ibv_wc) -> Option<RingUpdate> {
         let slot = usize::from(WrId::of(completion).count);
         let word = if self.immediates {
             // SAFETY: both variants of the union are plain 32-bit numbers.
@@ -261,14 +327,18 @@ impl Conn {
         } else {
             self.received_word(slot)
         };
-        let update = wire::unpack_update(word, self.last_update);
-        self.last_update = update;
         self.repost_in -= 1;
         if self.repost_in == 0 {
             self.repost_in = REPOST;
             self.post_receives((slot + 1).saturating_sub(REPOST));
         }
-        update
+        if word & wire::WAKE != 0 {
+            self.on_wake();
+            return None;
+        }
+        let update = wire::unpack_update(word, self.last_update);
+        self.last_update = update;
+        Some(update)
     }
 
     #[cold]
@@ -365,6 +435,7 @@ impl Conn {
         }
         let lane = self.lanes.up(wr_id.queue);
         let finished = lane.map_or(&mut self.qp, |(qp, _)| qp).reap(wr_id);
+        self.write_receipt();
         self.rma.finish(wr_id.queue, finished, |len| {
             if len == STRIPE {
                 self.lanes.on_stripe_done(wr_id.queue);

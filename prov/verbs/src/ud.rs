@@ -3,13 +3,13 @@
 use std::collections::VecDeque;
 use std::net::IpAddr;
 use std::ptr::null_mut;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use hashbrown::HashMap;
 use verbs_sys::*;
 use weft_settings::VerbsSettings;
-use weft_transport::{Event, Name, View};
+use weft_transport::{Arrival, Chore, Event, Name, View};
 
 use crate::cq::CompletionQueue;
 use crate::deferred::Deferred;
@@ -43,14 +43,21 @@ impl Destination {
     }
 }
 
+enum Entry {
+    /// A chore fills it.
+    Wanted(Arc<OnceLock<Option<Arc<AddressHandle>>>>),
+    Ready(Arc<AddressHandle>),
+    /// There is none to be had until then.
+    Unreachable(Instant),
+}
+
 /// The address handles of the latest destinations.
 struct AddressHandles {
     rail: &'static Rail,
     /// All but the destination.
     attr: ibv_ah_attr,
-    /// A handle, or until when there is none to be had.
-    entries: HashMap<Destination, Result<Arc<AddressHandle>, Instant>>,
-    /// Some entry has been an error.
+    entries: HashMap<Destination, Entry>,
+    /// Some destination has been unreachable.
     has_failed: bool,
     oldest_first: VecDeque<Destination>,
 }
@@ -84,34 +91,58 @@ impl AddressHandles {
     /// Only InfiniBand ports have a LID.
     fn may_reach(&self, to: &Name) -> bool {
         let entry = || self.entries.get(&Destination::of(to)?);
-        let is_unreachable = || matches!(entry(), Some(Err(until)) if *until > Instant::now());
+        let is_unreachable =
+            || matches!(entry(), Some(Entry::Unreachable(until)) if *until > Instant::now());
         (to.datagram_lid == 0) == self.is_roce() && !(self.has_failed && is_unreachable())
     }
 
-    fn get_or_create(&mut self, to: Destination) -> Option<Arc<AddressHandle>> {
-        if let Some(Ok(handle)) = self.entries.get(&to) {
-            return Some(handle.clone());
+    #[inline]
+    fn get(&mut self, to: Destination, chores: &mut Vec<Chore>) -> Option<Arc<AddressHandle>> {
+        match self.entries.get(&to) {
+            Some(Entry::Ready(handle)) => return Some(handle.clone()),
+            Some(Entry::Wanted(made)) => {
+                let made = made.get()?.clone();
+                let unreachable = || Entry::Unreachable(Instant::now() + UNREACHABLE_TIME);
+                let entry = made.clone().map_or_else(unreachable, Entry::Ready);
+                self.entries.insert(to, entry);
+                self.has_failed |= made.is_none();
+                return made;
+            }
+            Some(Entry::Unreachable(_)) | None => self.create(to, chores),
         }
-        let mut attr = self.attr;
+        None
+    }
+
+    #[cold]
+    fn create(&mut self, to: Destination, chores: &mut Vec<Chore>) {
+        let (mut attr, rail, made) = (self.attr, self.rail, Arc::<OnceLock<_>>::default());
         attr.dlid = to.lid;
         if self.is_roce() {
             attr.grh.dgid.raw = gid_of(to.ip);
         }
-        let (create, destroy) = (self.rail.api.ibv_create_ah, self.rail.api.ibv_destroy_ah);
-        // SAFETY: the domain is never freed, and the attributes last for the call.
-        let handle = unsafe { Owned::new(create(self.rail.pd(), &mut attr), destroy) }
-            .map(Arc::new)
-            .map_err(|_| Instant::now() + UNREACHABLE_TIME);
-        self.has_failed |= handle.is_err();
-        if self.entries.insert(to, handle.clone()).is_none() {
+        if self
+            .entries
+            .insert(to, Entry::Wanted(made.clone()))
+            .is_none()
+        {
             self.oldest_first.push_back(to);
         }
-        if self.oldest_first.len() > MAX_HANDLES
-            && let Some(oldest) = self.oldest_first.pop_front()
+        // One that is being made stays, or a round over more peers than there are handles would never use any.
+        let mut evicted = Vec::new();
+        while self.oldest_first.len() > MAX_HANDLES
+            && let Some(oldest) = self.oldest_first.front()
+            && !matches!(&self.entries[oldest], Entry::Wanted(made) if made.get().is_none())
         {
-            self.entries.remove(&oldest);
+            evicted.push(self.entries.remove(oldest));
+            self.oldest_first.pop_front();
         }
-        handle.ok()
+        chores.push(Box::new(move || {
+            drop(evicted);
+            let (create, destroy) = (rail.api.ibv_create_ah, rail.api.ibv_destroy_ah);
+            // SAFETY: the domain is never freed, and the attributes last for the call.
+            let handle = unsafe { Owned::new(create(rail.pd(), &mut attr), destroy) };
+            _ = made.set(handle.map(Arc::new).ok());
+        }));
     }
 }
 
@@ -185,9 +216,16 @@ impl Ud {
         (listens && self.handles.may_reach(to)).then(|| mtu_bytes(mtu))
     }
 
-    pub fn send(&mut self, to: &Name, head: &[u8], body: View) -> bool {
+    pub fn send(
+        &mut self,
+        to: &Name,
+        head: &[u8],
+        body: View,
+        arrival: Arrival,
+        chores: &mut Vec<Chore>,
+    ) -> bool {
         let destination = Destination::of(to).filter(|_| self.sending.len() < SENDS);
-        let Some(handle) = destination.and_then(|to| self.handles.get_or_create(to)) else {
+        let Some(handle) = destination.and_then(|to| self.handles.get(to, chores)) else {
             return false;
         };
         let Some(id) = self.pool.take_send_buffer() else {
@@ -201,6 +239,10 @@ impl Ud {
             sg_list: &mut local,
             num_sge: 1,
             opcode: IBV_WR_SEND,
+            send_flags: match arrival {
+                Arrival::Quiet => 0,
+                Arrival::Wakes => IBV_SEND_SOLICITED,
+            },
             ..Default::default()
         };
         request.wr.ud.ah = handle.get();

@@ -1,4 +1,5 @@
-//! The process's one fixed pool of datagram buffers, and the shared receive queue that it fills.
+//! A fixed pool of datagram buffers, and the receive queue that it fills. Endpoints share one only where a process
+//! has more of them than it may have pools.
 
 use std::ptr::null_mut;
 
@@ -67,7 +68,6 @@ impl Pool {
         Some(pool)
     }
 
-    /// All the process's datagram queue pairs receive from it.
     pub fn srq(&self) -> *mut ibv_srq {
         self.srq.get()
     }

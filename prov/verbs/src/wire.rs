@@ -1,8 +1,11 @@
 //! What two verbs transports tell each other: connection parameters, ring updates and rkeys.
 
-use weft_transport::{MAX_RAILS, RemoteBuffer, RingUpdate};
+use weft_transport::{MAX_RAILS, RemoteBuffer, RingUpdate, UpdateFlags};
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+/// The private data of a reject for lack of resources, which iWARP would otherwise report like no listener.
+pub const TRY_AGAIN: [u8; 2] = [0, 1];
 
 /// Follows the engine's handshake in the private data.
 #[derive(Clone, Copy, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
@@ -23,15 +26,17 @@ impl ConnParams {
     }
 }
 
-/// A ring update is two positions in units of 8 bytes, modulo four rings, and the closing flag.
-const POSITION: u32 = 0x7fff;
+/// A ring update is two positions in units of 8 bytes, modulo two rings, and the flags.
+const POSITION: u32 = 0x3fff;
+/// Stands in the place of a ring update.
+pub const WAKE: u32 = 1 << 31;
 pub const RING: usize = 64 << 10;
 
 #[inline]
 pub fn pack_update(update: RingUpdate) -> u32 {
     update.tail >> 3 & POSITION
-        | (update.credits >> 3 & POSITION) << 15
-        | u32::from(update.closing) << 30
+        | (update.credits >> 3 & POSITION) << 14
+        | u32::from(update.flags.bits()) << 28
 }
 
 #[inline]
@@ -40,8 +45,8 @@ pub fn unpack_update(word: u32, last: RingUpdate) -> RingUpdate {
         |last: u32, bits: u32| last.wrapping_add((bits.wrapping_sub(last >> 3) & POSITION) << 3);
     RingUpdate {
         tail: advance(last.tail, word),
-        credits: advance(last.credits, word >> 15),
-        closing: word >> 30 & 1 != 0,
+        credits: advance(last.credits, word >> 14),
+        flags: UpdateFlags::from_bits_retain((word >> 28) as u8),
     }
 }
 
@@ -80,7 +85,7 @@ mod tests {
             let next = RingUpdate {
                 tail: last.tail.wrapping_add(step),
                 credits: last.credits.wrapping_add(RING as u32 - step),
-                closing: step % 16 == 0,
+                flags: UpdateFlags::from_bits_truncate((step / 8) as u8),
             };
             assert_eq!(unpack_update(pack_update(next), last), next);
             last = next;

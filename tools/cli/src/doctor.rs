@@ -251,6 +251,17 @@ impl Findings {
                 "install rdma-core and the device's provider, and check access to /dev/infiniband",
             ),
         }
+        if devices.is_ok()
+            && let Err(error) = weft_verbs::MemoryMonitor::start(&settings.verbs)
+        {
+            self.warn(
+                "memory",
+                format!(
+                    "userfaultfd is not allowed ({error}), so a long message registers its buffer every time"
+                ),
+                "allow that system call, which Docker's default seccomp profile refuses",
+            );
+        }
         devices.is_ok()
     }
 

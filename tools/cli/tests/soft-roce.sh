@@ -1,9 +1,11 @@
 #!/usr/bin/env bash
-# In two soft-RoCE guests: ping measures each rail, and doctor names what is wrong with a port or with locked memory.
+# In two soft-RoCE guests: ping measures each rail, and doctor names what is wrong with a port or with memory.
 set -euo pipefail
 # shellcheck source=scripts/lib/common.sh
 source "$(dirname "$0")/../../../scripts/lib/common.sh"
+without_userfaultfd=${release%/*}/without-userfaultfd
 if [[ -z ${GUEST_ID:-} ]]; then
+  gcc -O2 -Wall -Wextra -Werror -o "$without_userfaultfd" "$root/tools/cli/tests/without-userfaultfd.c"
   unset "${!FI_@}"
   FI_PROVIDER_PATH=$release exec "$root/scripts/guest" --pair --rails 2 --timeout 150 "$(realpath "$0")"
 fi
@@ -30,6 +32,10 @@ else
   echo "$said"
   for path in 'verbs +rxe0:1' 'verbs +rxe1:1' "tcp +$GUEST_ADDR"; do has "^$path .* us .*B/s .* us$"; done
   doctor
+  has 'weft can run here, over shm, verbs, tcp'
+  [[ $said != *userfaultfd* ]] || die "doctor speaks of userfaultfd: $said"
+  doctor setpriv --bounding-set -sys_admin "$without_userfaultfd"
+  has 'warning +memory +userfaultfd is not allowed'
   has 'weft can run here, over shm, verbs, tcp'
   ulimit -l 64
   doctor setpriv --bounding-set -ipc_lock

@@ -33,7 +33,7 @@ pub fn survive(datagrams: impl IntoIterator<Item = Vec<u8>>) {
         let process = world.add_process(4);
         world.add_endpoint(process, |config| {
             let exposed = Region::new(region, 0, RemoteAccess::all());
-            config.regions.insert(0, exposed);
+            config.regions.insert(0, exposed, weft_rdm::Pages::Fixed);
         });
     }
     let names = [0, 1, 2].map(|endpoint| world.name(endpoint));

@@ -56,6 +56,8 @@ pub struct End {
     pub updates: usize,
     pub rma_in_flight: usize,
     pub has_polled_update: bool,
+    /// A wake-up for this end has been sent and not polled.
+    pub has_wake_up: bool,
 }
 
 impl End {
@@ -68,6 +70,7 @@ impl End {
             updates: 0,
             rma_in_flight: 0,
             has_polled_update: false,
+            has_wake_up: false,
         }
     }
 }
@@ -147,6 +150,7 @@ pub enum Packet {
     Close,
     Break,
     KeepAlive,
+    Wake,
     RingWrite {
         at: usize,
         bytes: Vec<u8>,
@@ -160,7 +164,7 @@ impl Packet {
     pub fn is_data(&self) -> bool {
         matches!(
             self,
-            Packet::RingWrite { .. } | Packet::Rma(_) | Packet::RmaDone(_)
+            Packet::Wake | Packet::RingWrite { .. } | Packet::Rma(_) | Packet::RmaDone(_)
         )
     }
 }

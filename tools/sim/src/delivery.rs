@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use weft_transport::{CmEvent, Event, Failure, REPOST, RemoteAccess, RequestId, posted_receives};
+use weft_transport::{
+    Arrival, CmEvent, Event, Failure, REPOST, RemoteAccess, RequestId, posted_receives,
+};
 
 use crate::connection::{End, EndId, PASSIVE, Packet, Phase, Transfer};
 use crate::net::{Happening, Net};
@@ -12,7 +14,13 @@ use crate::routes::{Condition, RAILS};
 const HANDSHAKE_TIME: Duration = Duration::from_secs(3);
 
 impl Net {
-    pub fn deliver_datagram(&mut self, from: usize, to: usize, bytes: Vec<u8>) -> Option<usize> {
+    pub fn deliver_datagram(
+        &mut self,
+        from: usize,
+        to: usize,
+        bytes: Vec<u8>,
+        arrival: Arrival,
+    ) -> Option<usize> {
         let has_left = !self.devices[from].is_cut_off(RAILS[0]);
         let device = &mut self.devices[to];
         let listens =
@@ -21,6 +29,7 @@ impl Net {
             return None;
         }
         device.datagrams.push(bytes);
+        device.is_interrupted |= arrival == Arrival::Wakes;
         Some(to)
     }
 
@@ -62,7 +71,11 @@ impl Net {
                     data,
                 )
             }
-            Packet::KeepAlive | Packet::RingWrite { .. } | Packet::Rma(_) | Packet::RmaDone(_) => {
+            Packet::KeepAlive
+            | Packet::Wake
+            | Packet::RingWrite { .. }
+            | Packet::Rma(_)
+            | Packet::RmaDone(_) => {
                 if !is_reachable || phase == Phase::Closed {
                     self.break_conn(to.slot());
                 } else if !conn.cut {
@@ -75,6 +88,7 @@ impl Net {
             }
             Packet::Break if phase == Phase::Up => {
                 self.devices[endpoint].events.push(Event::Broken(id?));
+                self.devices[endpoint].is_interrupted = true;
                 return Some(endpoint);
             }
             Packet::Break => CmEvent::Failed(id?, Failure::Silent),
@@ -109,8 +123,8 @@ impl Net {
                 unsafe { rings.rx.span() }.skip(at).fill(bytes[..].into());
                 end.updates += 1;
                 if rings.window != 0 {
-                    // A batch may be waiting to be posted again.
-                    let posted = posted_receives(rings.window.into()) - REPOST;
+                    // A batch may be waiting to be posted again, and one is set aside for a wake-up.
+                    let posted = posted_receives(rings.window.into()) - REPOST - 1;
                     assert!(
                         end.updates <= posted,
                         "a ring update found no receive posted"
@@ -118,6 +132,12 @@ impl Net {
                     self.peak_receives = self.peak_receives.max(end.updates);
                 }
                 Event::RingUpdate(end.conn?, update)
+            }
+            Packet::Wake => {
+                let device = &mut self.devices[end.endpoint];
+                device.wake_ups.push(to);
+                device.is_interrupted = true;
+                return Some(end.endpoint);
             }
             Packet::Rma(transfer) => {
                 self.serve_rma(to, transfer);

@@ -23,6 +23,13 @@ impl World {
         self.schedule_run(endpoint, Duration::ZERO);
     }
 
+    /// Has an endpoint's application stop polling, or start again. Meanwhile the endpoint runs only for handshakes,
+    /// wake-ups and the engine's timers: it has no alarm, and is never armed.
+    pub fn set_computing(&mut self, endpoint: usize, computing: bool) {
+        self.endpoints[endpoint].computing = computing;
+        self.schedule_run(endpoint, Duration::ZERO);
+    }
+
     /// Cuts an endpoint's host off from the network, or joins it again.
     pub fn set_isolated(&mut self, endpoint: usize, isolated: bool) {
         self.net.borrow_mut().devices[endpoint].isolated = isolated;
@@ -86,6 +93,7 @@ impl World {
     /// Hands an endpoint a datagram of any bytes.
     pub fn inject_datagram(&mut self, to: usize, bytes: Vec<u8>) {
         let datagram = Happening::Datagram {
+            arrival: weft_transport::Arrival::Wakes,
             from: to,
             to,
             bytes,

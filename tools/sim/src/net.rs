@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use hashbrown::HashMap;
 use slab::Slab;
-use weft_transport::{CmEvent, Event, Instant, Link, Name, Route};
+use weft_transport::{Arrival, CmEvent, Event, Instant, Link, Name, Route};
 
 use crate::connection::{ACTIVE, Connection, End, EndId, PASSIVE, Packet, Phase};
 use crate::profile::Profile;
@@ -20,6 +20,7 @@ pub enum Happening {
         from: usize,
         to: usize,
         bytes: Vec<u8>,
+        arrival: Arrival,
     },
     Run(usize),
     Timer(usize),
@@ -38,6 +39,10 @@ pub struct Device {
     pub events: Vec<Event>,
     pub datagrams: Vec<Vec<u8>>,
     pub cm_events: VecDeque<CmEvent>,
+    /// The ends whose wake-ups have arrived.
+    pub wake_ups: Vec<EndId>,
+    /// Something has come that runs the endpoint even while its application computes.
+    pub is_interrupted: bool,
 }
 
 impl Device {

@@ -38,7 +38,7 @@ pub struct Profile {
     pub loss: f32,
     pub duplication: f32,
     pub reordering: f32,
-    /// The chance that the send queue is full.
+    /// The chance that the send queue is full, and that a registration or an accepted connection is not ready yet.
     pub refusal: f32,
     /// The chance that memory cannot be registered.
     pub registration_failure: f32,

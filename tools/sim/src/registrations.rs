@@ -25,6 +25,8 @@ pub(crate) struct Registrations(Rc<RefCell<Table>>);
 
 pub struct Registration {
     pub(crate) key: u64,
+    pub(crate) remote: RemoteBuffer,
+    pub(crate) is_ready: bool,
     table: Registrations,
 }
 
@@ -46,7 +48,7 @@ impl Registrations {
         link: Link,
         memory: Span<'static>,
         access: Access,
-    ) -> (Registration, RemoteBuffer) {
+    ) -> Registration {
         let table = &mut *self.0.borrow_mut();
         table.last_key += 1;
         let key = table.last_key;
@@ -62,13 +64,12 @@ impl Registrations {
             addr: memory.addr(),
             rkeys: [key, link as u64, 0],
         };
-        (
-            Registration {
-                key,
-                table: self.clone(),
-            },
+        Registration {
+            key,
             remote,
-        )
+            is_ready: false,
+            table: self.clone(),
+        }
     }
 
     pub fn contains(&self, key: u64) -> bool {

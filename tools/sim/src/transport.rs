@@ -2,6 +2,8 @@
 
 use std::cell::RefCell;
 use std::rc::Rc;
+use std::sync::Arc;
+use std::task::Poll;
 
 use weft_rdm::RESERVE;
 use weft_transport::*;
@@ -141,18 +143,24 @@ unsafe impl Connect for SimTransport {
         conn: ConnId,
         request: RequestId,
         data: &ReplyData,
-    ) -> Result<Rings, Failure> {
+    ) -> Result<Option<Rings>, Failure> {
         let net = &mut *self.net.borrow_mut();
         let end = net.unanswered(request);
         net.attach(end, conn, Packet::Accept(Box::new(*data)));
         net.end(end).phase = Phase::Up;
-        let conn = &mut net.conns[end.slot()];
-        conn.allocate_rings(&net.profile);
-        let rings = conn.rings(PASSIVE, &net.profile);
-        if conn.broken || conn.ends[ACTIVE].phase == Phase::Closed {
+        let accepted = &mut net.conns[end.slot()];
+        accepted.allocate_rings(&net.profile);
+        let rings = accepted.rings(PASSIVE, &net.profile);
+        if accepted.broken || accepted.ends[ACTIVE].phase == Phase::Closed {
             net.post(end, Packet::Break);
         }
-        Ok(rings)
+        if !net.is_full() {
+            return Ok(Some(rings));
+        }
+        net.devices[self.endpoint]
+            .cm_events
+            .push_front(CmEvent::Ready(conn, rings));
+        Ok(None)
     }
 
     fn reject(&mut self, request: RequestId, data: &ReplyData) {
@@ -174,6 +182,7 @@ unsafe impl Connect for SimTransport {
         device.cm_events.retain(|event| match event {
             CmEvent::Request(..) => true,
             CmEvent::Accepted(of, ..)
+            | CmEvent::Ready(of, _)
             | CmEvent::Rejected(of, _)
             | CmEvent::Failed(of, _)
             | CmEvent::Closed(of) => *of != conn,
@@ -228,6 +237,18 @@ unsafe impl WriteRing for SimTransport {
     fn poll(&mut self, events: &mut Vec<Event>) {
         let net = &mut *self.net.borrow_mut();
         let device = &mut net.devices[self.endpoint];
+        if let Some(CmEvent::Ready(..)) = device.cm_events.front() {
+            return;
+        }
+        for id in device.wake_ups.drain(..) {
+            if let Some(conn) = net
+                .conns
+                .get_mut(id.slot())
+                .filter(|conn| conn.serial == id.serial)
+            {
+                conn.ends[id.side()].has_wake_up = false;
+            }
+        }
         for event in device.events.drain(..) {
             if let Event::RingUpdate(conn, _) = event
                 && let Some(id) = device.conns[conn.index()]
@@ -244,6 +265,15 @@ unsafe impl WriteRing for SimTransport {
             events.push(Event::Datagram(Span::from(&mut bytes[..]).into()));
         }
     }
+
+    fn wake(&mut self, conn: ConnId, _: &Name) -> bool {
+        let net = &mut *self.net.borrow_mut();
+        let other = net.established(self.endpoint, conn).other();
+        if !std::mem::replace(&mut net.end(other).has_wake_up, true) {
+            net.post(other, Packet::Wake);
+        }
+        true
+    }
 }
 
 impl Rma for SimTransport {
@@ -254,13 +284,11 @@ impl Rma for SimTransport {
         link: Link,
         memory: Span,
         access: Access,
-    ) -> Option<(Registration, RemoteBuffer)> {
+        _: Option<&Arc<Extent>>,
+    ) -> Option<Registration> {
         let net = &mut *self.net.borrow_mut();
         let needs_rkeys = matches!(access, Access::Region(_));
-        if net.profile.max_rma.is_none()
-            || needs_rkeys && link != Link::Verbs
-            || net.chance(net.profile.registration_failure)
-        {
+        if net.profile.max_rma.is_none() || needs_rkeys && link != Link::Verbs {
             return None;
         }
         // SAFETY: the memory outlives the registration, whose end takes the span out of the table.
@@ -269,6 +297,16 @@ impl Rma for SimTransport {
             net.registrations
                 .register(self.endpoint, link, memory, access),
         )
+    }
+
+    fn poll_registration(&mut self, registration: &mut Registration) -> Poll<Option<RemoteBuffer>> {
+        let net = &mut *self.net.borrow_mut();
+        if !registration.is_ready && net.is_full() {
+            return Poll::Pending;
+        }
+        registration.is_ready =
+            registration.is_ready || !net.chance(net.profile.registration_failure);
+        Poll::Ready(registration.is_ready.then_some(registration.remote))
     }
 
     fn rma_limits(&self, conn: ConnId, remote: &RemoteBuffer) -> Option<RmaLimits> {
@@ -292,6 +330,10 @@ impl Rma for SimTransport {
         assert!(
             op.kind == RmaKind::Read || has_rkeys,
             "a write on a route that has no rkeys"
+        );
+        assert!(
+            registration.is_none_or(|one| one.is_ready),
+            "a registration is used before it is ready"
         );
         let limit = registration.map_or(Some(MAX_UNREGISTERED), |_| net.profile.max_rma);
         assert!(Some(op.local.len()) <= limit, "a transfer is too long");
@@ -331,7 +373,7 @@ impl Datagrams for SimTransport {
             .filter(|_| !to.is_unresolved())
     }
 
-    fn send_datagram(&mut self, to: &Name, head: &[u8], body: View) -> bool {
+    fn send_datagram(&mut self, to: &Name, head: &[u8], body: View, arrival: Arrival) -> bool {
         let net = &mut *self.net.borrow_mut();
         let (profile, len) = (net.profile, head.len() + body.len());
         assert!(Some(len) <= profile.datagram, "a datagram is too long");
@@ -353,8 +395,15 @@ impl Datagrams for SimTransport {
                 delay += net.long_jitter(14);
             }
             let from = self.endpoint;
-            net.timeline
-                .schedule_in(delay, Happening::Datagram { from, to, bytes });
+            net.timeline.schedule_in(
+                delay,
+                Happening::Datagram {
+                    from,
+                    to,
+                    bytes,
+                    arrival,
+                },
+            );
         }
         true
     }

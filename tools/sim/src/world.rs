@@ -9,8 +9,8 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use weft_rdm::stats::Events;
 use weft_rdm::{
-    Config, Engine, Error, Filter, FollowUp, OpContext, PeerId, Quota, RmaRequest, RxQueue,
-    TxOptions,
+    Config, Engine, Error, Filter, FollowUp, NoSink, OpContext, PeerId, Poller, Quota, RmaRequest,
+    RxQueue, TxOptions,
 };
 use weft_transport::{Buffers, Instant, Name, Route};
 
@@ -23,6 +23,7 @@ pub(crate) struct Endpoint {
     name: Name,
     pub engine: Option<Box<Engine<SimTransport>>>,
     pub stopped: bool,
+    pub computing: bool,
     /// A run is scheduled.
     due: bool,
     woken: bool,
@@ -46,6 +47,7 @@ pub struct World {
     pub(crate) net: Rc<RefCell<Net>>,
     caller: Caller,
     audits: bool,
+    timers: u64,
 }
 
 /// Setting up.
@@ -58,6 +60,7 @@ impl World {
             net: Rc::new(RefCell::new(Net::new(seed, profile))),
             caller: Caller::default(),
             audits: true,
+            timers: 0,
         }
     }
 
@@ -111,6 +114,7 @@ impl World {
             name,
             engine: Some(Box::new(Engine::new(config, transport, wake))),
             stopped: false,
+            computing: false,
             due: false,
             woken: false,
             timer: Instant::NEVER,
@@ -218,6 +222,11 @@ impl World {
         sum
     }
 
+    /// How often an endpoint has run with one of its engine's timers due.
+    pub fn timers(&self) -> u64 {
+        self.timers
+    }
+
     pub fn call_counts(&self) -> CallCounts {
         self.caller.counts
     }
@@ -264,9 +273,15 @@ impl World {
             let happening = self.net.borrow_mut().timeline.advance(limit)?;
             let has_news = match happening {
                 Happening::Packet(end, packet) => self.net.borrow_mut().deliver(end, packet),
-                Happening::Datagram { from, to, bytes } => {
-                    self.net.borrow_mut().deliver_datagram(from, to, bytes)
-                }
+                Happening::Datagram {
+                    from,
+                    to,
+                    bytes,
+                    arrival,
+                } => self
+                    .net
+                    .borrow_mut()
+                    .deliver_datagram(from, to, bytes, arrival),
                 Happening::Timer(endpoint) if self.endpoints[endpoint].timer <= self.now() => {
                     self.endpoints[endpoint].timer = Instant::NEVER;
                     Some(endpoint)
@@ -293,7 +308,7 @@ impl World {
         }
     }
 
-    /// Returns false if the endpoint is stopped or dead.
+    /// Returns false if the endpoint is stopped or dead, or computes and has nothing to interrupt it.
     fn run(&mut self, index: usize) -> bool {
         let now = self.now();
         let has_cm_events = !self.net.borrow().devices[index].cm_events.is_empty();
@@ -302,10 +317,21 @@ impl World {
         let Some(engine) = endpoint.engine.as_mut().filter(|_| !endpoint.stopped) else {
             return false;
         };
-        let arrived = if std::mem::take(&mut endpoint.woken)
-            || has_cm_events
-            || engine.next_deadline() <= now
-        {
+        let has_timer = engine.next_deadline() <= now;
+        let needs_service = std::mem::take(&mut endpoint.woken) || has_cm_events || has_timer;
+        let is_interrupted =
+            std::mem::take(&mut self.net.borrow_mut().devices[index].is_interrupted);
+        if endpoint.computing && !needs_service && !is_interrupted {
+            self.set_timer(index);
+            return false;
+        }
+        self.timers += u64::from(has_timer);
+        engine.set_poller(if endpoint.computing {
+            Poller::Background
+        } else {
+            Poller::Application
+        });
+        let arrived = if needs_service {
             endpoint.woken = engine.service();
             has_cm_events
         } else {
@@ -314,6 +340,8 @@ impl World {
             });
             progress.arrived
         };
+        while endpoint.computing && engine.progress(&mut NoSink).arrived {}
+        engine.ask(now);
         endpoint.spins = if arrived || !engine.has_backlog() {
             0
         } else {
@@ -334,18 +362,32 @@ impl World {
         {
             panic!("endpoint {index} fails its audit of {peer}: {fault}");
         }
-        let deadline = engine.next_deadline();
+        let has_cm_events = !self.net.borrow().devices[index].cm_events.is_empty();
+        if engine.has_backlog() || endpoint.woken || has_cm_events {
+            // An engine that spins lets ever more time pass, so that it runs into the caller's deadline.
+            let delay = Duration::from_nanos((1 << (endpoint.spins / 4).min(30)) / 16);
+            self.schedule_run(index, delay);
+        }
+        self.set_timer(index);
+    }
+
+    fn set_timer(&mut self, index: usize) {
+        let endpoint = &mut self.endpoints[index];
+        let Some(engine) = &endpoint.engine else {
+            return;
+        };
+        let next_ask = if endpoint.computing {
+            Instant::NEVER
+        } else {
+            engine.next_ask()
+        };
+        let deadline = engine.next_deadline().min(next_ask);
         if deadline < endpoint.timer {
             endpoint.timer = deadline;
             self.net
                 .borrow_mut()
                 .timeline
                 .schedule(deadline, Happening::Timer(index));
-        }
-        if engine.has_backlog() || endpoint.woken {
-            // An engine that spins lets ever more time pass, so that it runs into the caller's deadline.
-            let delay = Duration::from_nanos((1 << (endpoint.spins / 4).min(30)) / 16);
-            self.schedule_run(index, delay);
         }
     }
 }

@@ -151,8 +151,10 @@ impl<T: Transports> ConnectionManager<T> {
         let data = reply_to(cx, hello, Reply::Accept);
         match cx.transports.accept(conn, id, &data) {
             Ok(rings) => {
-                // SAFETY: they are this connection's, and `disconnect` removes it before closing it.
-                unsafe { cx.streams.set_rings(conn, rings) };
+                if let Some(rings) = rings {
+                    // SAFETY: they are this connection's, and `disconnect` removes it before closing it.
+                    unsafe { cx.streams.set_rings(conn, rings) };
+                }
                 cx.stats.events.connections_accepted += u64::from(id.route.is_capped());
                 self.connector.attempt(cx, peer).step = Step::Idle;
                 cx.schedule.push(peer);

@@ -267,7 +267,11 @@ impl<T: Transports> ConnectionManager<T> {
                 log::info!("the {link} connection to {name} broke");
                 cx.stats.events.connections_broken += 1;
             }
-            return self.disconnect(cx, ops, peer);
+            self.disconnect(cx, ops, peer);
+            if failure == Failure::Exhausted && route.is_capped() {
+                self.slots.make_room(cx);
+            }
+            return;
         }
         log::debug!("connecting to {name} over {link} failed: {failure:?}");
         let request = self.abort(cx, ops, peer);

@@ -26,7 +26,7 @@ fn awaited<T: Transports>(cx: &Context<T>, ops: &Operations<T>) -> Vec<PeerId> {
     awaited.extend(cx.streams.busy().filter(|peer| !is_stray(cx, ops, *peer)));
     // A sender that is refused for lack of room leaves no other trace.
     let crowded = cx.streams.conns().filter(|conn| conn.ring.is_half_full());
-    awaited.extend(crowded.map(|conn| conn.peer));
+    awaited.extend(crowded.map(|conn| conn.peer).chain(ops.stopped_by()));
     awaited.sort_unstable();
     awaited.dedup();
     awaited
@@ -35,7 +35,9 @@ fn awaited<T: Transports>(cx: &Context<T>, ops: &Operations<T>) -> Vec<PeerId> {
 impl<T: Transports> ConnectionManager<T> {
     pub fn start_period(&mut self, cx: &mut Context<T>, now: Instant) {
         cx.streams.start_usage_period();
-        self.keep_alive_at = now + PERIOD;
+        // All the endpoints of a host keep the same beat, so that one wake-up serves those of a domain.
+        let (earliest, period) = ((now + PERIOD / 2).as_nanos(), PERIOD.as_nanos() as u64);
+        self.keep_alive_at = Instant::from_nanos(earliest.next_multiple_of(period));
         cx.schedule.set_timer(self.keep_alive_at, Timer::KeepAlive);
     }
 
@@ -65,6 +67,9 @@ impl<T: Transports> ConnectionManager<T> {
         }
         self.forget_unwanted(cx, ops, &awaited);
         self.slots.review(cx);
+        // Another endpoint may have made room.
+        cx.lift_throttles();
+        cx.waits.age();
 
         let mut strays = cx.peers.unwanted().to_vec();
         strays.retain(|peer| {
@@ -145,6 +150,7 @@ impl<T: Transports> ConnectionManager<T> {
         }
         let freed = cx.addresses.forget(&mut cx.peers, gone);
         cx.schedule.forget(&freed);
+        cx.waits.forget(&freed);
         cx.streams.forget(&freed);
         cx.matcher.forget(&freed);
         ops.forget(&freed);

@@ -1,7 +1,9 @@
 //! The process's connection slots, shared by all its engines.
 
+use std::cell::Cell;
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -32,7 +34,18 @@ impl SlotUse {
     const WAITED_FOR: [SlotUse; 3] = [SlotUse::Connecting, SlotUse::Accepting, SlotUse::Probing];
 }
 
-pub struct Quota(Mutex<Ledger>);
+pub struct Quota(Mutex<Ledger>, Summary);
+
+/// What each datagram asks of the ledger, to be read with no lock. It may lag, since it only decides whether to
+/// try for a slot.
+#[derive(Default)]
+struct Summary {
+    /// How many more connections fit under the cap.
+    free: AtomicUsize,
+    /// The two lowest prices at which a slot can be had, and the member that has the first.
+    prices: [AtomicU64; 2],
+    cheapest: AtomicUsize,
+}
 
 struct Ledger {
     /// The cap that was asked for.
@@ -69,7 +82,26 @@ impl Quota {
             members: Slab::new(),
             lines: Default::default(),
         };
-        Arc::new(Quota(Mutex::new(ledger)))
+        let quota = Quota(Mutex::new(ledger), Summary::default());
+        quota.summarise(&quota.0.lock());
+        Arc::new(quota)
+    }
+
+    /// Follows each change of the cap, a slot or a price.
+    fn summarise(&self, ledger: &Ledger) {
+        let (mut first, mut second) = ((u64::MAX, 0), u64::MAX);
+        for (id, member) in ledger.members.iter().filter(|(_, member)| member.open > 0) {
+            second = second.min(member.price.max(first.0));
+            first = first.min((member.price, id));
+        }
+        let is_over = ledger.live() > ledger.cap;
+        self.1
+            .free
+            .store(ledger.cap.saturating_sub(ledger.live()), Relaxed);
+        self.1.cheapest.store(first.1, Relaxed);
+        for (word, price) in self.1.prices.iter().zip([first.0, second]) {
+            word.store(if is_over { u64::MAX } else { price }, Relaxed);
+        }
     }
 
     pub fn cap(&self) -> usize {
@@ -90,6 +122,7 @@ impl Quota {
     pub fn lower(&self, cap: usize, now: Instant) -> bool {
         let mut ledger = self.0.lock();
         ledger.cap = ledger.cap.min(cap.max(1));
+        self.summarise(&ledger);
         ledger.changed_at.replace(now).is_none()
     }
 
@@ -100,6 +133,7 @@ impl Quota {
         {
             ledger.cap = ledger.limit.min(2 * ledger.cap);
             ledger.changed_at = Some(now);
+            self.summarise(&ledger);
         }
     }
 }
@@ -148,6 +182,8 @@ impl Ledger {
 pub struct QuotaHandle {
     quota: Arc<Quota>,
     id: usize,
+    /// As in its [`Member`].
+    open: Cell<usize>,
 }
 
 impl QuotaHandle {
@@ -158,7 +194,8 @@ impl QuotaHandle {
             last_grant: 0,
             wake,
         });
-        QuotaHandle { quota, id }
+        let open = Cell::new(0);
+        QuotaHandle { quota, id, open }
     }
 
     pub fn quota(&self) -> &Quota {
@@ -181,6 +218,7 @@ impl QuotaHandle {
         ledger.peak = ledger.peak.max(ledger.total());
         ledger.grants += 1;
         ledger.members[self.id].last_grant = ledger.grants;
+        self.quota.summarise(ledger);
         ledger.wake_others(self.id);
         true
     }
@@ -203,16 +241,19 @@ impl QuotaHandle {
             ledger.used[to as usize] += 1;
             ledger.members[self.id].open += usize::from(to == SlotUse::Open);
         }
+        self.open.set(ledger.members[self.id].open);
+        self.quota.summarise(ledger);
         ledger.wake_others(self.id);
     }
 
     pub fn open(&self) -> usize {
-        self.quota.0.lock().members[self.id].open
+        self.open.get()
     }
 
     pub fn set_price(&self, price: u64) {
         let ledger = &mut *self.quota.0.lock();
         ledger.members[self.id].price = price;
+        self.quota.summarise(ledger);
         ledger.wake_others(self.id);
     }
 
@@ -224,11 +265,9 @@ impl QuotaHandle {
 
     /// Whether `messages`, spread over this member's connections and one more, beat another member's price.
     pub fn outbids(&self, messages: u64) -> bool {
-        let ledger = self.quota.0.lock();
-        let bid = messages / (ledger.members[self.id].open as u64 + 1);
-        let is_cheaper =
-            |(id, member): (usize, &Member)| id != self.id && member.open > 0 && member.price < bid;
-        bid >= LEAST_BID && ledger.members.iter().any(is_cheaper) && ledger.live() <= ledger.cap
+        let (summary, bid) = (&self.quota.1, messages / (self.open() as u64 + 1));
+        let is_cheapest = summary.cheapest.load(Relaxed) == self.id;
+        bid >= LEAST_BID && summary.prices[usize::from(is_cheapest)].load(Relaxed) < bid
     }
 
     pub fn must_evict(&self) -> bool {
@@ -237,8 +276,7 @@ impl QuotaHandle {
 
     /// How many more connections fit under the cap.
     pub fn free(&self) -> usize {
-        let ledger = self.quota.0.lock();
-        ledger.cap.saturating_sub(ledger.live())
+        self.quota.1.free.load(Relaxed)
     }
 
     pub fn used(&self, purpose: SlotUse) -> usize {
@@ -256,6 +294,8 @@ impl Drop for QuotaHandle {
         for purpose in SlotUse::WAITED_FOR {
             self.leave_line(purpose);
         }
-        self.quota.0.lock().members.remove(self.id);
+        let ledger = &mut *self.quota.0.lock();
+        ledger.members.remove(self.id);
+        self.quota.summarise(ledger);
     }
 }

@@ -109,8 +109,10 @@ impl<T: Transports> Engine<T> {
             }
         }
         self.catch_up();
+        // An acknowledgement may still be waiting for its address handle, and the sender for that acknowledgement.
+        let is_open = |peer| owes(self, peer) || self.cx.streams[peer].is_datagram_due();
         let closed = self.cx.streams.conns().all(|conn| !conn.carries())
-            && !self.cx.peers.iter().any(|(peer, _)| owes(self, peer));
+            && !self.cx.peers.iter().any(|(peer, _)| is_open(peer));
         if closed {
             self.acknowledge_recent_datagrams();
         }

@@ -9,7 +9,7 @@ use weft_transport::{Event, Instant, Name, Transports};
 
 use crate::cm::{ConnectionManager, Policy, Quota, QuotaHandle, Slots};
 use crate::context::Context;
-use crate::matching::Matcher;
+use crate::matching::{Account, Budget, Matcher};
 use crate::op::Completion;
 use crate::ops::{Operations, Responder};
 use crate::peers::Addresses;
@@ -28,9 +28,10 @@ pub struct Config {
     pub takes_others_slots: bool,
     /// Past this many bytes of unexpected messages, senders are asked to use rendezvous.
     pub unexpected_limit: usize,
+    pub budget: Arc<Budget>,
     pub quota: Arc<Quota>,
     pub regions: Regions,
-    /// Held during each atomic operation, since no CPU instruction covers some. A process's engines share one.
+    /// Held for each element of an atomic operation that no CPU instruction covers. A process's engines share one.
     pub atomics: Arc<Mutex<()>>,
 }
 
@@ -43,6 +44,7 @@ impl Config {
             timeout: Duration::from_secs(300),
             takes_others_slots: true,
             unexpected_limit: 64 << 20,
+            budget: Budget::new(1 << 30),
             quota,
             regions: Regions::default(),
             atomics: Arc::default(),
@@ -50,11 +52,20 @@ impl Config {
     }
 }
 
+/// On whose behalf an engine runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Poller {
+    Application,
+    /// The application is busy elsewhere.
+    Background,
+}
+
 /// The protocol of one endpoint, over the transports `T`.
 ///
 /// Get a [`PeerId`](crate::PeerId) from [`hold`](Self::hold), then post operations in any order. Call
 /// [`progress`](Self::progress) often. Call [`service`](Self::service) when the transports have connection events,
-/// when `wake` has run, and at [`next_deadline`](Self::next_deadline). Any call may add to
+/// when `wake` has run, and at [`next_deadline`](Self::next_deadline). Call [`ask`](Self::ask) every few polls, or at
+/// [`next_ask`](Self::next_ask). Any call may add to
 /// [`completions`](Self::completions). To finish, call [`begin_close`](Self::begin_close) and go on until
 /// [`poll_closed`](Self::poll_closed).
 pub struct Engine<T: Transports> {
@@ -66,6 +77,7 @@ pub struct Engine<T: Transports> {
     pub(super) events: Vec<Event>,
     /// Wraps.
     pub(super) polls: u32,
+    pub(super) poller: Poller,
 }
 
 impl<T: Transports> Engine<T> {
@@ -81,10 +93,11 @@ impl<T: Transports> Engine<T> {
             stats: Default::default(),
             completions: Default::default(),
             schedule: Default::default(),
+            waits: Default::default(),
             peers: Default::default(),
             addresses: Addresses::new(&config.name),
             streams: Default::default(),
-            matcher: Matcher::new(config.unexpected_limit),
+            matcher: Matcher::new(Account::new(config.budget, config.unexpected_limit)),
         };
         let quota = QuotaHandle::new(config.quota, wake);
         let slots = Slots::new(quota, config.policy, config.takes_others_slots);
@@ -97,6 +110,7 @@ impl<T: Transports> Engine<T> {
             cm,
             events: Vec::new(),
             polls: 0,
+            poller: Poller::Application,
         }
     }
 
@@ -139,6 +153,16 @@ impl<T: Transports> Engine<T> {
     #[inline]
     pub fn next_deadline(&self) -> Instant {
         self.cx.schedule.next_deadline()
+    }
+
+    /// How often it has polled. It wraps.
+    #[inline]
+    pub fn polls(&self) -> u32 {
+        self.polls
+    }
+
+    pub fn set_poller(&mut self, poller: Poller) {
+        self.poller = poller;
     }
 
     /// From now on, reports every remote access to any region.

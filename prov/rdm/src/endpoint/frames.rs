@@ -7,7 +7,7 @@ use crate::keys::PeerId;
 use crate::matching::Rts;
 use crate::op::{Completion, OpContext};
 use crate::ops::{Remote, RemoteRegion};
-use crate::wire::{Frame, FrameFlags, Header, Malformed};
+use crate::wire::{Frame, FrameFlags, Header, Malformed, Order};
 
 /// No sender cuts up a longer message; it uses rendezvous.
 const MAX_SEGMENTED: u64 = 1 << 20;
@@ -68,7 +68,9 @@ impl<T: Transports> Engine<T> {
             data,
             targets,
         };
-        match Frame::read(header, bytes)? {
+        let frame = Frame::read(header, bytes)?;
+        let adds_entry = frame.starts_message() || flags.contains(FrameFlags::HAS_DATA);
+        match frame {
             Frame::Eager { .. } if header.is_eager() => {
                 let envelope = arrive(payload.len() as u64);
                 ops.on_eager(cx, queue, envelope, payload);
@@ -147,7 +149,7 @@ impl<T: Transports> Engine<T> {
                 ops.on_rkey_reply(cx, peer, key, serial, region);
             }
             Frame::RkeyRevoke { key } => ops.on_rkey_revoke(cx, peer, key),
-            Frame::Throttle { on } => ops.on_throttle(cx, peer, on != 0),
+            Frame::Throttle { order } => ops.on_throttle(cx, peer, Order(order)),
             Frame::Nop {} if flags.contains(FrameFlags::LEAVING) => cx.on_goodbye(peer),
             Frame::Nop {} if flags.contains(FrameFlags::WITHDRAW) && payload.len() == 8 => {
                 ops.on_withdraw(cx, peer, payload.word(0));
@@ -156,6 +158,9 @@ impl<T: Transports> Engine<T> {
             Frame::Eager { .. } | Frame::Begin { .. } | Frame::Open { .. } => {
                 return Err(Malformed("a frame is out of place or out of bounds"));
             }
+        }
+        if adds_entry && let Some(order) = cx.matcher.account.on_entry(peer) {
+            cx.throttle(peer, order);
         }
         Ok(())
     }

@@ -5,6 +5,7 @@
 //! connection that has the same index.
 
 mod addresses;
+mod awaited;
 mod close;
 mod engine;
 mod frames;
@@ -12,6 +13,8 @@ mod receives;
 mod report;
 mod rx;
 mod tx;
+mod waking;
 
-pub use engine::{Config, Engine};
+pub use engine::{Config, Engine, Poller};
 pub use rx::Progress;
+pub use waking::Unfinished;

@@ -137,4 +137,20 @@ impl<T: Transports> Engine<T> {
             .matcher
             .drop_posted(|queue| queue.context() == context.into());
     }
+
+    /// Says how many entries wait in the caller's completion queues, since peers can add to those too.
+    #[inline(always)]
+    pub fn set_unread(&mut self, entries: usize) {
+        if self.cx.matcher.account.set_unread(entries) {
+            self.lift_throttles();
+        }
+    }
+
+    #[cold]
+    fn lift_throttles(&mut self) {
+        if self.cx.matcher.account.may_lift() {
+            self.cx.lift_throttles();
+            self.catch_up();
+        }
+    }
 }

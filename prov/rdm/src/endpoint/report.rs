@@ -5,6 +5,7 @@ use weft_transport::{Name, Transports};
 
 use super::engine::Engine;
 use crate::keys::PeerId;
+use crate::op::Demand;
 use crate::stats::{FORMAT, PeerLine, Report};
 use crate::stream::{Path, Phase};
 
@@ -24,6 +25,10 @@ impl<T: Transports> Engine<T> {
                 (pending, "transfers to be matched or answered"),
                 (cx.streams[peer].retransmit_len(), "bytes unacknowledged"),
                 (cm.is_connecting(peer).into(), "dial unanswered"),
+                (
+                    ops.throttle(peer).stops(Demand::Message).into(),
+                    "order to hold messages back",
+                ),
             ];
             let waiting = waiting.iter().filter(|(count, _)| *count > 0);
             let waiting = waiting.map(|(count, what)| format!("{count} {what}"));

@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use weft_transport::{
-    CmEvent, ConnId, Event, Failure, Instant, Link, RingUpdate, Transports, View,
+    Capabilities, CmEvent, ConnId, Event, Failure, Instant, Link, RingUpdate, Transports,
+    UpdateFlags, View,
 };
 
 use super::engine::Engine;
@@ -14,7 +15,7 @@ use crate::op::{Completion, CompletionSink, Error, FollowUp, NoSink};
 use crate::schedule::Timer;
 use crate::stream::Incoming;
 use crate::wire::datagram::{Datagram, Head, HeadFlags};
-use crate::wire::{Header, Malformed, Request};
+use crate::wire::{Header, Malformed, Order, Request};
 
 /// After this much silence by datagram, a probe asks whether the peer lives.
 const SUSPICION: Duration = Duration::from_secs(1);
@@ -147,7 +148,8 @@ impl<T: Transports> Engine<T> {
                 .expect("no frame closes a connection");
         }
         let ring = &carrier.conn().ring;
-        if carrier.is_busy() || update.closing || !carrier.conn().is_open() {
+        let is_news = update.flags.bits() | u8::from(carrier.conn().is_awaited) != 0;
+        if carrier.is_busy() || is_news || !carrier.conn().is_open() {
             return self.after_ring_update(peer, conn, update);
         } else if ring.is_update_due() || !ring.all_sent() {
             self.flush(conn);
@@ -170,8 +172,15 @@ impl<T: Transports> Engine<T> {
     #[inline(never)]
     fn after_ring_update(&mut self, peer: PeerId, conn: ConnId, update: RingUpdate) -> FollowUp {
         self.cx.streams.drop_repeated(peer);
+        // Such a transport reads during the call that posts the read, and the sender waits for this acknowledgement.
+        let is_shared = self.cx.streams[conn].route.has(Capabilities::SHARED_RING);
+        if is_shared && self.cx.is_connected(peer) && self.ops.has_zero_copy(peer) {
+            self.flush(conn);
+        }
+        let closing = update.flags.contains(UpdateFlags::CLOSING);
         self.cm
-            .on_ring_update(&mut self.cx, &mut self.ops, conn, update.closing);
+            .on_ring_update(&mut self.cx, &mut self.ops, conn, closing);
+        self.on_heard(peer, conn.link(), update.flags);
         self.cx.schedule.push(peer);
         FollowUp::Needed
     }
@@ -232,8 +241,16 @@ impl<T: Transports> Engine<T> {
         head: &Head,
         body: View,
     ) -> Result<(), Malformed> {
+        if head.throttle != 0 {
+            let order = Order(head.throttle.get());
+            self.ops.on_throttle(&mut self.cx, peer, order);
+        }
         if self.cx.streams.on_datagram_ack(peer, head, self.cx.now())? {
             self.ops.on_ack(&mut self.cx, peer);
+            let mut flags = UpdateFlags::empty();
+            flags.set(UpdateFlags::MORE, head.flags.contains(HeadFlags::MORE));
+            flags.set(UpdateFlags::WOKEN, head.flags.contains(HeadFlags::WOKEN));
+            self.on_heard(peer, Link::Datagram, flags);
         }
         if !body.is_empty() {
             let consumed = self.cx.streams[peer].consumed;
@@ -275,6 +292,8 @@ impl<T: Transports> Engine<T> {
                 CmEvent::Accepted(conn, data, rings) => {
                     cm.on_reply(cx, ops, conn, &data, Some(rings))
                 }
+                // SAFETY: they are this connection's, and `disconnect` removes it before closing it.
+                CmEvent::Ready(conn, rings) => unsafe { cx.streams.set_rings(conn, rings) },
                 CmEvent::Rejected(conn, data) => cm.on_reply(cx, ops, conn, &data, None),
                 CmEvent::Failed(conn, failure) => cm.on_failure(cx, ops, conn, failure),
                 CmEvent::Closed(conn) => self.on_closed(conn),
@@ -289,6 +308,23 @@ impl<T: Transports> Engine<T> {
         self.cx.schedule.push_slots();
         self.catch_up();
         count == CM_EVENTS
+    }
+
+    /// Whether the next timer is one that [`retransmit`](Self::retransmit) runs.
+    pub fn retransmits_next(&self) -> bool {
+        matches!(self.cx.schedule.next_timer(), Some(Timer::Retransmit(_)))
+    }
+
+    /// After a poll: runs the timers of datagrams, which are frequent and need no `service`.
+    pub fn retransmit(&mut self, now: Instant) {
+        while self.retransmits_next()
+            && let Some(timer) = self.cx.schedule.pop_timer(now)
+        {
+            self.on_timer(timer, now);
+        }
+        if self.has_backlog() {
+            self.catch_up();
+        }
     }
 
     fn on_closed(&mut self, conn: ConnId) {

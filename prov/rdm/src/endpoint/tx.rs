@@ -5,16 +5,20 @@
 
 use weft_transport::{
     Buffers, Capabilities, ConnId, Link, LocalMemory, NAME_LEN, RingWrite, Span, Transports,
+    UpdateFlags,
 };
 use zerocopy::IntoBytes;
 
-use super::engine::Engine;
+use super::engine::{Engine, Poller};
 use crate::context::offer;
 use crate::keys::PeerId;
-use crate::op::{Completion, CompletionLevel, CompletionSink, Error, FollowUp, TxFlags, TxOptions};
-use crate::ops::{Emitted, Outlook, Request, RmaRequest, RmaStart, Stall, Submission};
+use crate::op::{
+    Completion, CompletionLevel, CompletionSink, Demand, Error, FollowUp, TxFlags, TxOptions,
+};
+use crate::ops::{Emitted, Outlook, Request, RmaRequest, RmaStart, Stall, Submission, Then};
 use crate::schedule::Timer;
-use crate::stream::{Carrier, Outlet, Path, Phase};
+use crate::stream::{Carrier, Departure, Outlet, Path, Phase};
+use crate::waits::Expected;
 use crate::wire::datagram::{HEAD_LEN, Head, HeadFlags};
 use crate::wire::{Frame, FrameFlags, Header, MAX_PAYLOAD};
 
@@ -98,10 +102,11 @@ impl<T: Transports> Engine<T> {
                 );
             }
         };
+        let mut follow_up = FollowUp::None;
         if level == CompletionLevel::Delivery {
-            self.ops.await_ack(&mut self.cx, peer, op, level);
+            follow_up = self.ops.await_ack(&mut self.cx, peer, op, level);
         }
-        let mut follow_up = self.finish_write(peer, written);
+        follow_up |= self.finish_write(peer, written);
         if level == CompletionLevel::Inject {
             follow_up |= offer(
                 Completion::success(op),
@@ -128,9 +133,9 @@ impl<T: Transports> Engine<T> {
             RmaStart::Bounce(goal) => {
                 cx.streams
                     .count_posted(peer, len, request.sent_len(&buffers));
-                ops.bounce(cx, peer, &options, goal, buffers);
+                let follow_up = ops.bounce(cx, peer, &options, goal, buffers);
                 if !self.has_backlog() {
-                    return Ok(FollowUp::None);
+                    return Ok(follow_up);
                 } else if !options.has(TxFlags::MORE) {
                     self.catch_up();
                 }
@@ -146,9 +151,15 @@ impl<T: Transports> Engine<T> {
                 let Ok(Ok(written)) = written else {
                     unreachable!("the ring is open and has room")
                 };
-                self.ops
-                    .finish_job(&mut self.cx, peer, Outlet::Ring(conn), job.then);
-                Ok(self.finish_write(peer, written))
+                let mut follow_up = match job.then {
+                    Then::Await(_) => {
+                        self.ops
+                            .finish_job(&mut self.cx, peer, Outlet::Ring(conn), job.then)
+                    }
+                    _ => self.cx.expect(peer, Expected::Effect),
+                };
+                follow_up |= self.finish_write(peer, written);
+                Ok(follow_up)
             }
             RmaStart::Queue => self.enqueue(
                 peer,
@@ -185,17 +196,20 @@ impl<T: Transports> Engine<T> {
         traffic.count_sent(frame, header.payload_len());
         carrier.count_use(len);
 
-        let is_batched = flags.contains(TxFlags::MORE) || carrier.count_burst(self.polls);
-        let ring = &carrier.conn().ring;
-        let write = ring.write_of(header.size());
-        Ok(match (ring.is_window_full(), is_batched) {
-            (false, false) if is_alone && write_ring(&mut cx.transports, &mut carrier, write) => {
+        if flags.contains(TxFlags::MORE) {
+            return Ok(Written::Batched);
+        }
+        let write = carrier.conn().ring.write_of(header.size());
+        Ok(match carrier.departure(self.polls) {
+            Departure::Now if is_alone && write_ring(&mut cx.transports, &mut carrier, write) => {
                 Written::Done
             }
-            (false, false) => Written::Unsent,
-            (false, true) => Written::Batched,
-            (true, true) if cx.schedule.peer_count() > 0 => Written::Batched,
-            (true, _) => Written::Done,
+            Departure::Now | Departure::Last => Written::Unsent,
+            Departure::AfterCredits if cx.schedule.peer_count() == 0 => Written::Done,
+            Departure::AfterCredits if !carrier.conn().ring.is_in_burst(self.polls) => {
+                Written::Unsent
+            }
+            Departure::AfterCredits | Departure::AfterPoll => Written::Batched,
         })
     }
 
@@ -218,16 +232,25 @@ impl<T: Transports> Engine<T> {
         FollowUp::Needed
     }
 
+    /// Whether the peer has asked for no more operations of this kind.
+    pub fn is_throttled(&self, peer: PeerId, demand: Demand) -> bool {
+        let peer = self.cx.addresses.resolve(peer);
+        self.ops.throttle(peer).stops(demand)
+    }
+
     /// Whether an operation to the peer would get [`Error::Again`].
-    pub fn is_full(&self, peer: PeerId, flags: TxFlags) -> bool {
-        self.cx.closing || self.ops.is_full(self.cx.addresses.resolve(peer), flags)
+    pub fn is_full(&self, peer: PeerId, flags: TxFlags, demand: Demand) -> bool {
+        self.cx.closing
+            || self
+                .ops
+                .is_full(self.cx.addresses.resolve(peer), flags, demand)
     }
 
     #[cold]
     #[inline(never)]
     fn enqueue(&mut self, peer: PeerId, submission: Submission) -> Result<FollowUp, Error> {
         let options = submission.options;
-        if self.is_full(peer, options.flags) {
+        if self.is_full(peer, options.flags, submission.demand()) {
             return Err(Error::Again);
         }
         let Engine { cx, ops, cm, .. } = self;
@@ -254,6 +277,9 @@ impl<T: Transports> Engine<T> {
     #[cold]
     #[inline(never)]
     pub(super) fn catch_up(&mut self) {
+        if self.ops.responder.has_unanswered() {
+            self.ops.responder.answer_again(&mut self.cx);
+        }
         for _ in 0..self.cx.schedule.peer_count() {
             if let Some(peer) = self.cx.schedule.pop() {
                 self.progress_tx(peer);
@@ -276,6 +302,7 @@ impl<T: Transports> Engine<T> {
             self.cx.streams.set_path(peer, self.path(peer));
             self.flush(conn);
         }
+        self.review_wait(peer);
         if self.is_idle(peer)
             && let Some(rested) = self.cx.streams.rest(peer)
         {
@@ -359,15 +386,28 @@ impl<T: Transports> Engine<T> {
         let Some(mut carrier) = cx.streams.carrier(conn) else {
             return;
         };
+        let is_woken = self.poller == Poller::Background;
+        carrier.review_burst_limit(self.polls, is_woken);
+        let mut send = |carrier: &mut Carrier, mut write: RingWrite| {
+            carrier.conn().ring.say_more(&mut write, self.polls);
+            write.update.flags.set(UpdateFlags::WOKEN, is_woken);
+            write_ring(&mut cx.transports, carrier, write)
+        };
         let mut taken = true;
         while taken && let Some(write) = carrier.conn().ring.next_write() {
-            taken = write_ring(&mut cx.transports, &mut carrier, write);
+            taken = send(&mut carrier, write);
         }
         if let Some(update) = carrier.next_update(|| ops.has_rma_in_flight(conn)) {
-            taken &= write_ring(&mut cx.transports, &mut carrier, update);
+            taken &= send(&mut carrier, update);
         }
-        if !taken {
-            cx.schedule.push(carrier.conn().peer);
+        let (peer, ring) = (carrier.conn().peer, &carrier.conn().ring);
+        if !taken || ring.has_said_more() && ring.is_in_burst(self.polls) {
+            cx.schedule.push(peer);
+        } else if ring.has_said_more() && !ring.is_tight(0) && carrier.conn().is_open() {
+            // Nothing has followed, and the peer would wake us to find that out.
+            if cx.streams[peer].buffered_len() == 0 {
+                cx.control(peer, Frame::Nop {});
+            }
         }
     }
 
@@ -390,6 +430,9 @@ impl<T: Transports> Engine<T> {
         head.flags
             .set(HeadFlags::GOODBYE, cx.closing && !ops.owes_frames(cx, peer));
         head.flags.set(HeadFlags::NAMED, !stream.knows_us);
+        head.flags
+            .set(HeadFlags::WOKEN, self.poller == Poller::Background);
+        head.throttle = cx.matcher.account.order(peer).0.into();
         let mut front = [0; HEAD_LEN + NAME_LEN];
         front[HEAD_LEN..].copy_from_slice(cx.name.bytes());
         let front = &mut front[..HEAD_LEN + if stream.knows_us { 0 } else { NAME_LEN }];
@@ -399,10 +442,10 @@ impl<T: Transports> Engine<T> {
             head,
             limit - front.len(),
             cx.now(),
-            |mut head, body| {
+            |mut head, body, arrival| {
                 head.sign(&cx.key);
                 front[..HEAD_LEN].copy_from_slice(head.as_bytes());
-                cx.transports.send_datagram(to, front, body)
+                cx.transports.send_datagram(to, front, body, arrival)
             },
         );
         cx.stats.events.datagrams_sent += sent.datagrams;

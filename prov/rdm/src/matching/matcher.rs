@@ -8,10 +8,12 @@ use hashbrown::HashMap;
 use slab::Slab;
 use weft_transport::{Buffers, Span};
 
+use super::budget::Account;
 use super::posted::{MultiId, Posted, Receive};
 use super::unexpected::{Body, Message, Unexpected};
 use crate::keys::{Freed, PeerId};
 use crate::op::{Cause, Completion, Error, Filter, OpContext, Peek, RxQueue};
+use crate::wire::Order;
 
 type Completions = VecDeque<Completion>;
 
@@ -35,23 +37,21 @@ struct Multi {
     pieces: usize,
 }
 
-#[derive(Default)]
 pub struct Matcher {
     queues: Vec<Queues>,
     /// By the context of the peek that claimed them.
     claimed: HashMap<u64, Message>,
     multis: Slab<Multi>,
-    unexpected_bytes: usize,
-    /// Past this many unexpected bytes, senders are throttled: asked to use rendezvous.
-    limit: usize,
-    throttled: Vec<PeerId>,
+    pub account: Account,
 }
 
 impl Matcher {
-    pub fn new(limit: usize) -> Matcher {
+    pub fn new(account: Account) -> Matcher {
         Matcher {
-            limit,
-            ..Matcher::default()
+            queues: Vec::new(),
+            claimed: HashMap::new(),
+            multis: Slab::new(),
+            account,
         }
     }
 
@@ -250,30 +250,15 @@ impl Matcher {
                 rts.lost.get_or_insert(error);
             }
         }
-        self.throttled.retain(|other| *other != source);
+        self.account.on_reset(source);
     }
 
-    /// Keeps a message that has no receive. Returns true if its sender must now be throttled.
+    /// Keeps a message that has no receive. Returns what its sender must now be told.
     #[inline]
-    pub fn push_unexpected(&mut self, queue: RxQueue, message: Message) -> bool {
-        let source = message.source;
-        self.unexpected_bytes += message.body.stored().len();
+    pub fn push_unexpected(&mut self, queue: RxQueue, message: Message) -> Option<Order> {
+        let order = self.account.charge(message.source, message.cost());
         self.queues(queue).unexpected.push(message);
-        let throttle = self.unexpected_bytes > self.limit && !self.throttled.contains(&source);
-        if throttle {
-            self.throttled.push(source);
-        }
-        throttle
-    }
-
-    /// Accounts for a message that was taken and is done with, and returns the peers that are throttled no more.
-    #[inline]
-    pub fn release(&mut self, message: &Message) -> Vec<PeerId> {
-        self.unexpected_bytes -= message.body.stored().len();
-        if self.throttled.is_empty() || self.unexpected_bytes > self.limit / 2 {
-            return Vec::new();
-        }
-        self.throttled.drain(..).rev().collect()
+        order
     }
 
     /// The envelope of the oldest message that `filter` accepts.
@@ -330,8 +315,8 @@ impl Matcher {
         self.claimed.remove(&context)
     }
 
-    /// Drops the unexpected `Rts` with this id, and says whether there was one.
-    pub fn withdraw(&mut self, source: PeerId, id: u64) -> bool {
+    /// Takes the unexpected `Rts` with this id.
+    pub fn withdraw(&mut self, source: PeerId, id: u64) -> Option<Message> {
         let is_it = |message: &Message| {
             message.source == source
                 && matches!(&message.body, Body::Rts(rts) if rts.id == id && rts.lost.is_none())
@@ -339,7 +324,7 @@ impl Matcher {
         let take = |queues: &mut Queues| {
             Some(queues.unexpected.remove(queues.unexpected.position(is_it)?))
         };
-        self.queues.iter_mut().find_map(take).is_some()
+        self.queues.iter_mut().find_map(take)
     }
 
     pub fn unexpected_count(&self) -> usize {
@@ -371,7 +356,7 @@ impl Matcher {
     }
 
     pub fn forget(&mut self, freed: &Freed) {
-        self.throttled.retain(|peer| !freed.peers.contains(peer));
+        self.account.forget(freed);
     }
 }
 
@@ -395,8 +380,11 @@ mod tests {
     fn matches_agree_with_a_linear_search() {
         for seed in 0..200 {
             let mut rng = fastrand::Rng::with_seed(seed);
-            let (mut matcher, mut receives, mut messages) =
-                (Matcher::new(0), Vec::new(), Vec::new());
+            let (mut matcher, mut receives, mut messages) = (
+                Matcher::new(Account::new(super::super::Budget::new(1 << 30), 1 << 30)),
+                Vec::new(),
+                Vec::new(),
+            );
             for step in 0..600 {
                 let (tag, source) = (rng.u64(0..16), PeerId::new(rng.usize(0..3)));
                 if rng.u64(0..100) < if step / 100 % 2 == 0 { 20 } else { 80 } {
@@ -447,18 +435,5 @@ mod tests {
                 }
             }
         }
-    }
-
-    #[test]
-    fn a_sender_is_throttled_once_past_the_limit_and_until_half_of_it() {
-        let (mut matcher, source) = (Matcher::new(250), PeerId::new(0));
-        let message = || Message::new(&envelope(0, source, 0), Body::Large([0; 100].into()));
-        let throttles = [(); 4].map(|()| matcher.push_unexpected(QUEUE, message()));
-        assert_eq!(throttles, [false, false, true, false]);
-        let released = [(); 4].map(|()| {
-            let message = matcher.take_unexpected(QUEUE, &Filter::ALL).unwrap();
-            matcher.release(&message).len()
-        });
-        assert_eq!(released, [0, 0, 1, 0]);
     }
 }

@@ -80,6 +80,17 @@ impl Message {
         }
     }
 
+    /// The memory that it takes with its share of the queue's tables, in bytes. That of an announcement includes
+    /// what its sender keeps, so that the sender is bounded too.
+    #[inline]
+    pub fn cost(&self) -> usize {
+        match &self.body {
+            Body::Small(..) => 96,
+            Body::Large(bytes) => 112 + bytes.len(),
+            Body::Rts(_) => 512,
+        }
+    }
+
     #[inline]
     pub fn envelope(&self, op: OpContext) -> Completion {
         let data = self.has_data.then_some(self.data);

@@ -256,7 +256,8 @@ impl<T: Transports> Operations<T> {
             cx.complete(completion.failed(error), receive.multi);
         }
         cx.matcher.on_reset(peer, error, &mut cx.completions);
-        self.throttled_by[peer] = false;
+        self.orders.get_mut(peer).map(std::mem::take);
+        cx.waits.reset(peer);
         for completion in cx.completions.range_mut(before..) {
             completion.source = peer;
         }

@@ -1,12 +1,13 @@
 //! The forms that an operation takes on its way.
 
 use std::ops::Range;
+use std::task::Poll;
 
-use weft_transport::{Buffers, RemoteBuffer};
+use weft_transport::{Buffers, RemoteBuffer, Rma};
 
 use crate::keys::PeerId;
 use crate::matching::{MultiId, Receive};
-use crate::op::{Completion, CompletionLevel, Error, OpContext, RxQueue, TxOptions};
+use crate::op::{Completion, CompletionLevel, Demand, Error, OpContext, RxQueue, TxOptions};
 use crate::reduce::Reduction;
 use crate::region::Grant;
 use crate::wire::{Frame, FrameFlags, NO_ID, Target, Targets};
@@ -52,6 +53,13 @@ pub struct Submission {
 }
 
 impl Submission {
+    pub fn demand(&self) -> Demand {
+        match (&self.request, self.options.data) {
+            (Request::Send { .. }, _) => Demand::Message,
+            (Request::Rma(_), data) => Demand::of_rma(data),
+        }
+    }
+
     pub fn sent_len(&self) -> usize {
         match &self.request {
             Request::Send { .. } => self.buffers.len(),
@@ -168,6 +176,23 @@ pub struct Pending<R> {
     pub moved: usize,
     pub origin: Origin,
     pub stage: Stage,
+}
+
+impl<R> Pending<R> {
+    /// `None` if it has no registration, which includes one that has failed.
+    pub fn poll_registration(
+        &mut self,
+        transports: &mut impl Rma<Registration = R>,
+    ) -> Poll<Option<RemoteBuffer>> {
+        let Some(registration) = &mut self.registration else {
+            return Poll::Ready(None);
+        };
+        let remote = std::task::ready!(transports.poll_registration(registration));
+        if remote.is_none() {
+            self.registration = None;
+        }
+        Poll::Ready(remote)
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]

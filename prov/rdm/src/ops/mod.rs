@@ -17,7 +17,7 @@ mod table;
 mod transmit;
 mod zero_copy;
 
-pub use job::{Request, RmaRequest, Submission};
+pub use job::{Request, RmaRequest, Submission, Then};
 pub use protocol::RmaStart;
 pub use responder::{Remote, Responder};
 pub use rkeys::RemoteRegion;

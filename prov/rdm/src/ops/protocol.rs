@@ -12,6 +12,8 @@ pub const UNCONNECTED_EAGER: usize = 64 << 10;
 pub const THROTTLED_EAGER: usize = 128;
 /// Copying this little is cheaper than finding a registration.
 pub const BOUNCE_BELOW: usize = 1024;
+/// Outside a region, finding a registration takes a system call. Only a transfer this long hides that.
+pub const CHECKED_FROM: usize = 32 << 10;
 /// A transfer this long is worth a connection's set-up even if datagrams could start at once.
 pub const WORTH_CONNECTING: usize = 1 << 20;
 

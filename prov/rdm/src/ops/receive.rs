@@ -18,15 +18,18 @@ fn fill<T: Transports>(cx: &mut Context<T>, receive: Receive, envelope: Completi
 #[inline]
 fn keep<T: Transports>(cx: &mut Context<T>, queue: RxQueue, envelope: &Completion, body: Body) {
     let message = Message::new(envelope, body);
-    if cx.matcher.push_unexpected(queue, message) {
-        cx.control(envelope.source, Frame::Throttle { on: 1 });
+    if let Some(order) = cx.matcher.push_unexpected(queue, message) {
+        cx.throttle(envelope.source, order);
     }
 }
 
 #[inline]
 fn release<T: Transports>(cx: &mut Context<T>, message: &Message) {
-    for peer in cx.matcher.release(message) {
-        cx.control(peer, Frame::Throttle { on: 0 });
+    if let Some(order) = cx.matcher.account.refund(message.source, message.cost()) {
+        cx.throttle(message.source, order);
+    }
+    if cx.matcher.account.may_lift() {
+        cx.lift_throttles();
     }
 }
 
@@ -67,6 +70,13 @@ impl<T: Transports> Operations<T> {
         match cx.take_posted(queue, &envelope) {
             Some(receive) => self.pull(cx, receive, envelope, &rts),
             None => keep(cx, queue, &envelope, Body::Rts(rts.into())),
+        }
+    }
+
+    pub fn on_withdraw(&self, cx: &mut Context<T>, peer: PeerId, id: u64) {
+        if let Some(message) = cx.matcher.withdraw(peer, id) {
+            cx.control(peer, Frame::fin(id, Err(Error::Cancelled)));
+            release(cx, &message);
         }
     }
 

@@ -3,6 +3,7 @@
 //! The sender's `Rts` has the rkeys. The receiver reads the bytes and sends `Fin`, or asks for them with `Cts`.
 
 use std::ops::Range;
+use std::task::Poll;
 
 use weft_transport::{Access, Buffers, Transports};
 
@@ -14,7 +15,7 @@ use crate::keys::PeerId;
 use crate::matching::{Receive, Rts};
 use crate::op::{Completion, CompletionLevel, Error, RxQueue};
 use crate::stream::Outlet;
-use crate::wire::{Frame, FrameFlags, MAX_PAYLOAD, Malformed};
+use crate::wire::{Frame, FrameFlags, MAX_PAYLOAD, Malformed, Throttle};
 
 impl<T: Transports> Operations<T> {
     /// Settles the protocol of a message that has not begun, now that its outlet is known.
@@ -31,7 +32,7 @@ impl<T: Transports> Operations<T> {
             return;
         };
         let eager_limit = match outlet {
-            _ if self.throttled_by[peer] => THROTTLED_EAGER,
+            _ if self.throttle(peer).contains(Throttle::RENDEZVOUS) => THROTTLED_EAGER,
             Outlet::Ring(conn) => cx.streams[conn].ring.eager_limit(),
             _ => UNCONNECTED_EAGER,
         };
@@ -49,26 +50,42 @@ impl<T: Transports> Operations<T> {
             None => None,
         };
         // A copy now belongs to the pending operation.
-        self.queues(cx, peer).injected -= buffers.kept_len();
+        let queues = self.queues(cx, peer);
+        queues.injected -= buffers.kept_len();
+        queues.announced += 1;
         let buffers = std::mem::replace(buffers, Buffers::EMPTY);
-        let op = self.add(cx, peer, op, level, buffers);
+        let id = self.add(cx, peer, op, level, buffers).id;
+        let op = &mut self.pending[id.slot()];
         let memory = op.buffers.contiguous().filter(|_| len > MAX_PAYLOAD);
-        let registered = link.zip(memory).and_then(|(link, memory)| {
+        op.registration = link.zip(memory).and_then(|(link, memory)| {
+            let extent = self.responder.regions.extent_around(memory);
             // SAFETY: a pending operation drops its registration no later than its buffers.
-            unsafe { cx.transports.register(link, memory, Access::Rendezvous) }
+            unsafe {
+                cx.transports
+                    .register(link, memory, Access::Rendezvous, extent)
+            }
         });
-        let (registration, remote) = registered.unzip();
-        op.registration = registration;
         op.stage = Stage::RtsSent;
         job.frame = Frame::Rts {
             tag,
             data,
             total,
             id: op.id.0,
-            remote: remote.unwrap_or_default(),
+            remote: Default::default(),
         };
+        job.flags |= FrameFlags::ACK;
         job.left = 0..0;
         job.then = Then::Nothing;
+    }
+
+    /// Puts the rkeys in an `Rts`. Any other frame is ready as it is.
+    pub(super) fn poll_rts(&mut self, cx: &mut Context<T>, frame: &mut Frame) -> Poll<()> {
+        if let Frame::Rts { id, remote, .. } = frame {
+            let op = &mut self.pending[OpId(*id).slot()];
+            *remote =
+                std::task::ready!(op.poll_registration(&mut cx.transports)).unwrap_or_default();
+        }
+        Poll::Ready(())
     }
 
     /// Starts to bring in a message that has been matched.
@@ -94,6 +111,7 @@ impl<T: Transports> Operations<T> {
         op.origin = Origin::Incoming(receive.multi);
         let id = op.id;
         self.queues(cx, peer).outgoing -= 1;
+        self.incoming += 1;
         let (rts, remote) = (rts.id, rts.remote);
         self.queue_zero_copy(cx, id, Goal::Rendezvous { rts, remote });
         cx.schedule.push(peer);
@@ -128,12 +146,6 @@ impl<T: Transports> Operations<T> {
     /// Asks the receiver to drop an `Rts`. It ends the operation either way.
     pub(super) fn withdraw(&self, cx: &mut Context<T>, id: OpId) {
         let (peer, payload) = (self.pending[id.slot()].peer, id.0.to_le_bytes());
-        cx.control_with(peer, Frame::Nop {}, FrameFlags::WITHDRAW, &payload);
-    }
-
-    pub fn on_withdraw(&self, cx: &mut Context<T>, peer: PeerId, id: u64) {
-        if cx.matcher.withdraw(peer, id) {
-            cx.control(peer, Frame::fin(id, Err(Error::Cancelled)));
-        }
+        cx.request(peer, Frame::Nop {}, FrameFlags::WITHDRAW, &payload);
     }
 }

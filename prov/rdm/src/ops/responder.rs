@@ -1,17 +1,18 @@
 //! The target's side of one-sided operations: checking them against our regions, and giving out rkeys.
 
 use std::sync::Arc;
+use std::task::Poll;
 
 use hashbrown::HashMap;
 use parking_lot::Mutex;
-use weft_transport::{Access, ConnId, Link, RemoteAccess, RemoteBuffer, Transports, View};
+use weft_transport::{Access, ConnId, Link, RemoteAccess, Transports, View};
 
 use super::job::{Destination, Job, Payload, Reassembly, Then};
 use crate::context::Context;
 use crate::keys::{PeerId, SideTable};
 use crate::op::{Cause, Completion, Error, OpContext};
 use crate::reduce::{MAX_BYTES, Operator, Reduction};
-use crate::region::{Grant, Regions, Term};
+use crate::region::{Grant, RegionCache, Regions, Term};
 use crate::wire::{Frame, FrameFlags, Header, Malformed, NO_ID, Targets};
 
 /// What the frames of all one-sided operations have.
@@ -26,12 +27,14 @@ pub struct Remote<'a> {
 }
 
 pub struct Responder<T: Transports> {
-    regions: Regions,
+    pub regions: RegionCache,
     atomics: Arc<Mutex<()>>,
     /// Report every remote access, to any region.
     count_all: bool,
     /// Regions that peers may reach by rkey.
-    exposed: HashMap<u64, (T::Registration, RemoteBuffer)>,
+    exposed: HashMap<u64, T::Registration>,
+    /// Requests for rkeys whose region is being pinned: the connection, and the key.
+    unanswered: Vec<(ConnId, u64)>,
     /// Whether the peer may have cached rkeys of ours.
     has_rkeys: SideTable<ConnId, bool>,
 }
@@ -69,13 +72,14 @@ fn finish<T: Transports>(cx: &mut Context<T>, peer: PeerId, id: u64, outcome: Re
 }
 
 impl<T: Transports> Responder<T> {
-    /// `atomics` is held during each atomic operation, since no CPU instruction covers some.
+    /// `atomics` is held for each element that no CPU instruction covers.
     pub fn new(regions: Regions, atomics: Arc<Mutex<()>>) -> Self {
         Responder {
-            regions,
+            regions: RegionCache::new(regions),
             atomics,
             count_all: false,
             exposed: HashMap::new(),
+            unanswered: Vec::new(),
             has_rkeys: SideTable::default(),
         }
     }
@@ -84,13 +88,16 @@ impl<T: Transports> Responder<T> {
         self.count_all = true;
     }
 
-    fn is_reported(&self, completion: &Completion, grant: &Grant) -> bool {
-        completion.data.is_some() || self.count_all || grant.counted
+    /// The completion that an operation yields here, if any.
+    #[inline(always)]
+    fn report(&self, mut completion: Completion, grant: &Grant) -> Option<Completion> {
+        completion.op.route |= u64::from(grant.counter) << 8;
+        (completion.data.is_some() || self.count_all || grant.counter != 0).then_some(completion)
     }
 
     /// Returns the write if it has more segments. The first has then not been stored.
     #[inline]
-    pub fn on_write(&self, cx: &mut Context<T>, write: &Remote) -> Option<Reassembly> {
+    pub fn on_write(&mut self, cx: &mut Context<T>, write: &Remote) -> Option<Reassembly> {
         let (header, id, targets) = (write.header, write.id, write.targets);
         let envelope = Completion {
             data: header.data(write.data),
@@ -120,8 +127,8 @@ impl<T: Transports> Responder<T> {
     ) {
         let outcome = grant.and_then(|grant| {
             let addr = grant.buffers()?.addr();
-            if self.is_reported(&envelope, &grant) {
-                cx.completions.push_back(Completion { addr, ..envelope });
+            if let Some(completion) = self.report(envelope, &grant) {
+                cx.completions.push_back(Completion { addr, ..completion });
             }
             Ok(())
         });
@@ -129,23 +136,20 @@ impl<T: Transports> Responder<T> {
     }
 
     /// Returns the job that sends the data.
-    pub fn on_read(&self, cx: &mut Context<T>, read: &Remote) -> Option<Job> {
+    pub fn on_read(&mut self, cx: &mut Context<T>, read: &Remote) -> Option<Job> {
         let completion = read.count(cx, Cause::Read);
         let (id, access) = (read.id, RemoteAccess::READ);
         let grant = self.regions.grant(read.targets, access, Term::Lasting);
         let refuse = |error: &Error| finish(cx, read.peer, id, Err(*error));
         let grant = grant.inspect_err(refuse).ok()?;
-        let then = if self.is_reported(&completion, &grant) {
-            Then::Report(completion.into())
-        } else {
-            Then::Nothing
-        };
+        let report = self.report(completion, &grant);
+        let then = report.map_or(Then::Nothing, |completion| Then::Report(completion.into()));
         let (payload, queue) = (Payload::Region(grant.into()), read.header.queue());
         Some(Job::data(id, payload, 0..completion.len, queue, then))
     }
 
     pub fn on_atomic(
-        &self,
+        &mut self,
         cx: &mut Context<T>,
         atomic: &Remote,
         reduction: u64,
@@ -172,11 +176,8 @@ impl<T: Transports> Responder<T> {
         let mut old = Vec::with_capacity(completion.len);
         let grant = self.regions.grant(targets, access, Term::Call);
         let outcome = grant.and_then(|grant| {
-            let _one_at_a_time = self.atomics.lock();
-            reduction.execute(grant.buffers()?.spans(), payload, &mut old);
-            if self.is_reported(&completion, &grant) {
-                cx.completions.push_back(completion);
-            }
+            reduction.execute(grant.buffers()?.spans(), payload, &mut old, &self.atomics);
+            cx.completions.extend(self.report(completion, &grant));
             Ok(())
         });
         match outcome {
@@ -195,25 +196,53 @@ impl<T: Transports> Responder<T> {
             return;
         };
         self.has_rkeys[conn] = true;
-        let region = self.regions.get(key);
+        self.answer(cx, conn, key);
+    }
+
+    /// Whether a request for rkeys waits for its region to be pinned.
+    #[inline]
+    pub fn has_unanswered(&self) -> bool {
+        !self.unanswered.is_empty()
+    }
+
+    pub fn answer_again(&mut self, cx: &mut Context<T>) {
+        for (conn, key) in std::mem::take(&mut self.unanswered) {
+            self.answer(cx, conn, key);
+        }
+    }
+
+    fn answer(&mut self, cx: &mut Context<T>, conn: ConnId, key: u64) {
+        let peer = cx.streams[conn].peer;
+        let region = self.regions.get(key).cloned();
         let (base, len) = region
             .as_ref()
             .map_or((0, 0), |region| (region.base, region.memory.len() as u64));
         let region = region
-            .filter(|region| !self.count_all && !region.is_counted() && !region.access.is_empty());
+            .filter(|region| !self.count_all && region.counter() == 0 && !region.access.is_empty());
         if let Some(region) = region.as_ref().filter(|_| !self.exposed.contains_key(&key)) {
             let access = Access::Region(region.access);
             // SAFETY: a region's memory is valid until `revoke`, which drops the registration.
-            let exposed = unsafe { cx.transports.register(conn.link(), region.memory, access) };
+            let exposed = unsafe {
+                cx.transports
+                    .register(conn.link(), region.memory, access, None)
+            };
             self.exposed.extend(exposed.map(|exposed| (key, exposed)));
         }
-        let (access, remote) = match region.zip(self.exposed.get(&key)) {
-            Some((region, (_, remote))) => (region.access.bits().into(), *remote),
-            None => Default::default(),
-        };
+        let mut granted = None;
+        if let Some((region, registration)) = region.zip(self.exposed.get_mut(&key)) {
+            match cx.transports.poll_registration(registration) {
+                Poll::Ready(Some(remote)) => granted = Some((region.access.bits().into(), remote)),
+                Poll::Ready(None) => _ = self.exposed.remove(&key),
+                Poll::Pending => {
+                    cx.schedule.push(peer);
+                    return self.unanswered.push((conn, key));
+                }
+            }
+        }
+        let (access, remote) = granted.unwrap_or_default();
         let reply = Frame::RkeyReply {
             key,
-            serial,
+            serial: cx.streams[peer].serial.into(),
             base,
             len,
             access,
@@ -224,6 +253,7 @@ impl<T: Transports> Responder<T> {
 
     /// Ends access by rkey to a region, and returns whether there was any.
     pub fn revoke(&mut self, cx: &mut Context<T>, key: u64) -> bool {
+        self.regions.forget(key);
         if self.exposed.remove(&key).is_none() {
             return false;
         }
@@ -236,5 +266,6 @@ impl<T: Transports> Responder<T> {
 
     pub fn on_closed(&mut self, conn: ConnId) {
         self.has_rkeys[conn] = false;
+        self.unanswered.retain(|(other, _)| *other != conn);
     }
 }

@@ -10,11 +10,14 @@ use super::responder::Responder;
 use super::rkeys::RkeyCache;
 use crate::context::Context;
 use crate::keys::{Freed, PeerId, SideTable};
-use crate::op::{Completion, CompletionLevel, Error, OpContext, TxFlags};
-use crate::wire::Malformed;
+use crate::op::{Completion, CompletionLevel, Demand, Error, FollowUp, OpContext, TxFlags};
+use crate::waits::Expected;
+use crate::wire::{Malformed, Order, Throttle};
 
 /// How many operations may be queued to one peer before [`Error::Again`].
 pub const QUEUE_LIMIT: usize = 1024;
+/// How many one-sided operations may be unanswered before [`Error::Again`]. It bounds the replies that a peer holds.
+const REQUEST_LIMIT: usize = 2 * QUEUE_LIMIT;
 /// How many bytes of injected operations may be queued to one peer before [`Error::Again`].
 const INJECT_LIMIT: usize = 256 << 10;
 /// The length of a goodbye. No frame that is owed to a peer is as short.
@@ -43,9 +46,11 @@ pub(super) struct Queues {
     pub zero_copy: VecDeque<OpId>,
     pub unacked: VecDeque<Unacked>,
     pub reassembly: Option<Box<Reassembly>>,
-    /// How many are [`Pending`], how many of those are outgoing, and how many of those are abandoned.
+    /// How many are [`Pending`], how many of those are outgoing, how many of those wait to be matched, and how
+    /// many of those are abandoned.
     pub pending: usize,
     pub outgoing: usize,
+    pub announced: usize,
     pub abandoned: usize,
     /// Bytes that were copied for injected operations in `deferred` and `jobs`.
     pub injected: usize,
@@ -83,10 +88,12 @@ impl RmaQueue {
 
 pub struct Operations<T: Transports> {
     pub(super) peers: SideTable<PeerId, Option<Box<Queues>>>,
-    /// Peers that are short of room for unexpected messages.
-    pub(super) throttled_by: SideTable<PeerId, bool>,
+    /// The latest from each peer that is, or was, short of room.
+    pub(super) orders: SideTable<PeerId, Order>,
     pub(super) conns: SideTable<ConnId, RmaQueue>,
     pub(super) pending: Slab<Pending<T::Registration>>,
+    /// How many of those are receives.
+    pub(super) incoming: usize,
     serial: u32,
     pub responder: Responder<T>,
 }
@@ -95,9 +102,10 @@ impl<T: Transports> Operations<T> {
     pub fn new(responder: Responder<T>) -> Self {
         Operations {
             peers: SideTable::default(),
-            throttled_by: SideTable::default(),
+            orders: SideTable::default(),
             conns: SideTable::default(),
             pending: Slab::new(),
+            incoming: 0,
             serial: 0,
             responder,
         }
@@ -164,8 +172,10 @@ impl<T: Transports> Operations<T> {
 
     pub(super) fn take(&mut self, cx: &mut Context<T>, id: OpId) -> Pending<T::Registration> {
         let op = self.pending.remove(id.slot());
+        self.incoming -= usize::from(op.origin != Origin::Outgoing);
         let queues = self.queues(cx, op.peer);
         queues.pending -= 1;
+        queues.announced -= usize::from(matches!(op.stage, Stage::RtsSent | Stage::Abandoned));
         queues.outgoing -= usize::from(op.origin == Origin::Outgoing);
         queues.abandoned -= usize::from(matches!(op.stage, Stage::Abandoned));
         op
@@ -196,10 +206,11 @@ impl<T: Transports> Operations<T> {
         peer: PeerId,
         op: OpContext,
         level: CompletionLevel,
-    ) {
+    ) -> FollowUp {
         let offset = cx.streams.produced(peer);
         let unacked = Unacked { offset, op, level };
         self.queues(cx, peer).unacked.push_back(unacked);
+        cx.expect(peer, Expected::Answer)
     }
 
     /// The peer may have consumed more of the stream.
@@ -214,9 +225,11 @@ impl<T: Transports> Operations<T> {
         }
     }
 
-    pub fn on_throttle(&mut self, cx: &mut Context<T>, peer: PeerId, on: bool) {
-        self.throttled_by[peer] = on;
-        cx.schedule.push(peer);
+    pub fn on_throttle(&mut self, cx: &mut Context<T>, peer: PeerId, order: Order) {
+        if order > self.orders[peer] {
+            self.orders[peer] = order;
+            cx.schedule.push(peer);
+        }
     }
 
     /// Frees the queues of an idle peer.
@@ -226,7 +239,7 @@ impl<T: Transports> Operations<T> {
 
     pub fn forget(&mut self, freed: &Freed) {
         self.peers.forget(freed);
-        self.throttled_by.forget(freed);
+        self.orders.forget(freed);
     }
 }
 
@@ -241,11 +254,60 @@ impl<T: Transports> Operations<T> {
         self.pending.iter().map(|(_, op)| op)
     }
 
-    pub fn is_full(&self, peer: PeerId, flags: TxFlags) -> bool {
+    /// Whether any operation needs more than a place in the stream.
+    pub fn has_pending(&self) -> bool {
+        !self.pending.is_empty()
+    }
+
+    /// Whether a peer's message is being brought in.
+    pub fn has_incoming(&self) -> bool {
+        self.incoming > 0
+    }
+
+    /// What the peer has no room for.
+    #[inline]
+    pub fn throttle(&self, peer: PeerId) -> Throttle {
+        self.orders[peer].throttle()
+    }
+
+    /// The peers that have stopped some of our operations.
+    pub fn stopped_by(&self) -> impl Iterator<Item = PeerId> {
+        let stops = |(_, order): &(_, &Order)| order.throttle().stops(Demand::Message);
+        self.orders.iter().filter(stops).map(|(peer, _)| peer)
+    }
+
+    #[inline]
+    pub(super) fn has_many_requests(&self, peer: PeerId) -> bool {
         self.test(peer, |queues| {
-            queues.jobs.len() + queues.deferred.len() + queues.zero_copy.len() >= QUEUE_LIMIT
-                || flags.contains(TxFlags::INJECT) && queues.injected >= INJECT_LIMIT
+            queues.outgoing - queues.announced >= REQUEST_LIMIT
         })
+    }
+
+    pub fn is_full(&self, peer: PeerId, flags: TxFlags, demand: Demand) -> bool {
+        let throttle = self.throttle(peer);
+        // Messages that a throttle holds in the queue must leave room for the rest.
+        let share = 1 + usize::from(throttle.stops(Demand::Message));
+        throttle.stops(demand)
+            || demand != Demand::Message && self.has_many_requests(peer)
+            || self.test(peer, |queues| {
+                queues.jobs.len() + queues.deferred.len() + queues.zero_copy.len()
+                    >= share * QUEUE_LIMIT
+                    || flags.contains(TxFlags::INJECT) && queues.injected >= share * INJECT_LIMIT
+            })
+    }
+
+    /// Whether operations wait that only this end's next poll will start.
+    pub fn has_parked(&self, cx: &Context<T>, peer: PeerId) -> bool {
+        let conn = cx.streams[peer].conn;
+        self.has_deferred(peer) && !cx.peers[peer].name.is_unresolved()
+            || conn.is_some_and(|conn| !self.conns[conn].waiting.is_empty())
+    }
+
+    /// The first of the caller's jobs that the peer has room for. One-sided operations pass messages that must wait.
+    pub fn next_job(&self, peer: PeerId) -> Option<usize> {
+        let is_stopped = self.throttle(peer).stops(Demand::Message);
+        let mut jobs = self.peers[peer].as_ref()?.jobs.iter();
+        jobs.position(|job| !(is_stopped && job.frame.starts_message()))
     }
 
     pub fn has_deferred(&self, peer: PeerId) -> bool {
@@ -276,13 +338,15 @@ impl<T: Transports> Operations<T> {
 
     /// Whether the peer has frames to be sent.
     pub fn has_output(&self, cx: &Context<T>, peer: PeerId) -> bool {
-        cx.streams[peer].buffered_len() > 0 || self.has_jobs(peer)
+        cx.streams[peer].buffered_len() > 0
+            || self.next_job(peer).is_some()
+            || self.test(peer, |queues| !queues.responses.is_empty())
     }
 
     /// Whether a new operation must go through the queues.
     pub fn must_queue(&self, peer: PeerId) -> bool {
         let has_queued = |queues: &Queues| !queues.jobs.is_empty() || !queues.deferred.is_empty();
-        self.throttled_by[peer] || self.test(peer, has_queued)
+        !self.throttle(peer).is_empty() || self.test(peer, has_queued)
     }
 
     /// Whether nothing is in flight with the peer, an attempt to connect aside.
@@ -338,7 +402,12 @@ impl<T: Transports> Operations<T> {
     /// Whether a peer that is settled still counts something.
     pub fn has_leftovers(&self, peer: PeerId) -> bool {
         self.test(peer, |queues| {
-            queues.outgoing + queues.abandoned + queues.injected + queues.zero_copy.len() > 0
+            queues.outgoing
+                + queues.announced
+                + queues.abandoned
+                + queues.injected
+                + queues.zero_copy.len()
+                > 0
                 || queues.fence.is_some()
         })
     }

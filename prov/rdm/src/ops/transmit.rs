@@ -6,8 +6,9 @@ use super::job::{Job, Request, RmaRequest, Stage, Submission, Then};
 use super::table::Operations;
 use crate::context::Context;
 use crate::keys::PeerId;
-use crate::op::{Completion, CompletionLevel, TxFlags, TxOptions};
+use crate::op::{Completion, CompletionLevel, FollowUp, TxFlags, TxOptions};
 use crate::stream::Outlet;
+use crate::waits::Expected;
 use crate::wire::{Frame, FrameFlags, MAX_PAYLOAD};
 
 /// What came of a job's turn.
@@ -96,18 +97,23 @@ impl<T: Transports> Operations<T> {
 
     /// Writes the next frame of the job whose turn it is.
     pub fn emit(&mut self, cx: &mut Context<T>, peer: PeerId, outlet: Outlet) -> Emitted {
+        let next = self.next_job(peer);
         let queues = self.queues(cx, peer);
-        let responds =
-            !queues.responses.is_empty() && (queues.responses_turn || queues.jobs.is_empty());
-        let line = if responds {
-            &mut queues.responses
-        } else {
-            &mut queues.jobs
+        let responds = !queues.responses.is_empty() && (queues.responses_turn || next.is_none());
+        let job = match next {
+            _ if responds => queues.responses.pop_front(),
+            Some(0) => queues.jobs.pop_front(),
+            _ => next.and_then(|at| queues.jobs.remove(at)),
         };
-        let Some(mut job) = line.pop_front() else {
+        let Some(mut job) = job else {
             return Emitted::Nothing;
         };
         self.choose_protocol(cx, peer, outlet, &mut job);
+        if self.poll_rts(cx, &mut job.frame).is_pending() {
+            self.queues(cx, peer).jobs.push_front(job);
+            cx.schedule.push(peer);
+            return Emitted::Nothing;
+        }
         let emitted = write_segment(cx, peer, outlet, &mut job);
         let queues = self.queues(cx, peer);
         // A line that found no room keeps its turn.
@@ -115,7 +121,7 @@ impl<T: Transports> Operations<T> {
         match (emitted, responds) {
             (Emitted::Last, _) => {
                 queues.injected -= if responds { 0 } else { job.kept_len() };
-                self.finish_job(cx, peer, outlet, job.then);
+                _ = self.finish_job(cx, peer, outlet, job.then);
             }
             (_, true) => queues.responses.push_front(job),
             (_, false) => queues.jobs.push_front(job),
@@ -125,7 +131,13 @@ impl<T: Transports> Operations<T> {
 
     /// The job's last frame has its place in the stream.
     #[inline]
-    pub fn finish_job(&mut self, cx: &mut Context<T>, peer: PeerId, outlet: Outlet, then: Then) {
+    pub fn finish_job(
+        &mut self,
+        cx: &mut Context<T>,
+        peer: PeerId,
+        outlet: Outlet,
+        then: Then,
+    ) -> FollowUp {
         // A datagram says nothing about whether the peer lives, so by datagram every level waits for it.
         let is_reliable = outlet != Outlet::Datagrams;
         match then {
@@ -134,15 +146,17 @@ impl<T: Transports> Operations<T> {
             Then::Complete(op, CompletionLevel::Inject) if is_reliable => {
                 cx.complete(Completion::success(op), None)
             }
-            Then::Complete(op, level) => self.await_ack(cx, peer, op, level),
+            Then::Complete(op, level) => return self.await_ack(cx, peer, op, level),
             Then::Await(id) => {
                 let op = &mut self.pending[id.slot()];
                 op.stage = Stage::Requested;
                 op.moved = 0;
                 op.len = op.buffers.len();
+                return cx.expect(peer, Expected::Answer);
             }
             Then::Report(completion) => cx.complete(*completion, None),
         }
+        FollowUp::None
     }
 }
 
@@ -167,13 +181,20 @@ fn write_segment<T: Transports>(
     let mut flags = job.flags;
     let awaits_ack =
         matches!(job.then, Then::Complete(_, level) if level > CompletionLevel::Inject);
-    flags.set(FrameFlags::ACK, is_last && awaits_ack);
+    if is_last && awaits_ack {
+        flags |= FrameFlags::ACK;
+    }
     let header = job.frame.header(flags, job.queue, len);
     let Some(room) = cx.streams.reserve(peer, outlet, header.size()) else {
         return Emitted::Nothing;
     };
     buffers.gather(job.left.start, header.write(&job.frame, room));
     cx.stats.on(outlet.link()).count_sent(&job.frame, len);
+    match job.frame {
+        Frame::Rts { .. } => _ = cx.expect(peer, Expected::Answer),
+        Frame::Write { .. } | Frame::Atomic { .. } => _ = cx.expect(peer, Expected::Effect),
+        _ => {}
+    }
     job.left.start += len;
     let at = job.left.start as u64;
     job.frame = match job.frame {

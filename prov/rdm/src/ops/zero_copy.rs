@@ -3,6 +3,7 @@
 //! Whatever cannot go that way, or was cut off by a break, is emulated in the stream instead.
 
 use std::collections::VecDeque;
+use std::task::Poll;
 
 use weft_transport::{
     Access, Buffers, Capabilities, ConnId, MAX_RMA_OPS, RemoteAccess, RemoteBuffer, RmaKind, RmaOp,
@@ -10,7 +11,7 @@ use weft_transport::{
 };
 
 use super::job::*;
-use super::protocol::{BOUNCE_BELOW, RmaStart, WORTH_CONNECTING};
+use super::protocol::{BOUNCE_BELOW, CHECKED_FROM, RmaStart, WORTH_CONNECTING};
 use super::rkeys::{Lookup, RemoteRegion};
 use super::table::{Operations, QUEUE_LIMIT, Transfer};
 use crate::context::{Context, offer};
@@ -104,7 +105,9 @@ impl<T: Transports> Operations<T> {
             {
                 RmaStart::Bounce(goal)
             }
-            None if conn.ring.has_room(frame_len) => RmaStart::Emulate(conn.id),
+            None if conn.ring.has_room(frame_len) && !self.has_many_requests(peer) => {
+                RmaStart::Emulate(conn.id)
+            }
             _ => RmaStart::Queue,
         }
     }
@@ -118,9 +121,9 @@ impl<T: Transports> Operations<T> {
         options: &TxOptions,
         goal: Goal,
         buffers: Buffers,
-    ) {
+    ) -> FollowUp {
         let Some(conn) = cx.streams[peer].conn else {
-            return;
+            return FollowUp::None;
         };
         let buffers = if options.has(TxFlags::INJECT) {
             buffers.keep()
@@ -135,6 +138,11 @@ impl<T: Transports> Operations<T> {
             buffers,
         });
         self.start_bounced(cx, conn);
+        if self.conns[conn].waiting.is_empty() {
+            FollowUp::None
+        } else {
+            cx.waits.park(peer)
+        }
     }
 
     /// Afterwards some wait only if a transfer in flight will end and call this.
@@ -255,7 +263,8 @@ impl<T: Transports> Operations<T> {
             Lookup::Miss => {
                 rkeys.on_request(target.key, &mut cx.rng);
                 let (key, serial) = (target.key, cx.streams[op.peer].serial.into());
-                cx.control(op.peer, Frame::RkeyRequest { key, serial });
+                let request = Frame::RkeyRequest { key, serial };
+                cx.request(op.peer, request, FrameFlags::empty(), &[]);
             }
         }
         Err(wait_if(waits))
@@ -273,31 +282,43 @@ impl<T: Transports> Operations<T> {
         let in_flight = &mut self.conns[conn].in_flight;
         let limits = cx.transports.rma_limits(conn, &remote);
         let (Stage::ZeroCopy { goal, started }, Some(memory), Some(limits)) =
-            (&mut op.stage, op.buffers.contiguous(), limits)
+            (op.stage, op.buffers.contiguous(), limits)
         else {
             return Err(Obstacle::Emulate);
         };
         let (memory, kind) = (memory.slice(0, op.len), goal.kind(op.level));
-        let can_bounce = op.len <= limits.max_unregistered;
-        if op.registration.is_none()
-            && !(can_bounce && (op.len < BOUNCE_BELOW || !op.buffers.is_borrowed()))
-        {
+        let can_bounce = op.len < CHECKED_FROM || limits.max_unregistered >= limits.max_len;
+        if op.registration.is_none() && started == 0 && op.len >= BOUNCE_BELOW {
+            let extent = self.responder.regions.extent_around(memory);
             let access = match kind {
                 RmaKind::Read => Access::Sink,
                 _ => Access::Source,
             };
-            // SAFETY: a pending operation drops its registration no later than its buffers.
-            let registered = unsafe { cx.transports.register(conn.link(), memory, access) };
-            op.registration = registered.map(|(registration, _)| registration);
-            if op.registration.is_none() && !can_bounce {
-                return Err(Obstacle::Emulate);
+            if extent.is_some() || !can_bounce {
+                // SAFETY: a pending operation drops its registration no later than its buffers.
+                op.registration =
+                    unsafe { cx.transports.register(conn.link(), memory, access, extent) };
             }
         }
+        let max_len = match op.poll_registration(&mut cx.transports) {
+            Poll::Ready(Some(_)) => limits.max_len,
+            Poll::Ready(None) if can_bounce => limits.max_len.min(limits.max_unregistered),
+            Poll::Ready(None) => return Err(Obstacle::Emulate),
+            Poll::Pending => {
+                cx.schedule.push(op.peer);
+                return Err(WAIT);
+            }
+        };
+        let (Stage::ZeroCopy { started, .. }, Some(memory)) =
+            (&mut op.stage, op.buffers.contiguous())
+        else {
+            unreachable!("polling its registration changes neither")
+        };
         while *started < op.len {
             if in_flight.len() == MAX_RMA_OPS {
                 return Err(WAIT);
             }
-            let len = limits.max_len.min(op.len - *started);
+            let len = max_len.min(op.len - *started);
             let chunk = RmaOp {
                 kind,
                 peer: &cx.peers[op.peer].name,
@@ -336,7 +357,7 @@ impl<T: Transports> Operations<T> {
                     from: op.moved as u64,
                     to: op.len as u64,
                 };
-                cx.control(peer, cts);
+                cx.request(peer, cts, FrameFlags::empty(), &[]);
             }
             Goal::Write {
                 target,

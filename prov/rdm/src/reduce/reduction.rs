@@ -2,6 +2,7 @@
 
 use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64, Ordering::SeqCst};
 
+use parking_lot::Mutex;
 use weft_transport::{Span, View};
 use zerocopy::IntoBytes;
 
@@ -81,8 +82,14 @@ impl Reduction {
         combine(self.op, values, operands, comparands);
     }
 
-    /// Updates each element of `targets`, and appends the earlier values to `old`. The caller holds `Config::atomics`.
-    pub(crate) fn execute(self, targets: &[Span], payload: View, old: &mut Vec<u8>) {
+    /// Updates each element of `targets`, and appends the earlier values to `old`. `lock` is `Config::atomics`.
+    pub(crate) fn execute(
+        self,
+        targets: &[Span],
+        payload: View,
+        old: &mut Vec<u8>,
+        lock: &Mutex<()>,
+    ) {
         let size = self.size();
         let total = payload.len() / self.arrays().max(1);
         let cells = targets
@@ -93,7 +100,7 @@ impl Reduction {
             for (array, input) in inputs.iter_mut().enumerate().take(self.arrays()) {
                 Span::from(&mut input[..]).fill(payload.slice(array * total + index * size, size));
             }
-            let before = update(cell, self.op == Operator::Read, |value| {
+            let before = update(cell, self.op == Operator::Read, lock, |value| {
                 self.combine(value, &inputs[0], &inputs[1])
             });
             old.extend_from_slice(&before[..size]);
@@ -103,7 +110,7 @@ impl Reduction {
 
 /// Changes one element and returns its earlier bytes. An aligned element of up to 8 bytes is swapped by the
 /// CPU, which also holds against other processes that map it and against the application's own atomics.
-fn update(cell: Span, read_only: bool, change: impl Fn(&mut [u8])) -> [u8; 32] {
+fn update(cell: Span, read_only: bool, lock: &Mutex<()>, change: impl Fn(&mut [u8])) -> [u8; 32] {
     let mut before = [0; 32];
     macro_rules! swap {
         ($atomic:ty) => {{
@@ -122,6 +129,7 @@ fn update(cell: Span, read_only: bool, change: impl Fn(&mut [u8])) -> [u8; 32] {
         (4, 0) => swap!(AtomicU32),
         (8, 0) => swap!(AtomicU64),
         (len, _) => {
+            let _one_at_a_time = lock.lock();
             Span::from(&mut before[..]).fill(cell.view());
             let mut value = before;
             change(&mut value[..len]);

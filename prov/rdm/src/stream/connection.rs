@@ -1,9 +1,11 @@
 //! A connection as the carrier of a stream: its phases, and how ring positions become stream offsets.
 
-use weft_transport::{ConnId, NAME_LEN, Name, RingUpdate, RingWrite, Route, Span, View};
+use weft_transport::{
+    ConnId, NAME_LEN, Name, RingUpdate, RingWrite, Route, Span, UpdateFlags, View,
+};
 
 use super::record::Stream;
-use super::ring::Ring;
+use super::ring::{Departure, Ring};
 use super::usage::Usage;
 use crate::keys::PeerId;
 use crate::wire::{Frame, FrameFlags, Header, Malformed};
@@ -46,6 +48,8 @@ pub struct Connection {
     /// Our `Open`, and the peer's, said that some rendezvous buffers are gone, so none may be read.
     pub sent_stale: bool,
     pub heard_stale: bool,
+    /// One end waits for the other, so the next ring update is news even if it brings nothing.
+    pub is_awaited: bool,
 }
 
 impl Connection {
@@ -119,10 +123,24 @@ impl Carrier<'_> {
         Some(header.write(frame, room))
     }
 
-    /// See [`Ring::count_burst`].
+    /// See [`Ring::departure`].
     #[inline(always)]
-    pub fn count_burst(&mut self, polls: u32) -> bool {
-        self.conn.ring.count_burst(polls)
+    pub fn departure(&mut self, polls: u32) -> Departure {
+        self.conn.ring.departure(polls)
+    }
+
+    /// Before a flush. If that `is_late`, the application has left the frames that are still unsent.
+    pub fn review_burst_limit(&mut self, polls: u32, is_late: bool) {
+        let ring = &mut self.conn.ring;
+        if is_late && !ring.all_sent() {
+            ring.on_abandoned_burst();
+        }
+        ring.review_burst_limit(polls);
+    }
+
+    #[inline]
+    pub fn set_awaited(&mut self, is_awaited: bool) {
+        self.conn.is_awaited = is_awaited;
     }
 
     /// The write with no bytes that the peer waits for, if any: credits, or our end of a drain. That end must wait
@@ -132,8 +150,9 @@ impl Carrier<'_> {
         let mut write = ring.credit_write();
         let mut is_due = ring.is_update_due() && !ring.all_credited();
         if let Phase::Draining { sent, heard } = self.conn.phase {
-            write.update.closing = ring.all_sent() && !has_rma();
-            is_due |= write.update.closing && !sent || heard && !ring.all_credited();
+            let is_last = ring.all_sent() && !has_rma();
+            write.update.flags.set(UpdateFlags::CLOSING, is_last);
+            is_due |= is_last && !sent || heard && !ring.all_credited();
         }
         is_due.then_some(write)
     }
@@ -141,7 +160,7 @@ impl Carrier<'_> {
     #[inline(always)]
     pub fn on_written(&mut self, write: RingWrite) {
         self.conn.ring.on_written(write);
-        if write.update.closing
+        if write.update.flags.contains(UpdateFlags::CLOSING)
             && let Phase::Draining { sent, .. } = &mut self.conn.phase
         {
             *sent = true;

@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use weft_transport::{Instant, View};
+use weft_transport::{Arrival, Instant, View};
 
 use super::reorder::ReorderBuffer;
-use super::sender::Sender;
+use super::sender::{FIRST_WINDOW, Sender, WINDOW};
 use crate::wire::datagram::{Head, HeadFlags};
 
 /// How many probes with a reply it takes to conclude that datagrams do not reach the peer.
@@ -43,6 +43,17 @@ impl DatagramState {
         })
     }
 
+    /// How much may be put in the stream ahead of the acknowledgements. It is what a throttle comes too late for.
+    pub(super) fn backlog(state: Option<&DatagramState>) -> usize {
+        let window = state.map_or(0, |state| state.sender.window());
+        (2 * window.max(FIRST_WINDOW)).min(WINDOW)
+    }
+
+    pub fn has_unacknowledged(&self) -> bool {
+        self.sender.deadline().is_some()
+    }
+
+    /// Asks for an acknowledgement, and wakes the peer for it.
     pub fn ping(&mut self) {
         self.ping_due = true;
     }
@@ -67,7 +78,7 @@ impl DatagramState {
         unacked: Option<View>,
         room: usize,
         now: Instant,
-        mut send: impl FnMut(Head, View) -> bool,
+        mut send: impl FnMut(Head, View, Arrival) -> bool,
     ) -> Sent {
         head.flags.set(HeadFlags::PING, self.ping_due);
         head.echo = self.echo.into();
@@ -86,7 +97,19 @@ impl DatagramState {
             let body = unacked
                 .unwrap_or(View::EMPTY)
                 .skip((range.start - start) as usize);
-            sent.stalled = !send(head, body.slice(0, (range.end - range.start) as usize));
+            let len = (range.end - range.start) as usize;
+            let sent_end = self.sender.sent_end().unwrap_or(start).max(range.end);
+            let may_hold = unacked.is_some_and(|bytes| {
+                sent_end < start + bytes.len() as u64 || self.sender.is_full_after(len)
+            });
+            head.flags.set(HeadFlags::MORE, may_hold);
+            let is_repeat = due.as_ref().is_some_and(|due| due.repeats.is_some());
+            let arrival = if self.ping_due || is_repeat {
+                Arrival::Wakes
+            } else {
+                Arrival::Quiet
+            };
+            sent.stalled = !send(head, body.slice(0, len), arrival);
             if sent.stalled {
                 break;
             }
@@ -94,7 +117,7 @@ impl DatagramState {
             self.ping_due = false;
             sent.datagrams += 1;
             if let Some(due) = due {
-                sent.retransmissions += u64::from(due.repeats.is_some());
+                sent.retransmissions += u64::from(is_repeat);
                 self.sender.on_sent(due, now);
             }
         }

@@ -11,6 +11,7 @@ mod streams;
 mod usage;
 
 pub use connection::{Carrier, Incoming, Path, Phase};
-pub use ring::Ring;
+pub use datagrams::DatagramState;
+pub use ring::{Departure, Ring};
 pub use streams::{Outlet, Streams};
 pub use usage::{ConnList, Usage};

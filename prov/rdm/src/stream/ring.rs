@@ -1,6 +1,6 @@
 //! The accounts of a connection's two rings: what is written, sent, acknowledged and consumed.
 
-use weft_transport::{MAX_WINDOW, RingUpdate, RingWrite, Rings, Span, View};
+use weft_transport::{MAX_WINDOW, RingUpdate, RingWrite, Rings, Span, UpdateFlags, View};
 
 use crate::wire::{FrameFlags, Header, MAX_FRAME, Malformed};
 
@@ -8,6 +8,8 @@ use crate::wire::{FrameFlags, Header, MAX_FRAME, Malformed};
 pub struct Ring {
     rings: Rings,
     size: u64,
+    /// With more than this unacknowledged, the next frame may not fit.
+    roomy: u64,
     written: u64,
     sent: u64,
     acked: u64,
@@ -21,12 +23,38 @@ pub struct Ring {
     consumed: u64,
     /// How much room the peer has been given back.
     credited: u64,
-    /// How many more writes the peer's window allows before our next update.
+    /// Counts the peer's writes down to our next update.
     writes_left: u8,
     /// The peer waits for our next update.
     update_due: bool,
     /// The engine's count of polls at the latest message, and how many messages have had that count.
     burst: (u32, u8),
+    /// How many of those leave at once. It is the transport's limit, unless raised until that count of `writes`.
+    burst_limit: u8,
+    raised_until: usize,
+    /// Our latest write had [`UpdateFlags::MORE`].
+    said_more: bool,
+}
+
+/// When a frame that has just been put in the ring can leave.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Departure {
+    Now,
+    /// Now, but the next frame may have to wait, so the write must say that more may follow.
+    Last,
+    /// After the next poll, with the rest of its burst.
+    AfterPoll,
+    /// When credits come.
+    AfterCredits,
+}
+
+/// For how many writes one abandoned burst switches coalescing off.
+const RAISED_WRITES: usize = 1024;
+
+/// The last eighth of a window is for what the peer writes while the credits are on their way.
+#[inline(always)]
+fn writes_per_update(window: u8) -> u8 {
+    window - window / 8
 }
 
 impl Ring {
@@ -36,6 +64,9 @@ impl Ring {
         Ring {
             rings,
             size: rings.size.into(),
+            // SAFETY: the caller's promise.
+            roomy: (2 * u64::from(rings.size))
+                .saturating_sub(unsafe { rings.tx.span() }.len() as u64),
             written: 0,
             sent: 0,
             acked: 0,
@@ -46,9 +77,12 @@ impl Ring {
             arrived: 0,
             consumed: 0,
             credited: 0,
-            writes_left: rings.window,
+            writes_left: writes_per_update(rings.window),
             update_due: false,
             burst: (0, 0),
+            burst_limit: rings.burst,
+            raised_until: 0,
+            said_more: false,
         }
     }
 
@@ -144,15 +178,69 @@ impl Ring {
         self.acked == self.written && self.all_credited()
     }
 
-    /// Counts a message, and says whether the transport would rather have it after the next poll.
+    /// Counts the message that has just been put in the ring, at the engine's count of `polls`.
     #[inline(always)]
-    pub fn count_burst(&mut self, polls: u32) -> bool {
-        if self.burst.0 != polls {
-            self.burst = (polls, 1);
-            return false;
+    pub fn departure(&mut self, polls: u32) -> Departure {
+        let count = if self.burst.0 == polls {
+            self.burst.1.saturating_add(1)
+        } else {
+            1
+        };
+        self.burst = (polls, count);
+        // A limit of 0 wraps, and is never reached.
+        let is_in_burst = count > self.burst_limit.wrapping_sub(1);
+        let unacked = (self.writes - self.acked_writes) as u8;
+        let is_at_window = unacked >= self.rings.window.wrapping_sub(1);
+        if !is_in_burst && !is_at_window && self.written - self.acked <= self.roomy {
+            Departure::Now
+        } else if self.is_window_full() {
+            Departure::AfterCredits
+        } else if is_in_burst && count > self.burst_limit {
+            Departure::AfterPoll
+        } else {
+            Departure::Last
         }
-        self.burst.1 = self.burst.1.saturating_add(1);
-        self.rings.burst != 0 && self.burst.1 > self.rings.burst
+    }
+
+    /// The application has not come back for the rest of a burst. It will likely do the same again, so for a while
+    /// its bursts leave whole, unless one outgrows the window.
+    pub fn on_abandoned_burst(&mut self) {
+        if self.rings.burst != 0 && self.burst.1 <= self.rings.window {
+            self.burst_limit = self.rings.window;
+            self.raised_until = self.writes + RAISED_WRITES;
+        }
+    }
+
+    /// Between bursts, ends what `on_abandoned_burst` began if that is due.
+    pub fn review_burst_limit(&mut self, polls: u32) {
+        let is_due = self.writes >= self.raised_until || self.burst.1 > self.rings.window;
+        if is_due && self.burst.0 != polls {
+            self.burst_limit = self.rings.burst;
+        }
+    }
+
+    /// Whether the next message would wait for a poll.
+    pub fn is_in_burst(&self, polls: u32) -> bool {
+        self.burst.0 == polls && self.burst.1 > self.burst_limit.wrapping_sub(1)
+    }
+
+    /// Whether the next frame may have to wait for credits, once `writes` more have been made.
+    pub fn is_tight(&self, writes: usize) -> bool {
+        let window = usize::from(self.rings.window);
+        self.written - self.acked > self.roomy
+            || window != 0 && self.writes + writes - self.acked_writes >= window
+    }
+
+    pub fn has_said_more(&self) -> bool {
+        self.said_more
+    }
+
+    /// Has `write` say whether frames may be held back after it.
+    pub fn say_more(&self, write: &mut RingWrite, polls: u32) {
+        let may_hold = self.is_tight((write.len != 0).into()) || self.is_in_burst(polls);
+        let is_holding = self.sent + (write.len as u64) < self.written;
+        let flags = &mut write.update.flags;
+        flags.set(UpdateFlags::MORE, may_hold || is_holding);
     }
 
     /// The write for the oldest unsent frames, if the window allows one.
@@ -194,7 +282,7 @@ impl Ring {
         RingUpdate {
             tail: tail as u32,
             credits: self.consumed as u32,
-            closing: false,
+            flags: UpdateFlags::empty(),
         }
     }
 
@@ -207,8 +295,9 @@ impl Ring {
             self.writes += 1;
         }
         self.credited = self.consumed;
-        self.writes_left = self.rings.window;
+        self.writes_left = writes_per_update(self.rings.window);
         self.update_due = false;
+        self.said_more = write.update.flags.contains(UpdateFlags::MORE);
     }
 
     #[inline(always)]
@@ -273,5 +362,31 @@ impl Ring {
                 .view()
                 .slice(self.offset(start), (end - start) as usize)
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// How many of a burst of `len` messages would leave in their own calls, given credits for all.
+    fn leaving(ring: &mut Ring, polls: u32, len: usize) -> usize {
+        ring.review_burst_limit(polls);
+        let departures = (0..len).map(|_| ring.departure(polls));
+        departures.filter(|at| *at != Departure::AfterPoll).count()
+    }
+
+    #[test]
+    fn an_abandoned_burst_switches_coalescing_off_for_a_while() {
+        let mut ring = Ring::unopened();
+        (ring.rings.burst, ring.rings.window) = (8, 30);
+        assert_eq!(leaving(&mut ring, 1, 20), 8);
+        ring.on_abandoned_burst();
+        assert_eq!(leaving(&mut ring, 2, 20), 20);
+        (ring.writes, ring.acked_writes) = (RAISED_WRITES, RAISED_WRITES);
+        assert_eq!(leaving(&mut ring, 3, 20), 8);
+        ring.on_abandoned_burst();
+        assert_eq!(leaving(&mut ring, 4, 64), 30);
+        assert_eq!(leaving(&mut ring, 5, 64), 8);
     }
 }

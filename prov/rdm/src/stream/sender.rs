@@ -13,7 +13,7 @@ pub const WINDOW: usize = 96 << 10;
 /// A datagram is lost once one that was sent this many later has arrived.
 const REORDERING: u32 = 3;
 /// The congestion window's start and floor, in bytes.
-const FIRST_WINDOW: usize = 16 << 10;
+pub const FIRST_WINDOW: usize = 16 << 10;
 const MIN_WINDOW: usize = 1;
 
 /// The round trip, as in RFC 6298. All is in nanoseconds.
@@ -118,6 +118,20 @@ impl Sender {
         (!self.segments.is_empty()).then_some(self.retry_at)
     }
 
+    pub fn window(&self) -> usize {
+        self.window
+    }
+
+    /// Whether the window is full once `len` more bytes are in flight.
+    pub fn is_full_after(&self, len: usize) -> bool {
+        self.in_flight + len >= self.window
+    }
+
+    /// Where the bytes that have never been sent begin, if any that were sent are unacknowledged.
+    pub fn sent_end(&self) -> Option<u64> {
+        self.segments.back().map(|last| last.bytes.end)
+    }
+
     fn restart_timer(&mut self, now: Instant) {
         self.heard_at = now;
         self.retry_at = now + self.rtt.timeout(self.timeouts, 0);
@@ -142,10 +156,7 @@ impl Sender {
                 repeats: Some(index),
             });
         }
-        let start = self
-            .segments
-            .back()
-            .map_or(unacked.start, |last| last.bytes.end);
+        let start = self.sent_end().unwrap_or(unacked.start);
         let end = unacked
             .end
             .min(start + room as u64)

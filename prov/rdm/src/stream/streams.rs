@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::ops::Index;
 
 use slab::Slab;
-use weft_transport::{ConnId, Instant, Link, NAME_LEN, Name, Rings, Route, Span, View};
+use weft_transport::{Arrival, ConnId, Instant, Link, NAME_LEN, Name, Rings, Route, Span, View};
 
 use super::bytes::ByteQueue;
 use super::connection::{Carrier, Connection, OPEN_LEN, Path, Phase};
@@ -208,6 +208,7 @@ impl Streams {
             rx_base: None,
             sent_stale: false,
             heard_stale: false,
+            is_awaited: false,
         });
         self.streams[peer].conn = Some(id);
         id
@@ -343,8 +344,12 @@ impl Streams {
         if let Outlet::Ring(conn) = outlet {
             return self.conns[conn.index()].ring.reserve(len);
         }
-        let retransmit = &mut self.streams[peer].activate().retransmit;
-        (retransmit.len() < WINDOW).then(|| retransmit.reserve(len))
+        let buffered = self.streams[peer].activate();
+        let most = match outlet {
+            Outlet::Datagrams => DatagramState::backlog(buffered.datagrams.as_deref()),
+            _ => WINDOW,
+        };
+        (buffered.retransmit.len() < most).then(|| buffered.retransmit.reserve(len))
     }
 
     /// Takes what the endpoint has sent to itself, which is thereby acknowledged.
@@ -399,7 +404,7 @@ impl Streams {
         mut head: Head,
         room: usize,
         now: Instant,
-        send: impl FnMut(Head, View) -> bool,
+        send: impl FnMut(Head, View, Arrival) -> bool,
     ) -> Sent {
         let stream = &mut self.streams[peer];
         head.epoch = stream.epoch.into();

@@ -25,6 +25,9 @@ bitflags::bitflags! {
         const PING = 4;
         /// The sender is closing its endpoint, and has nothing more to deliver.
         const GOODBYE = 8;
+        /// As in a ring update.
+        const MORE = 16;
+        const WOKEN = 32;
     }
 }
 
@@ -45,6 +48,8 @@ pub struct Head {
     /// Where the data belongs in the stream.
     pub offset: U64,
     pub consumed: U64,
+    /// The latest `Throttle` frame's word, or 0. The frame may be lost while acknowledgements get through.
+    pub throttle: U64,
     /// Starts and ends of what has arrived past `consumed`, relative to it. Unused ones are empty.
     ranges: [[U32; 2]; RANGES],
 }

@@ -295,8 +295,8 @@ frames! {
     /// An `access` of 0 declines.
     12 => RkeyReply { key: u64, serial: u64, base: u64, len: u64, access: u64, remote: RemoteBuffer },
     13 => RkeyRevoke { key: u64 },
-    /// While `on`, the sender of this frame is short of room for unexpected messages.
-    14 => Throttle { on: u64 },
+    /// An [`Order`](super::Order): what the sender of this frame has no room for.
+    14 => Throttle { order: u64 },
     /// Only there to be acknowledged, or to carry a flag.
     15 => Nop {},
     /// Starts every connection and takes no stream offset. The payload is the sender's name.
@@ -304,6 +304,14 @@ frames! {
 }
 
 impl Frame {
+    #[inline]
+    pub fn starts_message(&self) -> bool {
+        matches!(
+            self,
+            Frame::Eager { .. } | Frame::Begin { .. } | Frame::Rts { .. }
+        )
+    }
+
     /// The `Fin` that ends operation `id`.
     pub fn fin(id: u64, outcome: Result<(), Error>) -> Frame {
         let status = outcome.map_or_else(|error| error as u64, |()| 0);
@@ -351,7 +359,7 @@ mod tests {
     }
 
     #[test]
-    fn version_1_messages_keep_their_bytes() {
+    fn messages_keep_their_bytes() {
         let frame = Frame::Eager {
             tag: 0xaa,
             data: 0xbb,

@@ -60,12 +60,16 @@ pub struct Hello {
     pub from: U64,
     /// 0 when probing an unresolved address.
     pub to: U64,
-    signature: U64,
+    /// What the sender can do beyond this version's core. No bit has a meaning yet, and unknown ones are ignored.
+    features: U16,
+    signature: [u8; 6],
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Stranger {
-    #[error("it does not speak weft's wire protocol version {WIRE_VERSION}")]
+    #[error(
+        "it does not speak weft's wire protocol version {WIRE_VERSION}; use one release of weft on all ranks"
+    )]
     Version,
     #[error("it has another job key; set the same FI_WEFT_JOB_KEY or auth_key on all ranks")]
     Key,
@@ -80,7 +84,8 @@ impl Hello {
             serial: serial.into(),
             from: from.into(),
             to: to.into(),
-            signature: 0.into(),
+            features: 0.into(),
+            signature: [0; 6],
         }
     }
 
@@ -92,14 +97,15 @@ impl Hello {
         self.kind == reply as u8
     }
 
-    fn signature_under(mut self, key: &JobKey) -> u64 {
-        self.signature = 0.into();
-        key.sign(self.as_bytes())
+    fn signature_under(mut self, key: &JobKey) -> [u8; 6] {
+        self.signature = [0; 6];
+        let [signature @ .., _, _] = key.sign(self.as_bytes()).to_le_bytes();
+        signature
     }
 
     pub fn seal(mut self, kind: u8, key: &JobKey) -> RequestData {
         self.kind = kind;
-        self.signature = self.signature_under(key).into();
+        self.signature = self.signature_under(key);
         zerocopy::transmute!(self)
     }
 

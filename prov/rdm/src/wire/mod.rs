@@ -3,6 +3,8 @@
 pub(crate) mod datagram;
 mod frame;
 mod hello;
+mod throttle;
 
 pub use frame::*;
 pub use hello::*;
+pub use throttle::{Order, Throttle};

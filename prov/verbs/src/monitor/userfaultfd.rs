@@ -29,16 +29,33 @@ const EVERYTHING: Range<u64> = 0..u64::MAX;
 /// While the application has a userfaultfd, it is looked for again this often.
 const STAND_ASIDE: Duration = Duration::from_secs(1);
 
-struct Log {
+pub struct Log {
     fd: Fd,
     /// An event has left the kernel and may not be in `changes` yet.
     reading: AtomicBool,
     count: AtomicUsize,
+    /// How many changes `take_changes` has passed on.
+    taken: AtomicUsize,
     /// The latest changes: start, end, and whether the mapping itself is gone.
     changes: [[AtomicU64; 3]; LOG_LEN],
 }
 
 impl Log {
+    /// Whether every change that has ended has also been passed on.
+    pub fn is_drained(&self) -> bool {
+        !self.reading.load(SeqCst) && self.count.load(SeqCst) == self.taken.load(SeqCst)
+    }
+
+    /// Whether every page of `range` is in one of `watched` that is still so, and no change is under way. `shmat`
+    /// can replace pages with no event, but what it puts there is not watched.
+    pub fn is_steady(&self, watched: &[Range<u64>], range: &Range<u64>) -> bool {
+        let pages = whole_pages(range);
+        let parts = watched.iter().map(|one| intersection(one, &pages));
+        let parts = parts.filter(|part| !part.is_empty());
+        let steady = parts.take_while(|part| self.probe(part) == Some(libc::EINVAL));
+        steady.map(|part| part.end - part.start).sum::<u64>() == pages.end - pages.start
+    }
+
     fn ioctl(&self, request: u32, mut argument: [u64; 4]) -> io::Result<()> {
         let fd = self.fd.as_fd().as_raw_fd();
         // SAFETY: each request of userfaultfd that is made here reads and writes at most four words.
@@ -124,6 +141,7 @@ impl Userfaultfd {
             fd: fd.into(),
             reading: false.into(),
             count: 0.into(),
+            taken: 0.into(),
             changes,
         });
         log.ioctl(UFFDIO_API, [UFFD_API.into(), FEATURES.into(), 0, 0])?;
@@ -193,14 +211,18 @@ impl Userfaultfd {
         self.is_steady(range)
     }
 
-    /// Whether every page of `range` is still watched and no change is under way. `shmat` can replace pages with
-    /// no event, but what it puts there is not watched.
-    pub fn is_steady(&self, range: &Range<u64>) -> bool {
-        let pages = whole_pages(range);
-        let parts = self.watched.iter().map(|one| intersection(one, &pages));
-        let parts = parts.filter(|part| !part.is_empty());
-        let steady = parts.take_while(|part| self.log.probe(part) == Some(libc::EINVAL));
-        steady.map(|part| part.end - part.start).sum::<u64>() == pages.end - pages.start
+    pub fn log(&self) -> Arc<Log> {
+        self.log.clone()
+    }
+
+    /// The watched mappings that hold any of `range`.
+    pub fn watched_in(&self, range: &Range<u64>) -> Vec<Range<u64>> {
+        let watched = self.watched.iter().cloned();
+        watched.filter(|one| overlap(one, range)).collect()
+    }
+
+    fn is_steady(&self, range: &Range<u64>) -> bool {
+        self.log.is_steady(&self.watched, range)
     }
 
     fn forget(&mut self, gone: &Range<u64>) {
@@ -250,5 +272,6 @@ impl Userfaultfd {
             }
             changed(&(start..end));
         }
+        self.log.taken.store(self.seen, SeqCst);
     }
 }

@@ -4,6 +4,7 @@
 //! `WEFT_SIM_FIRST_SEED` where the seeds start.
 
 mod addresses;
+mod back_pressure;
 mod connections;
 mod datagrams;
 mod failures;
@@ -16,3 +17,4 @@ mod seeds;
 mod sink;
 mod storms;
 mod streams;
+mod waking;

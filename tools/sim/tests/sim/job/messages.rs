@@ -24,6 +24,14 @@ impl Job {
         id
     }
 
+    /// Whether an operation that leaves `demand` with its peer would be refused.
+    pub fn is_full(&mut self, pair: Pair, demand: Demand) -> bool {
+        let peer = self.peer(pair);
+        self.world
+            .engine(pair.0)
+            .is_full(peer, TxFlags::INJECT, demand)
+    }
+
     /// Posts the receives for what has been sent, and returns the last.
     pub fn receive(&mut self, (from, to): Pair) -> Option<usize> {
         let messages = self.unposted.remove(&(from, to))?;

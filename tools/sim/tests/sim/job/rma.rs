@@ -22,6 +22,7 @@ impl Job {
             self.regions[&pair.1].insert(
                 pair.0 as u64,
                 Region::new(span(&block), 0, RemoteAccess::all()),
+                Pages::Fixed,
             );
             Lane {
                 block,
@@ -104,6 +105,7 @@ impl Job {
             self.regions[&pair.1].insert(
                 COUNTER_KEY,
                 Region::new(span(&block), 0, RemoteAccess::all()),
+                Pages::Fixed,
             );
             Counter {
                 block,

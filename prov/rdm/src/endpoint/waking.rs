@@ -1,0 +1,108 @@
+//! Whoever waits asks: a peer whose CPU this end needs, and that has been silent for two round trips, is woken.
+
+use weft_transport::{Instant, Link, Transports, UpdateFlags};
+
+use super::engine::Engine;
+use crate::keys::PeerId;
+use crate::waits::Expected;
+
+/// Why an engine must be run again soon, whether or not the application comes back.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Unfinished {
+    Nothing,
+    /// Only the application's own operations would be late.
+    Own,
+    /// A peer would be kept waiting, and could not tell that waking this end would help.
+    Peers,
+}
+
+impl<T: Transports> Engine<T> {
+    /// The peer has sent a ring update or a datagram. Its next turn to send begins a new wait, if one is needed.
+    pub(super) fn on_heard(&mut self, peer: PeerId, link: Link, flags: UpdateFlags) {
+        let Engine { cx, ops, .. } = self;
+        cx.waits.measure(peer, link, flags, || cx.transports.now());
+        cx.waits.on_heard(peer, flags, || {
+            cx.streams.acked(peer) == cx.streams.produced(peer)
+                && cx.streams[peer].buffered_len() == 0
+                && ops.next_job(peer).is_none()
+        });
+    }
+
+    /// After a poll: wakes the peers that have been silent for too long.
+    pub fn ask(&mut self, now: Instant) {
+        while let Some(peer) = self.cx.waits.pop_overdue(now) {
+            if let Some(link) = self.awaited_on(peer)
+                && self.prompt(peer)
+            {
+                self.cx.waits.stamp(peer, link, now);
+            }
+        }
+        if self.has_backlog() {
+            self.catch_up();
+        }
+        while let Some(peer) = self.cx.waits.pop_fresh() {
+            if let Some(link) = self.awaited_on(peer) {
+                self.cx.waits.stamp(peer, link, now);
+            }
+        }
+        while let Some(peer) = self.cx.waits.last_parked()
+            && !self.ops.has_parked(&self.cx, peer)
+        {
+            self.cx.waits.unpark_last();
+        }
+    }
+
+    /// Returns false if there is no way to the peer.
+    fn prompt(&mut self, peer: PeerId) -> bool {
+        let is_blocked = self.is_blocked_on(peer);
+        let cx = &mut self.cx;
+        let is_woken = match cx.streams.carrying(peer).map(|conn| conn.id) {
+            // A peer that polls has had nothing to say, and is spared the wake-up.
+            Some(_) if !is_blocked && cx.waits.expected(peer) == Some(Expected::Effect) => {
+                cx.request_ack(peer);
+                false
+            }
+            Some(conn) => cx.transports.wake(conn, &cx.peers[peer].name),
+            None if cx.max_datagram(peer).is_some() => {
+                cx.streams.start_datagrams(peer).ping();
+                cx.schedule.push(peer);
+                true
+            }
+            None => return false,
+        };
+        if is_woken {
+            cx.stats.events.wake_ups_sent += 1;
+            cx.waits.on_woken(peer);
+        }
+        true
+    }
+
+    /// When [`ask`](Self::ask) next has something to do.
+    pub fn next_ask(&self) -> Instant {
+        self.cx.waits.next_due()
+    }
+
+    #[inline]
+    pub fn unfinished(&self) -> Unfinished {
+        if self.has_backlog() || self.ops.has_incoming() || self.cx.waits.last_parked().is_some() {
+            Unfinished::Peers
+        } else if self.ops.has_pending() || !self.cx.waits.is_empty() {
+            Unfinished::Own
+        } else {
+            Unfinished::Nothing
+        }
+    }
+
+    /// Whether a transfer is under way, so that one call can take long.
+    #[inline]
+    pub fn is_transferring(&self) -> bool {
+        self.ops.has_pending()
+    }
+
+    /// Whether the operation that was just posted to the peer may be waiting for credits that have already come.
+    pub fn lacks_credits(&self, peer: PeerId) -> bool {
+        let conn = self.cx.streams.carrying(self.resolve(peer));
+        conn.is_some_and(|conn| conn.ring.is_tight(0))
+            && self.ops.next_job(self.resolve(peer)).is_some()
+    }
+}

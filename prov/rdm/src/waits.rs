@@ -1,0 +1,300 @@
+//! The peers whose CPU this end is waiting for, and how long each has before it is woken.
+//!
+//! A wait begins with no time. It gets one from [`Waits::stamp`], so an answer that comes within a few polls costs
+//! no look at the clock.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+use std::time::Duration;
+
+use weft_transport::{Instant, Link, UpdateFlags};
+
+use crate::keys::{Freed, PeerId, SideTable};
+use crate::op::FollowUp;
+
+/// How long a peer has to answer is twice the link's round trip, within these.
+const LEAST_PATIENCE: Duration = Duration::from_micros(40);
+const MOST_PATIENCE: Duration = Duration::from_millis(2);
+/// How often a silent peer is woken, each time after twice as long. A wake-up can be lost, or come too early.
+const MAX_ASKS: u8 = 5;
+
+/// What a frame needs of its peer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Expected {
+    /// It must be carried out, of which the peer says nothing.
+    Effect,
+    /// A reply or an acknowledgement, which the peer sends as soon as it has taken the frame in.
+    Answer,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Stage {
+    #[default]
+    None,
+    Fresh,
+    Timed,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Wait {
+    stage: Stage,
+    /// Tells its entry in `timed` from earlier ones.
+    turn: u8,
+    asks: u8,
+    expected: Option<Expected>,
+    /// The peer has said that it may be holding frames back.
+    has_more: bool,
+    is_parked: bool,
+}
+
+#[derive(Clone, Copy, Default)]
+struct RoundTrip {
+    estimate: Duration,
+    /// The one wait that is being measured.
+    probe: Option<(PeerId, Instant)>,
+    is_recent: bool,
+}
+
+impl RoundTrip {
+    fn patience(&self) -> Duration {
+        (2 * self.estimate).clamp(LEAST_PATIENCE, MOST_PATIENCE)
+    }
+
+    /// One late answer must not make the next computing peer wait long, so a sample counts only up to a point.
+    fn add(&mut self, sample: Duration) {
+        self.estimate = (3 * self.estimate + sample.min(2 * self.patience())) / 4;
+        self.is_recent = true;
+    }
+}
+
+#[derive(Default)]
+pub struct Waits {
+    peers: SideTable<PeerId, Wait>,
+    fresh: Vec<PeerId>,
+    timed: BinaryHeap<Reverse<(Instant, PeerId, u8)>>,
+    round_trips: [RoundTrip; Link::ALL.len()],
+    /// Peers that may have operations which only our own next poll will start.
+    parked: Vec<PeerId>,
+}
+
+impl Waits {
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.fresh.is_empty() && self.timed.is_empty()
+    }
+
+    /// What is owed for frames that the peer is not known to have taken in.
+    #[inline]
+    pub fn expected(&self, peer: PeerId) -> Option<Expected> {
+        self.peers[peer].expected
+    }
+
+    #[inline]
+    pub fn has_more(&self, peer: PeerId) -> bool {
+        self.peers[peer].has_more
+    }
+
+    /// Begins a wait, unless there is one or the peer has been woken in vain.
+    #[inline]
+    pub fn begin(&mut self, peer: PeerId) -> FollowUp {
+        let wait = &mut self.peers[peer];
+        if wait.stage != Stage::None || wait.asks == MAX_ASKS {
+            return FollowUp::None;
+        }
+        wait.stage = Stage::Fresh;
+        self.fresh.push(peer);
+        FollowUp::Needed
+    }
+
+    #[inline]
+    pub fn expect(&mut self, peer: PeerId, expected: Expected) -> FollowUp {
+        let wait = &mut self.peers[peer];
+        if wait.expected != Some(Expected::Answer) {
+            wait.expected = Some(expected);
+        }
+        wait.asks = wait.asks.min(MAX_ASKS - 1);
+        self.begin(peer)
+    }
+
+    /// Ends the wait for a peer that has spoken. If it has not `caught_up` with the stream, its next answer may
+    /// have to be asked for.
+    #[inline]
+    pub fn on_heard(&mut self, peer: PeerId, flags: UpdateFlags, caught_up: impl FnOnce() -> bool) {
+        if flags.contains(UpdateFlags::MORE) || self.peers.get(peer).is_some() {
+            let wait = &mut self.peers[peer];
+            wait.has_more = flags.contains(UpdateFlags::MORE);
+            wait.expected = wait
+                .expected
+                .filter(|_| !caught_up())
+                .and(Some(Expected::Effect));
+            wait.asks = 0;
+            if wait.stage == Stage::Timed {
+                wait.stage = Stage::None;
+            }
+        }
+    }
+
+    /// Measures the round trip, if this is the answer that is being timed and the peer was polling.
+    #[inline]
+    pub fn measure(
+        &mut self,
+        peer: PeerId,
+        link: Link,
+        flags: UpdateFlags,
+        now: impl FnOnce() -> Instant,
+    ) {
+        let round_trip = &mut self.round_trips[link as usize];
+        if let Some((_, since)) = round_trip.probe.take_if(|(timed, _)| *timed == peer)
+            && !flags.contains(UpdateFlags::WOKEN)
+        {
+            round_trip.add(now() - since);
+        }
+    }
+
+    /// Takes a wait that has no time yet. It ends unless it is stamped.
+    pub fn pop_fresh(&mut self) -> Option<PeerId> {
+        let peer = self.fresh.pop()?;
+        self.peers[peer].stage = Stage::None;
+        Some(peer)
+    }
+
+    /// Starts the time that the peer has to answer on `link`.
+    pub fn stamp(&mut self, peer: PeerId, link: Link, now: Instant) {
+        let (wait, round_trip) = (&mut self.peers[peer], &mut self.round_trips[link as usize]);
+        if wait.stage != Stage::None || wait.asks == MAX_ASKS {
+            return;
+        }
+        wait.stage = Stage::Timed;
+        wait.turn = wait.turn.wrapping_add(1);
+        let due = now + round_trip.patience() * (1 << wait.asks);
+        self.timed.push(Reverse((due, peer, wait.turn)));
+        let is_free = |(timed, since)| timed == peer || now - since > 4 * MOST_PATIENCE;
+        if wait.asks == 0 && round_trip.probe.is_none_or(is_free) {
+            round_trip.probe = Some((peer, now));
+        }
+    }
+
+    /// Takes a wait whose time is up. It ends unless it is stamped again.
+    pub fn pop_overdue(&mut self, now: Instant) -> Option<PeerId> {
+        while let Some(&Reverse((due, peer, turn))) = self.timed.peek() {
+            let wait = &mut self.peers[peer];
+            let is_current = wait.stage == Stage::Timed && wait.turn == turn;
+            if is_current && due > now {
+                break;
+            }
+            self.timed.pop();
+            if is_current {
+                wait.stage = Stage::None;
+                return Some(peer);
+            }
+        }
+        None
+    }
+
+    pub fn on_woken(&mut self, peer: PeerId) {
+        self.peers[peer].asks += 1;
+    }
+
+    /// When a wait next needs a time, or runs out.
+    pub fn next_due(&self) -> Instant {
+        match self.timed.peek() {
+            _ if !self.fresh.is_empty() => Instant::ZERO,
+            Some(Reverse((due, ..))) => *due,
+            None => Instant::NEVER,
+        }
+    }
+
+    #[inline]
+    pub fn park(&mut self, peer: PeerId) -> FollowUp {
+        if std::mem::replace(&mut self.peers[peer].is_parked, true) {
+            return FollowUp::None;
+        }
+        self.parked.push(peer);
+        FollowUp::Needed
+    }
+
+    /// One of the peers that are parked.
+    #[inline]
+    pub fn last_parked(&self) -> Option<PeerId> {
+        self.parked.last().copied()
+    }
+
+    pub fn unpark_last(&mut self) {
+        if let Some(peer) = self.parked.pop() {
+            self.peers[peer].is_parked = false;
+        }
+    }
+
+    /// Once in a keep-alive period: halves the round trips that nothing has confirmed.
+    pub fn age(&mut self) {
+        for round_trip in &mut self.round_trips {
+            if !std::mem::take(&mut round_trip.is_recent) {
+                round_trip.estimate /= 2;
+            }
+        }
+        self.fresh.shrink_to(64);
+        self.timed.shrink_to(64);
+    }
+
+    /// The peer's stream starts afresh.
+    pub fn reset(&mut self, peer: PeerId) {
+        self.on_heard(peer, UpdateFlags::empty(), || true);
+    }
+
+    pub fn forget(&mut self, freed: &Freed) {
+        let is_kept = |peer: &PeerId| !freed.peers.contains(peer);
+        self.fresh.retain(is_kept);
+        self.parked.retain(is_kept);
+        self.timed.retain(|Reverse((_, peer, _))| is_kept(peer));
+        self.peers.forget(freed);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const PEER: PeerId = PeerId::new(2);
+
+    /// Begins a wait at `start`, and returns how long it has.
+    fn patience(waits: &mut Waits, start: Instant) -> Duration {
+        _ = waits.expect(PEER, Expected::Answer);
+        assert_eq!(waits.pop_fresh(), Some(PEER));
+        waits.stamp(PEER, Link::Verbs, start);
+        assert_eq!(waits.pop_overdue(start), None);
+        waits.next_due() - start
+    }
+
+    #[test]
+    fn patience_follows_polling_peers_and_not_woken_ones() {
+        let answer = Duration::from_micros(300);
+        for (flags, expected) in [
+            (UpdateFlags::empty(), 2 * answer),
+            (UpdateFlags::WOKEN, LEAST_PATIENCE),
+        ] {
+            let (mut waits, mut now) = (Waits::default(), Instant::ZERO);
+            for _ in 0..50 {
+                patience(&mut waits, now);
+                now = now + answer;
+                waits.measure(PEER, Link::Verbs, flags, || now);
+                waits.on_heard(PEER, flags, || true);
+            }
+            assert!(patience(&mut waits, now).abs_diff(expected) < answer / 100);
+        }
+    }
+
+    #[test]
+    fn a_silent_peer_is_woken_ever_less_often_and_then_left_alone() {
+        let (mut waits, mut times) = (Waits::default(), Vec::new());
+        patience(&mut waits, Instant::ZERO);
+        while !waits.is_empty() {
+            let now = waits.next_due();
+            assert_eq!(waits.pop_overdue(now), Some(PEER));
+            times.push((now - Instant::ZERO).as_micros());
+            waits.on_woken(PEER);
+            waits.stamp(PEER, Link::Verbs, now);
+        }
+        assert_eq!(times, [40, 120, 280, 600, 1240]);
+        assert_eq!(waits.begin(PEER), FollowUp::None);
+    }
+}

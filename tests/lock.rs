@@ -1,0 +1,34 @@
+//! A worker's lock on real threads, with the real `membarrier`.
+
+#[path = "../src/lock.rs"]
+mod lock;
+#[path = "../src/sync.rs"]
+mod sync;
+
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::time::Duration;
+
+use lock::Lock;
+
+#[test]
+fn no_increment_is_lost_between_the_two_sides() {
+    let lock = Lock::new(0u64);
+    // SAFETY: only this thread takes the application's side.
+    unsafe { lock.bias() };
+    let done = AtomicBool::new(false);
+    let bump = |value: &mut u64| *value = std::hint::black_box(*value) + 1;
+    let entered = std::thread::scope(|scope| {
+        scope.spawn(|| {
+            for _ in 0..20_000 {
+                bump(&mut lock.lock_revoking(Duration::from_secs(60)).unwrap());
+            }
+            done.store(true, SeqCst);
+        });
+        (0u64..)
+            .take_while(|_| !done.load(Relaxed))
+            .map(|_| bump(&mut lock.try_lock_biased().unwrap_or_else(|| lock.lock())))
+            .count()
+    });
+    assert_eq!(*lock.lock(), entered as u64 + 20_000);
+}
