@@ -355,6 +355,8 @@ static void claim(int fd, char *memory, size_t len)
 static void beside_own_userfaultfd(void)
 {
 	char *buffer = map(NULL, 2 * LEN), *page = map(NULL, PAGE);
+	/* A huge page would fill in the half that must stay missing. */
+	OK(madvise(buffer, 2 * LEN, MADV_NOHUGEPAGE));
 	JOIN();
 	warm_up();
 	/* A cache that needs userfaultfd itself can only make way for one that is open by then. */

@@ -220,11 +220,13 @@ BOTH_KEYS(rma_goes_straight_to_the_device, .on = VERBS, .env = "FI_WEFT_DATAGRAM
 }
 
 /* More at once than a connection has in flight, with a fence behind them. */
-static void many_small(void)
+static void small_rounds(bool is_connected)
 {
 	enum { PIECES = 100, LEN = 24 };
 	static struct op ops[PIECES];
 	JOIN(.caps = FI_FENCE);
+	if (is_connected)
+		warm_up();
 	expose(memory, ROOM, remotes);
 	EACH(round, 10) {
 		char piece[LEN];
@@ -244,10 +246,13 @@ static void many_small(void)
 			}
 		}
 		/* The target goes on serving while it pins the region. */
-		idle(round == 0 ? 0.3 * patience : 0);
+		idle(is_connected && round == 0 ? 0.3 * patience : 0);
 		barrier();
 	}
 }
+
+static void many_small(void) { small_rounds(false); }
+static void many_small_connected(void) { small_rounds(true); }
 
 /* The first round is posted before the rkey has come. */
 static void served_the_first_only(void)
@@ -261,7 +266,7 @@ static void broke(void)
 }
 
 VARIANT(rma_many_small, many_small, .also = NO_DATAGRAMS | IWARP)
-VARIANT(rma_many_small_go_straight, many_small, .on = VERBS, .env = "FI_WEFT_DATAGRAMS=0", .after = served_the_first_only)
+VARIANT(rma_many_small_go_straight, many_small_connected, .on = VERBS, .env = "FI_WEFT_DATAGRAMS=0", .after = served_the_first_only)
 VARIANT(rma_many_small_survive_breaks, many_small, .on = VERBS, .env = "FI_WEFT_DATAGRAMS=0 FI_WEFT_IMITATE=faults:30", .after = broke)
 
 BOTH_KEYS(rma_raw_keys, .also = NO_DATAGRAMS)

@@ -169,3 +169,15 @@ static void babble(bool as_next_version)
 
 CASE(stranger_with_random_bytes, .ranks = 3, .on = TCP | VERBS, .also = NO_DATAGRAMS) { babble(false); }
 CASE(stranger_with_another_version, .ranks = 3, .on = TCP | VERBS, .also = NO_DATAGRAMS) { babble(true); }
+
+CASE(stranger_address_of_version_1_is_refused_aloud, .ranks = 1, .links = "", .on = SHM)
+{
+	char name[NAME_ROOM];
+	fi_addr_t address;
+	capture_errors();
+	JOIN();
+	name_of(net.ep, name);
+	EQUAL(name[1]--, 2);
+	COMPARE(fi_av_insert(net.av, name, 1, &address, 0, NULL), <, 1);
+	EQUAL(errors_with("another wire protocol"), 1);
+}

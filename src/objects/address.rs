@@ -67,6 +67,9 @@ impl Format {
                 .decode_socket(bytes)
                 .ok_or("it is not a socket address of the domain's family"),
         };
+        if name.is_err_and(|why| why == Name::OTHER_VERSION) {
+            log::error!("refusing an address: {}", Name::OTHER_VERSION);
+        }
         name.map_err(|why| {
             fault!(
                 EINVAL,

@@ -68,14 +68,16 @@ impl Name {
         name
     }
 
+    /// What [`parse`](Self::parse) says of the one fault that is an administrator's and not a programmer's.
+    pub const OTHER_VERSION: &str =
+        "it is from a weft release with another wire protocol; use one release on all ranks";
+
     pub fn parse(bytes: &[u8]) -> Result<Name, &'static str> {
         let name = Name::read_from_bytes(bytes).map_err(|_| "it is not 64 bytes long")?;
         if name.magic != MAGIC {
             Err("it is not a weft address")
         } else if name.version != WIRE_VERSION {
-            Err(
-                "it is from a weft release with another wire protocol; use one release on all ranks",
-            )
+            Err(Name::OTHER_VERSION)
         } else if !(1..=MAX_RAILS + 1).contains(&name.ip_count.into())
             || name.packed_len() > name.ips.len()
         {
