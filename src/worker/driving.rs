@@ -131,15 +131,16 @@ impl Worker {
     #[inline(always)]
     pub fn keep_pace(&mut self) {
         self.engine.set_unread(self.outputs.unread());
-        // Such a wait has no leash under manual progress, yet polls must wake a silent peer.
-        if !self.is_automatic && self.engine.next_ask() != Instant::NEVER {
+        let unfinished = self.engine.unfinished();
+        // Under manual progress that has no leash, yet polls must wake a silent peer.
+        if unfinished == Unfinished::Own {
             self.pace.look_soon(self.engine.polls());
         }
         // A call that copies a long message may take most of the leash.
         if self.engine.is_transferring()
             || !self
                 .pace
-                .covers(self.is_unfinished(), self.engine.next_deadline())
+                .covers(self.needs_leash(unfinished), self.engine.next_deadline())
         {
             self.review_pace();
         }
@@ -152,9 +153,9 @@ impl Worker {
     }
 
     #[inline(always)]
-    fn is_unfinished(&self) -> bool {
+    fn needs_leash(&self, unfinished: Unfinished) -> bool {
         self.is_offloading
-            || match self.engine.unfinished() {
+            || match unfinished {
                 Unfinished::Nothing => false,
                 Unfinished::Own => self.is_automatic,
                 Unfinished::Peers => true,
@@ -163,7 +164,7 @@ impl Worker {
 
     fn needs(&self) -> Needs {
         let leash = match self.outputs.attention() {
-            _ if self.is_unfinished() => Some(SHORT_LEASH),
+            _ if self.needs_leash(self.engine.unfinished()) => Some(SHORT_LEASH),
             Attention::Certain => Some(SHORT_LEASH),
             Attention::Possible => Some(LONG_LEASH),
             Attention::None => self

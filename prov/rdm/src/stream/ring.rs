@@ -25,6 +25,7 @@ pub struct Ring {
     credited: u64,
     /// Counts the peer's writes down to our next update.
     writes_left: u8,
+    writes_per_update: u8,
     /// The peer waits for our next update.
     update_due: bool,
     /// The engine's count of polls at the latest message, and how many messages have had that count.
@@ -52,7 +53,6 @@ pub enum Departure {
 const RAISED_WRITES: usize = 1024;
 
 /// The last eighth of a window is for what the peer writes while the credits are on their way.
-#[inline(always)]
 fn writes_per_update(window: u8) -> u8 {
     window - window / 8
 }
@@ -78,6 +78,7 @@ impl Ring {
             consumed: 0,
             credited: 0,
             writes_left: writes_per_update(rings.window),
+            writes_per_update: writes_per_update(rings.window),
             update_due: false,
             burst: (0, 0),
             burst_limit: rings.burst,
@@ -295,7 +296,7 @@ impl Ring {
             self.writes += 1;
         }
         self.credited = self.consumed;
-        self.writes_left = writes_per_update(self.rings.window);
+        self.writes_left = self.writes_per_update;
         self.update_due = false;
         self.said_more = write.update.flags.contains(UpdateFlags::MORE);
     }
