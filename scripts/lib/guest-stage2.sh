@@ -1,6 +1,6 @@
 # shellcheck shell=bash
-# The guest's second stage: brings up soft-RoCE, runs the job and powers off.
-count=1 rails=1 folder=/ command=()
+# The guest's second stage: brings up the RDMA devices, runs the job and powers off.
+count=1 rails=1 driver=rxe folder=/ command=()
 # shellcheck source=/dev/null
 source /run/control/job
 other=$((count - 1 - GUEST_ID))
@@ -18,11 +18,12 @@ ulimit -n 65536 -l unlimited
 hostname "guest$GUEST_ID"
 printf '127.0.0.1 localhost\n198.18.0.1 guest0\n198.18.0.2 guest1\n' >/etc/hosts
 ip link set lo up
+[[ $driver == rxe ]] || insmod "/run/control/$driver.ko"
 for ((n = 0; n < rails; n++)); do
   if ((count == 2)); then ip link set "eth$n" name "rail$n"; else ip link add "rail$n" type dummy; fi
   ip address add "198.18.$n.$((GUEST_ID + 1))/24" dev "rail$n"
   ip link set "rail$n" up mtu 9000
-  rdma link add "rxe$n" type rxe netdev "rail$n"
+  rdma link add "$driver$n" type "$driver" netdev "rail$n"
 done
 
 meet up yes
