@@ -74,9 +74,12 @@ pub fn open(fabric: &FabricFid, info: &fi_info, out: Opened, context: Context) -
         FI_THREAD_COMPLETION => Model::PerCompletion,
         _ => Model::Concurrent,
     };
+    let shared = config.key.as_ref().unwrap_or(&config.settings.job_key);
+    let own = weft_os::random()?.to_le_bytes();
+    let secret = if shared.is_empty() { &own[..] } else { shared };
+    let regions = MemoryRegions::new(keying, addressing, pages, secret);
     // SAFETY: the application promises what fi_domain(3) says of its threading model.
-    let domain =
-        unsafe { Domain::new(config, MemoryRegions::new(keying, addressing, pages), model) }?;
+    let domain = unsafe { Domain::new(config, regions, model) }?;
     let (ops, mr) = (table(&OPS), table(&mr::DOMAIN_OPS));
     let wrap = |fid| fid_domain { fid, ops, mr };
     KIND.create(FI_CLASS_DOMAIN, context, domain, wrap)

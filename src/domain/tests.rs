@@ -103,6 +103,7 @@ fn with_two_ports(test: fn(&Domain, [Port; 2])) {
             Keying::Provider,
             Addressing::Offset,
             weft_rdm::Pages::MayChange,
+            b"",
         );
         // SAFETY: only this thread makes calls.
         let domain = unsafe { Domain::new(config, regions, model) }.unwrap();

@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 use libfabric_sys::*;
 use rustix::net::SocketAddrAny;
 use rustix::net::addr::SocketAddrArg;
-use weft_transport::{NAME_LEN, Name};
+use weft_transport::{BadName, NAME_LEN, Name};
 
 use crate::error::Result;
 
@@ -62,14 +62,16 @@ impl Format {
 
     pub fn decode(self, bytes: &[u8]) -> Result<Name> {
         let name = match self {
-            Format::Native => Name::parse(bytes),
+            Format::Native => Name::parse(bytes).map_err(|bad| {
+                if bad == BadName::OtherVersion {
+                    log::error!("refusing an address: {}", bad.text());
+                }
+                bad.text()
+            }),
             _ => self
                 .decode_socket(bytes)
                 .ok_or("it is not a socket address of the domain's family"),
         };
-        if name.is_err_and(|why| why == Name::OTHER_VERSION) {
-            log::error!("refusing an address: {}", Name::OTHER_VERSION);
-        }
         name.map_err(|why| {
             fault!(
                 EINVAL,

@@ -1,15 +1,11 @@
 //! Memory regions, as fi_mr(3) describes. Registering only records the range: a region is pinned
 //! when a NIC first needs it, and local buffers need no region at all.
 
-use weft_rdm::{Pages, Region, Regions};
+use weft_rdm::{JobKey, Pages, Region, Regions};
 use weft_transport::{RemoteAccess, Span};
 
 use super::keys::{CntrId, MrKey};
 use crate::error::Result;
-
-/// Provider keys count up from here and are never reused. Programs that register in the same order
-/// on every rank rely on getting the same keys.
-const FIRST_KEY: u64 = 0x7765_6674 << 32;
 
 /// Who chooses keys.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -30,17 +26,26 @@ pub struct MemoryRegions {
     addressing: Addressing,
     published: Regions,
     pages: Pages,
-    last_key: u64,
+    /// Provider keys are the signatures of a count.
+    secret: JobKey,
+    count: u64,
 }
 
 impl MemoryRegions {
-    pub fn new(keying: Keying, addressing: Addressing, pages: Pages) -> MemoryRegions {
+    /// Domains with the same `secret` hand out the same keys in the same order.
+    pub fn new(
+        keying: Keying,
+        addressing: Addressing,
+        pages: Pages,
+        secret: &[u8],
+    ) -> MemoryRegions {
         MemoryRegions {
             keying,
             addressing,
             published: Regions::default(),
             pages,
-            last_key: FIRST_KEY,
+            secret: JobKey::new(&[b"region keys", secret].concat()),
+            count: 0,
         }
     }
 
@@ -61,8 +66,9 @@ impl MemoryRegions {
     ) -> Result<MrKey> {
         // The key of a local region means nothing, and applications reuse it freely.
         if self.keying == Keying::Provider || access.is_empty() {
-            self.last_key += 1;
-            key = self.last_key;
+            self.count += 1;
+            // The top bit keeps it clear of `FI_KEY_NOTAVAIL`.
+            key = self.secret.sign(&self.count.to_le_bytes()) >> 1;
         }
         let base = match self.addressing {
             Addressing::Virtual => memory.addr(),

@@ -96,7 +96,7 @@ impl Worker {
 
     /// After chores.
     pub fn resume(&mut self) {
-        if self.engine.transports().has_built() {
+        if self.engine.transports().is_cm_due() {
             self.service(now());
         }
         self.advance();

@@ -3,7 +3,9 @@
 use std::sync::Arc;
 
 use libfabric_sys::fi_addr_t;
-use weft_rdm::{Completion, Config, Engine, JobKey, PeerId, Policy, RESERVE, Regions};
+use weft_rdm::{
+    Admit, Completion, Config, Engine, JobKey, PeerId, Policy, RESERVE, Regions, Rendezvous,
+};
 use weft_settings::Settings;
 use weft_transport::{Chore, Name};
 
@@ -114,6 +116,16 @@ impl Worker {
         let key = spec.key.as_ref().or(domain.key.as_ref());
         let config = Config {
             key: JobKey::new(key.unwrap_or(&settings.job_key)),
+            admission: if settings.is_private {
+                Admit::HoldersOfName
+            } else {
+                Admit::Anyone
+            },
+            rendezvous: if settings.rendezvous_by_write {
+                Rendezvous::Write
+            } else {
+                Rendezvous::Read
+            },
             policy: match settings.policy {
                 weft_settings::Policy::Lru => Policy::Lru,
                 weft_settings::Policy::LruM => Policy::LruM,

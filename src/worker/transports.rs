@@ -9,10 +9,10 @@ use arrayvec::ArrayVec;
 use weft_os::{Interest, Poller};
 use weft_settings::{Settings, Transport};
 use weft_shm::Shm;
-use weft_tcp::Tcp;
+use weft_tcp::{Role, Tcp};
 use weft_transport::*;
 use weft_verbs::sysfs::PortStatus;
-use weft_verbs::{Devices, Notify, Verbs};
+use weft_verbs::{Devices, Notify, Options, Verbs};
 
 use crate::error::{self, unusable};
 use crate::objects::address::Format;
@@ -22,8 +22,8 @@ use crate::objects::now;
 const EPHEMERAL: std::ops::Range<u16> = 32768..61000;
 /// How often a free port is sought. One that is free on one transport may be taken on another.
 const PORT_TRIES: usize = 32;
-/// No transport has more routes than a name has addresses.
-const MAX_ROUTES: usize = Link::CONNECTED.len() * (MAX_RAILS + 1);
+/// One for each port in a name, one for shm and one for tcp.
+const MAX_ROUTES: usize = MAX_PORTS + 2;
 
 /// Checks that the folder, interface and devices that are named exist on this host.
 /// Returns the RDMA ports that may be used.
@@ -74,17 +74,28 @@ impl Listen<'_> {
     fn main_ip(&self) -> error::Result<Option<IpAddr>> {
         let chosen =
             weft_tcp::interface(self.settings).map_err(|cause| unusable(libc::EINVAL, &cause))?;
-        // A socket address has room for one IP address, which must then serve verbs too.
-        let devices = self
-            .devices
-            .iter()
-            .filter(|_| self.format != Format::Native);
-        let rail = devices.map(|devices| devices.rails()[0].interface.clone());
-        let interfaces = rail.chain(chosen).chain(weft_os::interfaces());
+        let chosen = chosen.map(|one| one.ip);
+        // A socket address has room for one IP address, and a name for one of IPv6, which must then serve verbs too.
+        let mut of_rails: Vec<IpAddr> = match self.usable_devices() {
+            Some(devices) if self.format != Format::Native => {
+                let by_rdma_cm = devices.cm_interfaces().iter().map(|one| one.ip);
+                by_rdma_cm.chain(devices.ips(&devices.rails()[0])).collect()
+            }
+            Some(devices)
+                if self.settings.iface.is_empty() && chosen.is_some_and(|ip| ip.is_ipv6()) =>
+            {
+                devices.ips(&devices.rails()[0])
+            }
+            _ => Vec::new(),
+        };
+        of_rails.sort_by_key(|ip| self.settings.iface.is_empty() || Some(*ip) != chosen);
+        let others = weft_os::interfaces().into_iter().map(|one| one.ip);
         let mut candidates = self
             .source_ip()
             .into_iter()
-            .chain(interfaces.map(|one| one.ip));
+            .chain(of_rails)
+            .chain(chosen)
+            .chain(others);
         Ok(candidates.find(|ip| !ip.is_unspecified() && self.format.holds(*ip)))
     }
 
@@ -94,17 +105,28 @@ impl Listen<'_> {
     }
 
     /// `wanted` has the main address, and the port that the application asked for or 0.
-    fn open_tcp(&self, name: &mut Name, wanted: SocketAddr) -> io::Result<Tcp> {
+    fn open_tcp(
+        &self,
+        name: &mut Name,
+        wanted: SocketAddr,
+        verbs: Option<&Verbs>,
+    ) -> io::Result<Tcp> {
+        let role = if self.settings.allows(Transport::Tcp) {
+            Role::Link
+        } else {
+            Role::Witness
+        };
         // A server that names only a service is reached at any of the host's addresses.
         let anywhere = self.source_ip().filter(|ip| {
             ip.is_unspecified() && wanted.port() != 0 && self.settings.iface.is_empty()
         });
         let place = SocketAddr::new(anywhere.unwrap_or(wanted.ip()), name.port.get());
-        // iWARP takes its ports from TCP's.
-        let shares_ports = self.usable_devices().is_some_and(Devices::is_iwarp);
-        match Tcp::open(name, place) {
-            Err(error) if error.kind() == ErrorKind::AddrInUse && shares_ports => {
-                Tcp::open(name, SocketAddr::new(wanted.ip(), 0))
+        // iWARP takes its ports from TCP's, and a witness needs no particular one while rdma_cm has the service.
+        let is_iwarp = self.usable_devices().is_some_and(Devices::is_iwarp);
+        let may_move = is_iwarp || role == Role::Witness && verbs.is_some_and(Verbs::is_listening);
+        match Tcp::open(name, place, role) {
+            Err(error) if error.kind() == ErrorKind::AddrInUse && may_move => {
+                Tcp::open(name, SocketAddr::new(wanted.ip(), 0), role)
             }
             other => other,
         }
@@ -129,15 +151,21 @@ impl Listen<'_> {
             name.port = if port == 0 { any_port } else { name.port };
         }
         name.host = weft_shm::host_id().into();
+        name.tcp_port = 0.into();
 
         let mut all = AllTransports::default();
         if let Some(devices) = self.usable_devices() {
-            let verbs = Verbs::open(devices, &mut name, self.slots, self.traffic_class)?;
-            all.verbs = Some(verbs.into());
+            let options = Options {
+                slots: self.slots,
+                traffic_class: self.traffic_class,
+                is_server: self.format != Format::Native || port != 0,
+            };
+            all.verbs = Some(Verbs::open(devices, &mut name, &options)?.into());
         }
-        if ip.is_some() && self.settings.allows(Transport::Tcp) {
+        if ip.is_some() && (self.settings.allows(Transport::Tcp) || all.verbs.is_some()) {
+            let wanted = SocketAddr::new(main, port);
             all.tcp = Some(
-                self.open_tcp(&mut name, SocketAddr::new(main, port))?
+                self.open_tcp(&mut name, wanted, all.verbs.as_deref())?
                     .into(),
             );
         }
@@ -252,9 +280,12 @@ impl AllTransports {
         }
     }
 
-    /// Those of tcp go by UDP, which a firewall may drop.
+    /// Those of tcp go by UDP, which a firewall may drop, and EFA has none.
     pub fn may_lose_wake_ups(&self) -> bool {
-        self.tcp.as_ref().is_some_and(|tcp| tcp.is_in_use())
+        self.verbs
+            .as_ref()
+            .is_some_and(|verbs| !verbs.has_wake_ups())
+            || self.tcp.as_ref().is_some_and(|tcp| tcp.is_in_use())
     }
 
     #[inline]
@@ -269,8 +300,15 @@ impl AllTransports {
     }
 
     /// Whether a chore has left something for `poll_cm`.
-    pub fn has_built(&self) -> bool {
-        self.verbs.as_ref().is_some_and(|verbs| verbs.has_built())
+    pub fn is_cm_due(&self) -> bool {
+        self.verbs.as_ref().is_some_and(|verbs| verbs.is_cm_due())
+    }
+
+    /// Asks at their TCP ports after the peers that verbs has doubts about.
+    fn inquire(&mut self) -> Option<CmEvent> {
+        let verbs = self.verbs.as_mut()?;
+        let mut doubts = std::iter::from_fn(|| verbs.take_doubt());
+        doubts.find_map(|(conn, name)| self.tcp.as_mut()?.inquire(conn, &name))
     }
 
     fn warn_if_slow(&self, conn: ConnId) {
@@ -330,12 +368,21 @@ unsafe impl Connect for AllTransports {
     }
 
     fn close(&mut self, id: ConnId) {
+        if id.link() == Link::Verbs
+            && let Some(tcp) = &mut self.tcp
+        {
+            // It may have an inquiry.
+            tcp.close(id);
+        }
         on!(self, id.link(), one => one.close(id), else ())
     }
 
     fn poll_cm(&mut self) -> Option<CmEvent> {
         let poll = |link| on!(&mut *self, link, one => one.poll_cm(), else None);
-        let event = Link::CONNECTED.into_iter().find_map(poll)?;
+        let event = Link::CONNECTED
+            .into_iter()
+            .find_map(poll)
+            .or_else(|| self.inquire())?;
         if let CmEvent::Accepted(id, ..) = event {
             self.warn_if_slow(id);
         }

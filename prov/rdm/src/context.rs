@@ -14,10 +14,30 @@ use crate::stream::{Outlet, Phase, Streams};
 use crate::waits::{Expected, Waits};
 use crate::wire::{Frame, FrameFlags, JobKey, Order};
 
+/// Whom an endpoint admits, of those that have its job key.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Admit {
+    #[default]
+    Anyone,
+    /// It tells nobody its incarnation, so only a peer that was given its name can address it.
+    HoldersOfName,
+}
+
+/// How an endpoint brings in a long message on a connection that has rkeys.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Rendezvous {
+    #[default]
+    Read,
+    /// It invites the sender to write.
+    Write,
+}
+
 pub struct Context<T> {
     pub transports: T,
     pub name: Name,
     pub key: JobKey,
+    pub admission: Admit,
+    pub rendezvous: Rendezvous,
     /// The endpoint only delivers what it owes.
     pub closing: bool,
     pub rng: fastrand::Rng,
@@ -124,13 +144,30 @@ impl<T: Transports> Context<T> {
     /// Whether datagrams are the way to the peer while it has no connection, and how long they may be.
     pub fn max_datagram(&self, id: PeerId) -> Option<usize> {
         let peer = &self.peers[id];
-        if peer.unreachable_by_ud
-            || peer.dead.is_some()
-            || !self.next_route(id)?.has(Capabilities::DATAGRAMS)
-        {
+        if peer.unreachable_by_ud || peer.dead.is_some() {
             return None;
         }
-        self.transports.max_datagram(&peer.name)
+        let route = self
+            .next_route(id)
+            .filter(|route| route.has(Capabilities::DATAGRAMS))?;
+        self.transports.max_datagram(&peer.name, route)
+    }
+
+    /// The route of the peer's datagrams. Acknowledgements need one even where connections take another link.
+    pub fn datagram_route(&self, peer: PeerId) -> Option<Route> {
+        let has_datagrams = |route: &Route| route.has(Capabilities::DATAGRAMS);
+        let first = || {
+            self.transports
+                .routes(&self.peers[peer].name)
+                .find(has_datagrams)
+        };
+        self.next_route(peer).filter(has_datagrams).or_else(first)
+    }
+
+    /// Whether the next attempt to connect would take a route with that capability.
+    pub fn next_route_has(&self, peer: PeerId, capability: Capabilities) -> bool {
+        self.next_route(peer)
+            .is_some_and(|route| route.has(capability))
     }
 
     /// `None` if the peer's frames must wait for a connection.
@@ -148,7 +185,10 @@ impl<T: Transports> Context<T> {
         let peer = &self.peers[id];
         let is_in_use =
             self.streams.usage().is_recent(&self.streams[id].usage) && peer.dead.is_none();
-        self.is_self(id) || !peer.leaving && (is_in_use || self.streams.carrying(id).is_some())
+        let conn = self.streams.conn_of(id);
+        let is_watched =
+            conn.is_some_and(|conn| conn.carries() && !conn.route.has(Capabilities::MUTE));
+        self.is_self(id) || !peer.leaving && (is_in_use || is_watched)
     }
 
     /// The peer is closing its endpoint.

@@ -20,6 +20,7 @@ mod waits;
 pub mod wire;
 
 pub use cm::{Policy, Quota, RESERVE};
+pub use context::{Admit, Rendezvous};
 pub use endpoint::{Config, Engine, Poller, Progress, Unfinished};
 pub use keys::PeerId;
 pub use matching::Budget;

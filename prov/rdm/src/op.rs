@@ -158,7 +158,7 @@ pub enum Error {
     #[error("no link reaches the peer; check FI_WEFT_LINKS and the devices at both ends")]
     NoRoute,
     #[error(
-        "the peer turned this endpoint away; set the same FI_WEFT_JOB_KEY or auth_key on all ranks, and use one release of weft"
+        "the peer turned this endpoint away; set the same FI_WEFT_JOB_KEY or auth_key on all ranks, use one release of weft, and give the whole name of an endpoint that has FI_WEFT_PRIVATE"
     )]
     Denied,
     #[error(

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 /// Each setting's name after `FI_WEFT_`, and its help text.
-pub const HELP: [(&str, &str); 17] = [
+pub const HELP: [(&str, &str); 21] = [
     (
         "links",
         "Links that may be used, from shm, verbs and tcp, separated by commas (default: all)",
@@ -45,6 +45,10 @@ pub const HELP: [(&str, &str); 17] = [
         "A secret that all of a job's processes share; peers without it are turned away (default: none)",
     ),
     (
+        "private",
+        "Whether an endpoint admits only peers that hold its name, which keeps jobs apart with no key; socket addresses then do not reach it (default: no)",
+    ),
+    (
         "shm_dir",
         "A folder for shm's sockets, so that containers which share it can use shm (default: none)",
     ),
@@ -58,11 +62,23 @@ pub const HELP: [(&str, &str); 17] = [
     ),
     (
         "tclass",
-        "RoCE traffic class, 0 to 255 (default: the system's)",
+        "Traffic class on RoCE and iWARP, 0 to 255 (default: the port's default_roce_tos, or 0)",
     ),
     (
         "service_level",
-        "InfiniBand service level, 0 to 15; connections ask for it as their type of service (default: 0)",
+        "InfiniBand service level, 0 to 15; on Ethernet 1 to 7 stand for that priority's traffic class (default: 0)",
+    ),
+    (
+        "pkey",
+        "InfiniBand partition, such as 0x8001 (default: the first of which the port is a full member)",
+    ),
+    (
+        "rdma_cm",
+        "Whether InfiniBand and RoCE connect through rdma_cm as iWARP does, with no datagrams; all ranks must agree (default: no)",
+    ),
+    (
+        "rendezvous",
+        "How long messages arrive on verbs: read, or write for devices whose reads are slow (default: read)",
     ),
     (
         "stats",
@@ -124,6 +140,9 @@ pub struct VerbsSettings {
     pub guard_pages: bool,
     pub traffic_class: Option<u8>,
     pub service_level: Option<u8>,
+    pub pkey: Option<u16>,
+    /// Connect through rdma_cm even where datagrams would do.
+    pub rdma_cm: bool,
     pub profile: Profile,
     /// Put a queue pair into the error state after about this many writes, to test recovery.
     pub fault_interval: u32,
@@ -159,6 +178,10 @@ pub struct Settings {
     /// For tests: the process's other endpoints always count as too busy to give up a slot.
     pub busy_endpoints: bool,
     pub job_key: Vec<u8>,
+    /// Endpoints admit only peers that hold their names.
+    pub is_private: bool,
+    /// Receivers have senders write long messages.
+    pub rendezvous_by_write: bool,
     pub shm_dir: Option<PathBuf>,
     pub stats: Option<Output>,
     pub trace: Option<PathBuf>,
@@ -263,6 +286,22 @@ pub fn policy(text: &str) -> Result<Policy, String> {
     }
 }
 
+/// In hexadecimal, as the subnet manager and sysfs give it.
+fn pkey(text: &str) -> Result<u16, String> {
+    let text = text.to_lowercase();
+    let key = u16::from_str_radix(text.trim_start_matches("0x"), 16).ok();
+    key.filter(|key| key & 0x7fff != 0)
+        .ok_or("it takes a P_Key in hexadecimal, such as 0x8001".into())
+}
+
+fn by_write(text: &str) -> Result<bool, String> {
+    match text.to_lowercase().as_str() {
+        "read" => Ok(false),
+        "write" => Ok(true),
+        _ => Err("it takes read or write".into()),
+    }
+}
+
 fn output(text: &str) -> Result<Option<Output>, String> {
     match switch(text) {
         Ok(on) => Ok(on.then_some(Output::StandardError)),
@@ -332,6 +371,8 @@ impl Settings {
             max_unexpected: source.parse("max_unexpected", size)?,
             busy_endpoints: imitation.busy_endpoints,
             job_key: source.text("job_key").into(),
+            is_private: source.parse("private", switch)?.unwrap_or(false),
+            rendezvous_by_write: source.parse("rendezvous", by_write)?.unwrap_or(false),
             shm_dir: source.parse("shm_dir", path)?,
             stats: source.parse("stats", output)?.flatten(),
             trace: source.parse("trace", path)?,
@@ -343,6 +384,8 @@ impl Settings {
                 traffic_class: source.parse("tclass", |text| Ok(count(text, 0..=255)? as u8))?,
                 service_level: source
                     .parse("service_level", |text| Ok(count(text, 0..=15)? as u8))?,
+                pkey: source.parse("pkey", pkey)?,
+                rdma_cm: source.parse("rdma_cm", switch)?.unwrap_or(false),
                 profile: imitation.profile,
                 fault_interval: imitation.fault_interval,
             },
@@ -398,6 +441,10 @@ mod tests {
             with("stats", "Yes").unwrap().stats,
             Some(Output::StandardError)
         );
+        for text in ["0x8001", " 0X8001\r\n", "8001"] {
+            assert_eq!(with("pkey", text).unwrap().verbs.pkey, Some(0x8001));
+        }
+        assert!(with("rendezvous", "Write ").unwrap().rendezvous_by_write);
         assert_eq!(with("stats", "off").unwrap().stats, None);
         for text in ["1536M", " 1.5 GiB\r\n", "1572864k", "1.5gb", "1610612736"] {
             assert_eq!(
@@ -428,6 +475,9 @@ mod tests {
             ("stats", "maybe"),
             ("tclass", "256"),
             ("imitate", "efa"),
+            ("pkey", "0x8000"),
+            ("pkey", "default"),
+            ("rendezvous", "push"),
         ];
         for (name, value) in bad.into_iter().chain(more) {
             let error = with(name, value).unwrap_err();

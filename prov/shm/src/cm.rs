@@ -77,8 +77,10 @@ pub struct Shm {
     host: u32,
 }
 
+/// Every user can list a host's sockets, so the incarnation is only the key of a hash.
 fn by_incarnation(name: &Name) -> String {
-    format!("weft-{:016x}", name.id())
+    let hash = siphasher::sip::SipHasher24::new_with_keys(name.id(), 0).hash(b"shm");
+    format!("weft-{hash:016x}")
 }
 
 /// For an endpoint that listens at all of the host's addresses.

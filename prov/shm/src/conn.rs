@@ -325,7 +325,7 @@ impl Connections {
         self.watched.retain(|other| *other != slot);
         self.due.retain(|event| match event {
             Event::RingUpdate(of, _) | Event::RmaDone(of) | Event::Broken(of) => *of != id,
-            Event::Datagram(_) => true,
+            Event::Datagram(_) | Event::Chores => true,
         });
         Some((slot, conn.socket))
     }

@@ -1,4 +1,7 @@
 //! Listening, connecting and accepting. A request is the engine's data alone, and a reply's is followed by a verdict.
+//!
+//! The listener also answers *inquiries*, which ask whether an endpoint is still there. A kernel refuses them as soon
+//! as the process has ended, which no RDMA device reliably does.
 
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind};
@@ -30,6 +33,19 @@ const BELL: u64 = u64::MAX - 1;
 const MAX_SILENT: usize = 128;
 const REQUEST_TIME: Duration = Duration::from_secs(10);
 
+/// Starts an inquiry, where the engine's data has its version. The incarnation is in the second word.
+const INQUIRY: u8 = 0xfe;
+/// The answer of the endpoint that is meant. Any other shows that its port has a new owner.
+const HERE: u8 = b'y';
+
+/// What an endpoint's tcp transport is for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Role {
+    Link,
+    /// Only for inquiries, and for probes of socket addresses.
+    Witness,
+}
+
 /// The last byte of a reply.
 enum Verdict {
     Reject = 0,
@@ -40,6 +56,9 @@ enum Verdict {
 enum Step {
     SendRequest(ConnId, RequestData),
     ReadReply(ConnId),
+    /// For a connection of another transport.
+    Inquire(ConnId, u64),
+    ReadAnswer(ConnId),
     ReadRequest,
     /// The engine has the request.
     AwaitVerdict,
@@ -57,6 +76,7 @@ impl Handshake {
     fn conn(&self) -> Option<ConnId> {
         match self.step {
             Step::SendRequest(id, _) | Step::ReadReply(id) => Some(id),
+            Step::Inquire(id, _) | Step::ReadAnswer(id) => Some(id),
             Step::ReadRequest | Step::AwaitVerdict => None,
         }
     }
@@ -67,9 +87,14 @@ impl Handshake {
             net::send(&self.socket, &data, SendFlags::NOSIGNAL)?;
             self.step = Step::ReadReply(id);
         }
+        if let Step::Inquire(id, incarnation) = self.step {
+            net::send(&self.socket, &inquiry(incarnation), SendFlags::NOSIGNAL)?;
+            self.step = Step::ReadAnswer(id);
+        }
         let mut bytes = [0; REPLY_LEN + 1];
         let missing = match self.step {
             Step::AwaitVerdict => return Ok(false),
+            Step::ReadAnswer(_) => 1,
             Step::ReadRequest => REQUEST_LEN - self.received.len(),
             _ => bytes.len() - self.received.len(),
         };
@@ -80,6 +105,13 @@ impl Handshake {
         self.received.extend(&bytes[..count]);
         Ok(count == missing)
     }
+}
+
+fn inquiry(incarnation: u64) -> RequestData {
+    let mut data = RequestData::default();
+    data[0] = INQUIRY;
+    data[8..16].copy_from_slice(&incarnation.to_le_bytes());
+    data
 }
 
 fn failure_of(error: io::Error) -> Failure {
@@ -100,11 +132,14 @@ pub struct Tcp {
     ready: VecDeque<u64>,
     /// An accept failed, so the listener may have more to give with no new event.
     starved: bool,
+    role: Role,
+    incarnation: u64,
+    host: u32,
 }
 
 impl Tcp {
     /// Listens at `place`, whose port may be 0, and adds itself to `name`.
-    pub fn open(name: &mut Name, place: SocketAddr) -> io::Result<Tcp> {
+    pub fn open(name: &mut Name, place: SocketAddr, role: Role) -> io::Result<Tcp> {
         let listener = socket::open(place.ip())?;
         let poller = Poller::new()?;
         net::bind(&listener, &place)?;
@@ -112,9 +147,15 @@ impl Tcp {
         poller.add(&listener, LISTENER, Interest::IN | Interest::ET)?;
         let bound = SocketAddr::try_from(net::getsockname(&listener)?)?;
         name.tcp_port = bound.port().into();
-        name.add_link(Link::Tcp);
-        let bell = Bell::open(place.ip())?;
-        poller.add(&bell, BELL, Interest::IN | Interest::ET)?;
+        let mut bell = None;
+        if role == Role::Link {
+            name.add_link(Link::Tcp);
+            poller.add(
+                &*bell.insert(Bell::open(place.ip())?),
+                BELL,
+                Interest::IN | Interest::ET,
+            )?;
+        }
         Ok(Tcp {
             conns: Connections::new(bell)?,
             poller,
@@ -122,6 +163,9 @@ impl Tcp {
             handshakes: Slab::new(),
             ready: VecDeque::new(),
             starved: false,
+            role,
+            incarnation: name.id(),
+            host: name.host.get(),
         })
     }
 
@@ -150,6 +194,34 @@ impl Tcp {
             received: Vec::new(),
         });
         Ok(())
+    }
+
+    /// Begins a handshake with the peer's listener.
+    fn call(&mut self, to: &Name, step: Step) -> io::Result<()> {
+        let place = SocketAddr::new(to.place().ip(), to.tcp_port.get());
+        let socket = socket::open(place.ip())?;
+        match net::connect(&socket, &place) {
+            Ok(()) | Err(Errno::INPROGRESS) => self.begin(socket, step),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    /// Asks whether the peer is still there. If it has ended, `conn` fails as refused, here or from `poll_cm`. Closing
+    /// `conn` here ends the inquiry.
+    pub fn inquire(&mut self, conn: ConnId, to: &Name) -> Option<CmEvent> {
+        // An address that both hosts have, as on a bridge for containers, would lead to this one.
+        let is_misleading = || to.host != self.host && weft_os::is_own_address(to.place().ip());
+        if to.tcp_port == 0
+            || self
+                .handshakes
+                .iter()
+                .any(|(_, other)| other.conn() == Some(conn))
+            || is_misleading()
+        {
+            return None;
+        }
+        let failure = failure_of(self.call(to, Step::Inquire(conn, to.id())).err()?);
+        (failure == Failure::Refused).then_some(CmEvent::Failed(conn, failure))
     }
 
     /// A new socket always has room for the reply.
@@ -183,12 +255,31 @@ impl Tcp {
 
     fn on_handshake(&mut self, id: u32) -> Option<CmEvent> {
         let handshake = self.handshakes.get_mut(id as usize)?;
+        let is_inquiry = matches!(handshake.step, Step::Inquire(..) | Step::ReadAnswer(_));
         match (handshake.advance(), handshake.conn()) {
             (Ok(false), _) => None,
             (Err(error), _) if error.kind() == ErrorKind::WouldBlock => None,
             (Err(error), conn) => {
                 self.handshakes.remove(id as usize);
-                Some(CmEvent::Failed(conn?, failure_of(error)))
+                let failure = failure_of(error);
+                (!is_inquiry || failure == Failure::Refused)
+                    .then_some(CmEvent::Failed(conn?, failure))
+            }
+            (Ok(true), Some(conn)) if is_inquiry => {
+                let is_here = self.handshakes.remove(id as usize).received == [HERE];
+                (!is_here).then_some(CmEvent::Failed(conn, Failure::Refused))
+            }
+            (Ok(true), None) if handshake.received[0] == INQUIRY => {
+                let Handshake {
+                    socket, received, ..
+                } = self.handshakes.remove(id as usize);
+                let answer = if received == inquiry(self.incarnation) {
+                    HERE
+                } else {
+                    0
+                };
+                _ = net::send(&socket, &[answer], SendFlags::NOSIGNAL);
+                None
             }
             (Ok(true), None) => {
                 handshake.step = Step::AwaitVerdict;
@@ -214,7 +305,8 @@ impl Tcp {
 // SAFETY: a connection owns the mapping of its rings, and only `close` removes it.
 unsafe impl Connect for Tcp {
     fn routes(&self, to: &Name) -> impl Iterator<Item = Route> {
-        to.has_link(Link::Tcp).then_some(ROUTE).into_iter()
+        let is_usable = to.has_link(Link::Tcp) && (self.role == Role::Link || to.is_unresolved());
+        is_usable.then_some(ROUTE).into_iter()
     }
 
     fn connect(
@@ -224,13 +316,8 @@ unsafe impl Connect for Tcp {
         _: Route,
         data: &RequestData,
     ) -> Result<(), Failure> {
-        let place = SocketAddr::new(to.place().ip(), to.tcp_port.get());
-        let socket = socket::open(place.ip()).map_err(failure_of)?;
-        let begun = match net::connect(&socket, &place) {
-            Ok(()) | Err(Errno::INPROGRESS) => self.begin(socket, Step::SendRequest(id, *data)),
-            Err(error) => Err(error.into()),
-        };
-        begun.map_err(failure_of)
+        self.call(to, Step::SendRequest(id, *data))
+            .map_err(failure_of)
     }
 
     fn accept(
@@ -239,6 +326,10 @@ unsafe impl Connect for Tcp {
         from: RequestId,
         data: &ReplyData,
     ) -> Result<Option<Rings>, Failure> {
+        if self.role == Role::Witness {
+            self.handshakes.remove(from.id as usize);
+            return Err(Failure::Absent);
+        }
         let socket = self.reply(from, data, Verdict::Accept);
         let socket = socket.map_err(failure_of)?;
         self.poller.remove(&socket);
@@ -251,7 +342,9 @@ unsafe impl Connect for Tcp {
 
     fn close(&mut self, id: ConnId) {
         self.handshakes.retain(|_, other| other.conn() != Some(id));
-        self.conns.remove(id);
+        if id.link() == Link::Tcp {
+            self.conns.remove(id);
+        }
     }
 
     fn poll_cm(&mut self) -> Option<CmEvent> {
@@ -267,8 +360,10 @@ unsafe impl Connect for Tcp {
             };
             if key == LISTENER {
                 self.on_listener();
-            } else if key == BELL {
-                self.conns.bell().silence();
+            } else if key == BELL
+                && let Some(bell) = self.conns.bell()
+            {
+                bell.silence();
             } else if let Some(event) = self.on_handshake(key as u32) {
                 return Some(event);
             }

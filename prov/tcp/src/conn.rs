@@ -66,14 +66,15 @@ pub struct Connections {
     open: usize,
     poller: Poller,
     registry: Registry,
-    bell: Bell,
+    /// A witness has no connections, and so no bell.
+    bell: Option<Bell>,
     /// Those to report at the next poll.
     broken: Vec<ConnId>,
     next_review: Instant,
 }
 
 impl Connections {
-    pub fn new(bell: Bell) -> io::Result<Connections> {
+    pub fn new(bell: Option<Bell>) -> io::Result<Connections> {
         Ok(Connections {
             conns: Vec::new(),
             open: 0,
@@ -89,8 +90,8 @@ impl Connections {
         self.poller.as_fd()
     }
 
-    pub fn bell(&self) -> &Bell {
-        &self.bell
+    pub fn bell(&self) -> Option<&Bell> {
+        self.bell.as_ref()
     }
 
     /// See [`WriteRing::wake`]. `ip` is the address in the peer's name.
@@ -101,8 +102,8 @@ impl Connections {
         if std::mem::take(&mut conn.is_streaming) {
             return false;
         }
-        if let Some(port) = conn.bell_port {
-            self.bell.ring((ip, port).into());
+        if let Some((bell, port)) = self.bell.as_ref().zip(conn.bell_port) {
+            bell.ring((ip, port).into());
         }
         true
     }
@@ -130,7 +131,7 @@ impl Connections {
         self.conns.resize_with(len, || None);
         self.conns[id.index()] = Some(conn);
         self.open += 1;
-        let header = Header::new(BELL, 0, self.bell.port().into(), 0);
+        let header = Header::new(BELL, 0, self.bell.as_ref().map_or(0, Bell::port).into(), 0);
         self.drive(id, |conn, _| Ok(conn.queue(header, Span::EMPTY, None)));
         Ok(rings)
     }

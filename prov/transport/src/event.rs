@@ -2,7 +2,6 @@
 
 use crate::buffer::Loan;
 use crate::link::{ConnId, Route};
-use crate::name::NAME_LEN;
 
 /// Room past a ring's end for the frame that crosses it, so that frames are never split or padded.
 pub const RING_SLACK: usize = 8320;
@@ -17,8 +16,9 @@ pub const fn posted_receives(window: usize) -> usize {
     2 * window + 3 + REPOST
 }
 
+/// Version 1 has the same two lengths, so either end reads the other's refusal whole.
 pub const REQUEST_LEN: usize = 32;
-pub const REPLY_LEN: usize = REQUEST_LEN + NAME_LEN;
+pub const REPLY_LEN: usize = 96;
 /// The engine's private data in a connection request, and in the accept or reject that follows.
 pub type RequestData = [u8; REQUEST_LEN];
 pub type ReplyData = [u8; REPLY_LEN];
@@ -95,6 +95,8 @@ pub enum Event {
     Broken(ConnId),
     /// Valid until the next poll.
     Datagram(Loan),
+    /// The transport has left its owner a chore.
+    Chores,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -107,6 +109,8 @@ pub enum Failure {
     Denied,
     /// No reply, or one that means nothing.
     Silent,
+    /// It may well work in a moment, as when the peer's backlog was full or a path query timed out.
+    Passing,
     /// This process is out of descriptors, queue pairs or locked memory.
     Exhausted,
 }
@@ -129,4 +133,17 @@ pub enum CmEvent {
     Failed(ConnId, Failure),
     /// The other end has closed.
     Closed(ConnId),
+}
+
+impl CmEvent {
+    pub fn conn(&self) -> Option<ConnId> {
+        match *self {
+            CmEvent::Request(..) => None,
+            CmEvent::Accepted(conn, ..)
+            | CmEvent::Ready(conn, _)
+            | CmEvent::Rejected(conn, _)
+            | CmEvent::Failed(conn, _)
+            | CmEvent::Closed(conn) => Some(conn),
+        }
+    }
 }

@@ -31,7 +31,7 @@ impl Link {
 bitflags::bitflags! {
     /// What the engine must know about a transport.
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-    pub struct Capabilities: u8 {
+    pub struct Capabilities: u16 {
         /// Its connections count against the cap, and cross a network on which a peer may fall
         /// silent. Without this, the transport itself reports a peer's end.
         const CAPPED = 1;
@@ -45,6 +45,12 @@ bitflags::bitflags! {
         const FORWARDED = 16;
         /// It is the last resort, so the faster routes get another try when its connection ends.
         const FALLBACK = 32;
+        /// A connection shows the end of the peer's process only when it is next used.
+        const MUTE = 64;
+        /// It has only datagrams and probes.
+        const CONNECTIONLESS = 128;
+        /// Its datagrams overtake each other as a matter of course, so that is no sign of a loss.
+        const UNORDERED = 256;
     }
 }
 

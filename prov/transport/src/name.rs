@@ -7,17 +7,22 @@ use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
 
 use crate::link::Link;
+use crate::port::{Port, gid_of};
 
 /// Changes with any change to names, handshakes, frames or datagrams that an earlier release could
 /// not ignore.
 pub const WIRE_VERSION: u8 = 2;
 pub const NAME_LEN: usize = size_of::<Name>();
 pub const MAX_RAILS: usize = 4;
+/// The most addresses of RDMA ports that a name lists.
+pub const MAX_PORTS: usize = 7;
 const MAGIC: u8 = b'w';
 /// In `links`: the endpoint was given its main address to listen at, so an unresolved name reaches it there alone.
 const BOUND: u8 = 0x80;
+/// In `links`: the main address is IPv6.
+const WIDE: u8 = 0x40;
 
-/// The 64 bytes that applications exchange.
+/// The 48 bytes that applications exchange.
 ///
 /// An *unresolved* name has a place but no incarnation: it stands for whoever listens there.
 #[derive(Clone, Copy, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout)]
@@ -25,24 +30,43 @@ const BOUND: u8 = 0x80;
 pub struct Name {
     magic: u8,
     version: u8,
-    /// One bit per [`Link`] that the endpoint listens on, and [`BOUND`].
+    /// One bit per [`Link`] that the endpoint listens on, [`BOUND`] and [`WIDE`].
     links: u8,
-    ip_count: u8,
+    /// How many ports are listed, in the low half, and [`datagram_mtu`](Self::datagram_mtu) in the high one.
+    shape: u8,
     /// The service number: the rdma_cm port, and the alias on shm.
     pub port: U16,
+    /// An endpoint on verbs has one even without the tcp link, to answer probes and inquiries. 0 for none.
     pub tcp_port: U16,
     /// Random and never 0, except in an unresolved name.
     pub incarnation: U64,
     /// Equal on endpoints that run under one kernel.
     pub host: U32,
-    /// The datagram queue pair on the first rail, or 0.
-    pub datagram_qp: U32,
-    pub datagram_lid: U16,
-    pub datagram_mtu: u8,
-    /// Bit `i` is set if address `i` is IPv6.
-    wide: u8,
-    /// The main address, then one per rail, packed.
-    ips: [u8; 36],
+    /// The main address, and then the ports.
+    packed: [u8; 28],
+}
+
+/// Why bytes are no name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum BadName {
+    Foreign,
+    /// The one fault that is an administrator's and not a programmer's.
+    OtherVersion,
+    Length,
+    Damaged,
+}
+
+impl BadName {
+    pub fn text(self) -> &'static str {
+        match self {
+            BadName::Foreign => "it is not a weft address",
+            BadName::OtherVersion => {
+                "it is from a weft release with another wire protocol; use one release on all ranks"
+            }
+            BadName::Length => "it is not 48 bytes long",
+            BadName::Damaged => "its list of ports is damaged",
+        }
+    }
 }
 
 impl Name {
@@ -55,36 +79,33 @@ impl Name {
         name.incarnation = incarnation.into();
         name.port = port.into();
         name.tcp_port = port.into();
-        name.add_rail(main);
+        match main {
+            IpAddr::V4(ip) => name.packed[..4].copy_from_slice(&ip.octets()),
+            IpAddr::V6(ip) => name.packed[..16].copy_from_slice(&ip.octets()),
+        }
+        name.links = if main.is_ipv6() { WIDE } else { 0 };
         name
     }
 
     pub fn unresolved(place: SocketAddr) -> Name {
         let mut name = Name::new(0, place.ip(), place.port());
-        name.add_rail(place.ip());
         for link in Link::CONNECTED {
             name.add_link(link);
         }
         name
     }
 
-    /// What [`parse`](Self::parse) says of the one fault that is an administrator's and not a programmer's.
-    pub const OTHER_VERSION: &str =
-        "it is from a weft release with another wire protocol; use one release on all ranks";
-
-    pub fn parse(bytes: &[u8]) -> Result<Name, &'static str> {
-        let name = Name::read_from_bytes(bytes).map_err(|_| "it is not 64 bytes long")?;
-        if name.magic != MAGIC {
-            Err("it is not a weft address")
-        } else if name.version != WIRE_VERSION {
-            Err(Name::OTHER_VERSION)
-        } else if !(1..=MAX_RAILS + 1).contains(&name.ip_count.into())
-            || name.packed_len() > name.ips.len()
-        {
-            Err("its list of IP addresses is damaged")
-        } else {
-            Ok(name)
+    pub fn parse(bytes: &[u8]) -> Result<Name, BadName> {
+        match bytes {
+            [MAGIC, WIRE_VERSION, ..] => {}
+            [MAGIC, _, ..] => return Err(BadName::OtherVersion),
+            _ => return Err(BadName::Foreign),
         }
+        let name = Name::read_from_bytes(bytes).map_err(|_| BadName::Length)?;
+        if name.port_count() > MAX_PORTS || name.ports().count() != name.port_count() {
+            return Err(BadName::Damaged);
+        }
+        Ok(name)
     }
 
     pub fn bytes(&self) -> &[u8] {
@@ -115,49 +136,62 @@ impl Name {
         self.links & BOUND != 0
     }
 
-    fn width(&self, index: u8) -> usize {
-        if self.wide & 1 << index == 0 { 4 } else { 16 }
+    /// The longest stream datagram that all its ports take, as an `ibv_mtu`. 0 if it takes none.
+    pub fn datagram_mtu(&self) -> u8 {
+        self.shape >> 4
     }
 
-    fn packed_len(&self) -> usize {
-        (0..self.ip_count).map(|index| self.width(index)).sum()
+    pub fn set_datagram_mtu(&mut self, mtu: u8) {
+        self.shape = self.shape & 15 | mtu << 4;
     }
 
-    /// Returns false if the name has no room for the address.
-    pub fn add_rail(&mut self, ip: IpAddr) -> bool {
-        let octets = match ip {
-            IpAddr::V4(ip) => ip.octets().to_vec(),
-            IpAddr::V6(ip) => ip.octets().to_vec(),
-        };
-        let at = self.packed_len();
-        let room = self
-            .ips
-            .get_mut(at..at + octets.len())
-            .filter(|_| usize::from(self.ip_count) <= MAX_RAILS);
-        let Some(room) = room else { return false };
-        room.copy_from_slice(&octets);
-        self.wide |= u8::from(ip.is_ipv6()) << self.ip_count;
-        self.ip_count += 1;
-        true
+    fn port_count(&self) -> usize {
+        usize::from(self.shape & 15)
     }
 
+    /// The main address, and the bytes after it.
     #[inline]
-    fn ip(&self, index: u8) -> IpAddr {
-        let at = (0..index).map(|before| self.width(before)).sum();
-        let rest = self.ips.get(at..).unwrap_or_default();
-        match self.width(index) {
-            4 => rest.first_chunk::<4>().copied().unwrap_or_default().into(),
-            _ => rest.first_chunk::<16>().copied().unwrap_or_default().into(),
+    fn split(&self) -> (IpAddr, &[u8]) {
+        let packed = &self.packed;
+        if self.links & WIDE == 0 {
+            (
+                std::array::from_fn::<_, 4, _>(|at| packed[at]).into(),
+                &packed[4..],
+            )
+        } else {
+            (
+                std::array::from_fn::<_, 16, _>(|at| packed[at]).into(),
+                &packed[16..],
+            )
         }
+    }
+
+    /// Returns false if the name has no room for it.
+    pub fn add_port(&mut self, port: &Port) -> bool {
+        let (main, mut free) = self.split();
+        for _ in 0..self.port_count() {
+            Port::unpack(&mut free, gid_of(main));
+        }
+        let (at, bytes) = (self.packed.len() - free.len(), port.pack(gid_of(main)));
+        let fits = bytes.len() <= free.len() && self.port_count() < MAX_PORTS;
+        if fits {
+            self.packed[at..at + bytes.len()].copy_from_slice(&bytes);
+            self.shape += 1;
+        }
+        fits
+    }
+
+    /// Addresses of its rails, best first. They are enough to reach it, and need not be all.
+    #[inline]
+    pub fn ports(&self) -> impl Iterator<Item = Port> {
+        let (main, mut rest) = self.split();
+        let main = gid_of(main);
+        (0..self.port_count()).map_while(move |_| Port::unpack(&mut rest, main))
     }
 
     /// The address that tcp uses and that stands in a socket-style name.
     pub fn place(&self) -> SocketAddr {
-        SocketAddr::new(self.ip(0), self.port.get())
-    }
-
-    pub fn rails(&self) -> impl ExactSizeIterator<Item = IpAddr> {
-        (1..self.ip_count).map(|index| self.ip(index))
+        SocketAddr::new(self.split().0, self.port.get())
     }
 
     /// Where an unresolved name leads. As with sockets, no address means this host.
@@ -172,8 +206,9 @@ impl Name {
 
     /// The places at which an unresolved name is sure to mean this endpoint.
     pub fn places(&self) -> impl Iterator<Item = SocketAddr> {
-        let count = if self.is_bound() { 1 } else { self.ip_count };
-        (0..count).map(|index| SocketAddr::new(self.ip(index), self.port.get()))
+        let rails = self.ports().filter_map(|port| port.ip());
+        let rails = rails.filter(|_| !self.is_bound());
+        std::iter::once(self.place()).chain(rails.map(|ip| SocketAddr::new(ip, self.port.get())))
     }
 
     /// Whether it serves `place`, which is an address of its host.
@@ -206,51 +241,62 @@ impl fmt::Debug for Name {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::port::Fabric::{self, *};
+
+    fn port(fabric: Fabric, rail: u8, gid: &str) -> Port {
+        let on_infiniband = u8::from(fabric.is_infiniband());
+        Port {
+            fabric,
+            rail,
+            qp: if fabric == RdmaCm { 0 } else { 0xabcdef },
+            lid: 0x1234 * u16::from(on_infiniband),
+            partition: 0x56 * on_infiniband,
+            gid: gid_of(gid.parse().unwrap()),
+        }
+    }
 
     #[test]
-    fn addresses_of_both_families_survive_packing() {
-        let ips: Vec<IpAddr> = ["fd00::1", "10.0.0.1", "fd00::2"]
-            .iter()
-            .map(|ip| ip.parse().unwrap())
-            .collect();
-        let mut name = Name::new(7, ips[0], 99);
-        assert!(name.add_rail(ips[1]) && name.add_rail(ips[2]));
-        assert!(!name.add_rail(ips[1]), "all 36 bytes are taken");
-        let name = Name::parse(name.bytes()).unwrap();
-        assert_eq!(name.rails().collect::<Vec<_>>(), ips[1..]);
-        assert_eq!(name.to_string(), "weft://[fd00::1]:99/0000000000000007");
+    fn ports_of_every_fabric_survive_packing_until_the_name_is_full() {
+        // The main address, the fabric, the rails' addresses, and how many of them fit.
+        let v4 = ["10.0.0.1", "10.0.1.1", "10.0.2.1", "10.0.3.1"];
+        let table: [(_, _, &[&str], _); 8] = [
+            ("10.0.0.1", Roce, &v4, 3),
+            ("10.9.0.1", RdmaCm, &v4, 4),
+            ("10.0.0.1", Roce, &["fd00::2", "fd00::3"], 1),
+            ("fd00::1", Roce, &["fd00::1", "10.0.0.1", "fe80::1"], 2),
+            ("fd00::1", Roce, &["fd00::2"], 0),
+            ("10.0.0.1", Infiniband, &["::"; 4], 3),
+            ("10.0.0.1", InfinibandGrh, &["fe80::2:c903:1:2"; 2], 1),
+            ("fd00::1", Srd, &["fe80::1"; 2], 1),
+        ];
+        for (main, fabric, gids, fitting) in table {
+            let mut name = Name::new(7, main.parse().unwrap(), 99);
+            name.set_datagram_mtu(5);
+            let ports = (0..).zip(gids).map(|(rail, gid)| port(fabric, rail, gid));
+            let added: Vec<_> = ports.filter(|port| name.add_port(port)).collect();
+            assert_eq!(added.len(), fitting, "{gids:?}");
+            let name = Name::parse(name.bytes()).unwrap();
+            assert_eq!(name.ports().collect::<Vec<_>>(), added);
+            assert_eq!((name.bytes().len(), name.datagram_mtu()), (48, 5));
+            assert_eq!(name.place().ip().to_string(), main);
+        }
     }
 
     #[test]
     fn damage_is_named() {
-        let good = Name::new(7, Ipv4Addr::LOCALHOST.into(), 1);
-        assert!(
-            Name::parse(&[0; 64])
-                .unwrap_err()
-                .contains("not a weft address")
-        );
-        assert!(
-            Name::parse(
-                Name {
-                    version: 200,
-                    ..good
-                }
-                .bytes()
-            )
-            .unwrap_err()
-            .contains("wire protocol")
-        );
-        assert!(
-            Name::parse(
-                Name {
-                    ip_count: 5,
-                    wide: 31,
-                    ..good
-                }
-                .bytes()
-            )
-            .unwrap_err()
-            .contains("damaged")
-        );
+        let good = Name::new(7, "fd00::1".parse().unwrap(), 99);
+        assert_eq!(good.to_string(), "weft://[fd00::1]:99/0000000000000007");
+        let mut of_version_1 = [0; 64];
+        of_version_1[..2].copy_from_slice(b"w\x01");
+        assert_eq!(Name::parse(&of_version_1), Err(BadName::OtherVersion));
+        assert_eq!(Name::parse(&[0; 48]), Err(BadName::Foreign));
+        assert_eq!(Name::parse(&good.bytes()[..47]), Err(BadName::Length));
+        let (shape, packed) = (1, [0xff; 28]);
+        let damaged = Name {
+            shape,
+            packed,
+            ..good
+        };
+        assert_eq!(Name::parse(damaged.bytes()), Err(BadName::Damaged));
     }
 }

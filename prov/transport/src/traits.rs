@@ -115,10 +115,17 @@ pub enum Arrival {
 
 /// Unreliable datagrams.
 pub trait Datagrams {
-    /// The longest datagram that reaches `to`, if any does.
-    fn max_datagram(&self, to: &Name) -> Option<usize>;
+    /// The longest datagram that reaches `to` by this route, if any does. It is the same on all routes.
+    fn max_datagram(&self, to: &Name, by: Route) -> Option<usize>;
     /// Sends `head` and `body` as one datagram, which may be lost. Returns false if there was no room.
-    fn send_datagram(&mut self, to: &Name, head: &[u8], body: View, arrival: Arrival) -> bool;
+    fn send_datagram(
+        &mut self,
+        to: &Name,
+        by: Route,
+        head: &[u8],
+        body: View,
+        arrival: Arrival,
+    ) -> bool;
 }
 
 /// All of an endpoint's transports, which pass each call to the one that its [`Link`] names.

@@ -1,4 +1,4 @@
-//! libibverbs and librdmacm, loaded at run time so that the plugin also loads where they are missing.
+//! libibverbs, librdmacm and libefa, loaded at run time so that the plugin also loads where they are missing.
 //!
 //! The headers' inline functions are not here: they call through `ibv_context::ops`, and so do we.
 
@@ -17,21 +17,24 @@ mod types {
 }
 pub use types::*;
 
+/// Declares a table of a library's functions, and the function that loads it on its first call.
 macro_rules! functions {
-    ($($library:literal $version:literal { $(fn $name:ident($($arg:ty),*) $(-> $result:ty)?;)* })*) => {
-        pub struct Api {
+    ($table:ident, $get:ident, $library:literal, $($version:literal { $(fn $name:ident($($arg:ty),*) $(-> $result:ty)?;)* })*) => {
+        pub struct $table {
             $($(pub $name: unsafe extern "C" fn($($arg),*) $(-> $result)?,)*)*
         }
 
-        fn load() -> Result<Api, String> {
+        pub fn $get() -> Result<&'static $table, &'static str> {
+            static TABLE: OnceLock<Result<$table, String>> = OnceLock::new();
             // SAFETY: each symbol is taken at the version whose signature is declared here.
-            Ok(unsafe {
-                Api {$($(
+            let load = || Ok(unsafe {
+                $table {$($(
                     $name: std::mem::transmute::<*mut c_void, unsafe extern "C" fn($($arg),*) $(-> $result)?>(
                         symbol($library, concat!(stringify!($name), "\0"), $version)?
                     ),
                 )*)*}
-            })
+            });
+            TABLE.get_or_init(load).as_ref().map_err(String::as_str)
         }
     };
 }
@@ -49,7 +52,7 @@ fn symbol(library: &CStr, name: &str, version: &CStr) -> Result<*mut c_void, Str
     };
     let missing = || {
         format!(
-            "{library:?} is missing or has no {}; install rdma-core",
+            "{library:?} is missing or has no {}; install rdma-core 28 or later",
             name.trim_end_matches('\0')
         )
     };
@@ -59,7 +62,13 @@ fn symbol(library: &CStr, name: &str, version: &CStr) -> Result<*mut c_void, Str
 }
 
 functions! {
-    c"libibverbs.so.1" c"IBVERBS_1.1" {
+    Api, api, c"libibverbs.so.1",
+    c"IBVERBS_1.1" {
+        fn ibv_get_device_list(*mut c_int) -> *mut *mut ibv_device;
+        fn ibv_free_device_list(*mut *mut ibv_device);
+        fn ibv_get_async_event(*mut ibv_context, *mut ibv_async_event) -> c_int;
+        fn ibv_ack_async_event(*mut ibv_async_event);
+        fn ibv_query_pkey(*mut ibv_context, u8, c_int, *mut u16) -> c_int;
         fn ibv_open_device(*mut ibv_device) -> *mut ibv_context;
         fn ibv_close_device(*mut ibv_context) -> c_int;
         fn ibv_dontfork_range(*mut c_void, usize) -> c_int;
@@ -67,7 +76,6 @@ functions! {
         fn ibv_query_port(*mut ibv_context, u8, *mut ibv_port_attr) -> c_int;
         fn ibv_query_gid(*mut ibv_context, u8, c_int, *mut ibv_gid) -> c_int;
         fn ibv_alloc_pd(*mut ibv_context) -> *mut ibv_pd;
-        fn ibv_reg_mr(*mut ibv_pd, *mut c_void, usize, c_int) -> *mut ibv_mr;
         fn ibv_dereg_mr(*mut ibv_mr) -> c_int;
         fn ibv_create_cq(*mut ibv_context, c_int, *mut c_void, *mut ibv_comp_channel, c_int) -> *mut ibv_cq;
         fn ibv_destroy_cq(*mut ibv_cq) -> c_int;
@@ -81,14 +89,33 @@ functions! {
         fn ibv_create_ah(*mut ibv_pd, *mut ibv_ah_attr) -> *mut ibv_ah;
         fn ibv_destroy_ah(*mut ibv_ah) -> c_int;
     }
-    c"libibverbs.so.1" c"IBVERBS_1.0" {
+    c"IBVERBS_1.8" {
+        fn ibv_reg_mr_iova2(*mut ibv_pd, *mut c_void, usize, u64, u32) -> *mut ibv_mr;
+    }
+    c"IBVERBS_1.0" {
         fn ibv_create_comp_channel(*mut ibv_context) -> *mut ibv_comp_channel;
         fn ibv_destroy_comp_channel(*mut ibv_comp_channel) -> c_int;
     }
-    c"librdmacm.so.1" c"RDMACM_1.2" {
+}
+
+functions! {
+    EfaApi, efa_api, c"libefa.so.1",
+    c"EFA_1.0" {
+        fn efadv_create_driver_qp(*mut ibv_pd, *mut ibv_qp_init_attr, u32) -> *mut ibv_qp;
+    }
+}
+
+/// A macro of `infiniband/verbs_api.h`.
+pub const IBV_QPF_GRH_REQUIRED: u32 = 1;
+/// From `infiniband/efadv.h`, which not every distribution has.
+pub const EFADV_QP_DRIVER_TYPE_SRD: u32 = 0;
+
+functions! {
+    CmApi, cm_api, c"librdmacm.so.1",
+    c"RDMACM_1.2" {
         fn rdma_init_qp_attr(*mut rdma_cm_id, *mut ibv_qp_attr, *mut c_int) -> c_int;
     }
-    c"librdmacm.so.1" c"RDMACM_1.0" {
+    c"RDMACM_1.0" {
         fn rdma_create_event_channel() -> *mut rdma_event_channel;
         fn rdma_destroy_event_channel(*mut rdma_event_channel);
         fn rdma_create_id(*mut rdma_event_channel, *mut *mut rdma_cm_id, *mut c_void, rdma_port_space) -> c_int;
@@ -124,10 +151,4 @@ pub fn kernel_copies_pinned_pages() -> bool {
                 == IBV_FORK_UNNEEDED
         }
     })
-}
-
-/// Loads both libraries on the first call.
-pub fn api() -> Result<&'static Api, &'static str> {
-    static API: OnceLock<Result<Api, String>> = OnceLock::new();
-    API.get_or_init(load).as_ref().map_err(String::as_str)
 }

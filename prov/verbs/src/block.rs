@@ -30,7 +30,16 @@ pub fn block_size() -> usize {
     (WAKES_OUT_AT + 8).next_multiple_of(rustix::param::page_size())
 }
 
-pub fn allocate(cache: &MrCache, rail: &'static Rail) -> Option<OwnMemory> {
-    let access = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ;
-    cache.allocate(rail, block_size(), access)
+/// Peers reach a block that is `behind_window` only through that.
+pub fn allocate(cache: &MrCache, rail: &'static Rail, behind_window: bool) -> Option<OwnMemory> {
+    let remote = match behind_window {
+        true => IBV_ACCESS_MW_BIND,
+        false => IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ,
+    };
+    // Nothing in a ring is read before its completion, which is ordered after it.
+    cache.allocate(
+        rail,
+        block_size(),
+        IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_RELAXED_ORDERING | remote,
+    )
 }

@@ -2,6 +2,7 @@
 
 use weft_transport::ConnId;
 
+use crate::rail::RailId;
 use crate::ud_pool::BufferId;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -9,5 +10,5 @@ pub enum Deferred {
     /// The connection has a read to post or a failure to report.
     Flush(ConnId),
     /// The engine may read this datagram until then.
-    Repost(BufferId),
+    Repost(RailId, BufferId),
 }

@@ -1,88 +1,220 @@
-//! What all of a process's endpoints share: its rails, registrations and datagram buffers.
+//! What all of a process's endpoints share: its rails, registrations, datagram buffers and spare queue pairs.
 
-use std::sync::{Arc, Weak};
+use std::net::IpAddr;
+use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::Mutex;
-use verbs_sys::api;
-use weft_settings::{Profile, Settings, Transport, VerbsSettings, names_port};
-use weft_transport::MAX_RAILS;
+use verbs_sys::*;
+use weft_os::Interface;
+use weft_settings::VerbsSettings;
+use weft_transport::{Fabric, gid_of};
 
 use crate::block::block_size;
-use crate::mr::Registrar;
+use crate::choice::{self, Choice};
+use crate::incidents::RailState;
+use crate::mr::{OwnMemory, Registrar};
 use crate::mr_cache::MrCache;
-use crate::qp;
 use crate::rail::Rail;
-use crate::rdmacm::{Channel, CmId};
-use crate::sysfs::{self, PortStatus};
-use crate::ud_pool::Pool;
+use crate::spares::Spares;
+use crate::ud_pool::{MAX_RECEIVES, MAX_SENDS, MIN_BUFFERS, Pool, stride};
+use crate::{cq, qp};
 
-/// The most pools of datagram buffers, and the part of the limit on locked memory that they may take if there are
-/// several.
+/// The most pools of datagram buffers on a rail, and the part of the limit on locked memory that they may take if
+/// there are several.
 const MAX_POOLS: usize = 16;
 const POOLS_SHARE: usize = 16;
+/// The part of that limit that the first pools of all rails may take.
+const FIRST_POOLS_SHARE: usize = 6;
+/// The buffers of a pool: as a rule, in a process's first, at the least for streams, and for handshakes alone.
+const USUAL_BUFFERS: usize = 320;
+const BUFFERS_PER_SLOT: usize = 9;
+const STREAM_BUFFERS: usize = 160;
+const HANDSHAKE_BUFFERS: usize = 80;
+
+/// What the process has on one rail.
+struct Shared {
+    state: RailState,
+    pools: Mutex<Vec<Weak<Pool>>>,
+    /// What lanes read to show that their writes are visible, and read into.
+    scratch: OnceLock<OwnMemory>,
+}
 
 pub struct Devices {
     settings: VerbsSettings,
     registrar: &'static Registrar,
     mr_cache: MrCache,
-    /// The datagram buffers that endpoints use.
-    pools: Mutex<Vec<Weak<Pool>>>,
+    shared: Vec<Shared>,
+    pub(crate) spares: Spares,
+    /// The interfaces at which rdma_cm reaches the rails. Only socket addresses need them, unless the rails do.
+    cm_interfaces: OnceLock<Vec<Interface>>,
+    unused: Vec<(String, String)>,
 }
 
 impl Devices {
     /// Finds the rails, which then stay open until the process ends. The error says what is missing.
     pub fn open(settings: VerbsSettings) -> Result<Devices, String> {
-        let ports = sysfs::ports();
-        if ports.is_empty() {
-            return Err("this host has no RDMA device".into());
-        }
-        let rails = find_rails(&settings)?;
-        if rails.is_empty() {
-            return Err(why_no_rail(&ports, &settings));
-        }
-        let registrar = Registrar::new(rails);
-        let (needed, limit) = (2 * block_size(), registrar.limit());
-        if limit < needed {
-            return Err(format!(
-                "cannot pin {} KiB: {}",
-                needed >> 10,
-                memlock_advice(limit)
-            ));
-        }
-        let registrar = Box::leak(Box::new(registrar));
-        Ok(Devices {
+        let Choice { rails, unused } = choice::choose(&settings)?;
+        let (rails, addresses): (Vec<_>, Vec<_>) = rails.into_iter().unzip();
+        let registrar = Box::leak(Box::new(Registrar::new(rails)));
+        let share = |addresses| Shared {
+            state: RailState::new(addresses, settings.pkey),
+            pools: Mutex::default(),
+            scratch: OnceLock::new(),
+        };
+        let devices = Devices {
             mr_cache: MrCache::new(registrar, &settings),
+            shared: addresses.into_iter().map(share).collect(),
             settings,
             registrar,
-            pools: Mutex::default(),
-        })
+            spares: Spares::default(),
+            cm_interfaces: OnceLock::new(),
+            unused,
+        };
+        let needed = devices.fixed_bytes() + 2 * devices.bytes_per_conn();
+        if registrar.limit() < needed {
+            let advice = memlock_advice(registrar.limit());
+            return Err(format!("cannot pin {} KiB: {advice}", needed >> 10));
+        }
+        Ok(devices)
     }
 
-    /// At least one.
+    /// At least one. Either all use rdma_cm or none, and all have connections or none.
     pub fn rails(&self) -> &'static [Rail] {
         self.registrar.rails()
     }
 
-    pub fn is_iwarp(&self) -> bool {
-        self.rails().iter().any(|rail| rail.iwarp)
+    /// The active ports that are left out, as `DEVICE port N`, each with the rest of a sentence that says why.
+    pub fn unused(&self) -> &[(String, String)] {
+        &self.unused
     }
 
-    /// Whether this process sends datagrams: the first rail can, and the pool leaves room for connections.
+    /// The rail's addresses, best first, as an administrator knows them.
+    pub fn describe(&self, rail: &Rail) -> String {
+        let own = self.state(rail).addresses();
+        if rail.fabric.is_infiniband() {
+            return format!("LID {} and P_Key {:#06x}", own.lid, own.pkey);
+        }
+        let gids = own
+            .sources
+            .iter()
+            .map(|one| one.gid.to_canonical().to_string());
+        gids.collect::<Vec<_>>().join(", ")
+    }
+
+    /// The IP addresses among those, but for link-local ones.
+    pub fn ips(&self, rail: &Rail) -> Vec<IpAddr> {
+        let gids = self
+            .state(rail)
+            .addresses()
+            .sources
+            .into_iter()
+            .map(|one| one.gid);
+        gids.filter(|gid| !gid.is_unicast_link_local())
+            .map(|gid| gid.to_canonical())
+            .collect()
+    }
+
+    /// Whether `ip` is in the subnet of one of the rail's addresses.
+    pub fn is_near(&self, rail: &Rail, ip: IpAddr) -> bool {
+        let sources = self.state(rail).addresses().sources;
+        sources.iter().any(|one| one.is_near(gid_of(ip)))
+    }
+
+    /// The interfaces at which rdma_cm reaches the rails, in their order.
+    pub fn cm_interfaces(&self) -> &[Interface] {
+        self.cm_interfaces.get_or_init(|| {
+            let found = choice::cm_interfaces().unwrap_or_default();
+            let of_rail = |rail| choice::interfaces_of(rail, &found);
+            let rails = self
+                .rails()
+                .iter()
+                .filter(|rail| rail.fabric.has_connections());
+            rails.flat_map(of_rail).cloned().collect()
+        })
+    }
+
+    pub fn is_iwarp(&self) -> bool {
+        self.rails()[0].iwarp
+    }
+
+    pub(crate) fn uses_rdma_cm(&self) -> bool {
+        self.rails()[0].fabric == Fabric::RdmaCm
+    }
+
+    pub(crate) fn has_connections(&self) -> bool {
+        self.rails()[0].fabric.has_connections()
+    }
+
+    /// Whether streams go by datagram: nothing else can carry them, or the pools leave room for connections.
     pub fn has_datagrams(&self) -> bool {
-        let rail = &self.rails()[0];
-        self.settings.datagrams
-            && self.settings.profile == Profile::Native
-            && !rail.iwarp
-            && rail.device_attr.max_srq > 0
-            && self.registrar.limit() >= 3 * Pool::size(rail)
+        let is_wanted = self.settings.datagrams && self.affordable_buffers() >= STREAM_BUFFERS;
+        !self.uses_rdma_cm() && is_wanted || !self.has_connections()
+    }
+
+    /// One buffer on each rail.
+    fn buffer_bytes(&self) -> usize {
+        let rails = self
+            .rails()
+            .iter()
+            .filter(|rail| rail.fabric != Fabric::RdmaCm);
+        rails.map(stride).sum()
+    }
+
+    fn affordable_buffers(&self) -> usize {
+        self.registrar.limit() / FIRST_POOLS_SHARE / self.buffer_bytes().max(1)
+    }
+
+    /// How many buffers a rail's pool has, if that many pools came before it. A low cap asks for little memory.
+    fn buffers(&self, earlier: usize, slots: usize) -> usize {
+        let by_cap = slots
+            .saturating_mul(BUFFERS_PER_SLOT)
+            .min(MAX_RECEIVES + MAX_SENDS);
+        let most = match earlier {
+            _ if !self.has_datagrams() => HANDSHAKE_BUFFERS,
+            0 => (by_cap / self.rails().len()).max(USUAL_BUFFERS),
+            _ => USUAL_BUFFERS,
+        };
+        most.min(self.affordable_buffers()).max(MIN_BUFFERS)
+    }
+
+    fn max_pools(&self) -> usize {
+        let each = self.buffers(0, usize::MAX) * self.buffer_bytes().max(1);
+        (self.registrar.limit() / POOLS_SHARE / each).clamp(1, MAX_POOLS)
+    }
+
+    /// The sum over the rails of what a driver pins for a queue of that size.
+    fn on_hardware(&self, bytes: usize) -> usize {
+        bytes
+            * self
+                .rails()
+                .iter()
+                .filter(|rail| !rail.is_software())
+                .count()
+    }
+
+    /// What is pinned with no connection.
+    fn fixed_bytes(&self) -> usize {
+        let buffers: usize = (0..self.max_pools())
+            .map(|earlier| self.buffers(earlier, usize::MAX))
+            .sum();
+        buffers * self.buffer_bytes()
+            + self.on_hardware(2 * qp::footprint(0) + cq::footprint(qp::cq_entries(0)))
+    }
+
+    /// Completion queues are rounded up to a power of two, which may double their share.
+    fn bytes_per_conn(&self) -> usize {
+        let entries = qp::cq_entries(1) - qp::cq_entries(0);
+        block_size() + self.on_hardware(qp::footprint(qp::RECEIVES) + 2 * entries * cq::ENTRY_BYTES)
     }
 
     /// The largest cap that leaves room for `reserve` more connections, and what sets it: the devices, or the
     /// limit on locked memory.
     pub fn max_conns(&self, reserve: usize) -> (usize, String) {
+        if !self.has_connections() {
+            return (usize::MAX, String::new());
+        }
         let limit = self.registrar.limit();
-        let pools = self.max_pools() * Pool::size(&self.rails()[0]);
-        let by_memory = (limit / 4 * 3 - pools) / block_size();
+        let by_memory = (limit / 4 * 3).saturating_sub(self.fixed_bytes()) / self.bytes_per_conn();
         let by_devices = self.rails().iter().map(qp::most_on).min().unwrap_or(0);
         let reason = if by_memory < by_devices {
             memlock_advice(limit)
@@ -110,8 +242,16 @@ impl Devices {
         &self.settings
     }
 
+    pub(crate) fn registrar(&self) -> &'static Registrar {
+        self.registrar
+    }
+
     pub(crate) fn mr_cache(&self) -> &MrCache {
         &self.mr_cache
+    }
+
+    pub(crate) fn state(&self, rail: &Rail) -> &RailState {
+        &self.shared[rail.id.index()].state
     }
 
     /// Deregisters the pages that the application has given back.
@@ -119,92 +259,42 @@ impl Devices {
         self.mr_cache.drop_stale();
     }
 
-    fn max_pools(&self) -> usize {
-        let affordable = self.registrar.limit() / POOLS_SHARE / Pool::size(&self.rails()[0]);
-        usize::from(self.has_datagrams()) * affordable.clamp(1, MAX_POOLS)
-    }
-
-    /// A pool for a new endpoint: its own, or else the least shared. `None` if the process sends no datagrams.
-    pub(crate) fn share_pool(&self) -> Option<Arc<Pool>> {
-        let mut pools = self.pools.lock();
+    /// A pool for a new endpoint: its own, or else the least shared, or a small one where none can be shared.
+    pub(crate) fn share_pool(&self, rail: &'static Rail, slots: usize) -> Option<Arc<Pool>> {
+        let mut pools = self.shared[rail.id.index()].pools.lock();
         pools.retain(|pool| pool.strong_count() > 0);
+        let new = |count| Pool::new(rail, count, self.registrar, &self.mr_cache).map(Arc::new);
         if pools.len() < self.max_pools()
-            && let Some(pool) = Pool::new(&self.rails()[0], &self.mr_cache).map(Arc::new)
+            && let Some(pool) = new(self.buffers(pools.len(), slots))
         {
             pools.push(Arc::downgrade(&pool));
             return Some(pool);
         }
-        pools
+        let sharable = pools
             .iter()
             .filter_map(Weak::upgrade)
+            .filter(|pool| !pool.srq().is_null());
+        sharable
             .min_by_key(Arc::strong_count)
+            .or_else(|| new(MIN_BUFFERS))
+    }
+
+    /// Registers it on first use.
+    pub(crate) fn scratch(&self, rail: &'static Rail) -> Option<&OwnMemory> {
+        let scratch = &self.shared[rail.id.index()].scratch;
+        if scratch.get().is_none() {
+            // iWARP places a read's data like a remote write.
+            let access = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE;
+            _ = scratch.set(
+                self.mr_cache
+                    .allocate(rail, rustix::param::page_size(), access)?,
+            );
+        }
+        scratch.get()
     }
 }
 
 fn memlock_advice(limit: usize) -> String {
     let kib = limit >> 10;
     format!("RLIMIT_MEMLOCK is {kib} KiB; raise it with ulimit -l")
-}
-
-/// Asks rdma_cm which port is behind each of the host's addresses.
-fn find_rails(settings: &VerbsSettings) -> Result<Vec<Rail>, String> {
-    let api = api()?;
-    let channel = Channel::new(api)
-        .map_err(|error| format!("cannot open rdma_cm ({error}); load the rdma_ucm module"))?;
-    let mut rails: Vec<Rail> = Vec::new();
-    for interface in weft_os::interfaces() {
-        if !interface.ip.is_loopback()
-            && let Ok(id) = CmId::bound(&channel, (interface.ip, 0).into())
-            && let Some(port) = id.port()
-            && !rails.iter().any(|rail| rail.is(port))
-        {
-            // SAFETY: the id is bound to that port.
-            rails.extend(unsafe { Rail::open(api, settings, port, interface) });
-        }
-    }
-    Rail::order(&mut rails);
-    rails.truncate(MAX_RAILS);
-    Ok(rails)
-}
-
-fn why_no_rail(ports: &[PortStatus], settings: &VerbsSettings) -> String {
-    let is_allowed = |one: &&PortStatus| settings.allows(&one.device, one.port);
-    let Some(best) = ports
-        .iter()
-        .filter(is_allowed)
-        .min_by_key(|one| !one.active)
-    else {
-        return "FI_WEFT_DEVICES names none of this host's devices".into();
-    };
-    let problem = if best.active {
-        "has no IP address; give its interface one"
-    } else {
-        "is down; check the cable and the subnet manager"
-    };
-    format!("{} port {} {problem}", best.device, best.port)
-}
-
-/// The RDMA ports that may be used. It is an error if `FI_WEFT_DEVICES` names a device that is not there.
-pub fn allowed_ports(settings: &Settings) -> Result<Vec<PortStatus>, String> {
-    if !settings.allows(Transport::Verbs) {
-        return Ok(Vec::new());
-    }
-    let mut ports = sysfs::ports();
-    let exists = |item: &String| {
-        let is_named = |one: &PortStatus| names_port(item, &one.device, one.port);
-        ports.iter().any(is_named)
-    };
-    if settings.verbs.devices.iter().all(exists) {
-        ports.retain(|one| settings.verbs.allows(&one.device, one.port));
-        return Ok(ports);
-    }
-    let label = |one: &PortStatus| format!("{}:{}", one.device, one.port);
-    let have = match &ports[..] {
-        [] => "it has none".into(),
-        ports => ports.iter().map(label).collect::<Vec<_>>().join(", "),
-    };
-    Err(format!(
-        "FI_WEFT_DEVICES is {:?}, but it takes RDMA devices of this host: {have}",
-        settings.verbs.devices.join(",")
-    ))
 }

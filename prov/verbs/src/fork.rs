@@ -14,17 +14,46 @@ use crate::pages::whole_pages;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Protection {
     Off,
+    /// Off, and the kernel shares pinned pages with a child. The parent's next store moves it to a new page, and
+    /// leaves the device with the old one.
+    Lacking,
     /// On, although the kernel gives a child its own copy of each pinned page.
     Needless,
     Needed,
 }
 
+/// Not a `OnceLock`, which a fork could leave locked.
+static KNOWN: AtomicU8 = AtomicU8::new(u8::MAX);
+static HARMFUL_FORKS: AtomicU32 = AtomicU32::new(0);
+static EXPOSED: AtomicU32 = AtomicU32::new(0);
+
+/// Changes with each fork after which no earlier registration can be trusted.
+#[inline]
+pub fn harmful_forks() -> u32 {
+    HARMFUL_FORKS.load(SeqCst)
+}
+
+/// Counts a registration that peers use, and that nothing can renew after such a fork.
+pub struct Exposure(());
+
+impl Exposure {
+    pub fn new() -> Exposure {
+        EXPOSED.fetch_add(1, SeqCst);
+        Exposure(())
+    }
+}
+
+impl Drop for Exposure {
+    fn drop(&mut self) {
+        EXPOSED.fetch_sub(1, SeqCst);
+    }
+}
+
 impl Protection {
     /// libibverbs lets nobody switch it on after this call, or after the first registration.
     pub fn of(api: &Api) -> Protection {
-        const ALL: [Protection; 3] = [Protection::Off, Protection::Needless, Protection::Needed];
-        // Not a `OnceLock`, which a fork could leave locked.
-        static KNOWN: AtomicU8 = AtomicU8::new(u8::MAX);
+        use Protection::*;
+        const ALL: [Protection; 4] = [Off, Lacking, Needless, Needed];
         if let Some(known) = ALL.get(usize::from(KNOWN.load(SeqCst))) {
             return *known;
         }
@@ -32,10 +61,12 @@ impl Protection {
         // a page that is not mapped fails only if it is on.
         let unmapped = std::ptr::without_provenance_mut(rustix::param::page_size());
         // SAFETY: the address is only passed to `madvise`, and nothing is mapped that low.
-        let protection = match without_forks(|| unsafe { (api.ibv_dontfork_range)(unmapped, 1) }) {
-            0 => Protection::Off,
-            _ if verbs_sys::kernel_copies_pinned_pages() => Protection::Needless,
-            _ => Protection::Needed,
+        let is_on = without_forks(|| unsafe { (api.ibv_dontfork_range)(unmapped, 1) }) != 0;
+        let protection = match (is_on, verbs_sys::kernel_copies_pinned_pages()) {
+            (false, true) => Off,
+            (false, false) => Lacking,
+            (true, true) => Needless,
+            (true, false) => Needed,
         };
         KNOWN.store(protection as u8, SeqCst);
         protection
@@ -66,12 +97,20 @@ extern "C" fn before_fork() {
 }
 
 extern "C" fn in_parent() {
+    let is_harmful = KNOWN.load(SeqCst) == Protection::Lacking as u8;
+    HARMFUL_FORKS.fetch_add(is_harmful.into(), SeqCst);
     FORKS.fetch_sub(1, SeqCst);
+    if is_harmful && EXPOSED.load(SeqCst) != 0 {
+        log::error!(
+            "this process has forked while peers have RDMA access to its memory, which this kernel cannot keep right; set RDMAV_FORK_SAFE=1"
+        );
+    }
 }
 
 extern "C" fn in_child() {
     FORKS.store(0, SeqCst);
     CALLS.store(0, SeqCst);
+    EXPOSED.store(0, SeqCst);
 }
 
 /// Runs a call that takes a process-wide lock of librdmacm or libibverbs. A child that was forked meanwhile would

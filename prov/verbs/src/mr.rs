@@ -9,11 +9,28 @@ use verbs_sys::*;
 use weft_os::Mapping;
 use weft_transport::{RemoteBuffer, Span};
 
-use crate::fork::{Protection, let_children_inherit, without_forks};
+use crate::fork::{Exposure, Protection, let_children_inherit, without_forks};
 use crate::pages::{footprint, range_of};
 use crate::ptr::Ptr;
 use crate::rail::{Rail, RailId};
 use crate::wire;
+
+/// An access bit of weft's own, for memory that peers write to or cache rkeys of.
+///
+/// Its writes keep their order, since only a later read shows that they are visible. It also gets addresses that no
+/// recent registration had: a device may give its rkey to the next one at once, and a late write must then miss.
+pub const REGION: u32 = 1 << 31;
+/// Such addresses differ from the virtual ones in the bits from here on.
+const TAG_SHIFT: u32 = 48;
+
+/// Bytes that count as pinned until this is dropped.
+pub struct Charge(&'static Registrar, usize);
+
+impl Drop for Charge {
+    fn drop(&mut self) {
+        self.0.pinned.fetch_sub(self.1, Relaxed);
+    }
+}
 
 /// Whose memory a region has.
 #[derive(Clone, Copy, PartialEq)]
@@ -31,6 +48,7 @@ pub struct Registrar {
     /// The part of `pinned` that is the application's memory.
     borrowed: AtomicUsize,
     registrations: AtomicU64,
+    regions: AtomicU64,
 }
 
 impl Registrar {
@@ -45,6 +63,7 @@ impl Registrar {
             peak: 0.into(),
             borrowed: 0.into(),
             registrations: 0.into(),
+            regions: 0.into(),
         }
     }
 
@@ -68,6 +87,17 @@ impl Registrar {
         self.registrations.load(Relaxed)
     }
 
+    fn pin(&'static self, bytes: usize) -> Charge {
+        self.peak
+            .fetch_max(self.pinned.fetch_add(bytes, Relaxed) + bytes, Relaxed);
+        Charge(self, bytes)
+    }
+
+    /// Counts a queue, which a hardware driver pins and charges to the limit like a registration.
+    pub fn charge_queue(&'static self, rail: &Rail, bytes: usize) -> Charge {
+        self.pin(if rail.is_software() { 0 } else { bytes })
+    }
+
     /// Whether the application's memory may take `bytes` more. Rings need the rest to make any progress.
     pub fn has_room(&self, bytes: usize) -> bool {
         self.borrowed.load(Relaxed).saturating_add(bytes) <= self.limit / 4
@@ -87,11 +117,26 @@ impl Registrar {
         memory: &Range<u64>,
         access: u32,
     ) -> Option<Registration> {
+        let is_region = access & REGION != 0;
+        let access = if is_region {
+            access & !REGION
+        } else {
+            access | IBV_ACCESS_RELAXED_ORDERING
+        };
+        // siw ignores the address that it is given, and iWARP's drivers pick keys at random.
+        let tag = match is_region && !self.rails[0].iwarp {
+            true => (self.regions.fetch_add(1, Relaxed) % 0x7fff + 1) << TAG_SHIFT,
+            false => 0,
+        };
         // SAFETY: the caller's promise.
-        let on = |rail| unsafe { self.reg_mr(rail, memory, access, Owner::Application) };
+        let on = |rail| unsafe { self.reg_mr(rail, memory, tag, access, Owner::Application) };
         let mrs = self.rails.iter().map(on).collect::<Option<_>>()?;
         self.registrations.fetch_add(1, Relaxed);
-        Some(Registration { mrs })
+        Some(Registration {
+            mrs,
+            tag,
+            _exposure: is_region.then(Exposure::new),
+        })
     }
 
     /// Registers weft's own memory on one rail, or gives it back.
@@ -104,7 +149,7 @@ impl Registrar {
         // SAFETY: the region is kept with the mapping, and is dropped first.
         let mr = unsafe {
             let memory = Span::new(mapping.ptr(), mapping.size());
-            self.reg_mr(rail, &range_of(memory), access, Owner::Weft)
+            self.reg_mr(rail, &range_of(memory), 0, access, Owner::Weft)
         };
         match mr {
             Some(mr) => Ok(OwnMemory { mr, mapping }),
@@ -118,6 +163,7 @@ impl Registrar {
         &'static self,
         rail: &'static Rail,
         memory: &Range<u64>,
+        tag: u64,
         access: u32,
         owner: Owner,
     ) -> Option<Mr> {
@@ -128,14 +174,15 @@ impl Registrar {
         }
         let protection = Protection::of(rail.api);
         let raw = without_forks(|| {
-            let reg_mr = rail.api.ibv_reg_mr;
+            let reg_mr = rail.api.ibv_reg_mr_iova2;
             // SAFETY: the kernel checks the range.
             let raw = unsafe {
                 reg_mr(
                     rail.pd(),
                     memory.start as _,
                     (memory.end - memory.start) as usize,
-                    access as _,
+                    memory.start.wrapping_add(tag),
+                    access,
                 )
             };
             // The application does not know that its memory is registered, and may well use it in a child.
@@ -144,15 +191,12 @@ impl Registrar {
             }
             Ptr::checked(raw).ok()
         })?;
-        let pinned = self.pinned.fetch_add(charge, Relaxed) + charge;
-        self.peak.fetch_max(pinned, Relaxed);
         self.borrowed.fetch_add(borrowed, Relaxed);
         // SAFETY: the region was just made.
         let ibv_mr { lkey, rkey, .. } = unsafe { *raw.get() };
         Some(Mr {
-            registrar: self,
             raw,
-            charge,
+            charge: self.pin(charge),
             borrowed,
             lkey,
             rkey,
@@ -162,10 +206,9 @@ impl Registrar {
 
 /// One memory region on one rail.
 struct Mr {
-    registrar: &'static Registrar,
     raw: Ptr<ibv_mr>,
-    /// What it adds to the registrar's `pinned` and `borrowed`.
-    charge: usize,
+    charge: Charge,
+    /// What it adds to the registrar's `borrowed`.
     borrowed: usize,
     lkey: u32,
     rkey: u32,
@@ -173,17 +216,20 @@ struct Mr {
 
 impl Drop for Mr {
     fn drop(&mut self) {
-        let api = self.registrar.rails[0].api;
+        let Charge(registrar, _) = self.charge;
+        let api = registrar.rails[0].api;
         // SAFETY: this owns the region.
         without_forks(|| unsafe { (api.ibv_dereg_mr)(self.raw.get()) });
-        self.registrar.pinned.fetch_sub(self.charge, Relaxed);
-        self.registrar.borrowed.fetch_sub(self.borrowed, Relaxed);
+        registrar.borrowed.fetch_sub(self.borrowed, Relaxed);
     }
 }
 
 /// Application memory, registered on every rail.
 pub struct Registration {
     mrs: Vec<Mr>,
+    /// What peers must add to an address. With one, the lkeys are of no use.
+    tag: u64,
+    _exposure: Option<Exposure>,
 }
 
 impl Registration {
@@ -192,7 +238,10 @@ impl Registration {
     }
 
     pub(crate) fn remote_buffer(&self, addr: u64) -> RemoteBuffer {
-        wire::remote_buffer(addr, self.mrs.iter().map(|mr| mr.rkey))
+        wire::remote_buffer(
+            addr.wrapping_add(self.tag),
+            self.mrs.iter().map(|mr| mr.rkey),
+        )
     }
 }
 
@@ -217,6 +266,14 @@ impl OwnMemory {
             length: len as u32,
             lkey: self.mr.lkey,
         }
+    }
+
+    pub fn size(&self) -> usize {
+        self.mapping.size()
+    }
+
+    pub fn raw(&self) -> *mut ibv_mr {
+        self.mr.raw.get()
     }
 
     pub fn rkey(&self) -> u32 {

@@ -277,8 +277,8 @@ impl Monitoring {
                 Monitoring::Wanted(settings.clone())
             }
             Err(error) => {
-                log::info!(
-                    "userfaultfd is not available ({error}), so registrations are not cached"
+                log::error!(
+                    "each long message registers its buffer anew, since userfaultfd is not available ({error}); allow it, or set FI_WEFT_MR_CACHE=no to accept that"
                 );
                 Monitoring::Off
             }

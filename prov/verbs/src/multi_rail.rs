@@ -4,10 +4,14 @@
 
 use std::time::{Duration, Instant};
 
-use weft_transport::MAX_RAILS;
+use verbs_sys::*;
+use weft_transport::{MAX_RAILS, Port};
 
-use crate::qp::Qp;
+use crate::mr::OwnMemory;
+use crate::qp::{Qp, SendWr};
+use crate::rail::RailId;
 use crate::rdmacm::CmId;
+use crate::wire::ConnParams;
 use crate::wr_id::WorkQueue;
 
 /// The length of a read or write on a host with several rails.
@@ -54,19 +58,42 @@ fn fastest(
 
 pub enum Lane {
     Resolving(CmId),
-    /// It is connecting, or it is the peer's to use.
-    Idle(Qp),
-    Up {
-        qp: Qp,
-        peer_rail: u8,
-    },
+    /// The connection manager has its queue pair.
+    Connecting,
+    /// It is connecting, or it is the peer's to use. The memory is its rail's scratch.
+    Idle(Qp, &'static OwnMemory),
+    Up(UpLane),
+}
+
+pub struct UpLane {
+    pub qp: Qp,
+    pub peer: ConnParams,
+    pub scratch: &'static OwnMemory,
+}
+
+impl UpLane {
+    /// Posts the read that finishes a write. The peer's NIC acknowledges a write before it has reached memory, so
+    /// what follows through another NIC could overtake it.
+    pub fn flush(&mut self) {
+        self.qp.finish_rma_with_next();
+        let wr = SendWr {
+            opcode: IBV_WR_RDMA_READ,
+            local: self.scratch.sge(0, 1),
+            remote_addr: self.peer.ring.get(),
+            rkey: self.peer.rkey.get(),
+            immediate: 0,
+            flags: IBV_SEND_SIGNALED,
+        };
+        // SAFETY: the scratch memory is registered on the lane's rail for good.
+        unsafe { self.qp.post_send(wr) };
+    }
 }
 
 impl Lane {
     pub fn into_qp(self) -> Option<Qp> {
         match self {
-            Lane::Resolving(_) => None,
-            Lane::Idle(qp) | Lane::Up { qp, .. } => Some(qp),
+            Lane::Resolving(_) | Lane::Connecting => None,
+            Lane::Idle(qp, _) | Lane::Up(UpLane { qp, .. }) => Some(qp),
         }
     }
 }
@@ -78,10 +105,31 @@ pub struct Lanes {
     /// One per lane of our own, then one for the connection's queue pair.
     meters: [Meter; MAX_RAILS + 1],
     retry_at: Option<Instant>,
+    /// One address of each of the peer's other rails.
+    peer_rails: Vec<Port>,
 }
 
 impl Lanes {
-    pub fn get(&self, lane: WorkQueue) -> Option<&Lane> {
+    /// Takes the first address of each rail.
+    pub fn set_peer_rails(&mut self, ports: impl Iterator<Item = Port>) {
+        self.peer_rails = ports.collect();
+        self.peer_rails.sort_by_key(|port| port.rail);
+        self.peer_rails.dedup_by_key(|port| port.rail);
+    }
+
+    /// The peer's rails that have no lane.
+    pub fn missing(&self) -> Vec<Port> {
+        let is_missing = |port: &Port| self.get(WorkQueue::own_lane(port.rail)).is_none();
+        self.peer_rails.iter().copied().filter(is_missing).collect()
+    }
+
+    /// Whether there has ever been one.
+    #[inline]
+    pub fn exist(&self) -> bool {
+        !self.lanes.is_empty()
+    }
+
+    fn get(&self, lane: WorkQueue) -> Option<&Lane> {
         self.lanes.get(lane.index())?.as_ref()
     }
 
@@ -98,18 +146,26 @@ impl Lanes {
         self.lanes.into_iter().flatten().filter_map(Lane::into_qp)
     }
 
-    /// The queue pair and the peer's rail, if `queue` is a lane that is up.
+    /// `None` unless `queue` is a lane that is up.
     #[inline]
-    pub fn up(&mut self, queue: WorkQueue) -> Option<(&mut Qp, u8)> {
+    pub fn up(&mut self, queue: WorkQueue) -> Option<&mut UpLane> {
         match self.lanes.get_mut(queue.index())? {
-            Some(Lane::Up { qp, peer_rail }) => Some((qp, *peer_rail)),
+            Some(Lane::Up(lane)) => Some(lane),
             _ => None,
         }
     }
 
-    pub fn any_has_failed(&self) -> bool {
+    fn any_up(&self, test: impl Fn(&Qp) -> bool) -> bool {
         let mut lanes = self.lanes.iter().flatten();
-        lanes.any(|lane| matches!(lane, Lane::Up { qp, .. } if qp.has_failed()))
+        lanes.any(|lane| matches!(lane, Lane::Up(lane) if test(&lane.qp)))
+    }
+
+    pub fn any_has_failed(&self) -> bool {
+        self.any_up(Qp::has_failed)
+    }
+
+    pub fn any_uses(&self, rail: RailId) -> bool {
+        self.any_up(|qp| qp.rail().id == rail)
     }
 
     /// Claims the turn to connect the missing lanes, which comes once in a while.
@@ -129,7 +185,7 @@ impl Lanes {
         }
         let usable = (0..MAX_RAILS as u8)
             .map(WorkQueue::own_lane)
-            .filter(|lane| matches!(self.get(*lane), Some(Lane::Up { .. })))
+            .filter(|lane| matches!(self.get(*lane), Some(Lane::Up(_))))
             .chain([WorkQueue::SEND]);
         let meters = usable.map(|queue| (queue, self.meters[queue.index().min(MAX_RAILS)]));
         fastest(meters, remaining)

@@ -10,7 +10,7 @@ use weft_transport::{Access, Chore, Extent, RemoteAccess, RemoteBuffer, Span};
 
 use crate::devices::Devices;
 use crate::fork::Protection;
-use crate::mr::Registration;
+use crate::mr::{REGION, Registration};
 use crate::mr_cache::{Found, Recent, User};
 use crate::pages::range_of;
 
@@ -79,7 +79,10 @@ impl Pinner {
             Access::Region(allowed) => {
                 let when = |wanted, flags| if allowed.contains(wanted) { flags } else { 0 };
                 let read = when(RemoteAccess::READ, IBV_ACCESS_REMOTE_READ);
-                (read | when(RemoteAccess::WRITE, REMOTE_WRITE), Reuse::Never)
+                (
+                    REGION | read | when(RemoteAccess::WRITE, REMOTE_WRITE),
+                    Reuse::Never,
+                )
             }
         }
     }
@@ -150,8 +153,11 @@ unsafe fn find(
             return cache.bypass(range, access).map(Found::Uncached);
         }
         let pin_whole = |extent: &Extent| {
-            // Where children would lack the pages, they are pinned for no longer than they must be.
-            let may_stay = Protection::of(devices.rails()[0].api) != Protection::Needed;
+            // Where a fork would harm the child or the registration, pages are pinned for no longer than they must be.
+            let may_stay = matches!(
+                Protection::of(devices.rails()[0].api),
+                Protection::Off | Protection::Needless
+            );
             let choices = [
                 IBV_ACCESS_REMOTE_READ | IBV_ACCESS_LOCAL_WRITE,
                 IBV_ACCESS_REMOTE_READ,

@@ -1,15 +1,22 @@
-//! A reliable queue pair: posting work requests, and keeping count of them.
+//! A reliable queue pair: its states, and its work requests and their count.
 
+use std::io;
 use std::ptr::null_mut;
 use std::sync::Arc;
+use std::sync::mpsc::Sender;
+use std::thread::JoinHandle;
 
 use verbs_sys::*;
-use weft_transport::{MAX_WINDOW, REPOST, posted_receives};
+use weft_transport::{MAX_RMA_OPS, MAX_WINDOW, REPOST, posted_receives};
 
 use crate::cq::CompletionQueue;
-use crate::ptr::Ptr;
+use crate::handshake::QpParams;
+use crate::mr::{Charge, OwnMemory, Registrar};
+use crate::ptr::{Owned, Ptr};
 use crate::rail::Rail;
-use crate::rdmacm::CmId;
+use crate::rdmacm::{CmId, ReadDepths};
+use crate::window::Window;
+use crate::wire::{ACK_TIMEOUT, RETRIES};
 use crate::wr_id::{WorkQueue, WrId};
 
 pub const SENDS: usize = 40;
@@ -22,7 +29,7 @@ const SENDS_AT_ONCE: usize = 4;
 /// One send in this many asks for a completion, which frees the queue entries before it.
 const SIGNAL_EVERY: u16 = 16;
 /// Completion queue entries for datagrams, and for what destroyed queue pairs leave behind.
-const SPARE_ENTRIES: usize = 1024;
+const SPARE_ENTRIES: usize = 2048;
 
 /// How long a completion queue must be for `count` queue pairs, even if all of them fail at once.
 pub fn cq_entries(count: usize) -> usize {
@@ -36,22 +43,39 @@ pub fn most_on(rail: &Rail) -> usize {
     by_cq.min(attr.max_qp as usize)
 }
 
-/// Returns false if the device refuses.
+/// What a driver pins for a queue pair with that many receives. This is mlx5's, whose entries are the largest.
+pub fn footprint(receives: usize) -> usize {
+    (16 << 10) + (16 * receives.next_power_of_two()).next_multiple_of(4096)
+}
+
+/// Moves a queue pair to `attr.qp_state`, with the other attributes that `mask` names.
 ///
 /// # Safety
-/// The queue pair must be open.
-pub unsafe fn set_state(api: &Api, qp: &Ptr<ibv_qp>, qp_state: ibv_qp_state) -> bool {
-    let mut attr = ibv_qp_attr {
-        qp_state,
-        ..Default::default()
-    };
+/// The queue pair must be open, and on that rail.
+pub unsafe fn modify(
+    rail: &Rail,
+    qp: *mut ibv_qp,
+    mut attr: ibv_qp_attr,
+    mask: ibv_qp_attr_mask,
+) -> io::Result<()> {
     // SAFETY: the caller's promise, and the attributes last for the call.
-    unsafe { (api.ibv_modify_qp)(qp.get(), &mut attr, IBV_QP_STATE as _) == 0 }
+    match unsafe { (rail.api.ibv_modify_qp)(qp, &mut attr, (IBV_QP_STATE | mask) as _) } {
+        0 => Ok(()),
+        errno => Err(io::Error::from_raw_os_error(errno.abs())),
+    }
+}
+
+pub fn data_path(rail: &Rail) -> io::Result<(PostSend, PostRecv)> {
+    let ops = rail.ops();
+    ops.post_send
+        .zip(ops.post_recv)
+        .ok_or(io::ErrorKind::Unsupported.into())
 }
 
 pub type PostSend =
     unsafe extern "C" fn(*mut ibv_qp, *mut ibv_send_wr, *mut *mut ibv_send_wr) -> i32;
-type PostRecv = unsafe extern "C" fn(*mut ibv_qp, *mut ibv_recv_wr, *mut *mut ibv_recv_wr) -> i32;
+pub type PostRecv =
+    unsafe extern "C" fn(*mut ibv_qp, *mut ibv_recv_wr, *mut *mut ibv_recv_wr) -> i32;
 
 #[derive(Clone, Copy)]
 pub struct SendWr {
@@ -64,9 +88,33 @@ pub struct SendWr {
     pub flags: ibv_send_flags,
 }
 
+/// What destroys a queue pair.
+enum Handle {
+    Own(#[expect(dead_code, reason = "it is only dropped")] Owned<ibv_qp>),
+    Cm(Arc<CmId>),
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        // A thread that dials may keep the id for longer.
+        if let Handle::Cm(id) = self {
+            id.set_owner(None);
+        }
+    }
+}
+
+/// A thread that keeps the queue pair's id until `release` is dropped.
+pub struct Dial {
+    pub release: Sender<()>,
+    pub thread: JoinHandle<()>,
+}
+
+/// The fields are in the order in which they must be dropped.
 pub struct Qp {
-    /// It owns the queue pair, which must go before the completion queue.
-    id: CmId,
+    window: Option<Window>,
+    handle: Handle,
+    dial: Option<Dial>,
+    _charge: Charge,
     cq: Arc<CompletionQueue>,
     raw: Ptr<ibv_qp>,
     post_send: PostSend,
@@ -80,23 +128,31 @@ pub struct Qp {
     /// How many reads and writes have been counted, modulo 256.
     rma_count: u8,
     failed: bool,
+    /// Random for each use, so that a late packet of the last one is out of sequence.
+    psn: u32,
 }
 
 // SAFETY: the pointers in `request` are only read during the call that sets them.
 unsafe impl Send for Qp {}
 
+/// Setting it up and ending its use.
 impl Qp {
-    /// Gives the id back if the device refuses, or is not that of `cq`.
-    pub fn new(id: CmId, cq: &Arc<CompletionQueue>, first: WrId) -> Result<Qp, CmId> {
+    /// With an `id`, which must be on the rail of `cq`, rdma_cm moves it through its states. Without, it is reset.
+    pub fn new(
+        registrar: &'static Registrar,
+        cq: &Arc<CompletionQueue>,
+        first: WrId,
+        id: Option<Arc<CmId>>,
+    ) -> Option<Qp> {
         let rail = cq.rail();
-        let on_rail = id.port().is_some_and(|port| rail.is(port));
-        let ops = rail.ops();
-        let Some((post_send, post_recv)) = ops.post_send.zip(ops.post_recv).filter(|_| on_rail)
-        else {
-            return Err(id);
-        };
-        let mut raw = None;
-        let max_inline = rail.find_max_inline(|max_inline_data| {
+        let (post_send, post_recv) = data_path(rail).ok()?;
+        if id
+            .as_ref()
+            .is_some_and(|id| !id.port().is_some_and(|port| port.is(rail)))
+        {
+            return None;
+        }
+        let ((handle, raw), max_inline) = rail.with_max_inline(|max_inline_data| {
             let mut attr = ibv_qp_init_attr {
                 send_cq: cq.raw(),
                 recv_cq: cq.raw(),
@@ -110,15 +166,24 @@ impl Qp {
                 qp_type: IBV_QPT_RC,
                 ..Default::default()
             };
-            // SAFETY: the rail is the id's, its domain is never freed, and the result keeps `cq`.
-            raw = unsafe { id.create_qp(rail.pd(), &mut attr) };
-            raw.is_some()
-        });
-        let Some((raw, max_inline)) = raw.zip(max_inline) else {
-            return Err(id);
-        };
-        Ok(Qp {
-            id,
+            // SAFETY: the rail is the id's, its domain is never freed, and whatever keeps the handle keeps `cq`.
+            unsafe {
+                if let Some(id) = &id {
+                    let raw = id.create_qp(rail.pd(), &mut attr)?;
+                    return Ok((Handle::Cm(id.clone()), raw));
+                }
+                let raw = (rail.api.ibv_create_qp)(rail.pd(), &mut attr);
+                Ok((
+                    Handle::Own(Owned::new(raw, rail.api.ibv_destroy_qp)?),
+                    Ptr::checked(raw)?,
+                ))
+            }
+        })?;
+        let mut qp = Qp {
+            window: None,
+            handle,
+            dial: None,
+            _charge: registrar.charge_queue(rail, footprint(RECEIVES)),
             cq: cq.clone(),
             raw,
             post_send,
@@ -129,13 +194,175 @@ impl Qp {
             reaped: first,
             rma_count: 0,
             failed: false,
-        })
+            psn: 0,
+        };
+        qp.assign(first);
+        Some(qp)
     }
 
-    pub fn cm_id(&self) -> &CmId {
-        &self.id
+    /// Begins a use of a queue pair that is new or reset.
+    pub fn assign(&mut self, first: WrId) {
+        (self.posted, self.reaped, self.rma_count, self.failed) = (first, first, 0, false);
+        self.psn = weft_os::random().unwrap_or(0) as u32 & 0xff_ffff;
     }
 
+    pub fn uses(&self, cq: &Arc<CompletionQueue>) -> bool {
+        Arc::ptr_eq(&self.cq, cq)
+    }
+
+    fn modify(&self, attr: ibv_qp_attr, mask: ibv_qp_attr_mask) -> io::Result<()> {
+        // SAFETY: the handle keeps the queue pair open.
+        unsafe { modify(self.rail(), self.raw.get(), attr, mask) }
+    }
+
+    /// Returns false if the device refuses.
+    pub fn move_to(&self, qp_state: ibv_qp_state) -> bool {
+        self.modify(
+            ibv_qp_attr {
+                qp_state,
+                ..Default::default()
+            },
+            0,
+        )
+        .is_ok()
+    }
+
+    /// As much of `offered` as the device allows.
+    pub fn read_depths(&self, offered: ReadDepths) -> ReadDepths {
+        let most = |device: i32| device.clamp(1, MAX_RMA_OPS as i32) as u8;
+        let attr = &self.rail().device_attr;
+        ReadDepths {
+            responder: offered.responder.min(most(attr.max_qp_rd_atom)),
+            initiator: offered.initiator.min(most(attr.max_qp_init_rd_atom)),
+        }
+    }
+
+    pub fn params(&self) -> QpParams {
+        QpParams {
+            // SAFETY: the handle keeps the queue pair open.
+            number: unsafe { (*self.raw.get()).qp_num }.into(),
+            psn: self.psn.into(),
+            mtu: self.rail().port_attr.active_mtu as u8,
+            read_depth: self.read_depths(ReadDepths::ANY).responder,
+        }
+    }
+
+    /// Lets it take receives.
+    pub fn initialise(&self, pkey_index: u16) -> io::Result<()> {
+        let attr = ibv_qp_attr {
+            qp_state: IBV_QPS_INIT,
+            pkey_index,
+            port_num: self.rail().port,
+            qp_access_flags: IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE,
+            ..Default::default()
+        };
+        self.modify(attr, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS)
+    }
+
+    /// On RoCE this may wait for a neighbour. Flow control is exact, so a missing receive is never retried.
+    pub fn connect(&self, ah_attr: ibv_ah_attr, peer: &QpParams) -> io::Result<()> {
+        let depths = self.read_depths(ReadDepths {
+            initiator: peer.read_depth,
+            ..ReadDepths::ANY
+        });
+        let mut attr = ibv_qp_attr {
+            qp_state: IBV_QPS_RTR,
+            ah_attr,
+            path_mtu: self.rail().port_attr.active_mtu.min(peer.mtu.into()),
+            dest_qp_num: peer.number.get(),
+            rq_psn: peer.psn.get(),
+            max_dest_rd_atomic: depths.responder,
+            sq_psn: self.psn,
+            max_rd_atomic: depths.initiator,
+            timeout: ACK_TIMEOUT,
+            retry_cnt: RETRIES,
+            ..Default::default()
+        };
+        let path = IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN;
+        self.modify(
+            attr,
+            path | IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER,
+        )?;
+        attr.qp_state = IBV_QPS_RTS;
+        let retries = IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY;
+        self.modify(attr, retries | IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC)
+    }
+
+    /// Accepts the request that its id came with.
+    pub fn accept(&self, private: &[u8], offered: ReadDepths) -> io::Result<()> {
+        let (id, _) = self.hold().ok_or(io::ErrorKind::Unsupported)?;
+        id.accept(private, self.read_depths(offered))
+    }
+
+    /// Its id, and what must outlive that.
+    pub fn hold(&self) -> Option<(Arc<CmId>, Arc<CompletionQueue>)> {
+        match &self.handle {
+            Handle::Own(_) => None,
+            Handle::Cm(id) => Some((id.clone(), self.cq.clone())),
+        }
+    }
+
+    /// No work may be posted until `end_dial`, since the queue pair may outlive this.
+    pub fn set_dial(&mut self, dial: Dial) {
+        self.dial = Some(dial);
+    }
+
+    /// It is connected, so the thread is about to end.
+    pub fn end_dial(&mut self) {
+        if let Some(Dial { release, thread }) = self.dial.take() {
+            drop(release);
+            _ = thread.join();
+        }
+    }
+
+    /// Returns whether it now has a window, through which alone its peer reaches its rings.
+    pub fn add_window(&mut self) -> bool {
+        self.window = Window::new(self.rail());
+        self.window.is_some()
+    }
+
+    pub fn window_rkey(&self) -> Option<u32> {
+        self.window.as_ref().map(Window::rkey)
+    }
+
+    /// Opens the window on `block` from `at` on, unless it is open. The queue pair must be connected.
+    ///
+    /// # Safety
+    /// The block must outlive the queue pair.
+    pub unsafe fn bind_window(&mut self, block: &OwnMemory, at: usize) {
+        if let Some(mut request) = self
+            .window
+            .as_mut()
+            .and_then(|window| window.bind(block, at))
+        {
+            self.posted.count = self.posted.count.wrapping_add(1);
+            request.wr_id = self.posted.pack();
+            // SAFETY: the caller's promise, and the request lasts for the call.
+            if unsafe { (self.post_send)(self.raw.get(), &mut request, &mut null_mut()) } != 0 {
+                self.rail().give_up_windows();
+                self.failed = true;
+            }
+        }
+    }
+
+    /// Ends all work without a packet, and returns whether it can serve another connection.
+    pub fn reset(&mut self) -> bool {
+        self.window.as_ref().is_some_and(Window::is_settled) && self.move_to(IBV_QPS_RESET)
+    }
+
+    /// Ends all work and all events without a packet, and returns whether the device could.
+    pub fn stop(&mut self) -> bool {
+        if let Handle::Cm(id) = &self.handle {
+            id.set_owner(None);
+        }
+        // Its block is about to go, which a window would prevent.
+        self.window = None;
+        self.move_to(IBV_QPS_ERR) && self.move_to(IBV_QPS_RESET)
+    }
+}
+
+/// The data path.
+impl Qp {
     pub fn rail(&self) -> &'static Rail {
         self.cq.rail()
     }
@@ -176,6 +403,9 @@ impl Qp {
     /// Takes a send completion, and returns how many more reads and writes it finishes.
     #[inline]
     pub fn reap(&mut self, wr_id: WrId) -> u8 {
+        if let Some(window) = &mut self.window {
+            window.on_send_done();
+        }
         let before = std::mem::replace(&mut self.reaped, wr_id);
         wr_id.finished.wrapping_sub(before.finished)
     }
@@ -237,17 +467,5 @@ impl Qp {
             (*requests.add(REPOST - 1)).next = null_mut();
             self.failed |= (self.post_recv)(self.raw.get(), requests, &mut null_mut()) != 0;
         }
-    }
-
-    /// Returns false if the device refuses.
-    pub fn move_to(&self, state: ibv_qp_state) -> bool {
-        // SAFETY: the id keeps the queue pair open.
-        unsafe { set_state(self.rail().api, &self.raw, state) }
-    }
-
-    /// Ends all work and all events without a packet, and returns whether the device could.
-    pub fn stop(&mut self) -> bool {
-        self.id.set_owner(None);
-        self.move_to(IBV_QPS_ERR) && self.move_to(IBV_QPS_RESET)
     }
 }

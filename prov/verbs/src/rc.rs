@@ -2,6 +2,7 @@
 
 use verbs_sys::*;
 use weft_transport::*;
+use zerocopy::little_endian::U64;
 
 use crate::block::{
     RING_LEN, RX_RING_AT, SCRATCH_AT, UPDATES_IN_AT, UPDATES_OUT, UPDATES_OUT_AT, WAKES_IN_AT,
@@ -9,9 +10,11 @@ use crate::block::{
 };
 use crate::deferred::Deferred;
 use crate::mr::{OwnMemory, Registration};
-use crate::multi_rail::{Lanes, STRIPE};
+use crate::multi_rail::{Lane, Lanes, STRIPE};
 use crate::qp::{Qp, RECEIVES, SendWr, WINDOW};
+use crate::rail::RailId;
 use crate::rma::{MAX_BOUNCED, RmaQueue};
+use crate::spares::{Spare, Spares};
 use crate::wire::{self, ConnParams, RING};
 use crate::wr_id::{WorkQueue, WrId};
 
@@ -21,8 +24,8 @@ const BURST: u8 = 8;
 const MAX_RMA: usize = 1 << 20;
 
 /// An endpoint's connections, from when they have a queue pair.
-#[derive(Default)]
 pub struct Connections {
+    spares: &'static Spares,
     /// By the index of a [`ConnId`].
     conns: Vec<Option<Conn>>,
     /// Stopped queue pairs that wait for their port to come up: see `dispose`.
@@ -33,11 +36,13 @@ pub struct Connections {
 }
 
 impl Connections {
-    pub fn new(fault_interval: u32) -> Connections {
+    pub fn new(spares: &'static Spares, fault_interval: u32) -> Connections {
         Connections {
+            spares,
+            conns: Vec::new(),
+            stranded: Vec::new(),
             fault_interval,
             fault_in: fault_interval,
-            ..Connections::default()
         }
     }
 
@@ -146,17 +151,66 @@ impl Connections {
         self.conns[index].insert(conn)
     }
 
-    /// The connection that has told its peer these parameters.
-    pub fn find(&mut self, params: ConnParams) -> Option<&mut Conn> {
+    /// The connection that has told its peer this cookie.
+    pub fn find(&mut self, cookie: U64) -> Option<&mut Conn> {
         let mut conns = self.conns.iter_mut().flatten();
-        conns.find(|conn| conn.params() == params)
+        conns.find(|conn| conn.cookie == cookie)
+    }
+
+    pub fn rail_of(&self, owner: WrId) -> Option<RailId> {
+        Some(self.conns.get(owner.conn().index())?.as_ref()?.qp.rail().id)
+    }
+
+    /// The connections that post work on a rail.
+    pub fn using(&self, rail: RailId) -> impl Iterator<Item = ConnId> {
+        let conns = self.conns.iter().flatten();
+        let using =
+            conns.filter(move |conn| conn.qp.rail().id == rail || conn.lanes.any_uses(rail));
+        using.map(|conn| conn.qp.wr_id().conn())
+    }
+
+    /// The lane is dropped if its connection has closed.
+    pub fn insert_lane(&mut self, owner: WrId, lane: Lane) {
+        if let Some(conn) = self.owner_of(owner) {
+            conn.lanes.insert(owner.queue, lane);
+        }
+    }
+
+    /// It must have no transfers in flight.
+    pub fn drop_lane(&mut self, owner: WrId) {
+        let lane = self
+            .owner_of(owner)
+            .and_then(|conn| conn.lanes.take(owner.queue));
+        if let Some(qp) = lane.and_then(Lane::into_qp) {
+            self.dispose(qp);
+        }
     }
 
     pub fn remove(&mut self, id: ConnId) {
         if let Some(conn) = self.conns.get_mut(id.index()).and_then(Option::take) {
-            for qp in conn.lanes.into_qps().chain([conn.qp]) {
-                self.dispose(qp);
-            }
+            self.recycle(conn);
+        }
+    }
+
+    /// Ends a connection, and keeps its queue pair and rings for another if the device allows that.
+    pub fn recycle(
+        &mut self,
+        Conn {
+            mut qp,
+            lanes,
+            block,
+            ..
+        }: Conn,
+    ) {
+        for lane in lanes.into_qps() {
+            self.dispose(lane);
+        }
+        let surplus = match qp.reset() {
+            true => self.spares.put(Spare { qp, block }),
+            false => Some(Spare { qp, block }),
+        };
+        if let Some(spare) = surplus {
+            self.dispose(spare.qp);
         }
     }
 
@@ -167,14 +221,14 @@ impl Connections {
     /// Destroys a queue pair, or only stops it if its port is down. On soft-RoCE, destroying it would wait for
     /// packets that cannot leave, and the disconnect message that cannot be sent would break the port's rdma_cm.
     pub fn dispose(&mut self, mut qp: Qp) {
-        if qp.rail().is_down() && qp.stop() {
+        if qp.rail().is_stalled() && qp.stop() {
             self.stranded.push(qp);
         }
     }
 
     /// Destroys the stopped queue pairs whose port has come up.
     pub fn free_stranded(&mut self) {
-        self.stranded.retain(|qp| qp.rail().is_down());
+        self.stranded.retain(|qp| qp.rail().is_stalled());
     }
 }
 
@@ -184,6 +238,7 @@ pub struct Conn {
     /// It comes after the queue pairs, so that it outlives them.
     block: OwnMemory,
     peer: ConnParams,
+    cookie: U64,
     /// Ring updates travel as immediate data, and not as sends.
     immediates: bool,
     last_update: RingUpdate,
@@ -203,7 +258,10 @@ impl Conn {
     /// `block` is on the queue pair's rail, which is one of `rail_count`.
     pub fn new(qp: Qp, block: OwnMemory, rail_count: usize) -> Conn {
         let max_rma = if rail_count > 1 { STRIPE } else { MAX_RMA };
+        // The block may have served another connection.
+        block.slice(WAKES_IN_AT, 8).set_word(0, 0);
         Conn {
+            cookie: weft_os::random().unwrap_or(0).into(),
             max_rma: max_rma.min(qp.rail().port_attr.max_msg_sz as usize),
             immediates: qp.rail().immediates,
             qp,
@@ -364,14 +422,17 @@ impl Conn {
     #[inline(always)]
     unsafe fn post_rma(&mut self, op: &RmaOp, registration: Option<&Registration>) -> Option<()> {
         let (len, is_read) = (op.local.len(), op.kind == RmaKind::Read);
-        // Only a read on the connection's own queue pair can show that a write is visible.
-        let is_visible = op.kind == RmaKind::VisibleWrite;
-        let queue = if len >= STRIPE && registration.is_some() && !is_visible {
+        // Beside lanes, what follows a write may go through another NIC, and so could overtake it.
+        let is_visible = op.kind == RmaKind::VisibleWrite || !is_read && self.lanes.exist();
+        let queue = if len >= STRIPE && registration.is_some() {
             self.lanes.choose(op.remaining)?
         } else {
             WorkQueue::SEND
         };
-        let lane = self.lanes.up(queue);
+        let lane = self
+            .lanes
+            .up(queue)
+            .map(|lane| (&mut lane.qp, lane.peer.rail));
         let (qp, peer_rail) = lane.unwrap_or((&mut self.qp, self.peer.rail));
         let rkey = wire::rkey(&op.remote, peer_rail).filter(|_| qp.has_room())?;
         let local = if registration.is_some() || !is_read && len <= qp.max_inline() {
@@ -386,10 +447,13 @@ impl Conn {
             unsafe { self.rma.push_bounced(op, &self.block) }?
         };
         qp.count_rma();
-        if queue == WorkQueue::SEND {
+        let needs_flush = if queue == WorkQueue::SEND {
             self.unflushed = !is_read && (self.unflushed || is_visible);
-        }
-        if queue != WorkQueue::SEND || !self.unflushed {
+            self.unflushed
+        } else {
+            !is_read
+        };
+        if !needs_flush {
             qp.finish_rma_with_next();
         }
         let wr = SendWr {
@@ -405,6 +469,9 @@ impl Conn {
         };
         // SAFETY: the memory is inline, in the block, or the caller's until the operation is reported.
         unsafe { qp.post_send(wr) };
+        if needs_flush && let Some(lane) = self.lanes.up(queue) {
+            lane.flush();
+        }
         if len == STRIPE {
             self.lanes.on_stripe_posted(queue);
         }
@@ -431,10 +498,13 @@ impl Conn {
         let (id, status) = (wr_id.conn(), completion.status);
         if status != IBV_WC_SUCCESS {
             log::debug!("work on {id:?} ended with status {status}");
+            if status == IBV_WC_MW_BIND_ERR {
+                self.qp.rail().give_up_windows();
+            }
             return events.push(Event::Broken(id));
         }
         let lane = self.lanes.up(wr_id.queue);
-        let finished = lane.map_or(&mut self.qp, |(qp, _)| qp).reap(wr_id);
+        let finished = lane.map_or(&mut self.qp, |lane| &mut lane.qp).reap(wr_id);
         self.write_receipt();
         self.rma.finish(wr_id.queue, finished, |len| {
             if len == STRIPE {
@@ -451,12 +521,21 @@ impl Conn {
     }
 
     /// Takes the peer's parameters and posts the receives. The active side writes first, so it may do this late.
-    pub fn start(&mut self, peer: ConnParams) -> Rings {
+    pub fn start(&mut self, peer: ConnParams) {
         self.peer = peer;
         self.immediates &= peer.immediates != 0;
         for first in (0..RECEIVES).step_by(REPOST) {
             self.post_receives(first);
         }
+    }
+
+    /// Once the queue pair is connected, and before the peer can write.
+    pub fn bind_window(&mut self) {
+        // SAFETY: the block outlives the queue pair, here and in a spare.
+        unsafe { self.qp.bind_window(&self.block, RX_RING_AT) };
+    }
+
+    pub fn rings(&self) -> Rings {
         let ring = |at| self.block.slice(at, RING_LEN).into();
         Rings {
             tx: ring(0),
@@ -472,7 +551,8 @@ impl Conn {
     pub fn params(&self) -> ConnParams {
         ConnParams {
             ring: self.block.slice(RX_RING_AT, 0).addr().into(),
-            rkey: self.block.rkey().into(),
+            rkey: self.qp.window_rkey().unwrap_or(self.block.rkey()).into(),
+            cookie: self.cookie,
             rail: self.qp.rail().id.0,
             immediates: self.immediates.into(),
         }
@@ -484,6 +564,10 @@ impl Conn {
 
     pub fn qp(&self) -> &Qp {
         &self.qp
+    }
+
+    pub fn qp_mut(&mut self) -> &mut Qp {
+        &mut self.qp
     }
 
     pub fn lanes_mut(&mut self) -> &mut Lanes {

@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
 use std::ptr::{null, null_mut};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
 
 use rustix::net::addr::SocketAddrArg;
 use verbs_sys::*;
@@ -12,20 +13,25 @@ use weft_os::CloseOnFork;
 
 use crate::fork::without_forks;
 use crate::ptr::{Owned, Ptr};
-use crate::rail::CmPort;
+use crate::rail::{Rail, name_of};
+use crate::wire::{ACK_TIMEOUT, RETRIES};
 use crate::wr_id::WrId;
 
 /// How long address and route resolution may take, in milliseconds.
 const RESOLVE_TIME: i32 = 4000;
 const BACKLOG: i32 = 1024;
-/// A packet is resent after 4.096 µs × 2^16, a quarter of a second, so a dead path shows within seconds.
-const ACK_TIMEOUT: u8 = 16;
-/// The most is 7, but soft-RoCE takes that for no limit, and would never report a host that has vanished.
-const RETRIES: u8 = 6;
+
 /// The private data that an accept can hold.
 const PRIVATE_LEN: usize = 196;
 /// The context of an id with no owner. No work queue has a number that high.
 const NOBODY: usize = usize::MAX;
+
+/// # Safety
+/// The id must outlive the result.
+unsafe fn context_of<'a>(id: *mut rdma_cm_id) -> &'a AtomicPtr<std::ffi::c_void> {
+    // SAFETY: the caller's promise. librdmacm only copies the field, when it makes the id of a request.
+    unsafe { AtomicPtr::from_ptr(&raw mut (*id).context) }
+}
 
 fn check(result: i32) -> io::Result<()> {
     match result {
@@ -43,6 +49,26 @@ pub struct ReadDepths {
     pub initiator: u8,
 }
 
+impl ReadDepths {
+    /// Before the devices' limits apply.
+    pub const ANY: ReadDepths = ReadDepths {
+        responder: u8::MAX,
+        initiator: u8::MAX,
+    };
+}
+
+/// The port that an id is bound to.
+pub struct CmPort {
+    device: String,
+    port: u8,
+}
+
+impl CmPort {
+    pub fn is(&self, rail: &Rail) -> bool {
+        self.device == rail.device && self.port == rail.port
+    }
+}
+
 /// A copy of an event that has been acknowledged.
 pub struct RdmaEvent {
     pub kind: rdma_cm_event_type,
@@ -58,13 +84,14 @@ pub struct RdmaEvent {
 
 /// Each id keeps a reference to it.
 pub struct Channel {
-    api: &'static Api,
+    api: &'static CmApi,
     _mark: CloseOnFork,
     raw: Owned<rdma_event_channel, ()>,
 }
 
 impl Channel {
-    pub fn new(api: &'static Api) -> io::Result<Arc<Channel>> {
+    pub fn new() -> io::Result<Arc<Channel>> {
+        let api = cm_api().map_err(io::Error::other)?;
         let create = api.rdma_create_event_channel;
         // SAFETY: the channel is new.
         let raw =
@@ -94,7 +121,7 @@ impl Channel {
                 let len = usize::from(conn.private_data_len).min(PRIVATE_LEN);
                 std::ptr::copy_nonoverlapping(conn.private_data.cast(), private.as_mut_ptr(), len);
             }
-            let context = (*event.id).context as usize;
+            let context = context_of(event.id).load(Relaxed) as usize;
             let copy = RdmaEvent {
                 kind: event.event,
                 status: event.status,
@@ -137,7 +164,7 @@ impl CmId {
     /// # Safety
     /// `raw` must be an id on `channel` that nothing else owns.
     unsafe fn adopt(channel: &Arc<Channel>, raw: *mut rdma_cm_id) -> io::Result<CmId> {
-        let mut id = CmId {
+        let id = CmId {
             raw: Ptr::checked(raw)?,
             channel: channel.clone(),
         };
@@ -154,26 +181,30 @@ impl CmId {
         Ok(id)
     }
 
-    fn api(&self) -> &'static Api {
+    fn api(&self) -> &'static CmApi {
         self.channel.api
     }
 
-    fn fields(&self) -> &rdma_cm_id {
-        // SAFETY: this owns the id, and librdmacm changes it only inside calls that we make.
-        unsafe { &*self.raw.get() }
-    }
-
     /// Names the connection and send queue that the id's events are about.
-    pub fn set_owner(&mut self, owner: Option<WrId>) {
+    pub fn set_owner(&self, owner: Option<WrId>) {
         let context = owner.map_or(NOBODY, |owner| owner.pack() as usize);
-        // SAFETY: the field is the caller's to use.
-        unsafe { (*self.raw.get()).context = context as _ }
+        // SAFETY: the field is the caller's to use, and is only accessed atomically.
+        unsafe { context_of(self.raw.get()) }.store(context as _, Relaxed);
     }
 
     /// `None` until the id is bound or resolved.
     pub fn port(&self) -> Option<CmPort> {
-        let (context, port) = (self.fields().verbs, self.fields().port_num);
-        (!context.is_null()).then_some(CmPort { context, port })
+        // SAFETY: this owns the id, and librdmacm keeps the context of a present device open.
+        unsafe {
+            let (context, port) = (
+                (*self.raw.get()).verbs.as_ref()?,
+                (*self.raw.get()).port_num,
+            );
+            Some(CmPort {
+                device: name_of(context.device),
+                port,
+            })
+        }
     }
 
     /// Returns the port number.
@@ -218,16 +249,16 @@ impl CmId {
         &self,
         pd: *mut ibv_pd,
         attr: &mut ibv_qp_init_attr,
-    ) -> Option<Ptr<ibv_qp>> {
+    ) -> io::Result<Ptr<ibv_qp>> {
         self.set(RDMA_OPTION_ID_ACK_TIMEOUT, ACK_TIMEOUT);
         let raw = self.raw.get();
         // SAFETY: the caller's promise. librdmacm makes the queue pair in the context that this field names, which must
         // be the domain's. It keeps its own context elsewhere, and later calls go through the queue pair.
         unsafe {
             let shared = std::mem::replace(&mut (*raw).verbs, (*pd).context);
-            let created = (self.api().rdma_create_qp)(raw, pd, attr) == 0;
+            let created = check((self.api().rdma_create_qp)(raw, pd, attr));
             (*raw).verbs = shared;
-            Ptr::checked((*raw).qp).ok().filter(|_| created)
+            created.and_then(|()| Ptr::checked((*raw).qp))
         }
     }
 
@@ -272,9 +303,9 @@ fn param(private: &[u8], depths: ReadDepths) -> rdma_conn_param {
 
 impl Drop for CmId {
     fn drop(&mut self) {
-        // SAFETY: this owns both, and every event of the id has been acknowledged, so neither call waits.
+        // SAFETY: this owns both. An event that is being taken delays the second call until its acknowledgement.
         unsafe {
-            if !self.fields().qp.is_null() {
+            if !(*self.raw.get()).qp.is_null() {
                 (self.api().rdma_destroy_qp)(self.raw.get());
             }
             without_forks(|| (self.api().rdma_destroy_id)(self.raw.get()));

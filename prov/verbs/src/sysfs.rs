@@ -33,11 +33,22 @@ pub(crate) fn is_roce_v2(device: &str, port: u8, gid_index: u8) -> bool {
         .is_some_and(|kind| kind.contains("v2"))
 }
 
+/// The network interface beneath a software device.
+pub(crate) fn parent(device: &str) -> Option<String> {
+    read(device, "parent")
+}
+
+/// The traffic class that an administrator has given rdma_cm for the port.
+pub(crate) fn default_roce_tos(device: &str, port: u8) -> Option<u8> {
+    let path = format!("/sys/kernel/config/rdma_cm/{device}/ports/{port}/default_roce_tos");
+    fs::read_to_string(path).ok()?.trim().parse().ok()
+}
+
 pub fn ports() -> Vec<PortStatus> {
     let status = |device: &String, port: String| {
         let mut interfaces = names(format!("{ROOT}/{device}/device/net").into());
         let by_gid = read(device, &format!("ports/{port}/gid_attrs/ndevs/0"));
-        interfaces.extend(by_gid.or_else(|| read(device, "parent")));
+        interfaces.extend(by_gid.or_else(|| parent(device)));
         interfaces.dedup();
         let active = read(device, &format!("ports/{port}/state"))?.contains("ACTIVE");
         Some(PortStatus {

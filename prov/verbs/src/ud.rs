@@ -1,307 +1,353 @@
-//! An endpoint's unreliable datagram queue pair, on the first rail, and its address handles.
+//! An endpoint's datagram queue pair on one rail.
 
-use std::collections::VecDeque;
-use std::net::IpAddr;
 use std::ptr::null_mut;
-use std::sync::{Arc, OnceLock};
-use std::time::{Duration, Instant};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::task::Poll;
 
-use hashbrown::HashMap;
 use verbs_sys::*;
-use weft_settings::VerbsSettings;
-use weft_transport::{Arrival, Chore, Event, Name, View};
+use weft_transport::{Arrival, Chore, Fabric, Span, View};
 
+use crate::ah::{AddressHandle, AddressHandles};
 use crate::cq::CompletionQueue;
-use crate::deferred::Deferred;
-use crate::devices::Devices;
-use crate::ptr::{Owned, Ptr};
-use crate::qp::{self, PostSend};
-use crate::rail::{Rail, gid_of};
-use crate::ud_pool::{BufferId, GRH, Pool, mtu_bytes};
+use crate::incidents::Flags;
+use crate::mr::{Charge, Registrar};
+use crate::paths::{Path, Paths};
+use crate::ptr::Owned;
+use crate::qp::{self, PostRecv, PostSend};
+use crate::rail::Rail;
+use crate::ud_pool::{BufferId, GRH, MAX_SENDS, Pool};
 use crate::wr_id::{WorkQueue, WrId};
 
 const QKEY: u32 = 0x7765_6674;
-const SENDS: usize = 64;
-const MAX_HANDLES: usize = 1024;
-/// Failing to resolve a neighbour blocks for a second, so it is not tried again for this long.
-const UNREACHABLE_TIME: Duration = Duration::from_secs(30);
+/// An SRD send to a peer that has no receive posted would otherwise keep its buffer for ever.
+const SRD_RNR_RETRIES: u8 = 3;
 
-/// Each send that uses one keeps it until its completion.
-type AddressHandle = Owned<ibv_ah>;
-
-/// A peer's first rail.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-struct Destination {
-    ip: IpAddr,
-    lid: u16,
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Sent {
+    Yes,
+    /// There is no buffer or no address handle yet.
+    Later,
+    Unreachable,
 }
 
-impl Destination {
-    fn of(name: &Name) -> Option<Destination> {
-        let (ip, lid) = (name.rails().next()?, name.datagram_lid.get());
-        Some(Destination { ip, lid })
-    }
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum State {
+    Running,
+    /// A send has failed, which stops the send queue and flushes the rest.
+    SendsStopped,
+    /// It must be reset, once its sends have been flushed.
+    Failed,
+    Closing,
 }
 
-enum Entry {
-    /// A chore fills it.
-    Wanted(Arc<OnceLock<Option<Arc<AddressHandle>>>>),
-    Ready(Arc<AddressHandle>),
-    /// There is none to be had until then.
-    Unreachable(Instant),
-}
-
-/// The address handles of the latest destinations.
-struct AddressHandles {
-    rail: &'static Rail,
-    /// All but the destination.
-    attr: ibv_ah_attr,
-    entries: HashMap<Destination, Entry>,
-    /// Some destination has been unreachable.
-    has_failed: bool,
-    oldest_first: VecDeque<Destination>,
-}
-
-impl AddressHandles {
-    fn new(rail: &'static Rail, settings: &VerbsSettings) -> Option<AddressHandles> {
-        let mut attr = ibv_ah_attr {
-            sl: settings.service_level.unwrap_or(0),
-            port_num: rail.port,
-            ..Default::default()
-        };
-        if u32::from(rail.port_attr.link_layer) == IBV_LINK_LAYER_ETHERNET {
-            attr.is_global = 1;
-            attr.grh.sgid_index = rail.find_gid_index()?;
-            attr.grh.hop_limit = 64;
-            attr.grh.traffic_class = settings.traffic_class.unwrap_or(0);
-        }
-        Some(AddressHandles {
-            rail,
-            attr,
-            entries: HashMap::new(),
-            has_failed: false,
-            oldest_first: VecDeque::new(),
-        })
-    }
-
-    fn is_roce(&self) -> bool {
-        self.attr.is_global != 0
-    }
-
-    /// Only InfiniBand ports have a LID.
-    fn may_reach(&self, to: &Name) -> bool {
-        let entry = || self.entries.get(&Destination::of(to)?);
-        let is_unreachable =
-            || matches!(entry(), Some(Entry::Unreachable(until)) if *until > Instant::now());
-        (to.datagram_lid == 0) == self.is_roce() && !(self.has_failed && is_unreachable())
-    }
-
-    #[inline]
-    fn get(&mut self, to: Destination, chores: &mut Vec<Chore>) -> Option<Arc<AddressHandle>> {
-        match self.entries.get(&to) {
-            Some(Entry::Ready(handle)) => return Some(handle.clone()),
-            Some(Entry::Wanted(made)) => {
-                let made = made.get()?.clone();
-                let unreachable = || Entry::Unreachable(Instant::now() + UNREACHABLE_TIME);
-                let entry = made.clone().map_or_else(unreachable, Entry::Ready);
-                self.entries.insert(to, entry);
-                self.has_failed |= made.is_none();
-                return made;
-            }
-            Some(Entry::Unreachable(_)) | None => self.create(to, chores),
-        }
-        None
-    }
-
-    #[cold]
-    fn create(&mut self, to: Destination, chores: &mut Vec<Chore>) {
-        let (mut attr, rail, made) = (self.attr, self.rail, Arc::<OnceLock<_>>::default());
-        attr.dlid = to.lid;
-        if self.is_roce() {
-            attr.grh.dgid.raw = gid_of(to.ip);
-        }
-        if self
-            .entries
-            .insert(to, Entry::Wanted(made.clone()))
-            .is_none()
-        {
-            self.oldest_first.push_back(to);
-        }
-        // One that is being made stays, or a round over more peers than there are handles would never use any.
-        let mut evicted = Vec::new();
-        while self.oldest_first.len() > MAX_HANDLES
-            && let Some(oldest) = self.oldest_first.front()
-            && !matches!(&self.entries[oldest], Entry::Wanted(made) if made.get().is_none())
-        {
-            evicted.push(self.entries.remove(oldest));
-            self.oldest_first.pop_front();
-        }
-        chores.push(Box::new(move || {
-            drop(evicted);
-            let (create, destroy) = (rail.api.ibv_create_ah, rail.api.ibv_destroy_ah);
-            // SAFETY: the domain is never freed, and the attributes last for the call.
-            let handle = unsafe { Owned::new(create(rail.pd(), &mut attr), destroy) };
-            _ = made.set(handle.map(Arc::new).ok());
-        }));
-    }
-}
-
+/// The fields are in the order in which they must be dropped.
 pub struct Ud {
-    rail: &'static Rail,
-    qp: Ptr<ibv_qp>,
+    qp: Owned<ibv_qp>,
+    flags: Box<Flags>,
+    _charge: Charge,
+    cq: Arc<CompletionQueue>,
     post_send: PostSend,
-    _cq: Arc<CompletionQueue>,
-    pool: Arc<Pool>,
+    post_recv: PostRecv,
+    sending: Sending,
     handles: AddressHandles,
-    sending: VecDeque<(BufferId, Arc<AddressHandle>)>,
+    state: State,
+    pkey_index: u16,
+    /// Without a shared queue: which receive buffers the queue pair has, and how often it has been reset.
+    posted: Vec<bool>,
+    generation: u16,
+}
+
+/// The sends in flight, by their buffers. They may complete in any order.
+struct Sending {
+    pool: Arc<Pool>,
+    handles: [Option<Arc<AddressHandle>>; MAX_SENDS],
+    count: usize,
+}
+
+impl Sending {
+    fn finish(&mut self, id: BufferId) {
+        if self.handles[usize::from(id.0)].take().is_some() {
+            self.count -= 1;
+            self.pool.free_send_buffer(id);
+        }
+    }
+
+    fn finish_all(&mut self) {
+        for index in 0..MAX_SENDS {
+            self.finish(BufferId(index as u16));
+        }
+    }
+}
+
+impl Drop for Sending {
+    fn drop(&mut self) {
+        self.finish_all();
+    }
 }
 
 impl Ud {
-    /// `cq` is that of the first rail. `None` if the endpoint must do without datagrams.
-    pub fn open(devices: &Devices, cq: &Arc<CompletionQueue>) -> Option<Ud> {
-        let pool = devices.share_pool()?;
-        let (rail, api) = (cq.rail(), cq.rail().api);
+    pub fn open(
+        registrar: &'static Registrar,
+        cq: &Arc<CompletionQueue>,
+        pool: Arc<Pool>,
+        pkey_index: u16,
+    ) -> std::io::Result<Ud> {
+        let (rail, flags) = (cq.rail(), Box::<Flags>::default());
+        let own_receives = if pool.srq().is_null() {
+            pool.receives().len()
+        } else {
+            0
+        };
         let mut init = ibv_qp_init_attr {
+            qp_context: flags.context(),
             send_cq: cq.raw(),
             recv_cq: cq.raw(),
             srq: pool.srq(),
+            cap: ibv_qp_cap {
+                max_send_wr: MAX_SENDS as _,
+                max_recv_wr: own_receives as _,
+                max_send_sge: 1,
+                max_recv_sge: (own_receives > 0).into(),
+                max_inline_data: 0,
+            },
             qp_type: IBV_QPT_UD,
             sq_sig_all: 1,
+        };
+        // SAFETY: the domain is never freed, and the result keeps the flags, the pool and the completion queue.
+        let qp = unsafe {
+            let raw = match (rail.fabric == Fabric::Srd).then(efa_api) {
+                Some(Ok(efa)) => {
+                    init.qp_type = IBV_QPT_DRIVER;
+                    (efa.efadv_create_driver_qp)(rail.pd(), &mut init, EFADV_QP_DRIVER_TYPE_SRD)
+                }
+                _ => (rail.api.ibv_create_qp)(rail.pd(), &mut init),
+            };
+            Owned::new(raw, rail.api.ibv_destroy_qp)?
+        };
+        let (post_send, post_recv) = qp::data_path(rail)?;
+        let mut ud = Ud {
+            qp,
+            flags,
+            _charge: registrar.charge_queue(rail, qp::footprint(own_receives)),
+            cq: cq.clone(),
+            post_send,
+            post_recv,
+            posted: vec![true; own_receives],
+            sending: Sending {
+                pool,
+                handles: [const { None }; MAX_SENDS],
+                count: 0,
+            },
+            handles: AddressHandles::new(rail),
+            state: State::Running,
+            pkey_index,
+            generation: 0,
+        };
+        ud.start()?;
+        Ok(ud)
+    }
+
+    fn rail(&self) -> &'static Rail {
+        self.cq.rail()
+    }
+
+    pub fn number(&self) -> u32 {
+        // SAFETY: the queue pair is open.
+        unsafe { (*self.qp.get()).qp_num }
+    }
+
+    fn modify(&self, qp_state: ibv_qp_state, mask: ibv_qp_attr_mask) -> std::io::Result<()> {
+        let attr = ibv_qp_attr {
+            qp_state,
+            cur_qp_state: IBV_QPS_SQE,
+            pkey_index: self.pkey_index,
+            port_num: self.rail().port,
+            qkey: QKEY,
+            rnr_retry: SRD_RNR_RETRIES,
             ..Default::default()
         };
-        init.cap.max_send_wr = SENDS as _;
-        init.cap.max_send_sge = 1;
-        let ud = Ud {
-            rail,
-            post_send: rail.ops().post_send?,
-            handles: AddressHandles::new(rail, devices.settings())?,
-            // SAFETY: the domain is never freed, and this keeps the pool and the completion queue.
-            qp: Ptr::checked(unsafe { (api.ibv_create_qp)(rail.pd(), &mut init) }).ok()?,
-            _cq: cq.clone(),
-            pool,
-            sending: VecDeque::new(),
-        };
-        let steps = [
-            (IBV_QPS_INIT, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_QKEY),
-            (IBV_QPS_RTR, 0),
-            (IBV_QPS_RTS, IBV_QP_SQ_PSN),
-        ];
-        for (qp_state, mask) in steps {
-            let mut attr = ibv_qp_attr {
-                qp_state,
-                port_num: rail.port,
-                qkey: QKEY,
-                ..Default::default()
-            };
-            // SAFETY: the queue pair is open, and the attributes last for the call.
-            if unsafe { (api.ibv_modify_qp)(ud.qp.get(), &mut attr, (IBV_QP_STATE | mask) as _) }
-                != 0
-            {
-                return None;
+        // SAFETY: the queue pair is open.
+        unsafe { qp::modify(self.rail(), self.qp.get(), attr, mask) }
+    }
+
+    /// Brings a queue pair that is new or reset into service.
+    fn start(&mut self) -> std::io::Result<()> {
+        self.modify(IBV_QPS_INIT, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_QKEY)?;
+        self.state = State::Running;
+        for (index, id) in self.sending.pool.receives().enumerate() {
+            if self.posted.get(index) == Some(&true) {
+                self.repost(id);
             }
         }
-        Some(ud)
+        self.modify(IBV_QPS_RTR, 0)?;
+        if self.rail().fabric == Fabric::Srd
+            && self
+                .modify(IBV_QPS_RTS, IBV_QP_SQ_PSN | IBV_QP_RNR_RETRY)
+                .is_ok()
+        {
+            return Ok(());
+        }
+        self.modify(IBV_QPS_RTS, IBV_QP_SQ_PSN)
     }
 
-    pub fn add_to(&self, name: &mut Name) {
-        // SAFETY: the queue pair is open.
-        name.datagram_qp = unsafe { (*self.qp.get()).qp_num }.into();
-        name.datagram_lid = self.rail.port_attr.lid.into();
-        name.datagram_mtu = self.rail.port_attr.active_mtu as u8;
+    /// Goes on after a failure, once the sends have been flushed.
+    #[cold]
+    fn recover(&mut self) {
+        if self.sending.count > 0 || matches!(self.state, State::Running | State::Closing) {
+            return;
+        }
+        // The driver does not know that the device has changed the state, so it must be told.
+        if self.state == State::SendsStopped && self.modify(IBV_QPS_RTS, IBV_QP_CUR_STATE).is_ok() {
+            self.state = State::Running;
+            return;
+        }
+        self.generation = self.generation.wrapping_add(1);
+        if let Err(error) = self.modify(IBV_QPS_RESET, 0).and_then(|()| self.start()) {
+            log::warn!(
+                "cannot restart the datagram queue pair on {}: {error}",
+                self.rail()
+            );
+            self.state = State::Closing;
+            self.cq.fail();
+        }
     }
 
-    pub fn max_len(&self, to: &Name) -> Option<usize> {
-        let listens = to.datagram_qp != 0 && to.datagram_mtu > 0 && to.rails().len() > 0;
-        let mtu = self.rail.port_attr.active_mtu.min(to.datagram_mtu.into());
-        (listens && self.handles.may_reach(to)).then(|| mtu_bytes(mtu))
+    /// Follows the rail's events. `pkey_index` is given if its addresses have changed.
+    pub fn review(&mut self, pkey_index: Option<u16>) {
+        if pkey_index.is_some() {
+            self.handles.clear();
+        }
+        let is_moved =
+            pkey_index.is_some_and(|index| std::mem::replace(&mut self.pkey_index, index) != index);
+        if self.flags.failed.swap(false, SeqCst) || is_moved {
+            _ = self.modify(IBV_QPS_ERR, 0);
+            self.state = State::Failed;
+            self.recover();
+        }
     }
 
+    pub fn has_lost_its_receives(&self) -> bool {
+        self.sending.pool.has_failed()
+    }
+
+    #[inline]
+    pub fn may_reach(&self, path: &Path) -> bool {
+        self.handles.may_reach(path)
+    }
+
+    #[inline]
     pub fn send(
         &mut self,
-        to: &Name,
-        head: &[u8],
-        body: View,
+        path: &Path,
+        paths: &Paths,
+        parts: [View; 2],
         arrival: Arrival,
         chores: &mut Vec<Chore>,
-    ) -> bool {
-        let destination = Destination::of(to).filter(|_| self.sending.len() < SENDS);
-        let Some(handle) = destination.and_then(|to| self.handles.get(to, chores)) else {
-            return false;
+    ) -> Sent {
+        let handle = match self.handles.get(path, paths, chores) {
+            Poll::Ready(Some(handle)) if self.state == State::Running => handle,
+            Poll::Ready(None) => return Sent::Unreachable,
+            _ => return Sent::Later,
         };
-        let Some(id) = self.pool.take_send_buffer() else {
-            return false;
+        let pool = &self.sending.pool;
+        let Some(id) = pool.take_send_buffer() else {
+            return Sent::Later;
         };
-        let buffer = self.pool.buffer(id);
-        let len = buffer.fill(head.into()) + buffer.skip(head.len()).fill(body);
-        let mut local = self.pool.sge(id, len);
+        let buffer = pool.buffer(id);
+        let len = buffer.fill(parts[0]) + buffer.skip(parts[0].len()).fill(parts[1]);
+        let mut local = pool.sge(id, len);
+        let solicits = arrival == Arrival::Wakes && self.rail().has_solicited_events();
         let mut request = ibv_send_wr {
-            wr_id: WrId::datagram(WorkQueue::UD_SEND, id.0).pack(),
+            wr_id: WrId::datagram(WorkQueue::UD_SEND, path.rail, id.0, 0).pack(),
             sg_list: &mut local,
             num_sge: 1,
             opcode: IBV_WR_SEND,
-            send_flags: match arrival {
-                Arrival::Quiet => 0,
-                Arrival::Wakes => IBV_SEND_SOLICITED,
-            },
+            send_flags: IBV_SEND_SIGNALED | if solicits { IBV_SEND_SOLICITED } else { 0 },
             ..Default::default()
         };
         request.wr.ud.ah = handle.get();
-        request.wr.ud.remote_qpn = to.datagram_qp.get();
+        request.wr.ud.remote_qpn = path.to.qp;
         request.wr.ud.remote_qkey = QKEY;
         // SAFETY: the buffer is registered, and it and the handle are kept until the completion.
         if unsafe { (self.post_send)(self.qp.get(), &mut request, &mut null_mut()) } == 0 {
-            self.sending.push_back((id, handle));
+            self.sending.handles[usize::from(id.0)] = Some(handle);
+            self.sending.count += 1;
         } else {
-            self.pool.free_send_buffer(id);
+            pool.free_send_buffer(id);
         }
-        true
+        Sent::Yes
     }
 
-    pub fn on_completion(
-        &mut self,
-        completion: &ibv_wc,
-        events: &mut Vec<Event>,
-        deferred: &mut Vec<Deferred>,
-    ) {
+    pub fn on_send(&mut self, completion: &ibv_wc) {
+        self.sending.finish(BufferId(WrId::of(completion).count));
+        // SRD reports a send that its peer did not take, and goes on.
+        if completion.status != IBV_WC_SUCCESS
+            && self.state == State::Running
+            && self.rail().fabric != Fabric::Srd
+        {
+            self.state = State::SendsStopped;
+        }
+        if self.state != State::Running {
+            self.recover();
+        }
+    }
+
+    /// The buffer that must be reposted, and the datagram in it, which is empty after an error.
+    pub fn on_receive(&mut self, completion: &ibv_wc) -> Option<(BufferId, Span<'_>)> {
         let wr_id = WrId::of(completion);
-        let succeeded = completion.status == IBV_WC_SUCCESS;
-        if wr_id.queue == WorkQueue::UD_RECEIVE {
-            let id = BufferId(wr_id.count);
-            deferred.push(Deferred::Repost(id));
-            if succeeded && let Some(len) = (completion.byte_len as usize).checked_sub(GRH) {
-                let bytes = self.pool.buffer(id).slice(GRH, len);
-                events.push(Event::Datagram(bytes.into()));
+        let (id, pool) = (BufferId(wr_id.count), &self.sending.pool);
+        if let Some(is_posted) = self.posted.get_mut(pool.receive_index(id)) {
+            if wr_id.generation != self.generation {
+                return None;
             }
-        } else if let Some((id, _)) = self.sending.pop_front() {
-            self.pool.free_send_buffer(id);
-            if !succeeded {
-                // A failed send stops a datagram queue pair until it is told to go on.
-                self.move_to(IBV_QPS_RTS);
+            if completion.status == IBV_WC_WR_FLUSH_ERR {
+                if self.state != State::Closing {
+                    self.state = State::Failed;
+                    self.recover();
+                }
+                return None;
             }
+            *is_posted = false;
         }
+        let prefix = if self.rail().fabric == Fabric::Srd {
+            0
+        } else {
+            GRH
+        };
+        let len = match completion.status {
+            IBV_WC_SUCCESS => (completion.byte_len as usize).saturating_sub(prefix),
+            _ => 0,
+        };
+        Some((id, self.sending.pool.buffer(id).slice(prefix, len)))
     }
 
-    pub fn repost(&self, id: BufferId) {
-        self.pool.repost(id);
+    /// Gives a receive buffer to the device.
+    pub fn repost(&mut self, id: BufferId) {
+        let pool = &self.sending.pool;
+        let Some(is_posted) = self.posted.get_mut(pool.receive_index(id)) else {
+            return pool.post_shared(id);
+        };
+        *is_posted = true;
+        // SAFETY: the queue pair is open, and its pool outlives it.
+        pool.post(id, self.generation, |request| unsafe {
+            (self.post_recv)(self.qp.get(), request, &mut null_mut())
+        });
     }
 
-    /// Stops the queue pair, so that all its buffers are in completions that can be polled.
-    pub fn stop(&self) {
-        self.move_to(IBV_QPS_ERR);
+    pub fn is_sending(&self) -> bool {
+        self.sending.count > 0
     }
 
-    fn move_to(&self, state: ibv_qp_state) {
-        // SAFETY: the queue pair is open.
-        unsafe { qp::set_state(self.rail.api, &self.qp, state) };
+    /// Stops the queue pair, so that all its buffers come back in completions.
+    pub fn stop(&mut self) {
+        self.state = State::Closing;
+        _ = self.modify(IBV_QPS_ERR, 0);
     }
-}
 
-impl Drop for Ud {
-    fn drop(&mut self) {
-        // SAFETY: this owns the queue pair.
-        unsafe { (self.rail.api.ibv_destroy_qp)(self.qp.get()) };
-        for (id, _) in self.sending.drain(..) {
-            self.pool.free_send_buffer(id);
-        }
+    /// After `stop`: whether it may still take a buffer that other endpoints need. Software takes none once stopped.
+    pub fn is_draining(&self) -> bool {
+        let is_shared = Arc::strong_count(&self.sending.pool) > 1;
+        is_shared && !self.rail().is_software() && !self.flags.drained.load(SeqCst)
     }
 }

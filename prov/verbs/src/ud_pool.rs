@@ -1,31 +1,41 @@
-//! A fixed pool of datagram buffers, and the receive queue that it fills. Endpoints share one only where a process
-//! has more of them than it may have pools.
+//! A fixed pool of datagram buffers on one rail, with a shared receive queue if the device has those. Endpoints share
+//! one only where a process has more of them than it may have pools.
 
 use std::ptr::null_mut;
+use std::sync::atomic::Ordering::SeqCst;
 
 use parking_lot::Mutex;
 use verbs_sys::*;
 use weft_transport::Span;
 
-use crate::mr::OwnMemory;
+use crate::incidents::Flags;
+use crate::mr::{Charge, OwnMemory, Registrar};
 use crate::mr_cache::MrCache;
 use crate::ptr::Owned;
 use crate::rail::Rail;
 use crate::wr_id::{WorkQueue, WrId};
 
-/// Every received datagram starts with this much routing header.
+/// A datagram that UD receives starts with this much routing header.
 pub const GRH: usize = 40;
-const RECEIVE_BUFFERS: u16 = 256;
-const SEND_BUFFERS: u16 = 64;
+pub const MAX_SENDS: usize = 64;
+pub const MAX_RECEIVES: usize = 1024;
+/// Enough for handshakes.
+pub const MIN_BUFFERS: usize = 24;
+/// What a driver pins for each entry of a shared receive queue.
+const ENTRY_BYTES: usize = 32;
 
+/// Send buffers come first.
 #[derive(Clone, Copy, PartialEq)]
 pub struct BufferId(pub u16);
 
+/// The fields are in the order in which they must be dropped.
 pub struct Pool {
     rail: &'static Rail,
     /// Each queue pair that uses it keeps the pool.
-    srq: Owned<ibv_srq>,
+    srq: Option<(Owned<ibv_srq>, Charge)>,
+    flags: Box<Flags>,
     free_sends: Mutex<Vec<BufferId>>,
+    receives: std::ops::Range<u16>,
     stride: usize,
     memory: OwnMemory,
 }
@@ -35,41 +45,74 @@ pub fn mtu_bytes(mtu: u32) -> usize {
     128 << mtu.min(IBV_MTU_4096)
 }
 
-fn stride(rail: &Rail) -> usize {
+/// The size of one buffer.
+pub fn stride(rail: &Rail) -> usize {
     (GRH + mtu_bytes(rail.port_attr.active_mtu)).next_multiple_of(64)
 }
 
 impl Pool {
-    pub fn size(rail: &Rail) -> usize {
-        usize::from(RECEIVE_BUFFERS + SEND_BUFFERS) * stride(rail)
-    }
-
-    pub fn new(rail: &'static Rail, cache: &MrCache) -> Option<Pool> {
-        let memory = cache.allocate(rail, Pool::size(rail), IBV_ACCESS_LOCAL_WRITE)?;
-        let mut init = ibv_srq_init_attr::default();
-        init.attr.max_wr = RECEIVE_BUFFERS.into();
-        init.attr.max_sge = 1;
-        // SAFETY: the domain is never freed, and the attributes last for the call.
-        let srq = unsafe {
-            let raw = (rail.api.ibv_create_srq)(rail.pd(), &mut init);
-            Owned::new(raw, rail.api.ibv_destroy_srq).ok()?
+    /// It has `count` buffers, a fifth of them for sends.
+    pub fn new(
+        rail: &'static Rail,
+        count: usize,
+        registrar: &'static Registrar,
+        cache: &MrCache,
+    ) -> Option<Pool> {
+        let sends = (count / 5).min(MAX_SENDS);
+        let receives = (count - sends)
+            .min(MAX_RECEIVES)
+            .min(rail.device_attr.max_qp_wr as usize);
+        let access = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_RELAXED_ORDERING;
+        let memory = cache.allocate(rail, (sends + receives) * stride(rail), access)?;
+        let flags = Box::<Flags>::default();
+        let mut init = ibv_srq_init_attr {
+            srq_context: flags.context(),
+            ..Default::default()
         };
-        let sends = RECEIVE_BUFFERS..RECEIVE_BUFFERS + SEND_BUFFERS;
+        init.attr.max_wr = receives as _;
+        init.attr.max_sge = 1;
+        // SAFETY: the domain is never freed, and the flags are dropped after the queue.
+        let create = || unsafe {
+            Owned::new(
+                (rail.api.ibv_create_srq)(rail.pd(), &mut init),
+                rail.api.ibv_destroy_srq,
+            )
+            .ok()
+        };
+        let srq = (rail.device_attr.max_srq > 0).then(create).flatten();
+        let charge =
+            || registrar.charge_queue(rail, (receives + 1).next_power_of_two() * ENTRY_BYTES);
         let pool = Pool {
             rail,
-            srq,
-            free_sends: Mutex::new(sends.map(BufferId).collect()),
+            srq: srq.map(|srq| (srq, charge())),
+            flags,
+            free_sends: Mutex::new((0..sends as u16).map(BufferId).collect()),
+            receives: sends as u16..(sends + receives) as u16,
             stride: stride(rail),
             memory,
         };
-        for index in 0..RECEIVE_BUFFERS {
-            pool.repost(BufferId(index));
+        for id in pool.receives() {
+            pool.post_shared(id);
         }
         Some(pool)
     }
 
+    /// Null if each queue pair must have its own receive queue, and so its own pool.
     pub fn srq(&self) -> *mut ibv_srq {
-        self.srq.get()
+        self.srq.as_ref().map_or(null_mut(), |(srq, _)| srq.get())
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.flags.failed.load(SeqCst)
+    }
+
+    pub fn receives(&self) -> impl ExactSizeIterator<Item = BufferId> + use<> {
+        self.receives.clone().map(BufferId)
+    }
+
+    /// A receive buffer's place among those.
+    pub fn receive_index(&self, id: BufferId) -> usize {
+        usize::from(id.0 - self.receives.start)
     }
 
     pub fn buffer(&self, id: BufferId) -> Span<'_> {
@@ -89,19 +132,25 @@ impl Pool {
         self.free_sends.lock().push(id);
     }
 
-    /// Gives a receive buffer to the device.
-    #[inline(never)]
-    pub fn repost(&self, id: BufferId) {
+    /// Calls `post` with the request for a receive into the buffer.
+    pub fn post(&self, id: BufferId, generation: u16, post: impl FnOnce(&mut ibv_recv_wr) -> i32) {
         let mut buffer = self.sge(id, self.stride);
-        let mut request = ibv_recv_wr {
-            wr_id: WrId::datagram(WorkQueue::UD_RECEIVE, id.0).pack(),
+        post(&mut ibv_recv_wr {
+            wr_id: WrId::datagram(WorkQueue::UD_RECEIVE, self.rail.id, id.0, generation).pack(),
             next: null_mut(),
             sg_list: &mut buffer,
             num_sge: 1,
-        };
-        if let Some(post) = self.rail.ops().post_srq_recv {
+        });
+    }
+
+    /// Gives a receive buffer to the shared queue, if there is one.
+    #[inline(never)]
+    pub fn post_shared(&self, id: BufferId) {
+        if let Some(((srq, _), post)) = self.srq.as_ref().zip(self.rail.ops().post_srq_recv) {
             // SAFETY: the buffer is registered and outlives the queue, and drivers lock shared queues themselves.
-            unsafe { post(self.srq.get(), &mut request, &mut null_mut()) };
+            self.post(id, 0, |request| unsafe {
+                post(srq.get(), request, &mut null_mut())
+            });
         }
     }
 }

@@ -7,17 +7,25 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 /// The private data of a reject for lack of resources, which iWARP would otherwise report like no listener.
 pub const TRY_AGAIN: [u8; 2] = [0, 1];
 
-/// Follows the engine's handshake in the private data.
+/// A packet is resent after 4.096 µs × 2^16, a quarter of a second, so that a dead peer shows within seconds. A break
+/// under congestion costs only a new connection.
+pub const ACK_TIMEOUT: u8 = 16;
+/// The most is 7, but soft-RoCE takes that for no limit, and would never report a host that has vanished.
+pub const RETRIES: u8 = 6;
+
+/// Goes with the engine's handshake.
 #[derive(Clone, Copy, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct ConnParams {
-    /// The address of the sender's receive ring.
+    /// The address of the sender's receive ring, or on a lane of a byte that may be read.
     pub ring: U64,
     pub rkey: U32,
     /// The sender's number for the rail, which picks the rkey from its remote buffers.
     pub rail: u8,
     /// Not 0 if the sender's device has writes with immediate data.
     pub immediates: u8,
+    /// Random. The peer quotes it to add a lane.
+    pub cookie: U64,
 }
 
 impl ConnParams {

@@ -4,6 +4,8 @@ use verbs_sys::ibv_wc;
 use weft_transport::{ConnId, Link, MAX_RAILS};
 use zerocopy::{FromBytes, IntoBytes};
 
+use crate::rail::RailId;
+
 /// A kind of work queue. The send queue of a lane is known by the lane's number.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes)]
 #[repr(transparent)]
@@ -29,8 +31,8 @@ impl WorkQueue {
         self.index() < MAX_RAILS
     }
 
-    pub fn is_ud(self) -> bool {
-        self.0 >= WorkQueue::UD_SEND.0
+    pub fn is_peers_lane(self) -> bool {
+        (MAX_RAILS..2 * MAX_RAILS).contains(&self.index())
     }
 
     /// Own lanes come first, then the peer's, and then the rest.
@@ -42,6 +44,7 @@ impl WorkQueue {
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes)]
 #[repr(C)]
 pub struct WrId {
+    /// The index of a connection, or a datagram's rail.
     conn: u16,
     /// Tells the queue pair from earlier ones of the connection's index, whose completions may remain.
     pub generation: u16,
@@ -63,8 +66,19 @@ impl WrId {
         })
     }
 
-    pub fn datagram(queue: WorkQueue, buffer: u16) -> WrId {
-        WrId::default().on(queue, buffer)
+    pub fn datagram(queue: WorkQueue, rail: RailId, buffer: u16, generation: u16) -> WrId {
+        WrId {
+            conn: rail.0.into(),
+            generation,
+            count: buffer,
+            finished: 0,
+            queue,
+        }
+    }
+
+    /// That of a datagram.
+    pub fn rail(self) -> RailId {
+        RailId(self.conn as u8)
     }
 
     /// For another queue of the same connection.

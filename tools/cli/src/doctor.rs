@@ -7,6 +7,7 @@ use anyhow::Result;
 use rustix::process::{Resource, getrlimit};
 use serde::Serialize;
 use weft_settings::{HELP, Settings, Transport};
+use weft_transport::Fabric;
 use weft_verbs::Devices;
 use weft_verbs::sysfs::PortStatus;
 
@@ -167,33 +168,42 @@ impl Findings {
             .flat_map(|devices| devices.rails())
             .find(|rail| (&rail.device, rail.port) == (&port.device, port.port));
         let interface = port.interfaces.first().map_or("INTERFACE", String::as_str);
-        if let Some(rail) = rail {
-            self.pass(
-                "rdma",
-                format!(
-                    "{name} is active, with {} on {}",
-                    rail.interface.ip, rail.interface.name
-                ),
-            );
+        let mut unused = devices.iter().flat_map(|devices| devices.unused());
+        if let Some((devices, rail)) = devices.zip(rail) {
+            let (gigabits, own) = (f64::from(rail.megabits) / 1e3, devices.describe(rail));
+            let is_bare = rail.fabric == Fabric::Roce && devices.ips(rail).is_empty();
+            if is_bare {
+                let fix = format!("run ip address add ADDRESS/PREFIX dev {interface}");
+                self.warn(
+                    "rdma",
+                    format!("{name} has no IP address but {own}, which reaches only its own link"),
+                    &fix,
+                );
+            } else {
+                let kind = if rail.fabric.has_connections() {
+                    ""
+                } else {
+                    ", for datagrams only"
+                };
+                self.pass(
+                    "rdma",
+                    format!("{name} is active, with {own} at {gigabits} Gb/s{kind}"),
+                );
+            }
         } else if !port.active {
             let fix = format!(
                 "run ip link set {interface} up, and check the cable and the subnet manager"
             );
             self.warn("rdma", format!("{name} is down"), &fix);
-        } else if !weft_os::interfaces()
-            .iter()
-            .any(|own| port.interfaces.contains(&own.name))
-        {
-            let fix = format!(
-                "run ip address add ADDRESS/PREFIX dev {interface}; InfiniBand needs the ib_ipoib module for that"
-            );
-            self.warn("rdma", format!("{name} has no IP address"), &fix);
+        } else if let Some((_, why)) = unused.find(|(port, _)| *port == name) {
+            let (cause, fix) = why
+                .split_once("; ")
+                .unwrap_or((why, "see the kernel's log"));
+            self.warn("rdma", format!("{name} is not used: it {cause}"), fix);
         } else if devices.is_some() {
-            self.warn(
-                "rdma",
-                format!("{name} is active but not used"),
-                "weft uses at most 4 ports; choose them with FI_WEFT_DEVICES",
-            );
+            let fix =
+                "install the device's provider from rdma-core, and check access to /dev/infiniband";
+            self.warn("rdma", format!("{name} cannot be opened"), fix);
         }
     }
 
@@ -222,6 +232,10 @@ impl Findings {
         }
         let wanted = settings.max_conns.unwrap_or(USUAL_CAP);
         match devices.as_ref().map(|all| all.max_conns(weft_rdm::RESERVE)) {
+            Ok((usize::MAX, _)) => self.pass(
+                "memory",
+                format!("locked memory is {limit}; datagrams need little"),
+            ),
             Ok((most, _)) if most >= wanted => self.pass(
                 "memory",
                 format!("locked memory is {limit}; this user can hold {most} connections"),

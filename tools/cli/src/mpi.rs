@@ -161,7 +161,10 @@ pub fn command_line(family: Family, launcher: &str, folder: Option<&Path>) -> St
         folder.map(|folder| format!("FI_PROVIDER_PATH={}", quote(&folder.to_string_lossy())));
     let (launcher, variables) = (
         quote(launcher),
-        ["FI_PROVIDER=weft".into()].into_iter().chain(path),
+        ["FI_PROVIDER=weft".into()]
+            .into_iter()
+            .chain(path)
+            .chain(["FI_WEFT_PRIVATE=yes".into()]),
     );
     let start = match family {
         Family::OpenMpi => {

@@ -9,7 +9,6 @@ use std::path::Path;
 
 use anyhow::{Context, Error, Result, anyhow};
 use serde::{Deserialize, Serialize};
-use weft_os::Interface;
 use weft_settings::{Settings, Transport};
 use weft_verbs::Devices;
 
@@ -37,7 +36,7 @@ pub struct Args {
 #[derive(Clone, Copy, Serialize, Deserialize)]
 enum Request {
     Shm,
-    /// The client's rail.
+    /// The client's rail, with no address unless it has one of IP.
     Verbs {
         index: usize,
         address: IpAddr,
@@ -59,8 +58,8 @@ struct Line {
 struct End<'a> {
     folder: &'a Path,
     settings: Settings,
-    /// Each one's `DEVICE:PORT`, or why there are none.
-    rails: Result<Vec<(String, Interface)>, String>,
+    /// Or why there are none.
+    devices: Result<Devices, String>,
 }
 
 impl End<'_> {
@@ -72,17 +71,17 @@ impl End<'_> {
     ) -> (Transport, Result<Option<(&'static str, String)>>) {
         match request {
             Request::Verbs { index, address } => {
-                let rails = self.rails.as_ref().map_err(|cause| anyhow!("{cause}"));
+                let devices = self.devices.as_ref().map_err(|cause| anyhow!("{cause}"));
                 // The rail with the same number, unless another is the one in the client's subnet.
-                let rail = rails.map(|rails| {
+                let rail = devices.map(|devices| {
+                    let rails = devices.rails();
                     let same = &rails[index % rails.len()];
-                    [same]
+                    let near = [same]
                         .into_iter()
                         .chain(rails)
-                        .find(|(_, own)| own.is_near(address))
-                        .unwrap_or(same)
-                        .0
-                        .clone()
+                        .find(|rail| devices.is_near(rail, address));
+                    let rail = near.unwrap_or(same);
+                    format!("{}:{}", rail.device, rail.port)
                 });
                 (
                     Transport::Verbs,
@@ -175,11 +174,13 @@ impl End<'_> {
         let mut requests = Vec::from_iter(
             (nearby && self.settings.allows(Transport::Shm)).then_some(Request::Shm),
         );
-        let rails = self.rails.iter().flatten().enumerate();
-        requests.extend(rails.map(|(index, (_, interface))| Request::Verbs {
-            index,
-            address: interface.ip,
-        }));
+        if let Ok(devices) = &self.devices {
+            for (index, rail) in devices.rails().iter().enumerate() {
+                let address = devices.ips(rail).first().copied();
+                let address = address.unwrap_or(Ipv4Addr::UNSPECIFIED.into());
+                requests.push(Request::Verbs { index, address });
+            }
+        }
         requests.extend(self.settings.allows(Transport::Tcp).then_some(Request::Tcp));
         let mut lines = Vec::new();
         for request in requests {
@@ -190,7 +191,7 @@ impl End<'_> {
         send_line(&socket, &Request::Done)?;
         // A host with no RDMA at all is not at fault.
         let expected = self.settings.links.is_some() || !weft_verbs::sysfs::ports().is_empty();
-        if let Err(cause) = &self.rails
+        if let Err(cause) = &self.devices
             && expected
             && self.settings.allows(Transport::Verbs)
         {
@@ -225,18 +226,6 @@ pub fn run(args: &Args) -> Result<bool> {
     } else {
         Err(String::new())
     };
-    let rails = devices.map(|devices| {
-        devices
-            .rails()
-            .iter()
-            .map(|rail| {
-                (
-                    format!("{}:{}", rail.device, rail.port),
-                    rail.interface.clone(),
-                )
-            })
-            .collect()
-    });
     let places: Vec<SocketAddr> = match &args.host {
         Some(host) => {
             let found = (host.trim().trim_matches(['[', ']']), args.port).to_socket_addrs();
@@ -254,7 +243,7 @@ pub fn run(args: &Args) -> Result<bool> {
     let end = End {
         folder: &folder,
         settings,
-        rails,
+        devices,
     };
     let lines = if args.listen {
         end.serve(&places)?

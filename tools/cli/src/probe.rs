@@ -112,7 +112,7 @@ fn meet(mut socket: impl Read + Write) -> Result<Endpoint> {
         .context("at the other end")?;
     endpoint.set_peer(
         &Name::parse(&theirs)
-            .map_err(Error::msg)
+            .map_err(|bad| Error::msg(bad.text()))
             .context("the other end's address is unusable")?,
     )?;
     told.map(|()| endpoint)

@@ -176,17 +176,10 @@ unsafe impl Connect for SimTransport {
             return;
         };
         device.events.retain(|event| match event {
-            Event::Datagram(_) => true,
+            Event::Datagram(_) | Event::Chores => true,
             Event::RingUpdate(of, _) | Event::RmaDone(of) | Event::Broken(of) => *of != conn,
         });
-        device.cm_events.retain(|event| match event {
-            CmEvent::Request(..) => true,
-            CmEvent::Accepted(of, ..)
-            | CmEvent::Ready(of, _)
-            | CmEvent::Rejected(of, _)
-            | CmEvent::Failed(of, _)
-            | CmEvent::Closed(of) => *of != conn,
-        });
+        device.cm_events.retain(|event| event.conn() != Some(conn));
         let (process, route) = (device.process, net.conns[end.slot()].route);
         assert_eq!(
             route.link,
@@ -365,7 +358,7 @@ impl Rma for SimTransport {
 }
 
 impl Datagrams for SimTransport {
-    fn max_datagram(&self, to: &Name) -> Option<usize> {
+    fn max_datagram(&self, to: &Name, _: Route) -> Option<usize> {
         self.net
             .borrow()
             .profile
@@ -373,7 +366,14 @@ impl Datagrams for SimTransport {
             .filter(|_| !to.is_unresolved())
     }
 
-    fn send_datagram(&mut self, to: &Name, head: &[u8], body: View, arrival: Arrival) -> bool {
+    fn send_datagram(
+        &mut self,
+        to: &Name,
+        _: Route,
+        head: &[u8],
+        body: View,
+        arrival: Arrival,
+    ) -> bool {
         let net = &mut *self.net.borrow_mut();
         let (profile, len) = (net.profile, head.len() + body.len());
         assert!(Some(len) <= profile.datagram, "a datagram is too long");

@@ -3,16 +3,16 @@
 use std::cmp::Ordering;
 use std::time::Duration;
 
-use weft_transport::{Failure, Link, RequestData, RequestId, Transports};
+use weft_transport::{Failure, Link, Name, RequestData, RequestId, Transports};
 
 use super::attempt::Step;
 use super::connector::Line;
 use super::manager::ConnectionManager;
 use super::quota::SlotUse;
-use crate::context::Context;
+use crate::context::{Admit, Context};
 use crate::ops::Operations;
 use crate::stream::Phase;
-use crate::wire::{Hello, JobKey, Reply, Request, Stranger};
+use crate::wire::{Answer, Hello, JobKey, Reply, Request, Stranger};
 
 /// How many requests may wait for a slot. Further ones are told to try again.
 const MAX_REQUESTS: usize = 1024;
@@ -30,15 +30,31 @@ fn supersedes(request: &Hello, serial: u32, phase: Phase) -> bool {
     }
 }
 
-fn reply_to<T>(cx: &Context<T>, request: &Hello, reply: Reply) -> weft_transport::ReplyData {
+/// Stands in a reply for an incarnation that the other end is not told.
+const SOMEONE: u64 = u64::MAX;
+
+fn answer<T>(cx: &mut Context<T>, request: &Hello, reply: Reply) -> Answer {
     let peer = cx.peers.find(request.from.get());
     let stream = peer.map(|peer| &cx.streams[peer]);
     let (epoch, serial) = stream.map_or((0, 0), |stream| (stream.epoch, stream.serial));
-    Hello::new(cx.name.id(), request.from.get(), epoch, serial).reply(reply, &cx.key, &cx.name)
+    let name = (reply != Reply::Gone).then_some(&cx.name);
+    let hello = Hello::new(
+        name.map_or(SOMEONE, Name::id),
+        request.from.get(),
+        epoch,
+        serial,
+    );
+    let challenge = if reply == Reply::Accept {
+        cx.rng.u64(..)
+    } else {
+        0
+    };
+    let hello = hello.seal(reply as u8, &cx.key);
+    Answer::new(hello, name, challenge, request.digest(&cx.key), &cx.key)
 }
 
 fn reject<T: Transports>(cx: &mut Context<T>, id: RequestId, request: &Hello, reply: Reply) {
-    let data = reply_to(cx, request, reply);
+    let data = answer(cx, request, reply).data();
     cx.transports.reject(id, &data);
 }
 
@@ -50,14 +66,20 @@ impl<T: Transports> ConnectionManager<T> {
         id: RequestId,
         data: &RequestData,
     ) {
-        let hello = match Hello::open(data, &cx.key) {
+        let admitted = Hello::open(data, &cx.key).and_then(|hello| match cx.admission {
+            Admit::HoldersOfName if hello.to == 0 => Err(Stranger::Nameless),
+            _ => Ok(hello),
+        });
+        let hello = match admitted {
             Ok(hello) => hello,
             Err(stranger) => {
                 self.on_stranger(cx, id.route.link, stranger);
                 // A signature with the real key would let a stranger guess it at leisure.
-                let denial =
-                    Hello::new(u64::MAX, 0, 0, 0).reply(Reply::Denied, &JobKey::new(b""), &cx.name);
-                return cx.transports.reject(id, &denial);
+                let no_key = JobKey::new(b"");
+                let denial = Hello::new(SOMEONE, 0, 0, 0).seal(Reply::Denied as u8, &no_key);
+                return cx
+                    .transports
+                    .reject(id, &Answer::new(denial, None, 0, 0, &no_key).data());
             }
         };
         let is_probe = hello.asks(Request::Probe);
@@ -148,8 +170,9 @@ impl<T: Transports> ConnectionManager<T> {
             .slots
             .add_conn(cx, peer, id.route, Phase::Accepted, ACCEPT_TIME);
         cx.streams.set_serial(peer, hello.serial.get());
-        let data = reply_to(cx, hello, Reply::Accept);
-        match cx.transports.accept(conn, id, &data) {
+        let answer = answer(cx, hello, Reply::Accept);
+        cx.streams.set_proof(conn, answer.proof(&cx.key));
+        match cx.transports.accept(conn, id, &answer.data()) {
             Ok(rings) => {
                 if let Some(rings) = rings {
                     // SAFETY: they are this connection's, and `disconnect` removes it before closing it.

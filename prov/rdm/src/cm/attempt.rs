@@ -138,6 +138,11 @@ impl ConnectAttempt {
         }
     }
 
+    /// Whether a [`Failure::Passing`] is worth another try on the same route.
+    pub fn has_retries_left(&self) -> bool {
+        self.retries < RETRIES_PER_LINK
+    }
+
     /// A request has failed on one of `routes`, after `silence` with no reply on any.
     pub fn on_failure(
         &mut self,
@@ -154,7 +159,7 @@ impl ConnectAttempt {
             Failure::Refused => round.refused = round.refused.or(Some(Error::PeerGone)),
             // Another job may own the address on this route, while the peer is at the end of the next.
             Failure::Denied => round.refused = Some(Error::Denied),
-            Failure::Silent => round.unanswered = Some(Error::TimedOut),
+            Failure::Silent | Failure::Passing => round.unanswered = Some(Error::TimedOut),
             Failure::Exhausted => round.unanswered = Some(Error::Exhausted),
         }
         if round.tried < routes {

@@ -3,8 +3,7 @@
 use std::time::Duration;
 
 use weft_transport::{
-    Capabilities, ConnId, Failure, Instant, Link, Name, REQUEST_LEN, ReplyData, Rings, Route,
-    Transports,
+    Capabilities, ConnId, Failure, Instant, Link, Name, ReplyData, Rings, Route, Transports,
 };
 
 use super::attempt::{Alternative, ConnectAttempt, Next, Overdue, Sought, Step};
@@ -15,7 +14,7 @@ use crate::keys::PeerId;
 use crate::op::Error;
 use crate::ops::{Operations, Outlook};
 use crate::stream::Phase;
-use crate::wire::{Hello, Reply, Request};
+use crate::wire::{Answer, Hello, Reply, Request};
 
 /// How long the last listener at an address has to acknowledge a ping, before a probe looks for a successor.
 const PING_TIME: Duration = Duration::from_millis(20);
@@ -37,15 +36,12 @@ fn try_next_rail<T: Transports>(cx: &mut Context<T>, id: PeerId, link: Link) {
 /// The name in the reply to a probe of `address`, if that is of an endpoint that operations can go to.
 fn listener_in<T>(
     cx: &Context<T>,
-    reply: &ReplyData,
-    from: u64,
+    answer: &Answer,
     address: &Name,
     route: Route,
 ) -> Result<Name, Failure> {
-    let found = Name::parse(&reply[REQUEST_LEN..]).ok();
-    let found = found
-        .filter(|name| name.id() == from)
-        .ok_or(Failure::Denied)?;
+    let found = answer.name().ok_or(Failure::Denied)?;
+    let from = found.id();
     let is_elsewhere = !route.has(Capabilities::FORWARDED) && !found.listens_at(address.target());
     let is_leaving = cx.peers.find(from).is_some_and(|id| cx.peers[id].leaving);
     if is_elsewhere || is_leaving || cx.peers.is_disowned(from) {
@@ -133,8 +129,9 @@ impl<T: Transports> ConnectionManager<T> {
         cx.streams.set_serial(peer, serial);
         let to = cx.addresses.name_by(&cx.peers, peer, route);
         let hello = Hello::new(cx.name.id(), to.id(), cx.streams[peer].epoch, serial);
-        let data = hello.request(request, &cx.key);
-        if let Err(failure) = cx.transports.connect(conn, &to, route, &data) {
+        let hello = hello.seal(request as u8, &cx.key);
+        cx.streams.set_proof(conn, hello.digest(&cx.key));
+        if let Err(failure) = cx.transports.connect(conn, &to, route, &hello.data()) {
             self.on_failure(cx, ops, conn, failure);
         }
     }
@@ -161,15 +158,16 @@ impl<T: Transports> ConnectionManager<T> {
         let record = &cx.streams[conn];
         let (peer, phase, route) = (record.peer, record.phase, record.route);
         let name = cx.peers[peer].name;
-        let hello = Hello::open(reply, &cx.key).ok();
-        let Some(hello) = hello.filter(|hello| !hello.says(Reply::Denied)) else {
+        let answer = Answer::open(reply, record.proof, &cx.key).ok();
+        let Some(answer) = answer.filter(|answer| !answer.hello.says(Reply::Denied)) else {
             return self.on_failure(cx, ops, conn, Failure::Denied);
         };
+        let hello = answer.hello;
         if hello.says(Reply::Gone) || !name.is_unresolved() && hello.from != name.id() {
             return self.on_failure(cx, ops, conn, Failure::Refused);
         }
         if name.is_unresolved() {
-            let found = match listener_in(cx, reply, hello.from.get(), &name, route) {
+            let found = match listener_in(cx, &answer, &name, route) {
                 Ok(found) => found,
                 Err(failure) => return self.on_failure(cx, ops, conn, failure),
             };
@@ -196,6 +194,7 @@ impl<T: Transports> ConnectionManager<T> {
             }
             // SAFETY: they came with this connection's reply, and `disconnect` removes it before closing it.
             unsafe { cx.streams.set_rings(conn, rings) };
+            cx.streams.set_proof(conn, answer.proof(&cx.key));
             return self.open(cx, ops, conn);
         }
         let request = self.abort(cx, ops, peer);
@@ -204,6 +203,7 @@ impl<T: Transports> ConnectionManager<T> {
         } else if hello.says(Reply::Here) {
             self.connector.attempt(cx, peer).on_probe_reply();
             let datagrams = cx.streams.datagrams_mut(peer);
+            let datagrams = datagrams.filter(|_| !route.has(Capabilities::CONNECTIONLESS));
             if datagrams.is_some_and(|datagrams| datagrams.on_probe_reply()) {
                 cx.peers.set_unreachable_by_ud(peer, true);
                 log::warn!("datagrams do not reach {name}; using a connection");
@@ -263,13 +263,20 @@ impl<T: Transports> ConnectionManager<T> {
         let (name, link) = (cx.peers[peer].name, route.link.label());
         if !conn.awaits_reply() {
             // The end of a drain looks like a break to the side that did not close.
-            if conn.is_open() {
+            let broke = conn.is_open();
+            if broke {
                 log::info!("the {link} connection to {name} broke");
                 cx.stats.events.connections_broken += 1;
             }
             self.disconnect(cx, ops, peer);
             if failure == Failure::Exhausted && route.is_capped() {
                 self.slots.make_room(cx);
+            }
+            // The peer may have been dead for seconds already.
+            let is_awaited =
+                || !ops.is_settled(cx, peer) || cx.matcher.awaited().any(|source| source == peer);
+            if broke && route.has(Capabilities::MUTE) && is_awaited() {
+                self.want(cx, ops, peer, Request::Probe);
             }
             return;
         }
@@ -280,6 +287,9 @@ impl<T: Transports> ConnectionManager<T> {
             return self.fail(cx, ops, peer, Error::PeerGone);
         }
         if failure == Failure::Exhausted && route.is_capped() && self.slots.make_room(cx) {
+            return self.connector.retry(cx, peer, request);
+        }
+        if failure == Failure::Passing && self.connector.attempt(cx, peer).has_retries_left() {
             return self.connector.retry(cx, peer, request);
         }
         // Datagrams go on working, so a failed upgrade only moves on to the next rail.

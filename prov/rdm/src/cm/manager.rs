@@ -40,7 +40,7 @@ pub struct ConnectionManager<T> {
     pub(super) timeout: Duration,
     pub(super) keep_alive_at: Instant,
     /// For each kind of stranger, when the next may be logged.
-    pub(super) quiet_until: [Instant; 2],
+    pub(super) quiet_until: [Instant; 3],
     transports: PhantomData<T>,
 }
 
@@ -53,7 +53,7 @@ impl<T: Transports> ConnectionManager<T> {
             liveness: SideTable::default(),
             timeout,
             keep_alive_at: Instant::NEVER,
-            quiet_until: [Instant::ZERO; 2],
+            quiet_until: [Instant::ZERO; 3],
             transports: PhantomData,
         }
     }
@@ -69,7 +69,10 @@ impl<T: Transports> ConnectionManager<T> {
     /// Whether a peer that datagrams reach has no connection, and has earned one at this end.
     pub fn admits(&self, cx: &Context<T>, peer: PeerId) -> bool {
         let waiting = self.connector.len(Line::Connects);
-        cx.streams[peer].conn.is_none() && !cx.closing && self.slots.admits(cx, peer, waiting)
+        cx.streams[peer].conn.is_none()
+            && !cx.closing
+            && self.slots.admits(cx, peer, waiting)
+            && !cx.next_route_has(peer, Capabilities::CONNECTIONLESS)
     }
 
     /// An operation has found the peer with no open connection.

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use weft_transport::{Event, Instant, Name, Transports};
 
 use crate::cm::{ConnectionManager, Policy, Quota, QuotaHandle, Slots};
-use crate::context::Context;
+use crate::context::{Admit, Context, Rendezvous};
 use crate::matching::{Account, Budget, Matcher};
 use crate::op::Completion;
 use crate::ops::{Operations, Responder};
@@ -21,6 +21,8 @@ use crate::wire::JobKey;
 pub struct Config {
     pub name: Name,
     pub key: JobKey,
+    pub admission: Admit,
+    pub rendezvous: Rendezvous,
     pub policy: Policy,
     /// How long connection requests may have no reply.
     pub timeout: Duration,
@@ -40,6 +42,8 @@ impl Config {
         Config {
             name,
             key: JobKey::new(b""),
+            admission: Admit::default(),
+            rendezvous: Rendezvous::default(),
             policy: Policy::default(),
             timeout: Duration::from_secs(300),
             takes_others_slots: true,
@@ -88,6 +92,8 @@ impl<T: Transports> Engine<T> {
             transports,
             name: config.name,
             key: config.key,
+            admission: config.admission,
+            rendezvous: config.rendezvous,
             closing: false,
             rng: fastrand::Rng::with_seed(config.name.id()),
             stats: Default::default(),

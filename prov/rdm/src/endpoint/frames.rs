@@ -101,6 +101,15 @@ impl<T: Transports> Engine<T> {
                 ops.on_cts(cx, peer, id, reply, from as usize..to as usize)?;
                 cm.renew_if_stale(cx, ops, peer);
             }
+            Frame::Invite {
+                id,
+                reply,
+                len,
+                remote,
+            } => {
+                ops.on_invite(cx, peer, id, reply, len as usize, remote)?;
+                cm.renew_if_stale(cx, ops, peer);
+            }
             Frame::Data { id, at } => ops.on_data(cx, peer, id, at as usize, payload)?,
             Frame::Fin { id, status } => {
                 ops.on_fin(cx, peer, id, status)?;
@@ -159,7 +168,7 @@ impl<T: Transports> Engine<T> {
                 return Err(Malformed("a frame is out of place or out of bounds"));
             }
         }
-        if adds_entry && let Some(order) = cx.matcher.account.on_entry(peer) {
+        if adds_entry && let Some(order) = cx.matcher.account.on_entry(peer, cx.completions.len()) {
             cx.throttle(peer, order);
         }
         Ok(())

@@ -13,9 +13,9 @@ use crate::context::offer;
 use crate::keys::PeerId;
 use crate::op::{Completion, CompletionSink, Error, FollowUp, NoSink};
 use crate::schedule::Timer;
-use crate::stream::Incoming;
+use crate::stream::{Incoming, Overtaking};
 use crate::wire::datagram::{Datagram, Head, HeadFlags};
-use crate::wire::{Header, Malformed, Order, Request};
+use crate::wire::{Header, Malformed, Order, Request, Stranger};
 
 /// After this much silence by datagram, a probe asks whether the peer lives.
 const SUSPICION: Duration = Duration::from_secs(1);
@@ -79,6 +79,7 @@ impl<T: Transports> Engine<T> {
                 Event::RingUpdate(conn, update) => self.on_ring_update(conn, update, sink),
                 Event::RmaDone(conn) => self.ops.on_rma_done(&mut self.cx, conn, sink),
                 Event::Broken(conn) => self.on_broken(conn),
+                Event::Chores => FollowUp::Needed,
                 // SAFETY: the events are those of the latest poll, and no handler polls.
                 Event::Datagram(bytes) => self.on_datagram(unsafe { bytes.span() }.view()),
             };
@@ -171,6 +172,9 @@ impl<T: Transports> Engine<T> {
     #[cold]
     #[inline(never)]
     fn after_ring_update(&mut self, peer: PeerId, conn: ConnId, update: RingUpdate) -> FollowUp {
+        if self.cx.streams[conn].is_unproven() {
+            return self.on_malformed(peer, Malformed("a connection does not start with Open"));
+        }
         self.cx.streams.drop_repeated(peer);
         // Such a transport reads during the call that posts the read, and the sender waits for this acknowledgement.
         let is_shared = self.cx.streams[conn].route.has(Capabilities::SHARED_RING);
@@ -188,6 +192,18 @@ impl<T: Transports> Engine<T> {
     /// Replaying the stream would repeat the fault, so it starts afresh.
     #[cold]
     fn on_malformed(&mut self, peer: PeerId, fault: Malformed) -> FollowUp {
+        // Whoever replayed a request is not the peer, and must not be able to reset its stream.
+        if let Some(conn) = self
+            .cx
+            .streams
+            .conn_of(peer)
+            .filter(|conn| conn.is_unproven())
+        {
+            let link = conn.id.link();
+            self.cm.on_stranger(&mut self.cx, link, Stranger::Key);
+            self.cm.disconnect(&mut self.cx, &mut self.ops, peer);
+            return FollowUp::Needed;
+        }
         log::warn!("{} broke the protocol: {fault}", self.cx.peers[peer].name);
         self.cm
             .fail(&mut self.cx, &mut self.ops, peer, Error::Reset);
@@ -245,7 +261,17 @@ impl<T: Transports> Engine<T> {
             let order = Order(head.throttle.get());
             self.ops.on_throttle(&mut self.cx, peer, order);
         }
-        if self.cx.streams.on_datagram_ack(peer, head, self.cx.now())? {
+        let has_gaps = head.has_ranges();
+        let overtaking = if has_gaps && self.cx.next_route_has(peer, Capabilities::UNORDERED) {
+            Overtaking::IsUsual
+        } else {
+            Overtaking::ShowsLoss
+        };
+        if self
+            .cx
+            .streams
+            .on_datagram_ack(peer, head, overtaking, self.cx.now())?
+        {
             self.ops.on_ack(&mut self.cx, peer);
             let mut flags = UpdateFlags::empty();
             flags.set(UpdateFlags::MORE, head.flags.contains(HeadFlags::MORE));

@@ -422,7 +422,8 @@ impl<T: Transports> Engine<T> {
             return;
         }
         let to = &cx.peers[peer].name;
-        let Some(limit) = cx.transports.max_datagram(to) else {
+        let with_limit = |route| Some((route, cx.transports.max_datagram(to, route)?));
+        let Some((route, limit)) = cx.datagram_route(peer).and_then(with_limit) else {
             return cx.streams.stop_datagrams(peer);
         };
         let mut head = Head::new(&cx.name, to);
@@ -445,7 +446,7 @@ impl<T: Transports> Engine<T> {
             |mut head, body, arrival| {
                 head.sign(&cx.key);
                 front[..HEAD_LEN].copy_from_slice(head.as_bytes());
-                cx.transports.send_datagram(to, front, body, arrival)
+                cx.transports.send_datagram(to, route, front, body, arrival)
             },
         );
         cx.stats.events.datagrams_sent += sent.datagrams;

@@ -170,10 +170,14 @@ impl Account {
         is_news
     }
 
-    /// The peer has sent something that may yield an entry. Returns what it must now be told.
+    /// The peer has sent something that may yield an entry, while `queued` have yet to reach the caller's queues.
+    /// Returns what it must now be told.
     #[inline]
-    pub fn on_entry(&mut self, peer: PeerId) -> Option<Order> {
-        if self.entries > self.budget.entries_floor() && self.total() > self.budget.stop_above() {
+    pub fn on_entry(&mut self, peer: PeerId, queued: usize) -> Option<Order> {
+        let queued = queued * ENTRY_COST;
+        if self.entries + queued > self.budget.entries_floor()
+            && self.total() + queued > self.budget.stop_above()
+        {
             return self.impose(peer, Throttle::ENTRIES);
         }
         None
@@ -290,9 +294,10 @@ mod tests {
         let mut account = Account::new(Budget::new(LIMIT), usize::MAX);
         account.charge(FLOODER, LIMIT);
         account.set_unread(300);
-        assert_eq!(account.on_entry(OTHER), None);
+        assert_eq!(account.on_entry(OTHER, 0), None);
+        assert_eq!(told(account.on_entry(OTHER, 700)), Some(Throttle::ENTRIES));
         account.set_unread(1000);
-        assert_eq!(told(account.on_entry(OTHER)), Some(Throttle::ENTRIES));
+        assert!(!account.may_lift());
         account.set_unread(0);
         assert!(account.may_lift());
         assert_eq!(account.lift().len(), 1);

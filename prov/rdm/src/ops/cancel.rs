@@ -114,7 +114,7 @@ impl<T: Transports> Operations<T> {
         let job = queues.jobs.iter().position(is_picked);
         let zero_copy = queues.zero_copy.iter().position(|id| {
             let op = &self.pending[id.slot()];
-            matches!(op.stage, Stage::ZeroCopy { started: 0, .. })
+            matches!(op.stage, Stage::ZeroCopy { started: 0, goal } if !matches!(goal, Goal::Push { .. }))
                 && op.origin == Origin::Outgoing
                 && choice.picks_pending(op)
         });
@@ -212,8 +212,10 @@ impl<T: Transports> Operations<T> {
                     self.withdraw(cx, id);
                 }
                 Stage::ZeroCopy { goal, .. } | Stage::Interrupted(goal) => {
-                    if let Goal::Rendezvous { rts, .. } = goal {
-                        cx.control(peer, Frame::fin(rts, Ok(())));
+                    match goal {
+                        Goal::Rendezvous { rts, .. } => cx.control(peer, Frame::fin(rts, Ok(()))),
+                        Goal::Push { reply, .. } => cx.control(peer, Frame::fin(reply, CANCELLED)),
+                        Goal::Write { .. } | Goal::Read { .. } => {}
                     }
                     self.queues(cx, peer).zero_copy.retain(|other| *other != id);
                     self.finish(cx, id, CANCELLED);

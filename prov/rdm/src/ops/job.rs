@@ -227,6 +227,11 @@ pub enum Goal {
         rts: u64,
         remote: RemoteBuffer,
     },
+    /// The sender's side of a rendezvous that was invited to write.
+    Push {
+        reply: u64,
+        remote: RemoteBuffer,
+    },
     Write {
         target: Target,
         queue: RxQueue,

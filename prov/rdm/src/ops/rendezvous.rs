@@ -1,11 +1,12 @@
 //! Messages that stay with their sender until they are matched.
 //!
-//! The sender's `Rts` has the rkeys. The receiver reads the bytes and sends `Fin`, or asks for them with `Cts`.
+//! The sender's `Rts` has the rkeys. The receiver reads the bytes and sends `Fin`, or asks for them with `Cts`, or
+//! sends its own rkeys in an `Invite`.
 
 use std::ops::Range;
 use std::task::Poll;
 
-use weft_transport::{Access, Buffers, Transports};
+use weft_transport::{Access, Buffers, Capabilities, Link, RemoteAccess, RemoteBuffer, Transports};
 
 use super::job::{Goal, Job, OpId, Origin, Payload, Stage, Then};
 use super::protocol::{SendProtocol, THROTTLED_EAGER, UNCONNECTED_EAGER, WORTH_CONNECTING};
@@ -45,7 +46,10 @@ impl<T: Transports> Operations<T> {
         let link = match cx.streams[peer].conn {
             Some(conn) => Some(conn.link()),
             None if outlet == Outlet::Datagrams && len >= WORTH_CONNECTING => {
-                cx.next_route(peer).map(|route| route.link)
+                let route = cx.next_route(peer);
+                route
+                    .filter(|route| !route.has(Capabilities::CONNECTIONLESS))
+                    .map(|route| route.link)
             }
             None => None,
         };
@@ -117,6 +121,28 @@ impl<T: Transports> Operations<T> {
         cx.schedule.push(peer);
     }
 
+    /// The rendezvous of which the peer wants `range` for `reply`, unless it has been abandoned and ends here.
+    fn asked_for(
+        &mut self,
+        cx: &mut Context<T>,
+        peer: PeerId,
+        id: u64,
+        reply: u64,
+        range: &Range<usize>,
+    ) -> Result<Option<OpId>, Malformed> {
+        let awaits_cts = |stage| matches!(stage, Stage::RtsSent | Stage::Abandoned);
+        let op = self.quoted(peer, OpId(id), awaits_cts)?;
+        if range.is_empty() || range.end > op.len {
+            return Err(Malformed("a CTS is outside its message"));
+        }
+        if let Stage::Abandoned = op.stage {
+            cx.control(peer, Frame::fin(reply, Err(Error::Cancelled)));
+            self.finish(cx, OpId(id), Err(Error::Cancelled));
+            return Ok(None);
+        }
+        Ok(Some(OpId(id)))
+    }
+
     pub fn on_cts(
         &mut self,
         cx: &mut Context<T>,
@@ -125,21 +151,74 @@ impl<T: Transports> Operations<T> {
         reply: u64,
         left: Range<usize>,
     ) -> Result<(), Malformed> {
-        let awaits_cts = |stage| matches!(stage, Stage::RtsSent | Stage::Abandoned);
-        let op = self.quoted(peer, OpId(id), awaits_cts)?;
-        if left.is_empty() || left.end > op.len {
-            return Err(Malformed("a CTS is outside its message"));
+        if let Some(id) = self.asked_for(cx, peer, id, reply, &left)? {
+            self.stream_out(cx, id, reply, left);
         }
-        if let Stage::Abandoned = op.stage {
-            cx.control(peer, Frame::fin(reply, Err(Error::Cancelled)));
-            self.finish(cx, OpId(id), Err(Error::Cancelled));
-            return Ok(());
-        }
-        let op = self.take(cx, OpId(id));
+        Ok(())
+    }
+
+    /// Ends the sender's side of a rendezvous by sending that part of its message as `Data`.
+    pub(super) fn stream_out(
+        &mut self,
+        cx: &mut Context<T>,
+        id: OpId,
+        reply: u64,
+        left: Range<usize>,
+    ) {
+        let op = self.take(cx, id);
         let then = Then::Complete(op.completion.op, op.level);
         let payload = Payload::Buffers(op.buffers);
         let job = Job::data(reply, payload, left, RxQueue::default(), then);
-        self.respond(cx, peer, job);
+        self.respond(cx, op.peer, job);
+    }
+
+    /// Registers a receive's buffer for this message alone, and has the sender write to it. `false` if it cannot be
+    /// registered.
+    pub(super) fn invite(
+        &mut self,
+        cx: &mut Context<T>,
+        id: OpId,
+        link: Link,
+        rts: u64,
+    ) -> Poll<bool> {
+        let op = &mut self.pending[id.slot()];
+        if op.registration.is_none()
+            && let Some(memory) = op.buffers.contiguous()
+        {
+            let (memory, access) = (memory.slice(0, op.len), Access::Region(RemoteAccess::WRITE));
+            // SAFETY: a pending operation drops its registration no later than its buffers.
+            op.registration = unsafe { cx.transports.register(link, memory, access, None) };
+        }
+        let Some(remote) = std::task::ready!(op.poll_registration(&mut cx.transports)) else {
+            return Poll::Ready(false);
+        };
+        op.stage = Stage::Requested;
+        let (reply, len) = (id.0, op.len as u64);
+        let invite = Frame::Invite {
+            id: rts,
+            reply,
+            len,
+            remote,
+        };
+        cx.request(op.peer, invite, FrameFlags::empty(), &[]);
+        Poll::Ready(true)
+    }
+
+    pub fn on_invite(
+        &mut self,
+        cx: &mut Context<T>,
+        peer: PeerId,
+        id: u64,
+        reply: u64,
+        len: usize,
+        remote: RemoteBuffer,
+    ) -> Result<(), Malformed> {
+        if let Some(id) = self.asked_for(cx, peer, id, reply, &(0..len))? {
+            self.pending[id.slot()].len = len;
+            self.queues(cx, peer).announced -= 1;
+            self.queue_zero_copy(cx, id, Goal::Push { reply, remote });
+            cx.schedule.push(peer);
+        }
         Ok(())
     }
 

@@ -14,7 +14,7 @@ use super::job::*;
 use super::protocol::{BOUNCE_BELOW, CHECKED_FROM, RmaStart, WORTH_CONNECTING};
 use super::rkeys::{Lookup, RemoteRegion};
 use super::table::{Operations, QUEUE_LIMIT, Transfer};
-use crate::context::{Context, offer};
+use crate::context::{Context, Rendezvous, offer};
 use crate::keys::PeerId;
 use crate::op::{Completion, CompletionLevel, CompletionSink, FollowUp, TxFlags, TxOptions};
 use crate::stats::Traffic;
@@ -51,7 +51,7 @@ impl Goal {
     #[inline]
     fn target(self) -> Option<(Target, RemoteAccess)> {
         match self {
-            Goal::Rendezvous { .. } => None,
+            Goal::Rendezvous { .. } | Goal::Push { .. } => None,
             Goal::Write { target, .. } => Some((target, RemoteAccess::WRITE)),
             Goal::Read { target, .. } => Some((target, RemoteAccess::READ)),
         }
@@ -61,7 +61,7 @@ impl Goal {
     fn kind(self, level: CompletionLevel) -> RmaKind {
         match self {
             Goal::Write { data: None, .. } if level < CompletionLevel::Delivery => RmaKind::Write,
-            Goal::Write { .. } => RmaKind::VisibleWrite,
+            Goal::Write { .. } | Goal::Push { .. } => RmaKind::VisibleWrite,
             _ => RmaKind::Read,
         }
     }
@@ -71,6 +71,7 @@ impl Goal {
     fn count_done(self, traffic: &mut Traffic, len: usize) {
         match self {
             Goal::Rendezvous { .. } => traffic.bytes_received += len as u64,
+            Goal::Push { .. } => traffic.bytes_sent += len as u64,
             Goal::Write { data, .. } => traffic.writes += u64::from(data.is_none()),
             Goal::Read { .. } => traffic.reads += 1,
         }
@@ -234,7 +235,8 @@ impl<T: Transports> Operations<T> {
         // Only a long transfer is worth waiting for a connection or for rkeys.
         let is_long = op.len > MAX_PAYLOAD && op.buffers.contiguous().is_some();
         let wait_if = |worth_it: bool| if worth_it { WAIT } else { Obstacle::Emulate };
-        if matches!(goal, Goal::Rendezvous { remote, .. } if !is_long || remote.rkeys == [0; 3]) {
+        if matches!(goal, Goal::Rendezvous { remote, .. } | Goal::Push { remote, .. } if !is_long || remote.rkeys == [0; 3])
+        {
             return Err(Obstacle::Emulate);
         }
         let Some(conn) = cx.streams.conn_of(op.peer).filter(|conn| conn.is_open()) else {
@@ -247,6 +249,10 @@ impl<T: Transports> Operations<T> {
         };
         let (target, access) = match (goal, goal.target()) {
             (_, Some(needed)) => needed,
+            (Goal::Push { remote, .. }, _) if conn.route.has(Capabilities::RKEYS) => {
+                return Ok((conn.id, remote));
+            }
+            (Goal::Push { .. }, _) => return Err(Obstacle::Emulate),
             // Only the peer's `Open` says whether its rendezvous buffers are all still there.
             (Goal::Rendezvous { remote, .. }, _) if conn.has_heard_open() && !conn.heard_stale => {
                 return Ok((conn.id, remote));
@@ -278,6 +284,22 @@ impl<T: Transports> Operations<T> {
         conn: ConnId,
         remote: RemoteBuffer,
     ) -> Result<(), Obstacle> {
+        if cx.rendezvous == Rendezvous::Write
+            && cx.streams[conn].route.has(Capabilities::RKEYS)
+            && let Stage::ZeroCopy {
+                goal: Goal::Rendezvous { rts, .. },
+                started: 0,
+            } = self.pending[id.slot()].stage
+        {
+            return match self.invite(cx, id, conn.link(), rts) {
+                Poll::Ready(true) => Ok(()),
+                Poll::Ready(false) => Err(Obstacle::Emulate),
+                Poll::Pending => {
+                    cx.schedule.push(cx.streams[conn].peer);
+                    Err(WAIT)
+                }
+            };
+        }
         let op = &mut self.pending[id.slot()];
         let in_flight = &mut self.conns[conn].in_flight;
         let limits = cx.transports.rma_limits(conn, &remote);
@@ -359,6 +381,11 @@ impl<T: Transports> Operations<T> {
                 };
                 cx.request(peer, cts, FrameFlags::empty(), &[]);
             }
+            // The receiver does not know how much was written.
+            Goal::Push { reply, .. } => {
+                let len = op.len;
+                self.stream_out(cx, id, reply, 0..len);
+            }
             Goal::Write {
                 target,
                 queue,
@@ -436,6 +463,7 @@ impl<T: Transports> Operations<T> {
                 return self.enqueue(cx, peer, notice);
             }
             Goal::Rendezvous { rts, .. } => cx.control(peer, Frame::fin(rts, Ok(()))),
+            Goal::Push { reply, .. } => cx.control(peer, Frame::fin(reply, Ok(()))),
             _ => {}
         }
         self.finish(cx, id, Ok(()));

@@ -11,7 +11,7 @@ use crate::keys::PeerId;
 use crate::wire::{Frame, FrameFlags, Header, Malformed};
 
 /// The length of the `Open` frame, which is in the ring and not in the stream.
-pub(super) const OPEN_LEN: u64 = 16 + NAME_LEN as u64;
+pub(super) const OPEN_LEN: u64 = 24 + NAME_LEN as u64;
 
 /// How a new operation reaches an open connection's ring.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,6 +45,9 @@ pub struct Connection {
     /// What turns a ring position into a stream offset, with wrapping. The peer's comes with its `Open`.
     pub(super) tx_base: u64,
     pub(super) rx_base: Option<u64>,
+    /// While a request awaits its reply, the request's digest. Then what each end's `Open` must quote.
+    pub proof: u64,
+    pub(super) is_proven: bool,
     /// Our `Open`, and the peer's, said that some rendezvous buffers are gone, so none may be read.
     pub sent_stale: bool,
     pub heard_stale: bool,
@@ -66,6 +69,11 @@ impl Connection {
 
     pub fn awaits_reply(&self) -> bool {
         matches!(self.phase, Phase::Connecting | Phase::Probing)
+    }
+
+    /// Whether it was accepted for a request that may yet turn out to be a replay.
+    pub fn is_unproven(&self) -> bool {
+        self.phase == Phase::Accepted && !self.is_proven
     }
 
     /// Whether the peer's `Open` has come.
@@ -200,10 +208,15 @@ impl Carrier<'_> {
         bytes: View,
         incarnation: u64,
     ) -> Result<Name, Malformed> {
-        let Frame::Open { offset } = Frame::read(header, bytes)? else {
+        let Frame::Open { offset, proof } = Frame::read(header, bytes)? else {
             return Err(Malformed("a connection does not start with Open"));
         };
-        let name = Name::parse(&header.payload(bytes).to_vec()).map_err(Malformed)?;
+        if proof != self.conn.proof {
+            return Err(Malformed("a connection does not answer its challenge"));
+        }
+        self.conn.is_proven = true;
+        let name = Name::parse(&header.payload(bytes).to_vec());
+        let name = name.map_err(|bad| Malformed(bad.text()))?;
         if name.id() != incarnation || offset > self.stream.consumed {
             return Err(Malformed(
                 "a connection resumes a stream that this end does not have",

@@ -5,7 +5,7 @@ use std::time::Duration;
 use weft_transport::{Arrival, Instant, View};
 
 use super::reorder::ReorderBuffer;
-use super::sender::{FIRST_WINDOW, Sender, WINDOW};
+use super::sender::{FIRST_WINDOW, Overtaking, Sender, WINDOW};
 use crate::wire::datagram::{Head, HeadFlags};
 
 /// How many probes with a reply it takes to conclude that datagrams do not reach the peer.
@@ -129,8 +129,8 @@ impl DatagramState {
         sent
     }
 
-    pub(super) fn on_ack(&mut self, head: &Head, gain: u64, now: Instant) {
-        self.sender.on_ack(head, now);
+    pub(super) fn on_ack(&mut self, head: &Head, gain: u64, overtaking: Overtaking, now: Instant) {
+        self.sender.on_ack(head, overtaking, now);
         // Only an acknowledgement shows that our datagrams arrive. The peer's may get through while ours do not.
         if gain > 0 {
             self.contradictions = 0;

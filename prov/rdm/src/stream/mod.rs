@@ -13,5 +13,6 @@ mod usage;
 pub use connection::{Carrier, Incoming, Path, Phase};
 pub use datagrams::DatagramState;
 pub use ring::{Departure, Ring};
+pub use sender::Overtaking;
 pub use streams::{Outlet, Streams};
 pub use usage::{ConnList, Usage};

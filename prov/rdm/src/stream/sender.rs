@@ -16,6 +16,14 @@ const REORDERING: u32 = 3;
 pub const FIRST_WINDOW: usize = 16 << 10;
 const MIN_WINDOW: usize = 1;
 
+/// What it means that later datagrams have arrived before one.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Overtaking {
+    ShowsLoss,
+    /// Only a timeout shows a loss.
+    IsUsual,
+}
+
 /// The round trip, as in RFC 6298. All is in nanoseconds.
 #[derive(Default)]
 struct Rtt {
@@ -25,7 +33,6 @@ struct Rtt {
 
 impl Rtt {
     const MIN_TIMEOUT: u64 = 10_000_000;
-    const FIRST_TIMEOUT: u64 = 100_000_000;
     const MAX_TIMEOUT: u64 = 1_000_000_000;
 
     fn update(&mut self, sample: Duration) {
@@ -41,10 +48,7 @@ impl Rtt {
 
     /// `jitter` adds up to a half.
     fn timeout(&self, backoff: u32, jitter: u8) -> Duration {
-        let measured = match self.smoothed {
-            0 => Self::FIRST_TIMEOUT,
-            smoothed => smoothed + 4 * self.variation,
-        };
+        let measured = self.smoothed + 4 * self.variation;
         let nanos = (measured.max(Self::MIN_TIMEOUT) << backoff.min(7)).min(Self::MAX_TIMEOUT);
         Duration::from_nanos(nanos + nanos * u64::from(jitter) / 512)
     }
@@ -187,9 +191,13 @@ impl Sender {
         }
     }
 
-    pub fn on_ack(&mut self, head: &Head, now: Instant) {
+    pub fn on_ack(&mut self, head: &Head, overtaking: Overtaking, now: Instant) {
         let echo = head.echo.get();
-        let patience = if self.timeouts > 0 { 1 } else { REORDERING };
+        let patience = match overtaking {
+            _ if self.timeouts > 0 => 1,
+            Overtaking::ShowsLoss => REORDERING,
+            Overtaking::IsUsual => u32::MAX,
+        };
         let (mut gained, mut congested, mut sample) = (0, false, None);
         for segment in self
             .segments
@@ -224,7 +232,9 @@ impl Sender {
         {
             self.segments.pop_front();
         }
-        if let Some(sent_at) = sample {
+        // On a path that is longer than the first timeout, every datagram is repeated before its echo comes.
+        let is_unmeasured = self.rtt.smoothed == 0 && gained > 0 && self.timeouts > 0;
+        if let Some(sent_at) = sample.or(is_unmeasured.then_some(self.heard_at)) {
             self.rtt.update(now - sent_at);
         }
         if congested {

@@ -11,6 +11,7 @@ use super::connection::{Carrier, Connection, OPEN_LEN, Path, Phase};
 use super::datagrams::{DatagramState, Sent};
 use super::record::{Activity, Buffered, Stream};
 use super::ring::Ring;
+use super::sender::Overtaking;
 use super::sender::WINDOW;
 use super::usage::Usage;
 use crate::keys::{Freed, PeerId, SideTable};
@@ -206,6 +207,8 @@ impl Streams {
             ring: Ring::unopened(),
             tx_base: 0,
             rx_base: None,
+            proof: 0,
+            is_proven: false,
             sent_stale: false,
             heard_stale: false,
             is_awaited: false,
@@ -221,6 +224,10 @@ impl Streams {
         self.conns[conn.index()].ring = unsafe { Ring::new(rings) };
     }
 
+    pub fn set_proof(&mut self, conn: ConnId, proof: u64) {
+        self.conns[conn.index()].proof = proof;
+    }
+
     /// Makes the connection carry the stream, from the first byte that is not known to be consumed.
     pub fn open(&mut self, conn: ConnId, own: &Name, flags: FrameFlags) {
         let conn = &mut self.conns[conn.index()];
@@ -229,8 +236,8 @@ impl Streams {
         conn.sent_stale = flags.contains(FrameFlags::STALE);
         conn.tx_base = stream.acked.wrapping_sub(OPEN_LEN);
         if let Some(room) = conn.ring.reserve(OPEN_LEN as usize) {
-            let offset = stream.acked;
-            let frame = Frame::Open { offset };
+            let (offset, proof) = (stream.acked, conn.proof);
+            let frame = Frame::Open { offset, proof };
             let header = frame.header(flags, RxQueue::default(), NAME_LEN);
             header.write(&frame, room).fill(own.bytes().into());
         }
@@ -427,6 +434,7 @@ impl Streams {
         &mut self,
         peer: PeerId,
         head: &Head,
+        overtaking: Overtaking,
         now: Instant,
     ) -> Result<bool, Malformed> {
         let gain = head.consumed.get().checked_sub(self[peer].acked);
@@ -441,7 +449,8 @@ impl Streams {
         }
         stream.acked += gain;
         stream.activate().retransmit.pop(gain as usize);
-        self.start_datagrams(peer).on_ack(head, gain, now);
+        self.start_datagrams(peer)
+            .on_ack(head, gain, overtaking, now);
         Ok(true)
     }
 }

@@ -87,6 +87,11 @@ impl Head {
         }
     }
 
+    /// Whether anything has arrived out of order.
+    pub fn has_ranges(&self) -> bool {
+        self.ranges[0][1] != 0
+    }
+
     /// With every range in use, the header says nothing about the bytes after the last.
     pub fn described_end(&self) -> u64 {
         match self.ranges[RANGES - 1][1].get() {

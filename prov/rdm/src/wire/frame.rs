@@ -299,8 +299,12 @@ frames! {
     14 => Throttle { order: u64 },
     /// Only there to be acknowledged, or to carry a flag.
     15 => Nop {},
-    /// Starts every connection and takes no stream offset. The payload is the sender's name.
-    16 => Open { offset: u64 },
+    /// Starts every connection and takes no stream offset. `proof` answers the handshake's challenge. The payload is
+    /// the sender's name.
+    16 => Open { offset: u64, proof: u64 },
+    /// Asks the sender of `Rts` `id` to write its first `len` bytes to `remote`, and then to send `Fin` for `reply`.
+    /// It may answer as for a `Cts` instead.
+    17 => Invite { id: u64, reply: u64, len: u64, remote: RemoteBuffer },
 }
 
 impl Frame {

@@ -2,7 +2,7 @@
 
 use siphasher::sip::SipHasher24;
 use siphasher::sip128::SipHasher24 as WideHasher;
-use weft_transport::{Name, REPLY_LEN, REQUEST_LEN, ReplyData, RequestData, WIRE_VERSION};
+use weft_transport::{NAME_LEN, Name, REPLY_LEN, ReplyData, RequestData, WIRE_VERSION};
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
@@ -73,6 +73,70 @@ pub enum Stranger {
     Version,
     #[error("it has another job key; set the same FI_WEFT_JOB_KEY or auth_key on all ranks")]
     Key,
+    #[error(
+        "it has only a socket address, and FI_WEFT_PRIVATE admits only peers that hold this endpoint's name"
+    )]
+    Nameless,
+}
+
+/// The answer to a request.
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Answer {
+    pub hello: Hello,
+    /// Zeros for a stranger.
+    name: [u8; NAME_LEN],
+    /// New for each connection, so that a replayed request cannot go on to open one.
+    challenge: U64,
+    /// Signs all of the above and the request, so that it answers no other.
+    signature: U64,
+}
+
+impl Answer {
+    /// `request` is the [`digest`](Hello::digest) of what it answers.
+    pub fn new(
+        hello: Hello,
+        name: Option<&Name>,
+        challenge: u64,
+        request: u64,
+        key: &JobKey,
+    ) -> Answer {
+        let mut answer = Answer {
+            hello,
+            name: name.map_or([0; NAME_LEN], |name| zerocopy::transmute!(*name)),
+            challenge: challenge.into(),
+            signature: 0.into(),
+        };
+        answer.signature = answer.signature_under(request, key).into();
+        answer
+    }
+
+    fn signature_under(mut self, request: u64, key: &JobKey) -> u64 {
+        self.signature = request.into();
+        key.sign(self.as_bytes())
+    }
+
+    pub fn open(data: &ReplyData, request: u64, key: &JobKey) -> Result<Answer, Stranger> {
+        Hello::open(data, key)?;
+        let answer: Answer = zerocopy::transmute!(*data);
+        let is_signed = answer.signature == answer.signature_under(request, key);
+        is_signed.then_some(answer).ok_or(Stranger::Key)
+    }
+
+    pub fn data(self) -> [u8; REPLY_LEN] {
+        zerocopy::transmute!(self)
+    }
+
+    pub fn name(&self) -> Option<Name> {
+        Name::parse(&self.name)
+            .ok()
+            .filter(|name| name.incarnation == self.hello.from)
+    }
+
+    /// What both ends put in their `Open`. Only a holder of the key can derive it from the answer.
+    pub fn proof(&self, key: &JobKey) -> u64 {
+        key.sign(self.signature.as_bytes())
+    }
 }
 
 impl Hello {
@@ -103,24 +167,20 @@ impl Hello {
         signature
     }
 
-    pub fn seal(mut self, kind: u8, key: &JobKey) -> RequestData {
+    /// `kind` is a [`Request`] or a [`Reply`].
+    pub fn seal(mut self, kind: u8, key: &JobKey) -> Hello {
         self.kind = kind;
         self.signature = self.signature_under(key);
+        self
+    }
+
+    pub fn data(self) -> RequestData {
         zerocopy::transmute!(self)
     }
 
-    pub fn request(self, request: Request, key: &JobKey) -> RequestData {
-        self.seal(request as u8, key)
-    }
-
-    /// The hello and then `name`, which a stranger is not told.
-    pub fn reply(self, reply: Reply, key: &JobKey, name: &Name) -> ReplyData {
-        let mut data = [0; REPLY_LEN];
-        data[..REQUEST_LEN].copy_from_slice(&self.seal(reply as u8, key));
-        if reply != Reply::Denied {
-            data[REQUEST_LEN..].copy_from_slice(name.bytes());
-        }
-        data
+    /// Stands for a sealed request in the signature of its answer.
+    pub fn digest(&self, key: &JobKey) -> u64 {
+        key.sign(self.as_bytes())
     }
 
     /// Checks the hello at the start of `bytes`.
@@ -143,16 +203,37 @@ mod tests {
     #[test]
     fn every_changed_bit_and_every_other_key_is_refused() {
         let key = JobKey::new(b"job");
-        let sealed = Hello::new(1, 2, 3, 4).request(Request::Connect, &key);
+        let sealed = Hello::new(1, 2, 3, 4)
+            .seal(Request::Connect as u8, &key)
+            .data();
         assert_eq!(Hello::open(&sealed, &key).unwrap().serial, 4);
         assert_eq!(
             Hello::open(&sealed, &JobKey::new(b"")).unwrap_err(),
             Stranger::Key
         );
-        for bit in 0..8 * REQUEST_LEN {
+        for bit in 0..8 * sealed.len() {
             let mut changed = sealed;
             changed[bit / 8] ^= 1 << (bit % 8);
             assert!(Hello::open(&changed, &key).is_err(), "bit {bit}");
+        }
+    }
+
+    #[test]
+    fn an_answer_fits_one_request_and_its_proof_one_challenge() {
+        let (key, name) = (JobKey::new(b"job"), Name::new(2, [10, 0, 0, 1].into(), 9));
+        let hello = Hello::new(2, 1, 3, 4).seal(Reply::Accept as u8, &key);
+        let [first, second] =
+            [7, 8].map(|challenge| Answer::new(hello, Some(&name), challenge, 99, &key));
+        assert_ne!(first.proof(&key), second.proof(&key));
+        assert_eq!(
+            Answer::open(&first.data(), 99, &key).unwrap().name(),
+            Some(name)
+        );
+        assert!(Answer::open(&first.data(), 98, &key).is_err());
+        for bit in 0..8 * REPLY_LEN {
+            let mut changed = first.data();
+            changed[bit / 8] ^= 1 << (bit % 8);
+            assert!(Answer::open(&changed, 99, &key).is_err(), "bit {bit}");
         }
     }
 }

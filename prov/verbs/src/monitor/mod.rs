@@ -17,6 +17,7 @@ use weft_settings::VerbsSettings;
 
 use self::pagemap::{Pagemap, Pages};
 use self::userfaultfd::{Log, Userfaultfd};
+use crate::fork::harmful_forks;
 
 /// With no userfaultfd it compares frame numbers, which is exact and leaves the application's mappings alone.
 pub struct MemoryMonitor {
@@ -38,6 +39,7 @@ pub struct Snapshot {
     pages: Pages,
     watched: Vec<Range<u64>>,
     faults: Option<u64>,
+    forks: u32,
 }
 
 impl Snapshot {
@@ -49,8 +51,10 @@ impl Snapshot {
                 .read(range)
                 .is_some_and(|now| self.pages.contain(&now))
         };
-        log.as_ref()
-            .is_none_or(|log| log.is_steady(&self.watched, range))
+        self.forks == harmful_forks()
+            && log
+                .as_ref()
+                .is_none_or(|log| log.is_steady(&self.watched, range))
             && self.faults.is_none_or(|faults| faults == page_faults())
             && pagemap.as_ref().is_none_or(has_same_pages)
     }
@@ -143,6 +147,7 @@ impl MemoryMonitor {
                 .uffd
                 .as_ref()
                 .map_or(Vec::new(), |uffd| uffd.watched_in(range)),
+            forks: harmful_forks(),
             faults: self.sources.counts_faults.then(page_faults),
         })
     }

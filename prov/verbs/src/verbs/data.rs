@@ -1,0 +1,228 @@
+//! The data path: polling, ring writes, zero-copy transfers and datagrams.
+
+use std::mem::MaybeUninit;
+use std::sync::Arc;
+use std::task::Poll;
+
+use verbs_sys::{IBV_WC_SUCCESS, ibv_wc};
+use weft_transport::*;
+
+use super::state::Verbs;
+use crate::cq::BATCH;
+use crate::deferred::Deferred;
+use crate::handshake::{MAGIC, Message};
+use crate::multi_rail::STRIPE;
+use crate::paths::Path;
+use crate::pin::Pin;
+use crate::ud::Sent;
+use crate::ud_pool::mtu_bytes;
+use crate::wr_id::{WorkQueue, WrId};
+
+impl Verbs {
+    #[inline]
+    pub(super) fn path(&self, to: &Name, by: Route) -> Option<Path> {
+        self.setup.paths.find(to.ports().nth(by.rail.into())?, None)
+    }
+
+    /// Goes on from the first queue's batch. A poll with no events must mean that every queue is empty.
+    #[cold]
+    #[inline(never)]
+    fn poll_all(&mut self, first: &[ibv_wc], events: &mut Vec<Event>) {
+        let mut room = [const { MaybeUninit::uninit() }; BATCH];
+        let mut batch = first;
+        let mut rail = 0;
+        loop {
+            for completion in batch {
+                self.on_completion(completion, events);
+            }
+            rail += usize::from(batch.len() < BATCH || !events.is_empty());
+            let Some(cq) = self.setup.cqs.get(rail) else {
+                return;
+            };
+            batch = cq.poll(&mut room);
+        }
+    }
+
+    #[inline(always)]
+    fn on_completion(&mut self, completion: &ibv_wc, events: &mut Vec<Event>) {
+        let wr_id = WrId::of(completion);
+        if wr_id.queue != WorkQueue::RECEIVE || completion.status != IBV_WC_SUCCESS {
+            self.on_other_completion(completion, events);
+        } else if let Some(conn) = self.setup.conns.owner_of(wr_id)
+            && let Some(update) = conn.on_receive(completion)
+        {
+            events.push(Event::RingUpdate(wr_id.conn(), update));
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn on_other_completion(&mut self, completion: &ibv_wc, events: &mut Vec<Event>) {
+        let wr_id = WrId::of(completion);
+        if wr_id.queue == WorkQueue::UD_SEND {
+            self.uds[wr_id.rail().index()].on_send(completion);
+        } else if wr_id.queue == WorkQueue::UD_RECEIVE {
+            self.on_datagram(completion, events);
+        } else if let Some(conn) = self.setup.conns.owner_of(wr_id) {
+            conn.on_send_or_error(completion, events);
+        }
+    }
+
+    fn on_datagram(&mut self, completion: &ibv_wc, events: &mut Vec<Event>) {
+        let rail = WrId::of(completion).rail();
+        let Some((id, bytes)) = self.uds[rail.index()].on_receive(completion) else {
+            return;
+        };
+        self.deferred.push(Deferred::Repost(rail, id));
+        if bytes.is_empty() {
+            return;
+        }
+        let is_handshake =
+            bytes.len() >= size_of::<Message>() && bytes.view().word(0).to_le_bytes()[0] == MAGIC;
+        match is_handshake
+            .then(|| Message::parse(&bytes.view().to_vec()))
+            .flatten()
+        {
+            // The owner asks for connection events after any chore.
+            Some(message) => {
+                self.datagram_cm.on_message(rail, message);
+                if self.setup.chores.is_empty() {
+                    self.setup.chores.push(Box::new(|| ()));
+                }
+                events.push(Event::Chores);
+            }
+            None => events.push(Event::Datagram(bytes.into())),
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    pub(super) fn run_deferred(&mut self, events: &mut Vec<Event>) {
+        while let Some(deferred) = self.deferred.pop() {
+            match deferred {
+                Deferred::Flush(id) => self.setup.conns.flush(id, events),
+                Deferred::Repost(rail, id) => self.uds[rail.index()].repost(id),
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn connect_lanes(&mut self, id: ConnId, to: &Name) {
+        if !self
+            .setup
+            .conns
+            .get_mut(id)
+            .is_some_and(|conn| conn.lanes_mut().take_turn())
+        {
+            return;
+        }
+        match &self.rdma_cm {
+            Some(rdma_cm) if self.uds.is_empty() => rdma_cm.connect_lanes(&mut self.setup, id, to),
+            _ => self.datagram_cm.connect_lanes(&mut self.setup, id, to),
+        }
+    }
+}
+
+// SAFETY: a datagram's buffer goes back to the device only at the start of the next poll.
+unsafe impl WriteRing for Verbs {
+    #[inline(always)]
+    fn write_ring(&mut self, id: ConnId, write: RingWrite) -> bool {
+        self.setup.conns.write_ring(id, write, &mut self.deferred)
+    }
+
+    #[inline(always)]
+    fn poll(&mut self, events: &mut Vec<Event>) {
+        if !self.deferred.is_empty() {
+            self.run_deferred(events);
+        }
+        let mut room = [const { MaybeUninit::uninit() }; BATCH];
+        let [cq] = &self.setup.cqs[..] else {
+            return self.poll_all(self.setup.cqs[0].poll(&mut room), events);
+        };
+        match cq.poll(&mut room) {
+            [] => {}
+            [only] => self.on_completion(only, events),
+            batch => self.poll_all(batch, events),
+        }
+    }
+
+    fn wake(&mut self, id: ConnId, _: &Name) -> bool {
+        self.setup.conns.wake(id, &mut self.deferred);
+        true
+    }
+}
+
+impl Rma for Verbs {
+    type Registration = Pin;
+
+    unsafe fn register(
+        &mut self,
+        _: Link,
+        memory: Span,
+        access: Access,
+        extent: Option<&Arc<Extent>>,
+    ) -> Option<Pin> {
+        // SAFETY: the caller's promise.
+        Some(unsafe {
+            self.pinner
+                .begin(memory, access, extent, &mut self.setup.chores)
+        })
+    }
+
+    fn poll_registration(&mut self, pin: &mut Pin) -> Poll<Option<RemoteBuffer>> {
+        self.pinner.poll(pin)
+    }
+
+    fn rma_limits(&self, id: ConnId, remote: &RemoteBuffer) -> Option<RmaLimits> {
+        self.setup.conns.rma_limits(id, remote)
+    }
+
+    #[inline(always)]
+    unsafe fn post_rma(
+        &mut self,
+        id: ConnId,
+        mut op: RmaOp,
+        mr: Option<&Self::Registration>,
+    ) -> bool {
+        if op.remaining >= STRIPE && self.setup.cqs.len() > 1 {
+            self.connect_lanes(id, op.peer);
+        }
+        // On iWARP a write's completion only says that its source is free.
+        if op.kind == RmaKind::Write && self.setup.devices.is_iwarp() {
+            op.kind = RmaKind::VisibleWrite;
+        }
+        let mr = mr.and_then(Pin::registration);
+        // SAFETY: the caller's promise.
+        unsafe { self.setup.conns.post_rma(id, &op, mr, &mut self.deferred) }
+    }
+}
+
+impl Datagrams for Verbs {
+    fn max_datagram(&self, to: &Name, by: Route) -> Option<usize> {
+        let mtu = Some(self.datagram_mtu.min(to.datagram_mtu())).filter(|mtu| *mtu != 0)?;
+        let path = self.path(to, by)?;
+        self.uds[path.rail.index()]
+            .may_reach(&path)
+            .then(|| mtu_bytes(mtu.into()))
+    }
+
+    fn send_datagram(
+        &mut self,
+        to: &Name,
+        by: Route,
+        head: &[u8],
+        body: View,
+        arrival: Arrival,
+    ) -> bool {
+        self.path(to, by).is_some_and(|path| {
+            let (ud, setup) = (&mut self.uds[path.rail.index()], &mut self.setup);
+            ud.send(
+                &path,
+                &setup.paths,
+                [head.into(), body],
+                arrival,
+                &mut setup.chores,
+            ) == Sent::Yes
+        })
+    }
+}
