@@ -1,11 +1,14 @@
 /*
- * exchange RANKS ROUNDS
+ * exchange RANKS ROUNDS [visits]
  *
  * Every rank sends every other one message of each size in each round, and checks what it receives.
  * It prints the seconds from the first message to the last, connection set-up included.
+ *
+ * With "visits", rank 0 sends to each of the others in turn and waits for its answer. It prints the seconds for one.
  */
 #include "fabric.h"
 
+#include <semaphore.h>
 #include <signal.h>
 #include <stdatomic.h>
 #include <sys/mman.h>
@@ -18,7 +21,7 @@
 
 static const size_t sizes[] = { 0, 8, 300, 5000, 20000, LONGEST };
 static struct side me;
-static struct { atomic_int arrived; char names[MOST_RANKS][NAME_LEN]; } *board;
+static struct { atomic_int arrived; sem_t turns[MOST_RANKS]; char names[MOST_RANKS][NAME_LEN]; } *board;
 static int rank, ranks;
 
 static void meet(void)
@@ -47,13 +50,34 @@ static void exchange(char *out, char *in, void *desc, size_t size, int turn)
 		EXPECT(from == rank || (*in == (char)(turn + from) && !memcmp(in, in + 1, size - 1)));
 }
 
+/* The others sleep until it is their turn, so that the two that work have a core each. */
+static void visit(char *data, void *desc, int turn)
+{
+	static struct fi_context2 contexts[2];
+	int host = 1 + turn % (ranks - 1), other = rank ? 0 : host;
+
+	if (rank && rank != host)
+		return;
+	EXPECT(rank ? !sem_wait(&board->turns[host]) : !sem_post(&board->turns[host]));
+	POST(&me, fi_trecv(me.ep, data + 8, 8, desc, FI_ADDR_UNSPEC, other, 0, &contexts[0]));
+	if (rank)
+		await(&me, &me.received, 1);
+	POST(&me, fi_tsend(me.ep, memset(data, turn, 8), 8, desc, other, rank, &contexts[1]));
+	await(&me, &me.done, 1);
+	if (!rank)
+		await(&me, &me.received, 1);
+	EXPECT(!memcmp(data, data + 8, 8));
+}
+
 int main(int argc, char **argv)
 {
-	EXPECT(argc == 3 && atoi(argv[1]) <= MOST_RANKS);
-	int turns = atoi(argv[2]) * (sizeof(sizes) / sizeof(*sizes)), status = 0;
+	EXPECT(argc >= 3 && atoi(argv[1]) <= MOST_RANKS);
+	int visits = argc > 3, turns = atoi(argv[2]) * (visits ? 1 : sizeof(sizes) / sizeof(*sizes)), status = 0;
 
 	ranks = atoi(argv[1]);
 	board = mmap(NULL, sizeof(*board), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+	for (int other = 0; other < ranks; other++)
+		sem_init(&board->turns[other], 1, 0);
 	for (rank = ranks - 1; rank && fork(); rank--)
 		continue;
 	prctl(PR_SET_PDEATHSIG, SIGKILL);
@@ -70,10 +94,13 @@ int main(int argc, char **argv)
 	double start = now();
 
 	for (int turn = 0; turn < turns; turn++)
-		exchange(memory, memory + LONGEST, desc, sizes[turn % (sizeof(sizes) / sizeof(*sizes))], turn);
+		if (visits)
+			visit(memory, desc, turn);
+		else
+			exchange(memory, memory + LONGEST, desc, sizes[turn % (sizeof(sizes) / sizeof(*sizes))], turn);
 	meet();
 	if (!rank)
-		printf("%g\n", now() - start);
+		printf("%g\n", (now() - start) / (visits ? turns : 1));
 	fi_close(&me.ep->fid);
 	while (!rank && !status && wait(&status) > 0)
 		continue;

@@ -238,7 +238,11 @@ def verbs(peer: str | None) -> Iterator[Sample]:
 
 
 def cache() -> Iterator[Sample]:
-    """Twelve ranks, all to all."""
+    """One rank that evicts a peer for each message, and then twelve ranks, all to all."""
+    evicting = weft("verbs") | {"FI_WEFT_MAX_CONNS": "1", "FI_WEFT_DATAGRAMS": "0"}
+    for who, rdma_cm in [("in datagrams", "no"), ("through rdma_cm", "yes")]:
+        text = run(command(evicting | {"FI_WEFT_RDMA_CM": rdma_cm}, PROGRAMS / "exchange", "3", "100", "visits"))
+        yield "evict and connect", who, float(text)
     capped = weft("verbs") | {"FI_WEFT_MAX_CONNS": "2"}
     for who, settings in [
         ("cap 2", capped),
@@ -251,8 +255,7 @@ def cache() -> Iterator[Sample]:
             reports = [json.loads(file.read_text()) for file in Path(folder).glob("*.json")]
         yield "all to all", who, float(text)
         if reports:
-            datagram_pairs = 0 if "FI_WEFT_DATAGRAMS" in settings else len(reports)
-            yield "queue pairs", who, datagram_pairs + 2 * sum(report["connections_opened"] for report in reports)
+            yield "connections", who, sum(report["connections_opened"] for report in reports)
 
 
 def shape(*disciplines: str) -> None:

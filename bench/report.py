@@ -14,7 +14,7 @@ COLOURS = ("#0b6e99", "#d9730d")
 
 def show(row: str, value: float) -> str:
     work, _, size = row.split(",")[0].partition(":")
-    if work in ("instructions", "allocations", "packets", "queue pairs", "threads") or work.startswith("wake-ups"):
+    if work in ("instructions", "allocations", "packets", "connections", "threads") or work.startswith("wake-ups"):
         return f"{value:.0f}" if value >= 100 else f"{value:.2f}"
     if work in ("stream", "few", "unregistered", "single", "osu_bw") and int(size) > 1024:
         return f"{int(size) / value / 1e6:.5g} MB/s"

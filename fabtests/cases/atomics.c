@@ -100,7 +100,7 @@ CASE(atomic_every_operation_and_type, .also = NO_DATAGRAMS)
 	}
 }
 
-CASE(atomic_vectors_order_and_errors, .also = THREAD_SAFE | NO_DATAGRAMS | IWARP)
+CASE(atomic_vectors_order_and_errors, .also = THREAD_SAFE | NO_DATAGRAMS | DEVICES)
 {
 	static uint32_t memory[4];
 	JOIN(.provider_keys = true);

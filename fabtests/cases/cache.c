@@ -7,13 +7,8 @@ static void exchange(void)
 	all_to_all(SIZED(2, 12));
 }
 
-static void evicted(void)
-{
-	COMPARE(counter(NULL, "connections_evicted"), >, 0);
-}
-
 #define EVICTING(id, count, most, policy, ...)                                                             \
-	VARIANT(cache_##id, exchange, .ranks = count, .cap = most, .on = TCP | VERBS, .after = evicted, .seconds = 120, \
+	VARIANT(cache_##id, exchange, .ranks = count, .cap = most, .on = TCP | VERBS, .needs = RC, .after = evicted, .seconds = 120, \
 		.env = "FI_WEFT_DATAGRAMS=0 FI_WEFT_POLICY=" policy, __VA_ARGS__)
 EVICTING(8_ranks_cap_1_lru, 8, 1, "lru")
 EVICTING(8_ranks_cap_2_lru_m, 8, 2, "lru-m")
@@ -27,7 +22,7 @@ EVICTING(12_ranks_cap_4_lru_m, 12, 4, "lru-m", .except = QUICK_GUEST)
 VARIANT(cache_default_settings, exchange, .ranks = 8, .also = CAP_1)
 
 /* soft-RoCE numbers queue pairs in turn, so a new endpoint's number shows how many were created before it. */
-CASE(cache_misses_go_by_datagram, .ranks = 12, .cap = 2, .on = VERBS, .after = used_datagrams, .seconds = 120)
+CASE(cache_misses_go_by_datagram, .ranks = 12, .cap = 2, .on = VERBS, .needs = UD, .after = used_datagrams, .seconds = 120)
 {
 	struct name first, last;
 	if (rank == 0) {
@@ -38,7 +33,7 @@ CASE(cache_misses_go_by_datagram, .ranks = 12, .cap = 2, .on = VERBS, .after = u
 	barrier();
 	exchange();
 	barrier();
-	if (rank || is_iwarp())
+	if (rank)
 		return;
 	struct fid_ep *another = open_endpoint(&net);
 	own(&another->fid);
@@ -50,7 +45,7 @@ CASE(cache_misses_go_by_datagram, .ranks = 12, .cap = 2, .on = VERBS, .after = u
 	COMPARE(created, <=, 120);
 }
 
-CASE(cache_mix_at_cap_1, .ranks = 4, .cap = 1, .on = TCP | VERBS, .env = "FI_WEFT_DATAGRAMS=0", .after = evicted, .also = IWARP)
+CASE(cache_mix_at_cap_1, .ranks = 4, .cap = 1, .on = TCP | VERBS, .needs = RC, .env = "FI_WEFT_DATAGRAMS=0", .after = evicted, .also = DEVICES)
 {
 	JOIN();
 	checked_mix(SIZED(20, 500));
@@ -141,7 +136,7 @@ CASE(server_outlives_clients, .seconds = 120)
 }
 
 /* Rank 0's first endpoint has idle connections to ranks 1 and 2, and its second is busy with rank 3. */
-CASE(cache_gives_an_idle_endpoints_slot_to_a_busy_one, .ranks = 4, .cap = 2, .on = VERBS, .after = used_datagrams)
+CASE(cache_gives_an_idle_endpoints_slot_to_a_busy_one, .ranks = 4, .cap = 2, .on = VERBS, .needs = UD | RC, .after = used_datagrams)
 {
 	static char memory[4096], in[4096];
 	struct remote_buffer remotes[4];

@@ -40,7 +40,7 @@ static void sender_computes(bool manual)
 	send_then_compute(32 * KIB, 4);
 	send_then_compute(LONG, 1);
 }
-CASE(computing_sender_delivers, .also = NO_DATAGRAMS | IWARP) { sender_computes(false); }
+CASE(computing_sender_delivers, .also = NO_DATAGRAMS | DEVICES) { sender_computes(false); }
 CASE(computing_sender_delivers_under_manual_progress) { sender_computes(true); }
 
 static void was_woken(void)
@@ -76,7 +76,7 @@ static void target_computes(bool manual)
 		EQUAL(rank ? cell : value, 41 + turn);
 	}
 }
-CASE(computing_target_is_woken, .also = NO_DATAGRAMS | IWARP, .after = was_woken) { target_computes(false); }
+CASE(computing_target_is_woken, .also = NO_DATAGRAMS | DEVICES, .after = was_woken) { target_computes(false); }
 /* Left to the keep-alive, which comes once a second, the nine operations would miss this deadline. */
 CASE(computing_target_is_woken_under_manual_progress, .on = SHM | TCP, .seconds = 6, .after = was_woken) { target_computes(true); }
 

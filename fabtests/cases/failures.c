@@ -65,10 +65,10 @@ static void stopped(enum acquaintance how)
 }
 
 #define ONE_SLOT .env = "FI_WEFT_DATAGRAMS=0 FI_WEFT_MAX_CONNS=1", .on = TCP | VERBS
-#define DATAGRAM_ONLY .on = VERBS, .after = used_datagrams
-CASE(peer_killed_connected, .ranks = 3, .victims = 2, .also = THREAD_SAFE | CAP_1 | IWARP) { killed(CONNECTED); }
+#define DATAGRAM_ONLY .on = VERBS, .needs = UD, .after = used_datagrams
+CASE(peer_killed_connected, .ranks = 3, .victims = 2, .also = THREAD_SAFE | CAP_1 | DEVICES) { killed(CONNECTED); }
 CASE(peer_killed_after_one_message, .ranks = 3, .victims = 2, .also = THREAD_SAFE) { killed(BRIEF); }
-CASE(peer_killed_unmet, .ranks = 3, .victims = 2, .also = THREAD_SAFE | NO_DATAGRAMS) { killed(NONE); }
+CASE(peer_killed_unmet, .ranks = 3, .victims = 2, .also = THREAD_SAFE | NO_DATAGRAMS | DEVICES) { killed(NONE); }
 CASE(peer_killed_evicted, .ranks = 3, .victims = 2, ONE_SLOT, .also = THREAD_SAFE) { killed(EVICTED); }
 CASE(peer_killed_datagram_only, .ranks = 3, .victims = 2, DATAGRAM_ONLY, .also = THREAD_SAFE) { killed(DATAGRAMS); }
 CASE(peer_stopped_datagram_only, DATAGRAM_ONLY) { stopped(DATAGRAMS); }
@@ -151,7 +151,7 @@ static void broke_often(void)
 	COMPARE(counter(NULL, "connections_broken"), >=, SIZED(20, 1000));
 }
 
-CASE(broken_queue_pairs_lose_nothing, .on = VERBS, .env = "FI_WEFT_DATAGRAMS=0 FI_WEFT_IMITATE=faults:40", .after = broke_often, .seconds = 120, .also = THREAD_SAFE)
+CASE(broken_queue_pairs_lose_nothing, .on = VERBS, .needs = RC, .env = "FI_WEFT_DATAGRAMS=0 FI_WEFT_IMITATE=faults:40", .after = broke_often, .seconds = 120, .also = THREAD_SAFE)
 {
 	JOIN();
 	checked_mix(SIZED(200, 7000));

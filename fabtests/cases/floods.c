@@ -79,7 +79,7 @@ static void flood_of(size_t len)
 	receive_in_order(count);
 	EQUAL(errors_with(WARNING), rank);
 }
-CASE(flood_of_long_injects, .env = "FI_WEFT_MAX_UNEXPECTED=2m", .also = NO_DATAGRAMS | IWARP) { flood_of(8 * KIB); }
+CASE(flood_of_long_injects, .env = "FI_WEFT_MAX_UNEXPECTED=2m", .also = NO_DATAGRAMS | DEVICES) { flood_of(8 * KIB); }
 CASE(flood_of_empty_messages, .env = "FI_WEFT_MAX_UNEXPECTED=2m") { flood_of(0); }
 
 CASE(flood_holds_back_only_the_triggers_that_send_messages, .env = "FI_WEFT_MAX_UNEXPECTED=1m")

@@ -103,8 +103,10 @@ static _Noreturn void work_in_child(void)
 	VERIFY(memory.data, LEN, 4 * COUNT(sizes) - 1);
 	close_port(&net);
 	const char *link = place == SHM ? "shm" : place == TCP ? "tcp" : "verbs";
+	if (!device_has(RC))
+		link = "datagram";
 	COMPARE(own_counter(link, "atomics"), >, 0);
-	COMPARE(own_counter(link, place == VERBS ? "direct_bytes" : "bytes_sent"), >, 0);
+	COMPARE(own_counter(link, strcmp(link, "verbs") ? "bytes_sent" : "direct_bytes"), >, 0);
 	exit(0);
 }
 

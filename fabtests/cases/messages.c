@@ -84,7 +84,7 @@ static void every_call(bool tagged)
 }
 
 CASE(msg_untagged_calls, .also = NO_DATAGRAMS) { every_call(false); }
-CASE(msg_tagged_calls, .also = THREAD_SAFE | NO_DATAGRAMS | CAP_1 | IWARP) { every_call(true); }
+CASE(msg_tagged_calls, .also = THREAD_SAFE | NO_DATAGRAMS | CAP_1 | DEVICES) { every_call(true); }
 
 CASE(msg_to_self, .ranks = 1, .links = "self", .also = NO_DATAGRAMS)
 {
@@ -123,7 +123,7 @@ CASE(msg_past_4_gib, .on = SHM, .seconds = 120)
 	VERIFY(data + len - period, period, 2);
 }
 
-CASE(msg_truncation, .also = NO_DATAGRAMS | IWARP)
+CASE(msg_truncation, .also = NO_DATAGRAMS | DEVICES)
 {
 	JOIN();
 	EACH(i, COUNT(sizes)) EACH(eighths, sizes[i] ? 2 : 0) {

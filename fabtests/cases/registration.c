@@ -3,8 +3,11 @@
 #include <fcntl.h>
 #include <infiniband/verbs.h>
 #include <linux/capability.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
 #include <linux/userfaultfd.h>
 #include <sys/ioctl.h>
+#include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/shm.h>
 #include <sys/syscall.h>
@@ -15,15 +18,6 @@ enum change { UNMAP, MAP_OVER, MAP_OVER_PART, REMAP_ONTO, REMAP_AWAY, ADVISE, BR
 
 static bool privileged = true;
 
-static void give_up(int capability)
-{
-	struct __user_cap_data_struct held[2];
-	struct __user_cap_header_struct self = { .version = _LINUX_CAPABILITY_VERSION_3 };
-	OK(syscall(SYS_capget, &self, held));
-	held[CAP_TO_INDEX(capability)].effective &= ~CAP_TO_MASK(capability);
-	OK(syscall(SYS_capset, &self, held));
-}
-
 /* With CAP_SYS_ADMIN the cache compares frame numbers, and without it the cache takes events from userfaultfd. */
 #define UNPRIVILEGED(id, function, ...)     \
 	static void unprivileged_##id(void) \
@@ -32,9 +26,9 @@ static void give_up(int capability)
 		privileged = false;         \
 		function();                 \
 	}                                   \
-	VARIANT(id##_unprivileged, unprivileged_##id, .on = VERBS, __VA_ARGS__)
-#define BOTH_WAYS(id, function, ...)                    \
-	VARIANT(id, function, .on = VERBS, __VA_ARGS__) \
+	VARIANT(id##_unprivileged, unprivileged_##id, .on = VERBS, .needs = RC, __VA_ARGS__)
+#define BOTH_WAYS(id, function, ...)                                 \
+	VARIANT(id, function, .on = VERBS, .needs = RC, __VA_ARGS__) \
 	UNPRIVILEGED(id, function, __VA_ARGS__)
 
 static char *map(void *at, size_t len)
@@ -209,7 +203,7 @@ static void move_within(char *buffer, void *desc)
 }
 
 /* With the cache off, only the region can spare a transfer its registration. */
-CASE(memory_in_a_region_is_registered_once, .on = VERBS, .env = "FI_WEFT_DATAGRAMS=0 FI_WEFT_MR_CACHE=0", .after = went_zero_copy)
+CASE(memory_in_a_region_is_registered_once, .on = VERBS, .needs = RC, .env = "FI_WEFT_DATAGRAMS=0 FI_WEFT_MR_CACHE=0", .after = went_zero_copy)
 {
 	struct fid_mr *mr;
 	char *buffer = map(NULL, LEN);
@@ -230,7 +224,7 @@ static void merged(void)
 	move_within(buffer, NULL);
 	sender_registered(2);
 }
-VARIANT(memory_ranges_are_merged, merged, .on = VERBS, .env = "FI_WEFT_DATAGRAMS=0", .after = went_zero_copy)
+VARIANT(memory_ranges_are_merged, merged, .on = VERBS, .needs = RC, .env = "FI_WEFT_DATAGRAMS=0", .after = went_zero_copy)
 
 static void cached_after_a_shortage(void)
 {
@@ -268,7 +262,7 @@ static void expose_and_read(size_t len)
 	barrier();
 }
 
-CASE(memory_is_cached_beside_a_lease_of_1_gib, .on = VERBS, .env = "FI_WEFT_DATAGRAMS=0", .seconds = 180)
+CASE(memory_is_cached_beside_a_lease_of_1_gib, .on = VERBS, .needs = RC, .env = "FI_WEFT_DATAGRAMS=0", .seconds = 180)
 {
 	char *buffers = map(NULL, 2 * LEN);
 	expose_and_read(1024 * MIB);
@@ -277,7 +271,7 @@ CASE(memory_is_cached_beside_a_lease_of_1_gib, .on = VERBS, .env = "FI_WEFT_DATA
 	sender_registered(1 + 2);
 }
 
-CASE(memory_is_not_evicted_in_vain, .on = VERBS, .env = "FI_WEFT_DATAGRAMS=0")
+CASE(memory_is_not_evicted_in_vain, .on = VERBS, .needs = RC, .env = "FI_WEFT_DATAGRAMS=0")
 {
 	char *buffer = map(NULL, LEN), *too_long = map(NULL, 2 * MIB);
 	/* The application's quarter is 4 MiB. */
@@ -328,7 +322,7 @@ static void inherited_with_fork_protection(void)
 }
 BOTH_WAYS(memory_is_inherited_with_fork_protection, inherited_with_fork_protection, .after = went_zero_copy)
 
-CASE(memory_stays_hidden_from_children, .on = VERBS, .after = went_zero_copy)
+CASE(memory_stays_hidden_from_children, .on = VERBS, .needs = RC, .after = went_zero_copy)
 {
 	char *buffer = map(NULL, LEN);
 	OK(madvise(buffer, LEN, MADV_DONTFORK));
@@ -397,12 +391,58 @@ static void resized_and_released(void)
 }
 BOTH_WAYS(memory_is_resized_and_then_released, resized_and_released, .after = went_zero_copy)
 
+static void huge_pages_stay(void)
+{
+	enum { HUGE = 2 * MIB };
+	char *buffer = (char *)(((uintptr_t)map(NULL, 3 * HUGE) + HUGE - 1) / HUGE * HUGE);
+	JOIN();
+	OK(madvise(buffer, 2 * HUGE, MADV_HUGEPAGE));
+	fill(buffer, 2 * HUGE, 0);
+	EACH(turn, 6)
+		move(buffer + HUGE - LEN / 2, turn / 3, turn);
+	shell("grep -A 20 ^%lx- /proc/%d/smaps | grep -q 'AnonHugePages: *4096 kB'", (uintptr_t)buffer, getpid());
+}
+BOTH_WAYS(memory_keeps_its_huge_pages, huge_pages_stay, .env = "FI_WEFT_DATAGRAMS=0", .after = went_zero_copy)
+
+/* As under Docker's default profile. */
+CASE(memory_is_uncached_aloud_without_userfaultfd, .on = VERBS, .needs = RC, .env = "FI_WEFT_DATAGRAMS=0", .after = went_zero_copy)
+{
+	struct sock_filter refusal[] = {
+		BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
+		BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_userfaultfd, 0, 1),
+		BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EPERM),
+		BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
+	};
+	char *buffer = map(NULL, LEN);
+	OK(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &(struct sock_fprog){ COUNT(refusal), refusal }));
+	give_up(CAP_SYS_ADMIN);
+	capture_errors();
+	JOIN();
+	EACH(turn, 4)
+		move(buffer, turn / 2, turn);
+	EQUAL(errors_with("userfaultfd is not available"), 1);
+}
+
+/* There a fork leaves the device with pages that the parent no longer has. */
+CASE(memory_is_registered_anew_after_a_fork_on_an_old_kernel, .on = VERBS, .needs = RXE,
+     .env = "FI_WEFT_DATAGRAMS=0 WEFT_STRICT=mlx5-roce,old-kernel")
+{
+	char *buffer = map(NULL, LEN);
+	JOIN();
+	EACH(turn, 4) {
+		move(buffer, 0, turn);
+		if (turn == 1)
+			OK(verified_in_child(buffer, LEN, turn));
+	}
+	sender_registered(2);
+}
+
 enum { REFRESHES = 4 };
 
 static void used_new_rkeys(void)
 {
 	/* The first read after a refresh may meet the old rkey, and is then emulated by the target. */
-	if (place == VERBS)
+	if (place == VERBS && device_has(RC))
 		COMPARE(counter("verbs", "direct_bytes"), >=, (REFRESHES + 1) * LEN);
 }
 

@@ -28,7 +28,7 @@ static void access_by(int call, bool write, char *data, size_t len, size_t offse
 	EQUAL(op.entry.flags, FI_RMA | (write ? FI_WRITE : FI_READ));
 }
 
-BOTH_KEYS(rma_calls, .also = THREAD_SAFE | NO_DATAGRAMS | CAP_1 | IWARP)
+BOTH_KEYS(rma_calls, .also = THREAD_SAFE | NO_DATAGRAMS | CAP_1 | DEVICES)
 {
 	const size_t sizes[] = { 0, 1, 8, 100, 4096, 8193, 70001, MIB + 5 };
 	JOIN(.provider_keys = provider_keys);
@@ -52,7 +52,7 @@ BOTH_KEYS(rma_calls, .also = THREAD_SAFE | NO_DATAGRAMS | CAP_1 | IWARP)
 	}
 }
 
-BOTH_KEYS(rma_data_comes_before_its_notice, .also = NO_DATAGRAMS | IWARP)
+BOTH_KEYS(rma_data_comes_before_its_notice, .also = NO_DATAGRAMS | DEVICES)
 {
 	const size_t sizes[] = { 0, 8, 200, 4000, 100000 };
 	JOIN(.provider_keys = provider_keys);
@@ -141,7 +141,7 @@ static int attempt(bool write, struct remote_buffer to, size_t offset, size_t le
 	return outcome(&op);
 }
 
-BOTH_KEYS(rma_bad_access_fails_alone, .also = NO_DATAGRAMS | IWARP)
+BOTH_KEYS(rma_bad_access_fails_alone, .also = NO_DATAGRAMS | DEVICES)
 {
 	enum { PART = 128 * KIB, GOOD = 0, READ_ONLY, WRITE_ONLY, CLOSED, PARTS };
 	struct remote_buffer parts[PARTS];
@@ -209,7 +209,7 @@ static void spared_the_target(void)
 	COMPARE(counter("verbs", "served"), <=, 10);
 }
 
-BOTH_KEYS(rma_goes_straight_to_the_device, .on = VERBS, .env = "FI_WEFT_DATAGRAMS=0", .after = spared_the_target)
+BOTH_KEYS(rma_goes_straight_to_the_device, .on = VERBS, .needs = RC, .env = "FI_WEFT_DATAGRAMS=0", .after = spared_the_target)
 {
 	JOIN(.provider_keys = provider_keys);
 	expose(memory, ROOM, remotes);
@@ -228,6 +228,9 @@ static void small_rounds(bool is_connected)
 	if (is_connected)
 		warm_up();
 	expose(memory, ROOM, remotes);
+	/* A long write waits for the rkey. */
+	if (is_connected && rank == 0)
+		OK(attempt(true, remotes[1], MIB, 65536));
 	EACH(round, 10) {
 		char piece[LEN];
 		if (rank == 1) {
@@ -245,8 +248,6 @@ static void small_rounds(bool is_connected)
 				VERIFY(memory + i * LEN, LEN, round << 8 | i);
 			}
 		}
-		/* The target goes on serving while it pins the region. */
-		idle(is_connected && round == 0 ? 0.3 * patience : 0);
 		barrier();
 	}
 }
@@ -254,10 +255,9 @@ static void small_rounds(bool is_connected)
 static void many_small(void) { small_rounds(false); }
 static void many_small_connected(void) { small_rounds(true); }
 
-/* The first round is posted before the rkey has come. */
-static void served_the_first_only(void)
+static void served_none(void)
 {
-	COMPARE(counter("verbs", "served"), <=, 200);
+	EQUAL(counter("verbs", "served"), 0);
 }
 
 static void broke(void)
@@ -265,9 +265,27 @@ static void broke(void)
 	COMPARE(counter(NULL, "connections_broken"), >, 0);
 }
 
-VARIANT(rma_many_small, many_small, .also = NO_DATAGRAMS | IWARP)
-VARIANT(rma_many_small_go_straight, many_small_connected, .on = VERBS, .env = "FI_WEFT_DATAGRAMS=0", .after = served_the_first_only)
-VARIANT(rma_many_small_survive_breaks, many_small, .on = VERBS, .env = "FI_WEFT_DATAGRAMS=0 FI_WEFT_IMITATE=faults:30", .after = broke)
+VARIANT(rma_many_small, many_small, .also = NO_DATAGRAMS | DEVICES)
+VARIANT(rma_many_small_go_straight, many_small_connected, .on = VERBS, .needs = RC, .env = "FI_WEFT_DATAGRAMS=0", .after = served_none)
+VARIANT(rma_many_small_survive_breaks, many_small, .on = VERBS, .needs = RC, .env = "FI_WEFT_DATAGRAMS=0 FI_WEFT_IMITATE=faults:30", .after = broke)
+
+CASE(rma_provider_keys_cannot_be_guessed, .except = QUICK_GUEST)
+{
+	enum { KEYS = 16 };
+	uint64_t keys[2][KEYS], ones = 0, zeros = 0;
+	JOIN(.provider_keys = true);
+	expose(memory, ROOM, remotes);
+	EACH(i, KEYS)
+		keys[rank][i] = region(memory, 8, FI_REMOTE_WRITE, NULL).key;
+	gather(keys[rank], sizeof keys[rank], keys);
+	EACH(i, KEYS) {
+		CHECK(keys[0][i] != keys[1][i]);
+		ones |= keys[rank][i], zeros |= ~keys[rank][i];
+	}
+	COMPARE(__builtin_popcountl(ones & zeros), >=, 28);
+	EACH(step, rank ? 0 : 3)
+		EQUAL(attempt(true, (struct remote_buffer){ remotes[1].address, remotes[1].key + step }, 0, 8) != 0, step != 0);
+}
 
 BOTH_KEYS(rma_raw_keys, .also = NO_DATAGRAMS)
 {

@@ -1,6 +1,7 @@
 /* Peers that do not belong to the job. Rank 2 is the stranger, and calls only on the ranks of its own case. */
 #include "harness.h"
-#include <netinet/in.h>
+#include <arpa/inet.h>
+#include <poll.h>
 #include <rdma/fi_ext.h>
 #include <rdma/rdma_cma.h>
 #include <sys/socket.h>
@@ -67,6 +68,8 @@ CASE(stranger_on_one_route, .ranks = 3, .on = VERBS, .links = "tcp", .env = "FI_
 	name_of(net.ep, (char *)&mine);
 	gather(&mine, sizeof mine, names);
 	names[1].port = names[2].port;
+	if (device_has(UD))
+		names[1].datagram_qp = names[2].datagram_qp;
 	if (rank == 0)
 		send_checked(insert(&net, (char *)&names[1]), 1000, 1);
 	if (rank == 1)
@@ -130,6 +133,7 @@ enum { CALLS = 12 };
 /* Ranks 0 and 1 exchange checked messages until the stranger has made its calls. */
 static void babble(bool as_next_version)
 {
+	bool by_datagram = place == VERBS && device_has(UD), by_tcp = place == TCP || by_datagram;
 	struct name target;
 	count_warnings("wire protocol");
 	JOIN();
@@ -145,8 +149,8 @@ static void babble(bool as_next_version)
 			/* The version, then the request to connect. */
 			if (as_next_version)
 				bytes[0] = net.info->ep_attr->protocol_version + 1, bytes[1] = 1;
-			(place == TCP ? call_by_tcp : call_by_rdma_cm)(&target, bytes, len);
-			if (target.datagram_qp)
+			(by_tcp ? call_by_tcp : call_by_rdma_cm)(&target, bytes, len);
+			if (by_datagram)
 				call_by_datagram(&target, bytes, len);
 		}
 		RUN(fi_send(net.ep, NULL, 0, NULL, peers[0], &op));
@@ -164,11 +168,100 @@ static void babble(bool as_next_version)
 	EQUAL(warnings, rank == 0);
 	/* On tcp, two of the random connection requests are unfinished. */
 	if (rank == 0)
-		COMPARE(own_counter(NULL, "strangers"), >=, place == TCP ? CALLS - 2 : target.datagram_qp ? 2 * CALLS : CALLS);
+		COMPARE(own_counter(NULL, "strangers"), >=, (by_tcp ? CALLS - 2 : CALLS) + by_datagram * CALLS);
 }
 
-CASE(stranger_with_random_bytes, .ranks = 3, .on = TCP | VERBS, .also = NO_DATAGRAMS) { babble(false); }
-CASE(stranger_with_another_version, .ranks = 3, .on = TCP | VERBS, .also = NO_DATAGRAMS) { babble(true); }
+CASE(stranger_with_random_bytes, .ranks = 3, .on = TCP | VERBS, .also = DEVICES) { babble(false); }
+CASE(stranger_with_another_version, .ranks = 3, .on = TCP | VERBS, .also = DEVICES) { babble(true); }
+
+/* The stranger has the right key, and knows where rank 0 listens. */
+CASE(stranger_without_the_name_of_a_private_endpoint, .ranks = 3, .env = "FI_WEFT_PRIVATE=yes")
+{
+	struct op stray = { 0 };
+	struct name target;
+	char port[8];
+	capture_errors();
+	count_warnings("FI_WEFT_PRIVATE");
+	JOIN();
+	name_of(net.ep, (char *)&target);
+	tell(0, &target, sizeof target);
+	hear(0, 0, &target, sizeof target);
+	POST(fi_trecv(net.ep, NULL, 0, NULL, ANY, 77, 0, &stray));
+	if (rank == 2) {
+		struct fi_msg_tagged message = { .tag = 77 };
+		snprintf(port, sizeof port, "%u", place == SHM ? target.port : target.tcp_port);
+		target.incarnation++;
+		message.addr = insert(&net, (char *)&target), message.context = &(struct op){ 0 };
+		POST(fi_tsendmsg(net.ep, &message, FI_DELIVERY_COMPLETE));
+		EQUAL(outcome(message.context), FI_ECONNRESET);
+		message.addr = insert_service(inet_ntoa((struct in_addr){ target.ip }), port);
+		POST(fi_tsendmsg(net.ep, &message, FI_DELIVERY_COMPLETE));
+		EQUAL(outcome(message.context), FI_ECONNREFUSED);
+	}
+	warm_up();
+	idle(0.1);
+	CHECK(!stray.done);
+	EQUAL(warnings, rank == 0);
+}
+
+/* Passes one connection on until rank 1 has finished with it. Returns how many bytes it has recorded of that end's. */
+static size_t record(int listener, const struct name *to, char *bytes, size_t room)
+{
+	struct pollfd ends[] = { { accept(listener, NULL, NULL), POLLIN }, { socket(AF_INET, SOCK_STREAM, 0), POLLIN } };
+	size_t count = 0;
+	OK(connect(ends[1].fd, address(to->ip, to->tcp_port), sizeof(struct sockaddr_in)));
+	while (!has_told(1, 2))
+		EACH(from, poll(ends, 2, 10) > 0 ? 2 : 0) {
+			ssize_t len = ends[from].revents ? read(ends[from].fd, bytes + count, room - count) : 0;
+			EQUAL(write(ends[!from].fd, bytes + count, len), len);
+			count += from ? 0 : len;
+		}
+	OK(close(ends[0].fd) || close(ends[1].fd));
+	return count;
+}
+
+CASE(stranger_replays_a_recorded_connection, .ranks = 3, .on = TCP)
+{
+	enum { REQUEST = 32, REPLY = 97, RELAY = 7482 };
+	struct name target;
+	JOIN();
+	name_of(net.ep, (char *)&target);
+	tell(0, &target, sizeof target);
+	hear(0, 0, &target, sizeof target);
+	if (rank == 0) {
+		receive_checked(ANY, 100, 1);
+	} else if (rank == 1) {
+		struct port client;
+		struct iovec data = { pattern(100, 1), 100 };
+		struct fi_cq_tagged_entry entry;
+		hear(2, 1, NULL, 0);
+		open_port(&client, (struct wants){ 0 });
+		target.tcp_port = RELAY;
+		POST(fi_tsendmsg(client.ep, &(struct fi_msg_tagged){ &data, NULL, 1, insert(&client, (char *)&target), 1 }, FI_DELIVERY_COMPLETE));
+		while (fi_cq_read(client.cq, &entry, 1) == -FI_EAGAIN)
+			;
+		tell(2, NULL, 0);
+		hear(2, 3, NULL, 0);
+		close_port(&client);
+	} else {
+		char bytes[4096], reply[REPLY];
+		int listener = socket(AF_INET, SOCK_STREAM, 0), stream = socket(AF_INET, SOCK_STREAM, 0);
+		OK(setsockopt(listener, SOL_SOCKET, SO_REUSEADDR, &(int){ 1 }, sizeof(int)));
+		OK(bind(listener, address(target.ip, RELAY), sizeof(struct sockaddr_in)) || listen(listener, 1));
+		tell(1, NULL, 0);
+		size_t count = record(listener, &target, bytes, sizeof bytes);
+		/* It is told to try again until the recorded connection has ended. */
+		for (reply[REPLY - 1] = 0; !reply[REPLY - 1]; usleep(10000)) {
+			OK(close(stream) || connect(stream = socket(AF_INET, SOCK_STREAM, 0), address(target.ip, target.tcp_port), sizeof(struct sockaddr_in)));
+			EQUAL(write(stream, bytes, REQUEST), REQUEST);
+			EQUAL(recv(stream, reply, REPLY, MSG_WAITALL), REPLY);
+		}
+		EQUAL(write(stream, bytes + REQUEST, count - REQUEST), count - REQUEST);
+		COMPARE(read(stream, reply, REPLY), <=, 0);
+		OK(close(listener));
+		tell(3, NULL, 0);
+	}
+}
 
 CASE(stranger_address_of_version_1_is_refused_aloud, .ranks = 1, .links = "", .on = SHM)
 {
@@ -177,6 +270,7 @@ CASE(stranger_address_of_version_1_is_refused_aloud, .ranks = 1, .links = "", .o
 	capture_errors();
 	JOIN();
 	name_of(net.ep, name);
+	EQUAL(net.info->src_addrlen, 48);
 	EQUAL(name[1]--, 2);
 	COMPARE(fi_av_insert(net.av, name, 1, &address, 0, NULL), <, 1);
 	EQUAL(errors_with("another wire protocol"), 1);

@@ -60,7 +60,7 @@ static void wake_ups(enum way way)
 	COMPARE(share * 1000, <, 10);
 }
 
-CASE(wait_in_sread, .also = THREAD_SAFE | NO_DATAGRAMS | IWARP) { wake_ups(SREAD); }
+CASE(wait_in_sread, .also = THREAD_SAFE | NO_DATAGRAMS | DEVICES) { wake_ups(SREAD); }
 CASE(wait_on_descriptor) { wake_ups(DESCRIPTOR); }
 CASE(wait_on_counter) { wake_ups(COUNTER); }
 

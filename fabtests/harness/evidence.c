@@ -2,8 +2,10 @@
 #include "harness.h"
 #include <fcntl.h>
 #include <glob.h>
+#include <linux/capability.h>
 #include <stdarg.h>
 #include <sys/prctl.h>
+#include <sys/syscall.h>
 
 static char *slurp(const char *path)
 {
@@ -68,24 +70,56 @@ long carried(const char *link)
 	return sum;
 }
 
+static bool says(const char *variable, const char *text)
+{
+	return getenv(variable) && strstr(getenv(variable), text);
+}
+
+static bool is_soft_iwarp(void)
+{
+	return !access("/sys/class/infiniband/siw0", F_OK);
+}
+
 bool is_iwarp(void)
 {
-	const char *device = getenv("FI_WEFT_IMITATE");
-	return device && !strstr(device, "faults");
+	return is_soft_iwarp() || says("WEFT_STRICT", "rdma") || says("FI_WEFT_IMITATE", "rdma") || says("FI_WEFT_IMITATE", "siw");
+}
+
+bool device_has(enum needs all)
+{
+	enum needs has = is_iwarp() || getenv("FI_WEFT_RDMA_CM") ? RC : says("WEFT_STRICT", "efa") ? UD : UD | RC;
+	return !(all & ~(has == (UD | RC) && !getenv("WEFT_STRICT") ? has | RXE : has));
+}
+
+bool uses_datagrams(void)
+{
+	return !device_has(RC) || (device_has(UD) && !says("FI_WEFT_DATAGRAMS", "0"));
 }
 
 void used_datagrams(void)
 {
-	const char *setting = getenv("FI_WEFT_DATAGRAMS");
-	EQUAL(carried("datagram") > 0, !is_iwarp() && !(setting && !strcmp(setting, "0")));
+	EQUAL(carried("datagram") > 0, uses_datagrams());
 }
 
-/* The figures of `rdma statistic`, summed over devices. */
-long rdma_packets(void)
+void evicted(void)
 {
+	COMPARE(counter(NULL, "connections_evicted"), >, 0);
+}
+
+/* The kernel's count. soft-iWARP has none of its own, and sends TCP segments. */
+long rdma_packets(const char *device)
+{
+	char path[128];
 	glob_t found;
 	long sum = 0;
-	OK(glob("/sys/class/infiniband/*/ports/1/hw_counters/sent_pkts", 0, NULL, &found));
+	if (is_soft_iwarp()) {
+		char *text = slurp("/proc/net/snmp");
+		EQUAL(sscanf(strstr(strstr(text, "Tcp:") + 1, "Tcp:"), "Tcp: %*d %*d %*d %*d %*d %*d %*d %*d %*d %*d %ld", &sum), 1);
+		free(text);
+		return sum;
+	}
+	snprintf(path, sizeof path, "/sys/class/infiniband/%s/ports/1/hw_counters/sent_pkts", device);
+	OK(glob(path, 0, NULL, &found));
 	EACH(i, found.gl_pathc) {
 		char *text = slurp(found.gl_pathv[i]);
 		sum += atol(text);
@@ -132,6 +166,15 @@ long descriptors(void)
 	long count = found.gl_pathc;
 	globfree(&found);
 	return count;
+}
+
+void give_up(int capability)
+{
+	struct __user_cap_data_struct held[2];
+	struct __user_cap_header_struct self = { .version = _LINUX_CAPABILITY_VERSION_3 };
+	OK(syscall(SYS_capget, &self, held));
+	held[CAP_TO_INDEX(capability)].effective &= ~CAP_TO_MASK(capability);
+	OK(syscall(SYS_capset, &self, held));
 }
 
 void shell(const char *format, ...)

@@ -28,6 +28,7 @@
 #define API FI_VERSION(1, 17)
 #define ANY FI_ADDR_UNSPEC
 enum { MAX_RANKS = 16, NAME_ROOM = 256 };
+enum { RESERVE = 4 }; /* queue pairs that a process may hold beyond its cap */
 
 /* runner.c: a case is a function that each of its ranks runs in a process of its own. */
 enum place { SHM = 1, TCP = 2, VERBS = 4, TWO_GUESTS = 8 };
@@ -36,7 +37,13 @@ enum also {
 	THREAD_SAFE = 1,  /* in a guest, as NAME:safe too; the full size does that for every case */
 	NO_DATAGRAMS = 2, /* again with FI_WEFT_DATAGRAMS=0 */
 	CAP_1 = 4,	  /* again with FI_WEFT_MAX_CONNS=1 */
-	IWARP = 8,	  /* again under the limits of each iWARP device */
+	DEVICES = 8,	  /* again on soft-iWARP, and under each profile of the strict layer */
+};
+/* What a case needs of an RDMA device. */
+enum needs {
+	UD = 1,
+	RC = 2,
+	RXE = 4, /* soft-RoCE as it is, since the case counts on its ways or picks a profile itself */
 };
 enum except {
 	QUICK_GUEST = 1, /* in a guest, only at the full size */
@@ -50,6 +57,7 @@ struct test {
 	int on;		    /* places where it runs: every single-host link unless given */
 	enum also also;	    /* further runs of scripts/test that take it */
 	enum except except; /* usual runs that leave it out */
+	enum needs needs;
 	const char *env;    /* NAME=VALUE words */
 	int cap;	    /* FI_WEFT_MAX_CONNS, which the kernel's count is held against */
 	const char *links;  /* the links that must carry its traffic, if not the run's; "" for none */
@@ -104,12 +112,16 @@ pid_t *pid_of(int of);
 long counter(const char *link, const char *field); /* summed over closed endpoints; link may be NULL */
 long own_counter(const char *link, const char *field);
 long carried(const char *link);
-bool is_iwarp(void); /* FI_WEFT_IMITATE names such a device */
+bool is_iwarp(void); /* real or imitated */
+bool device_has(enum needs all);
+bool uses_datagrams(void);
 void used_datagrams(void); /* if the device and the settings have them, and otherwise none */
-long rdma_packets(void);
+void evicted(void); /* some connection was */
+long rdma_packets(const char *device); /* a pattern */
 long rdma_objects(const char *kind, const char *having, long per_rank[MAX_RANKS]);
 long status_kib(const char *field);
 long descriptors(void);
+void give_up(int capability);
 void shell(const char *format, ...) __attribute__((format(printf, 1, 2)));
 void capture_errors(void);
 int errors_with(const char *text);
@@ -151,7 +163,8 @@ struct name {
 	uint32_t head;
 	uint16_t port, tcp_port;
 	uint64_t incarnation;
-	uint32_t host, datagram_qp, lid_and_mtu, ip;
+	uint32_t host, ip;
+	uint32_t first_port : 8, datagram_qp : 24; /* if the address is IPv4, and the port is not one of rdma_cm */
 	char rest[NAME_ROOM - 32];
 };
 struct remote_buffer {

@@ -11,15 +11,13 @@
 #include <sys/stat.h>
 #include <time.h>
 
-enum { RESERVE = 4 }; /* queue pairs that a process may hold beyond its cap */
-
 int rank = -1, ranks;
 enum place place;
 bool full_size, as_mpi;
 double patience = 1;
 char folder[PATH_MAX];
 const char *current_case;
-static const struct test *tests[256];
+static const struct test *tests[512];
 static size_t test_count;
 static const char *link_name;
 
@@ -79,7 +77,7 @@ static void run_rank(const struct test *test)
 
 static void check_links(const struct test *test)
 {
-	const char *expected = test->links ? test->links : link_name, *datagrams = getenv("FI_WEFT_DATAGRAMS");
+	const char *expected = test->links ? test->links : link_name;
 	const char *links[] = { "shm", "tcp", "verbs", "self" };
 	EACH(i, COUNT(links)) {
 		long traffic = carried(links[i]) + (strcmp(links[i], "verbs") ? 0 : carried("datagram"));
@@ -87,7 +85,7 @@ static void check_links(const struct test *test)
 		if (wanted ? !traffic : traffic && strcmp(links[i], "self"))
 			FAIL("%s carried %ld, but the case runs on \"%s\"", links[i], traffic, expected);
 	}
-	if (datagrams && !strcmp(datagrams, "0"))
+	if (!uses_datagrams())
 		EQUAL(carried("datagram"), 0);
 }
 
@@ -134,7 +132,7 @@ static void supervise(const struct test *test)
 	open_board();
 
 	bool on_rdma = place & (VERBS | TWO_GUESTS);
-	long packets = on_rdma ? rdma_packets() : 0;
+	long packets = on_rdma ? rdma_packets("*") : 0;
 	int started = 0;
 	EACH(i, ranks) {
 		if (place == TWO_GUESTS && (int)i % 2 != atoi(getenv("GUEST_ID")))
@@ -152,7 +150,7 @@ static void supervise(const struct test *test)
 		dprintf(STDOUT_FILENO, "  %s %ld%s", shown[i], counter(NULL, shown[i]), i + 1 < COUNT(shown) ? "" : "\n");
 	check_links(test);
 	if (on_rdma && strstr(test->links ? test->links : link_name, "verbs"))
-		COMPARE(rdma_packets(), >, packets);
+		COMPARE(rdma_packets("*"), >, packets);
 	if (test->after)
 		test->after();
 	_exit(0);
@@ -203,9 +201,9 @@ static bool at_cap_1(const struct test *test)
 	return as_mpi && test->also & CAP_1;
 }
 
-static bool as_iwarp(const struct test *test)
+static bool on_other_devices(const struct test *test)
 {
-	return as_mpi && test->also & IWARP;
+	return as_mpi && test->also & DEVICES;
 }
 
 /* The runs of scripts/test. */
@@ -218,9 +216,7 @@ static const struct run {
 	{ "libfabric-2", on_libfabric_2 },
 	{ "no-datagrams", without_datagrams, "FI_WEFT_DATAGRAMS=0" },
 	{ "cap-1", at_cap_1, "FI_WEFT_MAX_CONNS=1" },
-	{ "erdma", as_iwarp, "FI_WEFT_IMITATE=erdma" },
-	{ "siw", as_iwarp, "FI_WEFT_IMITATE=siw" },
-	{ "irdma", as_iwarp, "FI_WEFT_IMITATE=irdma" },
+	{ "devices", on_other_devices },
 };
 
 static bool is_picked(const struct test *test, char **patterns)
@@ -234,7 +230,7 @@ static bool is_picked(const struct test *test, char **patterns)
 		any_named |= !excludes;
 		named |= !excludes && matches;
 	}
-	return (named || !any_named) && (test->on ? test->on : SHM | TCP | VERBS) & place;
+	return (named || !any_named) && (test->on ? test->on : SHM | TCP | VERBS) & place && device_has(test->needs);
 }
 
 /*

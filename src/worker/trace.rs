@@ -39,7 +39,9 @@ fn first_link(engine: &Engine<impl Transports>, to: &Name) -> Option<&'static st
         to
     };
     let route = engine.transports().routes(to).next()?;
-    if route.has(Capabilities::DATAGRAMS) && engine.transports().max_datagram(known).is_some() {
+    if route.has(Capabilities::DATAGRAMS)
+        && engine.transports().max_datagram(known, route).is_some()
+    {
         Some(TRACE_DATAGRAMS)
     } else {
         Some(route.link.label())

@@ -488,12 +488,19 @@ impl Rma for AllTransports {
 }
 
 impl Datagrams for AllTransports {
-    fn max_datagram(&self, to: &Name) -> Option<usize> {
-        self.verbs.as_ref()?.max_datagram(to)
+    fn max_datagram(&self, to: &Name, by: Route) -> Option<usize> {
+        self.verbs.as_ref()?.max_datagram(to, by)
     }
 
-    fn send_datagram(&mut self, to: &Name, head: &[u8], body: View, arrival: Arrival) -> bool {
+    fn send_datagram(
+        &mut self,
+        to: &Name,
+        by: Route,
+        head: &[u8],
+        body: View,
+        arrival: Arrival,
+    ) -> bool {
         let verbs = self.verbs.as_mut();
-        verbs.is_some_and(|verbs| verbs.send_datagram(to, head, body, arrival))
+        verbs.is_some_and(|verbs| verbs.send_datagram(to, by, head, body, arrival))
     }
 }

@@ -11,6 +11,7 @@ mod cm;
 mod cq;
 mod deferred;
 mod devices;
+mod drain;
 mod fork;
 pub mod handshake;
 mod incidents;

@@ -130,6 +130,7 @@ pub struct Qp {
     failed: bool,
     /// Random for each use, so that a late packet of the last one is out of sequence.
     psn: u32,
+    life: Arc<()>,
 }
 
 // SAFETY: the pointers in `request` are only read during the call that sets them.
@@ -195,12 +196,13 @@ impl Qp {
             rma_count: 0,
             failed: false,
             psn: 0,
+            life: Arc::default(),
         };
         qp.assign(first);
         Some(qp)
     }
 
-    /// Begins a use of a queue pair that is new or reset.
+    /// Begins a use of a queue pair that is new or spare.
     pub fn assign(&mut self, first: WrId) {
         (self.posted, self.reaped, self.rma_count, self.failed) = (first, first, 0, false);
         self.psn = weft_os::random().unwrap_or(0) as u32 & 0xff_ffff;
@@ -247,8 +249,15 @@ impl Qp {
         }
     }
 
-    /// Lets it take receives.
+    /// Lets it take receives. It must be new, or have drained.
     pub fn initialise(&self, pkey_index: u16) -> io::Result<()> {
+        self.modify(
+            ibv_qp_attr {
+                qp_state: IBV_QPS_RESET,
+                ..Default::default()
+            },
+            0,
+        )?;
         let attr = ibv_qp_attr {
             qp_state: IBV_QPS_INIT,
             pkey_index,
@@ -345,9 +354,14 @@ impl Qp {
         }
     }
 
-    /// Ends all work without a packet, and returns whether it can serve another connection.
-    pub fn reset(&mut self) -> bool {
-        self.window.as_ref().is_some_and(Window::is_settled) && self.move_to(IBV_QPS_RESET)
+    /// Whether it can serve another connection once it has drained.
+    pub fn is_reusable(&self) -> bool {
+        self.window.as_ref().is_some_and(Window::is_settled) && !self.failed && self.has_last_room()
+    }
+
+    /// Lasts as long as the queue pair.
+    pub fn life(&self) -> &Arc<()> {
+        &self.life
     }
 
     /// Ends all work and all events without a packet, and returns whether the device could.
@@ -376,7 +390,11 @@ impl Qp {
         self.max_inline as usize
     }
 
-    /// Whether the driver has refused a work request, which it only does for a queue pair that has failed.
+    pub fn on_error(&mut self) {
+        self.failed = true;
+    }
+
+    /// Whether a work request has failed, or the driver has refused one, which it only does after a failure.
     pub fn has_failed(&self) -> bool {
         self.failed
     }

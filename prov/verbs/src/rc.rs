@@ -9,6 +9,7 @@ use crate::block::{
     WAKES_OUT_AT,
 };
 use crate::deferred::Deferred;
+use crate::drain::Drains;
 use crate::mr::{OwnMemory, Registration};
 use crate::multi_rail::{Lane, Lanes, STRIPE};
 use crate::qp::{Qp, RECEIVES, SendWr, WINDOW};
@@ -26,6 +27,7 @@ const MAX_RMA: usize = 1 << 20;
 /// An endpoint's connections, from when they have a queue pair.
 pub struct Connections {
     spares: &'static Spares,
+    pub drains: Drains,
     /// By the index of a [`ConnId`].
     conns: Vec<Option<Conn>>,
     /// Stopped queue pairs that wait for their port to come up: see `dispose`.
@@ -39,6 +41,7 @@ impl Connections {
     pub fn new(spares: &'static Spares, fault_interval: u32) -> Connections {
         Connections {
             spares,
+            drains: Drains::default(),
             conns: Vec::new(),
             stranded: Vec::new(),
             fault_interval,
@@ -193,19 +196,15 @@ impl Connections {
     }
 
     /// Ends a connection, and keeps its queue pair and rings for another if the device allows that.
-    pub fn recycle(
-        &mut self,
-        Conn {
-            mut qp,
-            lanes,
-            block,
-            ..
-        }: Conn,
-    ) {
+    pub fn recycle(&mut self, mut conn: Conn) {
+        let is_kept = conn.stop(&mut self.drains);
+        let Conn {
+            qp, lanes, block, ..
+        } = conn;
         for lane in lanes.into_qps() {
             self.dispose(lane);
         }
-        let surplus = match qp.reset() {
+        let surplus = match is_kept {
             true => self.spares.put(Spare { qp, block }),
             false => Some(Spare { qp, block }),
         };
@@ -242,7 +241,7 @@ pub struct Conn {
     /// Ring updates travel as immediate data, and not as sends.
     immediates: bool,
     last_update: RingUpdate,
-    /// How many more receives complete before a batch is reposted.
+    /// How many more receives complete before a batch is reposted. 0 before the first are posted.
     repost_in: usize,
     rma: RmaQueue,
     max_rma: usize,
@@ -269,7 +268,7 @@ impl Conn {
             block,
             peer: ConnParams::default(),
             last_update: RingUpdate::default(),
-            repost_in: REPOST,
+            repost_in: 0,
             rma: RmaQueue::default(),
             unflushed: false,
             wakes_sent: 0,
@@ -501,6 +500,7 @@ impl Conn {
             if status == IBV_WC_MW_BIND_ERR {
                 self.qp.rail().give_up_windows();
             }
+            self.qp.on_error();
             return events.push(Event::Broken(id));
         }
         let lane = self.lanes.up(wr_id.queue);
@@ -524,9 +524,36 @@ impl Conn {
     pub fn start(&mut self, peer: ConnParams) {
         self.peer = peer;
         self.immediates &= peer.immediates != 0;
+        self.repost_in = REPOST;
         for first in (0..RECEIVES).step_by(REPOST) {
             self.post_receives(first);
         }
+    }
+
+    /// Ends its work without a packet. Returns false if it must be destroyed, which alone frees a transfer's memory
+    /// at once.
+    fn stop(&mut self, drains: &mut Drains) -> bool {
+        if !self.qp.is_reusable() || !self.rma.is_empty() {
+            return false;
+        }
+        if self.repost_in == 0 {
+            return true;
+        }
+        if !self.qp.move_to(IBV_QPS_ERR) {
+            return false;
+        }
+        let marker = SendWr {
+            flags: IBV_SEND_SIGNALED,
+            ..self.ring_wr(IBV_WR_RDMA_WRITE, 0, 0)
+        };
+        // SAFETY: it names no memory.
+        unsafe { self.qp.post_send(marker) };
+        drains.begin(
+            self.qp.life(),
+            self.qp.wr_id(),
+            RECEIVES - REPOST + self.repost_in,
+        );
+        !self.qp.has_failed()
     }
 
     /// Once the queue pair is connected, and before the peer can write.

@@ -30,6 +30,10 @@ pub struct RmaQueue {
 }
 
 impl RmaQueue {
+    pub fn is_empty(&self) -> bool {
+        self.ops.is_empty()
+    }
+
     /// Adds an operation that the device does on the caller's memory, or inline.
     #[inline(always)]
     pub fn push(&mut self, queue: WorkQueue, len: usize) {

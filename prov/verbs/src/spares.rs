@@ -12,7 +12,7 @@ use crate::qp::Qp;
 /// A cache at its cap has no more connections than this coming and going at once.
 const MAX_SPARES: usize = 8;
 
-/// The queue pair is in the reset state, and goes first.
+/// The queue pair is stopped, may still be draining, and goes first.
 pub struct Spare {
     pub qp: Qp,
     pub block: OwnMemory,
@@ -25,8 +25,8 @@ pub struct Spares(Mutex<VecDeque<Spare>>);
 impl Spares {
     pub fn take(&self, cq: &Arc<CompletionQueue>) -> Option<Spare> {
         let mut spares = self.0.lock();
-        let newest = spares.iter().rposition(|spare| spare.qp.uses(cq))?;
-        spares.remove(newest)
+        let oldest = spares.iter().position(|spare| spare.qp.uses(cq))?;
+        spares.remove(oldest)
     }
 
     /// Returns one that there is no room for.

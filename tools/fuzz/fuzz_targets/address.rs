@@ -1,7 +1,7 @@
 //! Any bytes are refused as an address, or make one that can be used and reads back the same.
 #![no_main]
 
-use weft_transport::{MAX_RAILS, Name};
+use weft_transport::{MAX_PORTS, MAX_RAILS, Name};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let Ok(mut name) = Name::parse(bytes) else {
@@ -9,10 +9,13 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     };
     assert_eq!(name.bytes(), bytes);
     assert_eq!(name.places().next(), Some(name.place()));
-    assert!(name.rails().count() <= MAX_RAILS && name.to_string().starts_with("weft://"));
-    let rails = name.rails().count();
-    assert_eq!(Name::parse(name.bytes()), Ok(name));
-    if name.add_rail(name.place().ip()) {
-        assert!(name.rails().count() <= rails + 1);
+    assert!(name.to_string().starts_with("weft://"));
+    let mut ports: Vec<_> = name.ports().collect();
+    assert!(ports.len() <= MAX_PORTS && ports.iter().all(|port| usize::from(port.rail) < MAX_RAILS));
+    if let Some(&first) = ports.first()
+        && name.add_port(&first)
+    {
+        ports.push(first);
     }
+    assert_eq!(Name::parse(name.bytes()).unwrap().ports().collect::<Vec<_>>(), ports);
 });

@@ -1,26 +1,36 @@
-//! A hello is accepted only with its own signature, and then reads back the same.
+//! A hello and an answer are accepted only with their own signatures, and then read back the same.
 #![no_main]
 
-use weft_rdm::wire::{Hello, JobKey};
-use weft_transport::REQUEST_LEN;
+use weft_rdm::wire::{Answer, Hello, JobKey};
+use weft_transport::{NAME_LEN, Name, REQUEST_LEN, ReplyData};
 
 /// Where a hello says which request or reply it is.
 const KIND_AT: usize = 1;
+/// The signature ends a hello, and covers it with those bytes zero.
+const SIGNATURE_AT: usize = REQUEST_LEN - 6;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let key = JobKey::new(b"fuzz");
-    if let Ok(hello) = Hello::open(bytes, &key) {
-        assert_eq!(hello.seal(bytes[KIND_AT], &key), bytes[..REQUEST_LEN]);
-    }
-    // The signature is the last word, and covers the hello with that word zero.
     let Some(mut signed) = bytes.first_chunk::<REQUEST_LEN>().copied() else {
+        return assert!(Hello::open(bytes, &key).is_err());
+    };
+    signed[SIGNATURE_AT..].fill(0);
+    let signature = key.sign(&signed).to_le_bytes();
+    signed[SIGNATURE_AT..].copy_from_slice(&signature[..6]);
+    let Ok(hello) = Hello::open(&signed, &key) else {
         return;
     };
-    signed[REQUEST_LEN - 8..].fill(0);
-    let signature = key.sign(&signed);
-    signed[REQUEST_LEN - 8..].copy_from_slice(&signature.to_le_bytes());
-    if let Ok(hello) = Hello::open(&signed, &key) {
-        assert_eq!(hello.seal(signed[KIND_AT], &key), signed);
-        assert!(Hello::open(&signed, &JobKey::new(b"other")).is_err());
-    }
+    assert_eq!(hello.seal(signed[KIND_AT], &key).data(), signed);
+    assert!(Hello::open(&signed, &JobKey::new(b"other")).is_err());
+
+    let Some(mut forged): Option<ReplyData> = bytes.first_chunk().copied() else {
+        return;
+    };
+    forged[..REQUEST_LEN].copy_from_slice(&signed);
+    assert!(Answer::open(&forged, 1, &key).is_err());
+    let name = Name::parse(&forged[REQUEST_LEN..][..NAME_LEN]).ok();
+    let answer = Answer::new(hello, name.as_ref(), 0, 1, &key).data();
+    let expected = name.filter(|name| name.incarnation == hello.from);
+    assert_eq!(Answer::open(&answer, 1, &key).unwrap().name(), expected);
+    assert!(Answer::open(&answer, 2, &key).is_err());
 });

@@ -6,7 +6,7 @@ use weft_sim::{Block, MILLISECOND, Profile, World};
 use weft_transport::{Buffers, Name, RemoteAccess, WIRE_VERSION};
 
 /// The length of a datagram's header.
-pub const HEAD_LEN: usize = 80;
+pub const HEAD_LEN: usize = 88;
 const ROOM: usize = 256;
 const QUEUE: RxQueue = RxQueue::untagged(0);
 const GOOD_TAG: u64 = 0x600d;

@@ -145,6 +145,7 @@ pub enum Packet {
     Reject(Box<ReplyData>),
     Refuse,
     Deny,
+    Mishap,
     /// What comes back from a host that is cut off.
     Silence,
     Close,

@@ -56,6 +56,7 @@ impl Net {
                     _ if !is_reachable => Some(Packet::Silence),
                     Condition::Absent | Condition::Silent => Some(Packet::Silence),
                     Condition::Denied => Some(Packet::Deny),
+                    Condition::Congested => Some(Packet::Mishap),
                     Condition::Refused => Some(Packet::Refuse),
                     Condition::Working => self.devices[endpoint].dead.then_some(Packet::Refuse),
                 };
@@ -107,6 +108,7 @@ impl Net {
             Packet::Reject(data) => CmEvent::Rejected(id?, *data),
             Packet::Refuse | Packet::Silence => CmEvent::Failed(id?, Failure::Refused),
             Packet::Deny => CmEvent::Failed(id?, Failure::Denied),
+            Packet::Mishap => CmEvent::Failed(id?, Failure::Passing),
             Packet::Close => CmEvent::Closed(id?),
         };
         self.devices[endpoint].cm_events.push_back(event);

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use weft_transport::{RING_SLACK, Route};
 
-use crate::routes::RAILS;
+use crate::routes::{RAILS, SRD};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Profile {
@@ -88,6 +88,14 @@ impl Profile {
         loss: 0.05,
         duplication: 0.05,
         reordering: 0.05,
+        ..Profile::ROCE
+    };
+
+    /// Only datagrams, which overtake each other.
+    pub const SRD: Profile = Profile {
+        routes: &[SRD],
+        jitter: Duration::from_micros(100),
+        datagram_queue: 4096,
         ..Profile::ROCE
     };
 

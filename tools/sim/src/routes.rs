@@ -17,6 +17,15 @@ pub const TCP: Route = Route {
         .union(Capabilities::FORWARDED)
         .union(Capabilities::FALLBACK),
 };
+/// That of a device with only datagrams, which it does not keep in order. Only probes are answered.
+pub const SRD: Route = Route {
+    link: Link::Verbs,
+    rail: 0,
+    capabilities: Capabilities::CAPPED
+        .union(Capabilities::DATAGRAMS)
+        .union(Capabilities::CONNECTIONLESS)
+        .union(Capabilities::UNORDERED),
+};
 /// In the order that the provider tries them.
 pub const EVERY_ROUTE: [Route; 4] = [SHM, RAILS[0], RAILS[1], TCP];
 
@@ -40,6 +49,8 @@ pub enum Condition {
     Refused,
     /// It leads to an endpoint of another job.
     Denied,
+    /// Each request ends with an error that says nothing about the peer.
+    Congested,
     /// Nothing passes in either direction. On shm only requests are lost.
     Silent,
 }

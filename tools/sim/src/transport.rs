@@ -146,6 +146,8 @@ unsafe impl Connect for SimTransport {
     ) -> Result<Option<Rings>, Failure> {
         let net = &mut *self.net.borrow_mut();
         let end = net.unanswered(request);
+        let has_connections = !request.route.has(Capabilities::CONNECTIONLESS);
+        assert!(has_connections, "a connection is accepted on a device that has none");
         net.attach(end, conn, Packet::Accept(Box::new(*data)));
         net.end(end).phase = Phase::Up;
         let accepted = &mut net.conns[end.slot()];
@@ -369,7 +371,7 @@ impl Datagrams for SimTransport {
     fn send_datagram(
         &mut self,
         to: &Name,
-        _: Route,
+        route: Route,
         head: &[u8],
         body: View,
         arrival: Arrival,
@@ -390,6 +392,9 @@ impl Datagrams for SimTransport {
             bytes.extend_from_slice(head);
             body.append_to(&mut bytes);
             let mut delay = profile.latency;
+            if route.has(Capabilities::UNORDERED) {
+                delay += net.jitter();
+            }
             // A few are late enough to outlast a connection or a retransmission.
             if net.chance(profile.reordering) {
                 delay += net.long_jitter(14);

@@ -155,6 +155,9 @@ impl DatagramCm {
         let (devices, cq) = (setup.devices, setup.cqs[path.rail.index()].clone());
         let (attr, pkey_index) = (setup.paths.attr(path), setup.paths.pkey_index(path.rail));
         let built = built.or_else(|| Built::reuse(devices, &cq, owner));
+        let waiting = built
+            .as_ref()
+            .and_then(|built| setup.conns.drains.waiting_for(built.qp().life()));
         let join = move || {
             let mut built = built
                 .or_else(|| Built::new(devices, &cq, owner, None))
@@ -170,8 +173,10 @@ impl DatagramCm {
             built.qp().connect(attr, &peer.qp).map_err(passing)?;
             Ok(built)
         };
-        self.errands
-            .push((token, Errand::new(&mut setup.chores, join)));
+        self.errands.push((
+            token,
+            Errand::new(waiting.unwrap_or(&mut setup.chores), join),
+        ));
     }
 
     pub fn accept(
@@ -287,6 +292,7 @@ impl DatagramCm {
 
     fn on_news(&mut self, setup: &mut Setup, news: News, back: Path, message: &Message) {
         let (token, body) = (message.token(), message.body);
+        log::debug!("handshake {:x} with {}: {news:?}", token.0, back.to);
         match (news, self.exchanges.get_mut(&token)) {
             (News::Requested, None) => self.on_request(setup, token, back, body),
             (News::Requested, Some(_)) => self.handshakes.answer(token, Kind::Refuse, None),

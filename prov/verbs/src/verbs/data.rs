@@ -46,12 +46,15 @@ impl Verbs {
     #[inline(always)]
     fn on_completion(&mut self, completion: &ibv_wc, events: &mut Vec<Event>) {
         let wr_id = WrId::of(completion);
-        if wr_id.queue != WorkQueue::RECEIVE || completion.status != IBV_WC_SUCCESS {
-            self.on_other_completion(completion, events);
-        } else if let Some(conn) = self.setup.conns.owner_of(wr_id)
-            && let Some(update) = conn.on_receive(completion)
+        if wr_id.queue == WorkQueue::RECEIVE
+            && completion.status == IBV_WC_SUCCESS
+            && let Some(conn) = self.setup.conns.owner_of(wr_id)
         {
-            events.push(Event::RingUpdate(wr_id.conn(), update));
+            if let Some(update) = conn.on_receive(completion) {
+                events.push(Event::RingUpdate(wr_id.conn(), update));
+            }
+        } else {
+            self.on_other_completion(completion, events);
         }
     }
 
@@ -65,6 +68,11 @@ impl Verbs {
             self.on_datagram(completion, events);
         } else if let Some(conn) = self.setup.conns.owner_of(wr_id) {
             conn.on_send_or_error(completion, events);
+        } else {
+            for chore in self.setup.conns.drains.on_completion(wr_id) {
+                self.setup.chores.push(chore);
+                events.push(Event::Chores);
+            }
         }
     }
 

@@ -1,7 +1,7 @@
 //! Random operations under random faults, against the reference model.
 
 use fastrand::Rng;
-use weft_rdm::{CompletionLevel, Policy};
+use weft_rdm::{CompletionLevel, Policy, Rendezvous};
 use weft_sim::routes::{Condition, EVERY_ROUTE, RAILS, SHM, TCP};
 use weft_sim::{MICROSECOND, MILLISECOND, Profile, SECOND};
 use weft_transport::Route;
@@ -23,6 +23,7 @@ fn profile(rng: &mut Rng) -> Profile {
             Profile::SOCKET,
             Profile::ROCE,
             Profile::LOSSY,
+            Profile::SRD,
         ])
         .unwrap();
     Profile {
@@ -121,6 +122,7 @@ fn build(seed: u64, rng: &mut Rng) -> (Job, usize) {
         }
         job.add(process, |config| {
             config.policy = rng.choice([Policy::Lru, Policy::LruM]).unwrap();
+            config.rendezvous = rng.choice([Rendezvous::Read, Rendezvous::Write]).unwrap();
             config.unexpected_limit = rng.choice([2000, 64 << 20]).unwrap();
         });
         // The last route always leads to the endpoint. A refusal on one that has worked would mean its death.
