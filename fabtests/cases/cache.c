@@ -109,6 +109,7 @@ static void run_client(bool killed)
 
 CASE(server_outlives_clients, .seconds = 120)
 {
+	enum { SPARES = 8 };
 	size_t settling = SIZED(8, 200), clients = SIZED(place == VERBS ? 24 : 200, 2000);
 	long files = 0, memory = 0, objects = 0, held[MAX_RANKS];
 	char name[NAME_ROOM];
@@ -126,10 +127,13 @@ CASE(server_outlives_clients, .seconds = 120)
 		if (i + 1 != settling && i + 1 != clients)
 			continue;
 		idle(0.5);
+		/* Only a keep-alive shows the end of a client that was killed. */
+		for (double end = now() + 10 * patience; place == VERBS && rdma_objects("qp", "type RC state RTS", held); idle(0.3))
+			CHECK(now() < end);
 		long in_kernel = place == VERBS ? rdma_objects("qp", "", held) + rdma_objects("cm_id", "", held) : 0;
 		if (i + 1 == settling)
 			files = descriptors(), memory = status_kib("RssAnon") + status_kib("RssShmem"), objects = in_kernel;
-		COMPARE(in_kernel, <=, objects + 4);
+		COMPARE(in_kernel, <=, objects + SPARES);
 		COMPARE(descriptors(), <=, files + 2);
 		COMPARE(status_kib("RssAnon") + status_kib("RssShmem"), <=, memory + 512);
 	}

@@ -9,7 +9,7 @@ use arrayvec::ArrayVec;
 use weft_os::{Interest, Poller};
 use weft_settings::{Settings, Transport};
 use weft_shm::Shm;
-use weft_tcp::{Role, Tcp};
+use weft_tcp::{Inquiry, Role, Tcp};
 use weft_transport::*;
 use weft_verbs::sysfs::PortStatus;
 use weft_verbs::{Devices, Notify, Options, Verbs};
@@ -308,7 +308,7 @@ impl AllTransports {
     fn inquire(&mut self) -> Option<CmEvent> {
         let verbs = self.verbs.as_mut()?;
         let mut doubts = std::iter::from_fn(|| verbs.take_doubt());
-        doubts.find_map(|(conn, name)| self.tcp.as_mut()?.inquire(conn, &name))
+        doubts.find_map(|(conn, name)| self.tcp.as_mut()?.inquire(conn, &name, Inquiry::Once))
     }
 
     fn warn_if_slow(&self, conn: ConnId) {
@@ -389,8 +389,15 @@ unsafe impl Connect for AllTransports {
         Some(event)
     }
 
-    fn keep_alive(&mut self, id: ConnId) {
-        on!(self, id.link(), one => one.keep_alive(id), else ())
+    fn keep_alive(&mut self, id: ConnId, peer: &Name) {
+        on!(self, id.link(), one => one.keep_alive(id, peer), else ())
+    }
+
+    fn watch_peer(&mut self, id: ConnId, peer: &Name) {
+        // If the peer has ended already, the connection's first write finds out.
+        if let Some(tcp) = &mut self.tcp {
+            tcp.inquire(id, peer, Inquiry::Watch);
+        }
     }
 
     fn comes_from(&self, id: ConnId, name: &Name) -> bool {

@@ -1,7 +1,8 @@
 //! Listening, connecting and accepting. A request is the engine's data alone, and a reply's is followed by a verdict.
 //!
 //! The listener also answers *inquiries*, which ask whether an endpoint is still there. A kernel refuses them as soon
-//! as the process has ended, which no RDMA device reliably does.
+//! as the process has ended, which no RDMA device reliably does. A *watch* is an inquiry that stays open, so that the
+//! kernel tells of the end unasked.
 
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind};
@@ -33,10 +34,33 @@ const BELL: u64 = u64::MAX - 1;
 const MAX_SILENT: usize = 128;
 const REQUEST_TIME: Duration = Duration::from_secs(10);
 
-/// Starts an inquiry, where the engine's data has its version. The incarnation is in the second word.
-const INQUIRY: u8 = 0xfe;
-/// The answer of the endpoint that is meant. Any other shows that its port has a new owner.
+/// Further watches are answered as plain inquiries.
+const MAX_WATCHERS: usize = 512;
+
+/// The answers of the endpoint that is meant. Any other shows that its port has a new owner.
 const HERE: u8 = b'y';
+const WATCHED: u8 = b'w';
+
+/// Starts an inquiry, where the engine's data has its version. The incarnation is in the second word.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Inquiry {
+    Once = 0xfe,
+    Watch = 0xfd,
+}
+
+impl Inquiry {
+    fn in_data(data: &[u8]) -> Option<Inquiry> {
+        let all = [Inquiry::Once, Inquiry::Watch];
+        all.into_iter().find(|kind| *kind as u8 == data[0])
+    }
+
+    fn data(self, incarnation: u64) -> RequestData {
+        let mut data = RequestData::default();
+        data[0] = self as u8;
+        data[8..16].copy_from_slice(&incarnation.to_le_bytes());
+        data
+    }
+}
 
 /// What an endpoint's tcp transport is for.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -57,8 +81,10 @@ enum Step {
     SendRequest(ConnId, RequestData),
     ReadReply(ConnId),
     /// For a connection of another transport.
-    Inquire(ConnId, u64),
+    Inquire(ConnId, RequestData),
     ReadAnswer(ConnId),
+    /// Either end of a watch, on which nothing more is sent.
+    Watch(Option<ConnId>),
     ReadRequest,
     /// The engine has the request.
     AwaitVerdict,
@@ -77,6 +103,7 @@ impl Handshake {
         match self.step {
             Step::SendRequest(id, _) | Step::ReadReply(id) => Some(id),
             Step::Inquire(id, _) | Step::ReadAnswer(id) => Some(id),
+            Step::Watch(id) => id,
             Step::ReadRequest | Step::AwaitVerdict => None,
         }
     }
@@ -87,14 +114,14 @@ impl Handshake {
             net::send(&self.socket, &data, SendFlags::NOSIGNAL)?;
             self.step = Step::ReadReply(id);
         }
-        if let Step::Inquire(id, incarnation) = self.step {
-            net::send(&self.socket, &inquiry(incarnation), SendFlags::NOSIGNAL)?;
+        if let Step::Inquire(id, data) = self.step {
+            net::send(&self.socket, &data, SendFlags::NOSIGNAL)?;
             self.step = Step::ReadAnswer(id);
         }
         let mut bytes = [0; REPLY_LEN + 1];
         let missing = match self.step {
             Step::AwaitVerdict => return Ok(false),
-            Step::ReadAnswer(_) => 1,
+            Step::ReadAnswer(_) | Step::Watch(_) => 1,
             Step::ReadRequest => REQUEST_LEN - self.received.len(),
             _ => bytes.len() - self.received.len(),
         };
@@ -105,13 +132,6 @@ impl Handshake {
         self.received.extend(&bytes[..count]);
         Ok(count == missing)
     }
-}
-
-fn inquiry(incarnation: u64) -> RequestData {
-    let mut data = RequestData::default();
-    data[0] = INQUIRY;
-    data[8..16].copy_from_slice(&incarnation.to_le_bytes());
-    data
 }
 
 fn failure_of(error: io::Error) -> Failure {
@@ -208,7 +228,7 @@ impl Tcp {
 
     /// Asks whether the peer is still there. If it has ended, `conn` fails as refused, here or from `poll_cm`. Closing
     /// `conn` here ends the inquiry.
-    pub fn inquire(&mut self, conn: ConnId, to: &Name) -> Option<CmEvent> {
+    pub fn inquire(&mut self, conn: ConnId, to: &Name, kind: Inquiry) -> Option<CmEvent> {
         // An address that both hosts have, as on a bridge for containers, would lead to this one.
         let is_misleading = || to.host != self.host && weft_os::is_own_address(to.place().ip());
         if to.tcp_port == 0
@@ -220,7 +240,10 @@ impl Tcp {
         {
             return None;
         }
-        let failure = failure_of(self.call(to, Step::Inquire(conn, to.id())).err()?);
+        let failure = failure_of(
+            self.call(to, Step::Inquire(conn, kind.data(to.id())))
+                .err()?,
+        );
         (failure == Failure::Refused).then_some(CmEvent::Failed(conn, failure))
     }
 
@@ -253,6 +276,31 @@ impl Tcp {
         _ = self.begin(socket, Step::ReadRequest);
     }
 
+    fn answer(&mut self, id: usize, kind: Inquiry) {
+        let all = self.handshakes.iter();
+        let watchers = all.filter(|(_, other)| other.step == Step::Watch(None));
+        let answer = match kind {
+            _ if self.handshakes[id].received != kind.data(self.incarnation) => 0,
+            Inquiry::Watch if watchers.count() < MAX_WATCHERS => WATCHED,
+            _ => HERE,
+        };
+        let handshake = &mut self.handshakes[id];
+        _ = net::send(&handshake.socket, &[answer], SendFlags::NOSIGNAL);
+        if answer == WATCHED {
+            // The watcher's host may vanish.
+            _ = net::sockopt::set_socket_keepalive(&handshake.socket, true);
+            self.keep_watch(id, None);
+        } else {
+            self.handshakes.remove(id);
+        }
+    }
+
+    fn keep_watch(&mut self, id: usize, conn: Option<ConnId>) {
+        self.handshakes[id].step = Step::Watch(conn);
+        // Its end may have come already, with no event of its own.
+        self.ready.push_back(id as u64);
+    }
+
     fn on_handshake(&mut self, id: u32) -> Option<CmEvent> {
         let handshake = self.handshakes.get_mut(id as usize)?;
         let is_inquiry = matches!(handshake.step, Step::Inquire(..) | Step::ReadAnswer(_));
@@ -265,23 +313,23 @@ impl Tcp {
                 (!is_inquiry || failure == Failure::Refused)
                     .then_some(CmEvent::Failed(conn?, failure))
             }
+            (Ok(true), conn) if handshake.step == Step::Watch(conn) => {
+                self.handshakes.remove(id as usize);
+                None
+            }
+            (Ok(true), conn) if is_inquiry && handshake.received == [WATCHED] => {
+                self.keep_watch(id as usize, conn);
+                None
+            }
             (Ok(true), Some(conn)) if is_inquiry => {
                 let is_here = self.handshakes.remove(id as usize).received == [HERE];
                 (!is_here).then_some(CmEvent::Failed(conn, Failure::Refused))
             }
-            (Ok(true), None) if handshake.received[0] == INQUIRY => {
-                let Handshake {
-                    socket, received, ..
-                } = self.handshakes.remove(id as usize);
-                let answer = if received == inquiry(self.incarnation) {
-                    HERE
-                } else {
-                    0
-                };
-                _ = net::send(&socket, &[answer], SendFlags::NOSIGNAL);
-                None
-            }
             (Ok(true), None) => {
+                if let Some(kind) = Inquiry::in_data(&handshake.received) {
+                    self.answer(id as usize, kind);
+                    return None;
+                }
                 handshake.step = Step::AwaitVerdict;
                 let data = *handshake.received.first_chunk()?;
                 Some(CmEvent::Request(RequestId { route: ROUTE, id }, data))
@@ -375,7 +423,7 @@ unsafe impl Connect for Tcp {
         None
     }
 
-    fn keep_alive(&mut self, id: ConnId) {
+    fn keep_alive(&mut self, id: ConnId, _: &Name) {
         self.conns.keep_alive(id);
     }
 

@@ -14,7 +14,7 @@ use std::task::Poll;
 
 use weft_transport::*;
 
-pub use crate::cm::{Role, Tcp};
+pub use crate::cm::{Inquiry, Role, Tcp};
 pub use crate::interface::interface;
 pub use crate::registry::Registration;
 

@@ -43,7 +43,10 @@ pub unsafe trait Connect {
     fn poll_cm(&mut self) -> Option<CmEvent>;
 
     /// Makes a connection to a host that has vanished report [`Event::Broken`].
-    fn keep_alive(&mut self, _conn: ConnId) {}
+    fn keep_alive(&mut self, _conn: ConnId, _peer: &Name) {}
+
+    /// Makes an open connection on a [`MUTE`](crate::Capabilities::MUTE) route fail as soon as its peer's process ends.
+    fn watch_peer(&mut self, _conn: ConnId, _peer: &Name) {}
 
     /// Whether an accepted connection comes from the address in `name`, and not through a forward.
     fn comes_from(&self, _conn: ConnId, _name: &Name) -> bool {

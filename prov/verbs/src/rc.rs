@@ -70,13 +70,6 @@ impl Connections {
         posted
     }
 
-    /// Posts an empty write, which the peer's NIC must acknowledge and its CPU never sees.
-    pub fn keep_alive(&mut self, id: ConnId) {
-        if let Some(conn) = self.get_mut(id).filter(|conn| conn.qp.has_room()) {
-            conn.post_in_block(IBV_WR_RDMA_WRITE, 0, 0);
-        }
-    }
-
     pub fn wake(&mut self, id: ConnId, deferred: &mut Vec<Deferred>) {
         if let Some(conn) = self.get_mut(id) {
             conn.wake();
@@ -251,6 +244,7 @@ pub struct Conn {
     wakes_sent: u64,
     wakes_taken: u64,
     owes_receipt: bool,
+    is_asked: bool,
 }
 
 impl Conn {
@@ -274,6 +268,7 @@ impl Conn {
             wakes_sent: 0,
             wakes_taken: 0,
             owes_receipt: false,
+            is_asked: false,
         }
     }
 
@@ -318,6 +313,28 @@ impl Conn {
         };
         // SAFETY: the memory is in the registered block, which outlives the queue pair.
         unsafe { self.qp.post_send(wr) };
+    }
+
+    /// Posts an empty write, which the peer's NIC must acknowledge and its CPU never sees.
+    pub fn keep_alive(&mut self) {
+        self.is_asked = true;
+        if self.qp.has_room() {
+            self.post_marker();
+        }
+    }
+
+    /// Whether no send has completed since the last keep-alive.
+    pub fn awaits_keep_alive(&self) -> bool {
+        self.is_asked
+    }
+
+    fn post_marker(&mut self) {
+        let marker = SendWr {
+            flags: IBV_SEND_SIGNALED,
+            ..self.ring_wr(IBV_WR_RDMA_WRITE, 0, 0)
+        };
+        // SAFETY: it names no memory.
+        unsafe { self.qp.post_send(marker) };
     }
 
     /// Causes a solicited event at the peer, unless it has yet to take the last.
@@ -503,6 +520,7 @@ impl Conn {
             self.qp.on_error();
             return events.push(Event::Broken(id));
         }
+        self.is_asked = false;
         let lane = self.lanes.up(wr_id.queue);
         let finished = lane.map_or(&mut self.qp, |lane| &mut lane.qp).reap(wr_id);
         self.write_receipt();
@@ -542,12 +560,7 @@ impl Conn {
         if !self.qp.move_to(IBV_QPS_ERR) {
             return false;
         }
-        let marker = SendWr {
-            flags: IBV_SEND_SIGNALED,
-            ..self.ring_wr(IBV_WR_RDMA_WRITE, 0, 0)
-        };
-        // SAFETY: it names no memory.
-        unsafe { self.qp.post_send(marker) };
+        self.post_marker();
         drains.begin(
             self.qp.life(),
             self.qp.wr_id(),

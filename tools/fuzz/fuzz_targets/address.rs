@@ -11,11 +11,19 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     assert_eq!(name.places().next(), Some(name.place()));
     assert!(name.to_string().starts_with("weft://"));
     let mut ports: Vec<_> = name.ports().collect();
-    assert!(ports.len() <= MAX_PORTS && ports.iter().all(|port| usize::from(port.rail) < MAX_RAILS));
+    assert!(
+        ports.len() <= MAX_PORTS && ports.iter().all(|port| usize::from(port.rail) < MAX_RAILS)
+    );
     if let Some(&first) = ports.first()
         && name.add_port(&first)
     {
         ports.push(first);
     }
-    assert_eq!(Name::parse(name.bytes()).unwrap().ports().collect::<Vec<_>>(), ports);
+    assert_eq!(
+        Name::parse(name.bytes())
+            .unwrap()
+            .ports()
+            .collect::<Vec<_>>(),
+        ports
+    );
 });

@@ -28,7 +28,9 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
                     *is_held = matches!(news, News::Requested | News::Accepted);
                 }
             }
-            9 if !std::mem::replace(is_held, true) => handshakes.request(token, (), &message.body, now),
+            9 if !std::mem::replace(is_held, true) => {
+                handshakes.request(token, (), &message.body, now)
+            }
             10 => handshakes.answer(token, Kind::Accept, None),
             11 if handshakes.is_deciding(token) => {
                 handshakes.answer(token, Kind::Reject, None);

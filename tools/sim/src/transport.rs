@@ -147,7 +147,10 @@ unsafe impl Connect for SimTransport {
         let net = &mut *self.net.borrow_mut();
         let end = net.unanswered(request);
         let has_connections = !request.route.has(Capabilities::CONNECTIONLESS);
-        assert!(has_connections, "a connection is accepted on a device that has none");
+        assert!(
+            has_connections,
+            "a connection is accepted on a device that has none"
+        );
         net.attach(end, conn, Packet::Accept(Box::new(*data)));
         net.end(end).phase = Phase::Up;
         let accepted = &mut net.conns[end.slot()];
@@ -202,7 +205,7 @@ unsafe impl Connect for SimTransport {
             .pop_front()
     }
 
-    fn keep_alive(&mut self, conn: ConnId) {
+    fn keep_alive(&mut self, conn: ConnId, _: &Name) {
         let net = &mut *self.net.borrow_mut();
         let end = net.established(self.endpoint, conn);
         net.post(end.other(), Packet::KeepAlive);

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use hashbrown::HashSet;
-use weft_transport::{Instant, Name, Transports};
+use weft_transport::{Capabilities, Instant, Name, Transports};
 
 use super::connector::{Line, is_stray};
 use super::manager::ConnectionManager;
@@ -73,7 +73,8 @@ impl<T: Transports> ConnectionManager<T> {
 
         let mut strays = cx.peers.unwanted().to_vec();
         strays.retain(|peer| {
-            cx.streams[*peer].conn.is_none()
+            let conn = cx.streams.conn_of(*peer);
+            conn.is_none_or(|conn| conn.route.has(Capabilities::MUTE))
                 && is_stray(cx, ops, *peer)
                 && awaited.binary_search(peer).is_err()
         });
@@ -109,7 +110,9 @@ impl<T: Transports> ConnectionManager<T> {
             let liveness = &mut self.liveness[peer];
             liveness.checks = liveness.checks.saturating_add(1);
             match cx.streams.conn_of(peer) {
-                Some(conn) if conn.is_open() => cx.transports.keep_alive(conn.id),
+                Some(conn) if conn.is_open() => {
+                    cx.transports.keep_alive(conn.id, &cx.peers[peer].name)
+                }
                 Some(_) => {}
                 // A ping is much cheaper than a probe, but only a probe can tell dead from stopped.
                 None if liveness.quiet_periods < 3 && cx.max_datagram(peer).is_some() => {

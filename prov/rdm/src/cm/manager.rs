@@ -95,10 +95,22 @@ impl<T: Transports> ConnectionManager<T> {
         self.slots.change(cx, conn, Some(SlotUse::Open));
         self.connector.end(peer);
         cx.streams.open(conn, &cx.name, flags);
+        self.watch_server(cx, peer);
         cx.schedule.push(peer);
         // Frames that were sent by datagram did not ask for a ring update.
         if ops.has_unacked(peer) {
             cx.request_ack(peer);
+        }
+    }
+
+    /// What is posted to a socket address after its server has ended must not go into the old connection.
+    fn watch_server(&self, cx: &mut Context<T>, peer: PeerId) {
+        if let Some(conn) = cx.streams.conn_of(peer)
+            && conn.is_open()
+            && conn.route.has(Capabilities::MUTE)
+            && cx.addresses.leads_to(&cx.peers, peer)
+        {
+            cx.transports.watch_peer(conn.id, &cx.peers[peer].name);
         }
     }
 
@@ -255,6 +267,7 @@ impl<T: Transports> ConnectionManager<T> {
             if cx.streams[record].conn.is_none() {
                 self.stop_connecting(cx, ops, record);
             }
+            self.watch_server(cx, cx.addresses.resolve(record));
             ops.on_resolved(cx, record);
         }
     }

@@ -76,6 +76,11 @@ impl Addresses {
         is_held(id) || self.records_of(peers, id).any(is_held)
     }
 
+    /// Whether the caller knows the peer by an address.
+    pub fn leads_to(&self, peers: &Peers, id: PeerId) -> bool {
+        self.records_of(peers, id).next().is_some()
+    }
+
     /// Where the peer listens. Another host's loopback address is not ours.
     fn places_of(&self, peers: &Peers, id: PeerId) -> impl Iterator<Item = SocketAddr> {
         let name = &peers[id].name;

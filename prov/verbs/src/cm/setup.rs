@@ -45,7 +45,7 @@ pub struct Setup {
     pub paths: Paths,
     pub chores: Vec<Chore>,
     pub events: VecDeque<CmEvent>,
-    /// Requests that may have no answer because their peer has ended.
+    /// Requests and keep-alives that may have no answer because their peer has ended.
     pub doubts: Vec<(ConnId, Name)>,
     /// That of the latest connection.
     pub generation: u16,

@@ -6,7 +6,7 @@ use arrayvec::ArrayVec;
 use weft_transport::*;
 
 use super::state::{OTHER, Verbs};
-use crate::cm::{BY_RDMA_CM, RdmaCm, now};
+use crate::cm::{BY_RDMA_CM, RdmaCm, Setup, now};
 use crate::rail::RailId;
 use crate::ud::Ud;
 
@@ -20,7 +20,8 @@ impl Verbs {
     pub(super) fn flush_cm(&mut self) {
         self.datagram_cm.flush(&mut self.setup, &mut self.uds);
         let mut due = self.datagram_cm.deadline();
-        if self.datagram_cm.has_output() || !self.setup.events.is_empty() {
+        let Setup { events, doubts, .. } = &self.setup;
+        if self.datagram_cm.has_output() || !events.is_empty() || !doubts.is_empty() {
             due = due.min(now() + RETRY);
         }
         due = due.min(
@@ -187,8 +188,17 @@ unsafe impl Connect for Verbs {
         event
     }
 
-    fn keep_alive(&mut self, id: ConnId) {
-        self.setup.conns.keep_alive(id);
+    fn keep_alive(&mut self, id: ConnId, peer: &Name) {
+        let Some(conn) = self.setup.conns.get_mut(id) else {
+            return;
+        };
+        if conn.awaits_keep_alive() {
+            // A card takes 2 to 8 s to give up.
+            self.setup.doubts.push((id, *peer));
+            self.flush_cm();
+        } else {
+            conn.keep_alive();
+        }
     }
 }
 

@@ -166,7 +166,7 @@ impl Verbs {
             || self.rdma_cm.as_ref().is_some_and(RdmaCm::is_due)
     }
 
-    /// After `poll_cm`: a request that cannot tell a peer's end from its silence. The owner should find out.
+    /// After `poll_cm`: a connection that cannot tell a peer's end from its silence. The owner should find out.
     pub fn take_doubt(&mut self) -> Option<(ConnId, Name)> {
         self.setup.doubts.pop()
     }

@@ -65,7 +65,8 @@ impl Run {
     fn flush(&mut self) {
         for (from, end) in self.ends.iter_mut().enumerate() {
             end.handshakes.send_with(|(), message| {
-                self.wire.push_back((1 - from, Message::parse(message.as_bytes()).unwrap()));
+                self.wire
+                    .push_back((1 - from, Message::parse(message.as_bytes()).unwrap()));
                 true
             });
         }
@@ -120,7 +121,8 @@ impl Run {
             self.deliver(to, &message);
         } else if self.ends[PASSIVE].handshakes.is_deciding(TOKEN) {
             let end = &mut self.ends[PASSIVE];
-            end.handshakes.answer(TOKEN, verdict, Some(&body_of(PASSIVE)));
+            end.handshakes
+                .answer(TOKEN, verdict, Some(&body_of(PASSIVE)));
             end.is_open = verdict == Kind::Accept;
         } else if !self.fire_timer() {
             self.wire.extend(self.late.drain(..));
@@ -135,7 +137,9 @@ impl Run {
 fn check(verdict: Kind, closer: usize, faults: [(usize, Fault); 2]) {
     let hint = format!("{verdict:?}, closed by {closer}, with {faults:?}");
     let mut run = Run::default();
-    run.ends[ACTIVE].handshakes.request(TOKEN, (), &body_of(ACTIVE), run.now);
+    run.ends[ACTIVE]
+        .handshakes
+        .request(TOKEN, (), &body_of(ACTIVE), run.now);
     run.ends[ACTIVE].is_open = true;
     run.flush();
     let mut step = 0;
@@ -152,7 +156,11 @@ fn check(verdict: Kind, closer: usize, faults: [(usize, Fault); 2]) {
     };
     settle(&mut run);
     let is_up = verdict == Kind::Accept && !run.has_closed;
-    assert_eq!(run.ends.each_ref().map(|end| end.is_open), [is_up; 2], "{hint}");
+    assert_eq!(
+        run.ends.each_ref().map(|end| end.is_open),
+        [is_up; 2],
+        "{hint}"
+    );
     if !run.has_closed {
         let told = match verdict {
             Kind::Accept => News::Accepted,
@@ -163,8 +171,16 @@ fn check(verdict: Kind, closer: usize, faults: [(usize, Fault); 2]) {
     }
     run.disturb(Fault::Close(closer));
     settle(&mut run);
-    assert!(run.ends.iter().all(|end| !end.is_open && end.handshakes.is_idle()), "{hint}");
-    let requests = run.ends[PASSIVE].news.iter().filter(|news| **news == News::Requested);
+    assert!(
+        run.ends
+            .iter()
+            .all(|end| !end.is_open && end.handshakes.is_idle()),
+        "{hint}"
+    );
+    let requests = run.ends[PASSIVE]
+        .news
+        .iter()
+        .filter(|news| **news == News::Requested);
     assert!(verdict != Kind::Accept || requests.count() <= 1, "{hint}");
 }
 
@@ -184,7 +200,9 @@ fn both_ends_agree_after_any_two_faults_at_any_steps() {
 fn a_request_is_doubted_after_four_silent_tries_but_not_while_it_is_judged() {
     for is_heard in [false, true] {
         let mut run = Run::default();
-        run.ends[ACTIVE].handshakes.request(TOKEN, (), &body_of(ACTIVE), run.now);
+        run.ends[ACTIVE]
+            .handshakes
+            .request(TOKEN, (), &body_of(ACTIVE), run.now);
         let doubts: Vec<usize> = (0..6)
             .map(|_| {
                 run.flush();
