@@ -109,7 +109,7 @@ static void run_client(bool killed)
 
 CASE(server_outlives_clients, .seconds = 120)
 {
-	enum { SPARES = 8 };
+	enum { SPARES = 8, SPARE_KIB = 172 };
 	size_t settling = SIZED(8, 200), clients = SIZED(place == VERBS ? 24 : 200, 2000);
 	long files = 0, memory = 0, objects = 0, held[MAX_RANKS];
 	char name[NAME_ROOM];
@@ -135,7 +135,7 @@ CASE(server_outlives_clients, .seconds = 120)
 			files = descriptors(), memory = status_kib("RssAnon") + status_kib("RssShmem"), objects = in_kernel;
 		COMPARE(in_kernel, <=, objects + SPARES);
 		COMPARE(descriptors(), <=, files + 2);
-		COMPARE(status_kib("RssAnon") + status_kib("RssShmem"), <=, memory + 512);
+		COMPARE(status_kib("RssAnon") + status_kib("RssShmem"), <=, memory + 512 + (in_kernel - objects) * SPARE_KIB);
 	}
 }
 

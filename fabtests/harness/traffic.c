@@ -44,6 +44,7 @@ void checked_mix(size_t rounds)
 	} memory;
 	static char out[MOST], in[MOST], back[MOST];
 	struct remote_buffer remotes[MAX_RANKS];
+	memory.count = 0;
 	expose(&memory, sizeof memory, remotes);
 	int next = (rank + 1) % ranks, previous = (rank + ranks - 1) % ranks;
 	struct remote_buffer to = remotes[next];
