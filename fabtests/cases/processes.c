@@ -204,7 +204,8 @@ CASE(limit_of_8_mib_locked, .ranks = 8, .on = VERBS, .seconds = 120, .also = NO_
 }
 
 /* tcp runs short of descriptors, and verbs of locked memory. */
-CASE(limit_that_passes_lowers_the_cap_only_for_a_while, .ranks = 3, .cap = 2, .on = TCP | VERBS, .env = "FI_WEFT_DATAGRAMS=0")
+CASE(limit_that_passes_lowers_the_cap_only_for_a_while, .ranks = 3, .cap = 2, .on = TCP | VERBS, .needs = RC,
+     .env = "FI_WEFT_DATAGRAMS=0")
 {
 	int resource = place == TCP ? RLIMIT_NOFILE : RLIMIT_MEMLOCK;
 	struct rlimit usual;

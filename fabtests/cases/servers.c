@@ -56,7 +56,7 @@ static void restart(enum change change, enum renewal renewal, bool connected)
 		tell(1, NULL, 0);
 		hear(2, 0, name, sizeof name);
 		/* Only time shows that a peer with no connection has been killed. */
-		idle(change == IS_KILLED && place == VERBS && !connected ? 3 : 0.3);
+		idle(change == IS_KILLED && place == VERBS && !(connected && device_has(RC)) ? 3 : 0.3);
 		if (renewal == NEW_ENTRY) {
 			OK(fi_av_remove(net.av, &server, 1, 0));
 			server = insert(&net, name);

@@ -58,7 +58,7 @@ CASE(stranger_with_wrong_auth_key, .ranks = 3, .also = NO_DATAGRAMS)
 }
 
 /* As when two hosts have the same private address: the first route to rank 1 ends at the stranger. */
-CASE(stranger_on_one_route, .ranks = 3, .on = VERBS, .links = "tcp", .env = "FI_WEFT_LINKS=verbs,tcp FI_WEFT_DATAGRAMS=0")
+CASE(stranger_on_one_route, .ranks = 3, .on = VERBS, .needs = RC, .links = "tcp", .env = "FI_WEFT_LINKS=verbs,tcp FI_WEFT_DATAGRAMS=0")
 {
 	struct name mine, names[3];
 	setenv("FI_WEFT_JOB_KEY", rank == 2 ? "theirs" : "ours", 1);
@@ -101,7 +101,7 @@ static struct rdma_cm_id *queue_pair(const struct name *to, enum rdma_port_space
 	OK(rdma_create_id(NULL, &id, NULL, space));
 	OK(rdma_resolve_addr(id, NULL, address(to->ip, to->port), 10000));
 	OK(rdma_resolve_route(id, 10000));
-	OK(rdma_create_qp(id, NULL, &(struct ibv_qp_init_attr){ .cap = { 1, 1, 1, 1, 256 }, .qp_type = type, .sq_sig_all = 1 }));
+	OK(rdma_create_qp(id, NULL, &(struct ibv_qp_init_attr){ .cap = { 1, 1, 1, 1, type == IBV_QPT_UD ? 256 : 0 }, .qp_type = type, .sq_sig_all = 1 }));
 	return id;
 }
 

@@ -82,7 +82,10 @@ static bool is_soft_iwarp(void)
 
 bool is_iwarp(void)
 {
-	return is_soft_iwarp() || says("WEFT_STRICT", "rdma") || says("FI_WEFT_IMITATE", "rdma") || says("FI_WEFT_IMITATE", "siw");
+	/* The profile of one device follows that of the others, and is not the one in use. */
+	const char *strict = getenv("WEFT_STRICT") ?: "";
+	return is_soft_iwarp() || !strncmp(strict, "irdma", 5) || !strncmp(strict, "erdma", 5) ||
+	       says("FI_WEFT_IMITATE", "rdma") || says("FI_WEFT_IMITATE", "siw");
 }
 
 bool device_has(enum needs all)

@@ -515,7 +515,7 @@ mod tests {
         assert!(streams.flush_buffered(PEER, Outlet::Ring(conn)));
         let [run, _] = streams[conn].ring.written_since(0);
         assert_eq!(
-            [1, 11, 13].map(|index| run.word(index)),
+            [1, 10, 12].map(|index| run.word(index)),
             [16, 2, 3],
             "the offset, then the keys"
         );

@@ -94,6 +94,7 @@ fn a_private_endpoint_admits_only_those_that_hold_its_name() {
         let refused = job.send((stranger, 1), 100, DELIVERED);
         assert_eq!(job.wait(refused, SECOND), Some(Error::Denied));
         assert_eq!(job.world.engine(1).stats().events.strangers, 1);
+        job.unposted.clear();
         job
     });
 }

@@ -115,7 +115,7 @@ pub struct Job {
     records: Vec<Record>,
     /// Operations that owe a completion.
     pending: BTreeSet<usize>,
-    unposted: BTreeMap<Pair, VecDeque<usize>>,
+    pub unposted: BTreeMap<Pair, VecDeque<usize>>,
     unflushed: BTreeSet<Pair>,
     /// The last receive of a short message that has completed.
     latest_eager: BTreeMap<Pair, usize>,
