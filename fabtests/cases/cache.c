@@ -85,7 +85,7 @@ static void many_peers(void)
 	EACH(i, rank ? EACH_RANK : 0)
 		OK(fi_close(&endpoints[i]->fid));
 }
-VARIANT(server_pins_4_mib, many_peers, .ranks = 5, .on = VERBS, .env = "FI_WEFT_MAX_CONNS=8", .seconds = 120)
+VARIANT(server_pins_4_mib, many_peers, .ranks = 5, .on = VERBS, .env = "FI_WEFT_MAX_CONNS=8", .seconds = 120, .also = DEVICES)
 VARIANT(server_pins_4_mib_connected, many_peers, .ranks = 5, .on = VERBS, .env = "FI_WEFT_MAX_CONNS=8 FI_WEFT_DATAGRAMS=0", .seconds = 120)
 
 static void run_client(bool killed)

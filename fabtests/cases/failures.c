@@ -151,7 +151,7 @@ static void broke_often(void)
 	COMPARE(counter(NULL, "connections_broken"), >=, SIZED(20, 1000));
 }
 
-CASE(broken_queue_pairs_lose_nothing, .on = VERBS, .needs = RC, .env = "FI_WEFT_DATAGRAMS=0 FI_WEFT_IMITATE=faults:40", .after = broke_often, .seconds = 120, .also = THREAD_SAFE)
+CASE(broken_queue_pairs_lose_nothing, .on = VERBS, .needs = RC, .env = "FI_WEFT_DATAGRAMS=0 FI_WEFT_IMITATE=faults:40", .after = broke_often, .seconds = 120, .also = THREAD_SAFE | DEVICES)
 {
 	JOIN();
 	checked_mix(SIZED(200, 7000));

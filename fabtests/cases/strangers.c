@@ -189,7 +189,7 @@ CASE(stranger_without_the_name_of_a_private_endpoint, .ranks = 3, .env = "FI_WEF
 	POST(fi_trecv(net.ep, NULL, 0, NULL, ANY, 77, 0, &stray));
 	if (rank == 2) {
 		struct fi_msg_tagged message = { .tag = 77 };
-		snprintf(port, sizeof port, "%u", place == SHM ? target.port : target.tcp_port);
+		snprintf(port, sizeof port, "%u", place == SHM || (place == VERBS && is_iwarp()) ? target.port : target.tcp_port);
 		target.incarnation++;
 		message.addr = insert(&net, (char *)&target), message.context = &(struct op){ 0 };
 		POST(fi_tsendmsg(net.ep, &message, FI_DELIVERY_COMPLETE));

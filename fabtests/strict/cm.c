@@ -35,14 +35,6 @@ WRAP(int, rdma_create_qp, (struct rdma_cm_id *id, struct ibv_pd *pd, struct ibv_
 	return error;
 }
 
-WRAP(void, rdma_destroy_qp, (struct rdma_cm_id *id))
-{
-	struct qp *qp = find_qp(id->qp);
-	withdraw_events(id->qp);
-	real_rdma_destroy_qp(id);
-	forget(qp);
-}
-
 WRAP(int, rdma_connect, (struct rdma_cm_id *id, struct rdma_conn_param *parameters))
 {
 	while (card_faults.holds_dials)

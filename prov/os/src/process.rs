@@ -58,6 +58,22 @@ pub fn spawn(name: &str, run: impl FnOnce() + Send + 'static) -> io::Result<Join
     }
 }
 
+/// Keeps `SIGPIPE` from ending the process, unless the application has its own plan for it. Unlike ignoring the signal,
+/// a handler does not pass to the programs that it starts.
+pub fn survive_sigpipe() {
+    extern "C" fn do_nothing(_: libc::c_int) {}
+    // SAFETY: the action is valid for both calls, and the plugin with its handler is never unloaded.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(libc::SIGPIPE, std::ptr::null(), &mut action);
+        if action.sa_sigaction == libc::SIG_DFL {
+            action.sa_sigaction = do_nothing as *const () as libc::sighandler_t;
+            action.sa_flags = libc::SA_RESTART;
+            libc::sigaction(libc::SIGPIPE, &action, std::ptr::null_mut());
+        }
+    }
+}
+
 /// The process id at the other end of a Unix socket, if it is our own user's. The id is 0 across
 /// PID namespaces, which rustix's type cannot hold.
 pub fn own_users_pid(socket: impl AsFd) -> Option<libc::pid_t> {

@@ -81,13 +81,22 @@ enum Step {
     SendRequest(ConnId, RequestData),
     ReadReply(ConnId),
     /// For a connection of another transport.
-    Inquire(ConnId, RequestData),
-    ReadAnswer(ConnId),
+    Inquire(ConnId, Inquiry, u64),
+    ReadAnswer(ConnId, Inquiry),
     /// Either end of a watch, on which nothing more is sent.
     Watch(Option<ConnId>),
     ReadRequest,
     /// The engine has the request.
     AwaitVerdict,
+}
+
+impl Step {
+    fn inquiry(self) -> Option<Inquiry> {
+        match self {
+            Step::Inquire(_, kind, _) | Step::ReadAnswer(_, kind) => Some(kind),
+            _ => None,
+        }
+    }
 }
 
 struct Handshake {
@@ -102,7 +111,7 @@ impl Handshake {
     fn conn(&self) -> Option<ConnId> {
         match self.step {
             Step::SendRequest(id, _) | Step::ReadReply(id) => Some(id),
-            Step::Inquire(id, _) | Step::ReadAnswer(id) => Some(id),
+            Step::Inquire(id, ..) | Step::ReadAnswer(id, _) => Some(id),
             Step::Watch(id) => id,
             Step::ReadRequest | Step::AwaitVerdict => None,
         }
@@ -114,14 +123,14 @@ impl Handshake {
             net::send(&self.socket, &data, SendFlags::NOSIGNAL)?;
             self.step = Step::ReadReply(id);
         }
-        if let Step::Inquire(id, data) = self.step {
-            net::send(&self.socket, &data, SendFlags::NOSIGNAL)?;
-            self.step = Step::ReadAnswer(id);
+        if let Step::Inquire(id, kind, incarnation) = self.step {
+            net::send(&self.socket, &kind.data(incarnation), SendFlags::NOSIGNAL)?;
+            self.step = Step::ReadAnswer(id, kind);
         }
         let mut bytes = [0; REPLY_LEN + 1];
         let missing = match self.step {
             Step::AwaitVerdict => return Ok(false),
-            Step::ReadAnswer(_) | Step::Watch(_) => 1,
+            Step::ReadAnswer(..) | Step::Watch(_) => 1,
             Step::ReadRequest => REQUEST_LEN - self.received.len(),
             _ => bytes.len() - self.received.len(),
         };
@@ -240,10 +249,7 @@ impl Tcp {
         {
             return None;
         }
-        let failure = failure_of(
-            self.call(to, Step::Inquire(conn, kind.data(to.id())))
-                .err()?,
-        );
+        let failure = failure_of(self.call(to, Step::Inquire(conn, kind, to.id())).err()?);
         (failure == Failure::Refused).then_some(CmEvent::Failed(conn, failure))
     }
 
@@ -303,14 +309,17 @@ impl Tcp {
 
     fn on_handshake(&mut self, id: u32) -> Option<CmEvent> {
         let handshake = self.handshakes.get_mut(id as usize)?;
-        let is_inquiry = matches!(handshake.step, Step::Inquire(..) | Step::ReadAnswer(_));
+        let kind = handshake.step.inquiry();
+        let is_inquiry = kind.is_some();
+        // A watch is for a peer that has just been heard, so a refusal only shows that the address misleads.
+        let is_proof = kind == Some(Inquiry::Once);
         match (handshake.advance(), handshake.conn()) {
             (Ok(false), _) => None,
             (Err(error), _) if error.kind() == ErrorKind::WouldBlock => None,
             (Err(error), conn) => {
                 self.handshakes.remove(id as usize);
                 let failure = failure_of(error);
-                (!is_inquiry || failure == Failure::Refused)
+                (!is_inquiry || is_proof && failure == Failure::Refused)
                     .then_some(CmEvent::Failed(conn?, failure))
             }
             (Ok(true), conn) if handshake.step == Step::Watch(conn) => {
@@ -323,7 +332,7 @@ impl Tcp {
             }
             (Ok(true), Some(conn)) if is_inquiry => {
                 let is_here = self.handshakes.remove(id as usize).received == [HERE];
-                (!is_here).then_some(CmEvent::Failed(conn, Failure::Refused))
+                (is_proof && !is_here).then_some(CmEvent::Failed(conn, Failure::Refused))
             }
             (Ok(true), None) => {
                 if let Some(kind) = Inquiry::in_data(&handshake.received) {

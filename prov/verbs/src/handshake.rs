@@ -18,8 +18,11 @@ pub const MAGIC: u8 = 0xfc;
 /// The time before the first repeat. It doubles up to a second.
 const FIRST_INTERVAL: Duration = Duration::from_millis(20);
 const MAX_INTERVAL: Duration = Duration::from_secs(1);
-/// After this many sends with no answer, a request is in doubt and a close is given up.
-const TRIES: u32 = 4;
+/// After this many sends, a close is given up.
+const CLOSE_TRIES: u32 = 4;
+/// After this many with no answer, which takes over a second, a request is in doubt. A peer that lives must not get so
+/// far merely by being busy, since the address at which its end is then looked for may be another host's.
+const UNANSWERED: u32 = 6;
 /// How many ended exchanges are remembered, so that a late copy of their request starts nothing.
 const REMEMBERED: usize = 256;
 /// How many messages may wait to be sent, and how many exchanges may stand. Further requests are dropped.
@@ -129,7 +132,7 @@ struct Repeat<P> {
     path: P,
     message: Message,
     sends: u32,
-    /// Sends since the last sign of the other end.
+    /// Copies that have left since the last sign of the other end.
     unanswered: u32,
     due: Instant,
 }
@@ -174,7 +177,7 @@ impl<P: Copy> Handshakes<P> {
     }
 
     fn repeat(&mut self, path: P, message: Message, now: Instant) {
-        let (sends, unanswered, due) = (1, 1, now + FIRST_INTERVAL);
+        let (sends, unanswered, due) = (1, 0, now + FIRST_INTERVAL);
         self.repeating.insert(
             message.token(),
             Repeat {
@@ -291,15 +294,14 @@ impl<P: Copy> Handshakes<P> {
             if repeat.due > now {
                 return true;
             }
-            if repeat.message.kind() == Some(Kind::Close) && repeat.sends >= TRIES {
+            if repeat.message.kind() == Some(Kind::Close) && repeat.sends >= CLOSE_TRIES {
                 return false;
             }
-            if repeat.unanswered >= TRIES {
+            if repeat.unanswered >= UNANSWERED {
                 doubted.push(*token);
             }
             repeat.due = now + (FIRST_INTERVAL * (1 << repeat.sends.min(8))).min(MAX_INTERVAL);
             repeat.sends += 1;
-            repeat.unanswered += 1;
             again.push((repeat.path, repeat.message));
             true
         });
@@ -311,8 +313,13 @@ impl<P: Copy> Handshakes<P> {
 
     /// Offers each message that waits, and keeps those for which `send` returns false.
     pub fn send_with(&mut self, mut send: impl FnMut(&P, &mut Message) -> bool) {
-        self.outbox
-            .retain_mut(|(path, message)| !send(path, message));
+        self.outbox.retain_mut(|(path, message)| {
+            let has_left = send(path, message);
+            if let Some(repeat) = self.repeating.get_mut(&message.token()) {
+                repeat.unanswered += u32::from(has_left);
+            }
+            !has_left
+        });
     }
 
     pub fn has_output(&self) -> bool {

@@ -28,6 +28,7 @@ mod rail;
 mod rc;
 mod rdmacm;
 mod rma;
+mod siw;
 mod spares;
 pub mod sysfs;
 mod ud;

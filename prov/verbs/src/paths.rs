@@ -138,6 +138,10 @@ impl Paths {
         std::mem::replace(own, addresses) != *own
     }
 
+    pub fn has_failed(&self, rail: RailId) -> bool {
+        self.rails[rail.index()].has_failed
+    }
+
     /// Returns false if that is no news.
     pub fn give_up(&mut self, rail: RailId) -> bool {
         !std::mem::replace(&mut self.rails[rail.index()].has_failed, true)

@@ -419,13 +419,23 @@ impl Qp {
     }
 
     /// Takes a send completion, and returns how many more reads and writes it finishes.
+    ///
+    /// siw completes a send or a write ahead of earlier reads. On iWARP every transfer ends in a read, so only those
+    /// count there.
     #[inline]
-    pub fn reap(&mut self, wr_id: WrId) -> u8 {
+    pub fn reap(&mut self, completion: &ibv_wc) -> u8 {
+        let wr_id = WrId::of(completion);
         if let Some(window) = &mut self.window {
             window.on_send_done();
         }
-        let before = std::mem::replace(&mut self.reaped, wr_id);
-        wr_id.finished.wrapping_sub(before.finished)
+        if wr_id.count.wrapping_sub(self.reaped.count) as i16 > 0 {
+            self.reaped.count = wr_id.count;
+        }
+        if completion.opcode != IBV_WC_RDMA_READ && self.rail().iwarp {
+            return 0;
+        }
+        let before = std::mem::replace(&mut self.reaped.finished, wr_id.finished);
+        wr_id.finished.wrapping_sub(before)
     }
 
     /// `ibv_post_send`.

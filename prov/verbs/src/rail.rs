@@ -13,12 +13,12 @@ use weft_transport::Fabric;
 
 use crate::fork::without_forks;
 use crate::ptr::{Owned, Ptr};
-use crate::sysfs;
+use crate::{siw, sysfs};
 
 /// What `ibv_query_device` gives as the vendor.
 const ALIBABA: u32 = 0x1ded;
 const AMAZON: u32 = 0x1d0f;
-const SOFTWARE: [u32; 3] = [0, 0xff_ffff, 0x62_6d74];
+const SOFTWARE: [u32; 3] = [0, 0xff_ffff, siw::VENDOR];
 /// No query gives a device's limit on inline data.
 const INLINE_SIZES: [u32; 6] = [256, 96, 64, 48, 32, 0];
 
@@ -183,6 +183,9 @@ impl Rail {
             context,
         };
         rustix::io::ioctl_fionbio(rail.descriptors()[0], true)?;
+        if vendor == siw::VENDOR {
+            siw::prepare(&rail);
+        }
         Ok(rail)
     }
 

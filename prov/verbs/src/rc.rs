@@ -251,8 +251,6 @@ impl Conn {
     /// `block` is on the queue pair's rail, which is one of `rail_count`.
     pub fn new(qp: Qp, block: OwnMemory, rail_count: usize) -> Conn {
         let max_rma = if rail_count > 1 { STRIPE } else { MAX_RMA };
-        // The block may have served another connection.
-        block.slice(WAKES_IN_AT, 8).set_word(0, 0);
         Conn {
             cookie: weft_os::random().unwrap_or(0).into(),
             max_rma: max_rma.min(qp.rail().port_attr.max_msg_sz as usize),
@@ -522,7 +520,8 @@ impl Conn {
         }
         self.is_asked = false;
         let lane = self.lanes.up(wr_id.queue);
-        let finished = lane.map_or(&mut self.qp, |lane| &mut lane.qp).reap(wr_id);
+        let qp = lane.map_or(&mut self.qp, |lane| &mut lane.qp);
+        let finished = qp.reap(completion);
         self.write_receipt();
         self.rma.finish(wr_id.queue, finished, |len| {
             if len == STRIPE {
@@ -540,6 +539,8 @@ impl Conn {
 
     /// Takes the peer's parameters and posts the receives. The active side writes first, so it may do this late.
     pub fn start(&mut self, peer: ConnParams) {
+        // The block may have served another connection.
+        self.block.slice(WAKES_IN_AT, 8).set_word(0, 0);
         self.peer = peer;
         self.immediates &= peer.immediates != 0;
         self.repost_in = REPOST;
@@ -548,8 +549,8 @@ impl Conn {
         }
     }
 
-    /// Ends its work without a packet. Returns false if it must be destroyed, which alone frees a transfer's memory
-    /// at once.
+    /// Ends its work without a packet. Returns false if it must be destroyed: that alone frees a transfer's memory at
+    /// once, and shuts out a peer that has not finished writing.
     fn stop(&mut self, drains: &mut Drains) -> bool {
         if !self.qp.is_reusable() || !self.rma.is_empty() {
             return false;
@@ -557,7 +558,7 @@ impl Conn {
         if self.repost_in == 0 {
             return true;
         }
-        if !self.qp.move_to(IBV_QPS_ERR) {
+        if !self.last_update.flags.contains(UpdateFlags::CLOSING) || !self.qp.move_to(IBV_QPS_ERR) {
             return false;
         }
         self.post_marker();

@@ -7,6 +7,7 @@ use std::ptr::{null, null_mut};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
 
+use parking_lot::Mutex;
 use rustix::net::addr::SocketAddrArg;
 use verbs_sys::*;
 use weft_os::CloseOnFork;
@@ -85,6 +86,8 @@ pub struct RdmaEvent {
 /// Each id keeps a reference to it.
 pub struct Channel {
     api: &'static CmApi,
+    /// Held while an event is taken, which may change the state of its id's queue pair.
+    taking: Mutex<()>,
     _mark: CloseOnFork,
     raw: Owned<rdma_event_channel, ()>,
 }
@@ -98,7 +101,12 @@ impl Channel {
             without_forks(|| unsafe { Owned::new(create(), api.rdma_destroy_event_channel) })?;
         // SAFETY: the channel owns the descriptor, and is dropped after the mark.
         let _mark = unsafe { CloseOnFork::new((*raw.get()).fd) };
-        let channel = Channel { api, _mark, raw };
+        let channel = Channel {
+            api,
+            taking: Mutex::new(()),
+            _mark,
+            raw,
+        };
         rustix::io::ioctl_fionbio(channel.descriptor(), true)?;
         Ok(Arc::new(channel))
     }
@@ -109,7 +117,7 @@ impl Channel {
     }
 
     pub fn take_event(self: &Arc<Self>) -> Option<RdmaEvent> {
-        let mut raw = null_mut();
+        let (mut raw, _taking) = (null_mut(), self.taking.lock());
         // SAFETY: the event, its id and its private data are valid until the acknowledgement.
         unsafe {
             if without_forks(|| (self.api.rdma_get_cm_event)(self.raw.get(), &mut raw)) != 0 {
@@ -303,10 +311,14 @@ fn param(private: &[u8], depths: ReadDepths) -> rdma_conn_param {
 
 impl Drop for CmId {
     fn drop(&mut self) {
-        // SAFETY: this owns both. An event that is being taken delays the second call until its acknowledgement.
+        // SAFETY: this owns both. No event finds the queue pair once the id has lost it, and one that is being taken
+        // delays the last call until its acknowledgement.
         unsafe {
-            if !(*self.raw.get()).qp.is_null() {
-                (self.api().rdma_destroy_qp)(self.raw.get());
+            let taking = self.channel.taking.lock();
+            let qp = std::mem::replace(&mut (*self.raw.get()).qp, null_mut());
+            drop(taking);
+            if let Some(api) = api().ok().filter(|_| !qp.is_null()) {
+                (api.ibv_destroy_qp)(qp);
             }
             without_forks(|| (self.api().rdma_destroy_id)(self.raw.get()));
         }

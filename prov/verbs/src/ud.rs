@@ -203,6 +203,7 @@ impl Ud {
             return;
         }
         self.generation = self.generation.wrapping_add(1);
+        self.flags.drained.store(false, SeqCst);
         if let Err(error) = self.modify(IBV_QPS_RESET, 0).and_then(|()| self.start()) {
             log::warn!(
                 "cannot restart the datagram queue pair on {}: {error}",

@@ -169,6 +169,10 @@ impl ConnectAttempt {
         let (error, patience) = match (round.unanswered, round.refused, sought) {
             (None, Some(Error::PeerGone), Sought::Stray) => return Next::GiveUp(Error::PeerGone),
             (_, _, Sought::Stray | Sought::UnverifiedStray) => return Next::Stop,
+            // Whoever answers at a socket address is the one that is meant.
+            (_, Some(Error::Denied), Sought::Server | Sought::LastServer) => {
+                return Next::GiveUp(Error::Denied);
+            }
             (Some(Error::Exhausted), ..) => (Error::Exhausted, EXHAUSTION_TIME.min(timeout)),
             (Some(error), ..) => (error, timeout),
             (None, Some(Error::PeerGone), Sought::Server) => (Error::TimedOut, timeout),

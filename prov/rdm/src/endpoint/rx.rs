@@ -189,7 +189,7 @@ impl<T: Transports> Engine<T> {
         FollowUp::Needed
     }
 
-    /// Replaying the stream would repeat the fault, so it starts afresh.
+    /// A fault in a connection's ring.
     #[cold]
     fn on_malformed(&mut self, peer: PeerId, fault: Malformed) -> FollowUp {
         // Whoever replayed a request is not the peer, and must not be able to reset its stream.
@@ -204,6 +204,12 @@ impl<T: Transports> Engine<T> {
             self.cm.disconnect(&mut self.cx, &mut self.ops, peer);
             return FollowUp::Needed;
         }
+        self.reset_stream(peer, fault)
+    }
+
+    /// Replaying the stream would repeat the fault, so it starts afresh.
+    #[cold]
+    fn reset_stream(&mut self, peer: PeerId, fault: Malformed) -> FollowUp {
         log::warn!("{} broke the protocol: {fault}", self.cx.peers[peer].name);
         self.cm
             .fail(&mut self.cx, &mut self.ops, peer, Error::Reset);
@@ -246,7 +252,7 @@ impl<T: Transports> Engine<T> {
         }
         cx.schedule.push(peer);
         if is_current && let Err(fault) = self.on_current_datagram(peer, &head, body) {
-            return self.on_malformed(peer, fault);
+            return self.reset_stream(peer, fault);
         }
         FollowUp::Needed
     }
@@ -321,7 +327,7 @@ impl<T: Transports> Engine<T> {
                 // SAFETY: they are this connection's, and `disconnect` removes it before closing it.
                 CmEvent::Ready(conn, rings) => unsafe { cx.streams.set_rings(conn, rings) },
                 CmEvent::Rejected(conn, data) => cm.on_reply(cx, ops, conn, &data, None),
-                CmEvent::Failed(conn, failure) => cm.on_failure(cx, ops, conn, failure),
+                CmEvent::Failed(conn, failure) => self.on_failed(conn, failure),
                 CmEvent::Closed(conn) => self.on_closed(conn),
             }
         }
@@ -353,13 +359,30 @@ impl<T: Transports> Engine<T> {
         }
     }
 
-    fn on_closed(&mut self, conn: ConnId) {
-        // What the peer sent before it closed may still be waiting.
+    /// What the peer sent before a connection ended may still be waiting.
+    fn take_remains(&mut self, conn: ConnId) {
         for _ in 0..1024 {
             if self.cx.streams.conn(conn).is_none() || !self.poll_into_queue() {
                 break;
             }
         }
+    }
+
+    fn on_failed(&mut self, conn: ConnId, failure: Failure) {
+        if self
+            .cx
+            .streams
+            .conn(conn)
+            .is_some_and(|conn| conn.carries())
+        {
+            self.take_remains(conn);
+        }
+        self.cm
+            .on_failure(&mut self.cx, &mut self.ops, conn, failure);
+    }
+
+    fn on_closed(&mut self, conn: ConnId) {
+        self.take_remains(conn);
         let Engine { cx, ops, cm, .. } = self;
         match cx.streams.conn(conn) {
             Some(closed) if closed.awaits_reply() => cm.on_failure(cx, ops, conn, Failure::Silent),

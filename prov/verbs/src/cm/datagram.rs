@@ -1,6 +1,6 @@
 //! Connecting and accepting in datagrams, which asks nothing of rdma_cm or the subnet administrator.
 //!
-//! Each end's queue pair is ready to receive before the other can know its number.
+//! The passive end is ready to receive before it answers, and the active end writes first.
 
 use std::collections::VecDeque;
 use std::net::Ipv6Addr;
@@ -417,9 +417,14 @@ impl DatagramCm {
                 Some(Kind::Closed) => Arrival::Quiet,
                 _ => Arrival::Wakes,
             };
-            let parts = [message.as_bytes().into(), View::EMPTY];
-            let sent =
-                uds[path.rail.index()].send(path, &setup.paths, parts, arrival, &mut setup.chores);
+            let (ud, parts) = (
+                &mut uds[path.rail.index()],
+                [message.as_bytes().into(), View::EMPTY],
+            );
+            let sent = match setup.paths.has_failed(path.rail) {
+                true => Sent::Unreachable,
+                false => ud.send(path, &setup.paths, parts, arrival, &mut setup.chores),
+            };
             if sent == Sent::Unreachable && message.kind() == Some(Kind::Request) {
                 unreachable.push(message.token());
             }

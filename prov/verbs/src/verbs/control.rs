@@ -87,6 +87,7 @@ impl Verbs {
                 self.setup.devices.state(rail).take_events(rail);
             }
             self.poll(&mut Vec::new());
+            self.datagram_cm.flush(&mut self.setup, &mut self.uds);
             std::thread::yield_now();
         }
     }

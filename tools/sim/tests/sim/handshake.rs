@@ -197,13 +197,13 @@ fn both_ends_agree_after_any_two_faults_at_any_steps() {
 }
 
 #[test]
-fn a_request_is_doubted_after_four_silent_tries_but_not_while_it_is_judged() {
+fn a_request_is_doubted_after_six_silent_tries_but_not_while_it_is_judged() {
     for is_heard in [false, true] {
         let mut run = Run::default();
         run.ends[ACTIVE]
             .handshakes
             .request(TOKEN, (), &body_of(ACTIVE), run.now);
-        let doubts: Vec<usize> = (0..6)
+        let doubts: Vec<usize> = (0..7)
             .map(|_| {
                 run.flush();
                 while let Some((to, message)) = run.wire.pop_front().filter(|_| is_heard) {
@@ -214,6 +214,13 @@ fn a_request_is_doubted_after_four_silent_tries_but_not_while_it_is_judged() {
                 active.on_timer(active.deadline()).len()
             })
             .collect();
-        assert_eq!(doubts, if is_heard { [0; 6] } else { [0, 0, 0, 1, 1, 1] });
+        assert_eq!(
+            doubts,
+            if is_heard {
+                [0; 7]
+            } else {
+                [0, 0, 0, 0, 0, 1, 1]
+            }
+        );
     }
 }
