@@ -40,7 +40,7 @@ fn first_link(engine: &Engine<impl Transports>, to: &Name) -> Option<&'static st
     };
     let route = engine.transports().routes(to).next()?;
     if route.has(Capabilities::DATAGRAMS)
-        && engine.transports().max_datagram(known, route).is_some()
+        && engine.transports().datagram_path(known, route).is_some()
     {
         Some(TRACE_DATAGRAMS)
     } else {

@@ -495,19 +495,25 @@ impl Rma for AllTransports {
 }
 
 impl Datagrams for AllTransports {
-    fn max_datagram(&self, to: &Name, by: Route) -> Option<usize> {
-        self.verbs.as_ref()?.max_datagram(to, by)
+    type Path = <Verbs as Datagrams>::Path;
+
+    fn datagram_path(&self, to: &Name, by: Route) -> Option<(Self::Path, usize)> {
+        self.verbs.as_ref()?.datagram_path(to, by)
+    }
+
+    #[inline]
+    fn paths_version(&self) -> u32 {
+        self.verbs.as_deref().map_or(0, Verbs::paths_version)
     }
 
     fn send_datagram(
         &mut self,
-        to: &Name,
-        by: Route,
+        path: &Self::Path,
         head: &[u8],
         body: View,
         arrival: Arrival,
     ) -> bool {
         let verbs = self.verbs.as_mut();
-        verbs.is_some_and(|verbs| verbs.send_datagram(to, by, head, body, arrival))
+        verbs.is_some_and(|verbs| verbs.send_datagram(path, head, body, arrival))
     }
 }

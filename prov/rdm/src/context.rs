@@ -12,6 +12,7 @@ use crate::schedule::Schedule;
 use crate::stats::Stats;
 use crate::stream::{Outlet, Phase, Streams};
 use crate::waits::{Expected, Waits};
+use crate::ways::{Premises, Way, Ways};
 use crate::wire::{Frame, FrameFlags, JobKey, Order};
 
 /// Whom an endpoint admits, of those that have its job key.
@@ -32,7 +33,7 @@ pub enum Rendezvous {
     Write,
 }
 
-pub struct Context<T> {
+pub struct Context<T: Transports> {
     pub transports: T,
     pub name: Name,
     pub key: JobKey,
@@ -46,6 +47,7 @@ pub struct Context<T> {
     pub schedule: Schedule,
     pub waits: Waits,
     pub peers: Peers,
+    pub ways: Ways<T::Path>,
     pub addresses: Addresses,
     pub streams: Streams,
     pub matcher: Matcher,
@@ -135,33 +137,57 @@ impl<T: Transports> Context<T> {
         self.peers[peer].name.id() == self.name.id()
     }
 
+    #[inline]
+    fn premises(&self, peer: PeerId) -> Premises {
+        Premises::new(&self.peers[peer], self.transports.paths_version())
+    }
+
     /// The route that the next attempt to connect will take.
-    pub fn next_route(&self, peer: PeerId) -> Option<Route> {
-        let peer = &self.peers[peer];
-        self.transports.routes(&peer.name).nth(peer.route.into())
-    }
-
-    /// Whether datagrams are the way to the peer while it has no connection, and how long they may be.
-    pub fn max_datagram(&self, id: PeerId) -> Option<usize> {
+    pub fn next_route(&self, id: PeerId) -> Option<Route> {
         let peer = &self.peers[id];
-        if peer.unreachable_by_ud || peer.dead.is_some() {
-            return None;
+        match self.ways.get(id, self.premises(id)) {
+            Some(way) if way.is_next => Some(way.route),
+            _ => self.transports.routes(&peer.name).nth(peer.route.into()),
         }
-        let route = self
-            .next_route(id)
-            .filter(|route| route.has(Capabilities::DATAGRAMS))?;
-        self.transports.max_datagram(&peer.name, route)
     }
 
-    /// The route of the peer's datagrams. Acknowledgements need one even where connections take another link.
-    pub fn datagram_route(&self, peer: PeerId) -> Option<Route> {
+    /// Whether datagrams are the way to the peer while it has no connection.
+    #[inline]
+    pub fn has_datagrams(&self, id: PeerId) -> bool {
+        let peer = &self.peers[id];
+        !peer.unreachable_by_ud
+            && peer.dead.is_none()
+            && match self.ways.get(id, self.premises(id)) {
+                Some(way) => way.is_next,
+                None => self.find_way(id).is_some_and(|way| way.is_next),
+            }
+    }
+
+    /// The way of the peer's datagrams. Acknowledgements need one even where connections take another link.
+    #[inline]
+    pub fn datagram_way(&mut self, peer: PeerId) -> Option<Way<T::Path>> {
+        let premises = self.premises(peer);
+        if let Some(way) = self.ways.get(peer, premises) {
+            return Some(*way);
+        }
+        let way = self.find_way(peer)?;
+        self.ways.put(peer, premises, way);
+        Some(way)
+    }
+
+    #[cold]
+    fn find_way(&self, peer: PeerId) -> Option<Way<T::Path>> {
+        let name = &self.peers[peer].name;
         let has_datagrams = |route: &Route| route.has(Capabilities::DATAGRAMS);
-        let first = || {
-            self.transports
-                .routes(&self.peers[peer].name)
-                .find(has_datagrams)
-        };
-        self.next_route(peer).filter(has_datagrams).or_else(first)
+        let next = self.next_route(peer).filter(has_datagrams);
+        let route = next.or_else(|| self.transports.routes(name).find(has_datagrams))?;
+        let (path, max_len) = self.transports.datagram_path(name, route)?;
+        Some(Way {
+            route,
+            is_next: next.is_some(),
+            path,
+            max_len,
+        })
     }
 
     /// Whether the next attempt to connect would take a route with that capability.
@@ -176,7 +202,7 @@ impl<T: Transports> Context<T> {
             Some((conn, Phase::Open(_))) => Some(Outlet::Ring(conn)),
             Some((_, Phase::Draining { .. })) => None,
             _ if self.is_self(peer) => Some(Outlet::Loopback),
-            _ => self.max_datagram(peer).map(|_| Outlet::Datagrams),
+            _ => self.has_datagrams(peer).then_some(Outlet::Datagrams),
         }
     }
 

@@ -17,6 +17,7 @@ mod schedule;
 pub mod stats;
 mod stream;
 mod waits;
+mod ways;
 pub mod wire;
 
 pub use cm::{Policy, Quota, RESERVE};

@@ -118,13 +118,17 @@ pub enum Arrival {
 
 /// Unreliable datagrams.
 pub trait Datagrams {
-    /// The longest datagram that reaches `to` by this route, if any does. It is the same on all routes.
-    fn max_datagram(&self, to: &Name, by: Route) -> Option<usize>;
+    type Path: Copy;
+
+    /// The path of datagrams to `to` by this route, if it has one, and their longest length, which is the same on all
+    /// routes.
+    fn datagram_path(&self, to: &Name, by: Route) -> Option<(Self::Path, usize)>;
+    /// Paths and [routes](Connect::routes) may be kept until this changes.
+    fn paths_version(&self) -> u32;
     /// Sends `head` and `body` as one datagram, which may be lost. Returns false if there was no room.
     fn send_datagram(
         &mut self,
-        to: &Name,
-        by: Route,
+        path: &Self::Path,
         head: &[u8],
         body: View,
         arrival: Arrival,

@@ -95,6 +95,7 @@ pub struct Paths {
     /// The endpoint's main address, which a rail that has it prefers.
     main: Ipv6Addr,
     service_level: u8,
+    version: u32,
 }
 
 impl Paths {
@@ -103,7 +104,18 @@ impl Paths {
             rails: Vec::new(),
             main: gid_of(main),
             service_level: settings.service_level.unwrap_or(0),
+            version: 0,
         }
+    }
+
+    /// Changes when a path that was found earlier may no longer be the best.
+    #[inline]
+    pub fn version(&self) -> u32 {
+        self.version
+    }
+
+    pub fn outdate(&mut self) {
+        self.version = self.version.wrapping_add(1);
     }
 
     /// Rails come in the order of their ids. `asked` is the endpoint's traffic class, or that of the settings.
@@ -133,6 +145,7 @@ impl Paths {
 
     /// Returns whether anything has changed.
     pub fn update(&mut self, rail: RailId, mut addresses: Addresses) -> bool {
+        self.outdate();
         addresses.sources.sort_by_key(|one| one.gid != self.main);
         let own = &mut self.rails[rail.index()].addresses;
         std::mem::replace(own, addresses) != *own
@@ -144,6 +157,7 @@ impl Paths {
 
     /// Returns false if that is no news.
     pub fn give_up(&mut self, rail: RailId) -> bool {
+        self.outdate();
         !std::mem::replace(&mut self.rails[rail.index()].has_failed, true)
     }
 

@@ -184,7 +184,8 @@ impl Rail {
         };
         rustix::io::ioctl_fionbio(rail.descriptors()[0], true)?;
         if vendor == siw::VENDOR {
-            siw::prepare(&rail);
+            // SAFETY: the context is open.
+            unsafe { siw::prepare(api, own) };
         }
         Ok(rail)
     }

@@ -363,18 +363,20 @@ impl Rma for SimTransport {
 }
 
 impl Datagrams for SimTransport {
-    fn max_datagram(&self, to: &Name, _: Route) -> Option<usize> {
-        self.net
-            .borrow()
-            .profile
-            .datagram
-            .filter(|_| !to.is_unresolved())
+    type Path = (Name, Route);
+
+    fn datagram_path(&self, to: &Name, by: Route) -> Option<(Self::Path, usize)> {
+        let max_len = self.net.borrow().profile.datagram?;
+        (!to.is_unresolved()).then_some(((*to, by), max_len))
+    }
+
+    fn paths_version(&self) -> u32 {
+        0
     }
 
     fn send_datagram(
         &mut self,
-        to: &Name,
-        route: Route,
+        (to, route): &Self::Path,
         head: &[u8],
         body: View,
         arrival: Arrival,

@@ -33,7 +33,7 @@ fn supersedes(request: &Hello, serial: u32, phase: Phase) -> bool {
 /// Stands in a reply for an incarnation that the other end is not told.
 const SOMEONE: u64 = u64::MAX;
 
-fn answer<T>(cx: &mut Context<T>, request: &Hello, reply: Reply) -> Answer {
+fn answer<T: Transports>(cx: &mut Context<T>, request: &Hello, reply: Reply) -> Answer {
     let peer = cx.peers.find(request.from.get());
     let stream = peer.map(|peer| &cx.streams[peer]);
     let (epoch, serial) = stream.map_or((0, 0), |stream| (stream.epoch, stream.serial));

@@ -34,7 +34,7 @@ fn try_next_rail<T: Transports>(cx: &mut Context<T>, id: PeerId, link: Link) {
 }
 
 /// The name in the reply to a probe of `address`, if that is of an endpoint that operations can go to.
-fn listener_in<T>(
+fn listener_in<T: Transports>(
     cx: &Context<T>,
     answer: &Answer,
     address: &Name,
@@ -75,7 +75,7 @@ impl<T: Transports> ConnectionManager<T> {
             // A datagram costs far less than a probe.
             if let Some(listener) = cx.addresses.last_listener(&cx.peers, peer)
                 && !cx.peers[listener].leaving
-                && cx.max_datagram(listener).is_some()
+                && cx.has_datagrams(listener)
                 && !self.is_connecting(peer)
             {
                 self.connector

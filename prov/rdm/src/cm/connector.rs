@@ -63,7 +63,11 @@ impl Connector {
     }
 
     /// The way to change an attempt, which makes the peer busy.
-    pub fn attempt<T>(&mut self, cx: &mut Context<T>, peer: PeerId) -> &mut ConnectAttempt {
+    pub fn attempt<T: Transports>(
+        &mut self,
+        cx: &mut Context<T>,
+        peer: PeerId,
+    ) -> &mut ConnectAttempt {
         cx.streams.activate(peer);
         self.attempts.entry(peer).or_default()
     }
@@ -135,7 +139,7 @@ impl Connector {
         self.lines[line as usize].pop_front();
     }
 
-    pub fn pause_until<T>(
+    pub fn pause_until<T: Transports>(
         &mut self,
         cx: &mut Context<T>,
         peer: PeerId,

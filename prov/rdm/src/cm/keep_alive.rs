@@ -115,7 +115,7 @@ impl<T: Transports> ConnectionManager<T> {
                 }
                 Some(_) => {}
                 // A ping is much cheaper than a probe, but only a probe can tell dead from stopped.
-                None if liveness.quiet_periods < 2 && cx.max_datagram(peer).is_some() => {
+                None if liveness.quiet_periods < 2 && cx.has_datagrams(peer) => {
                     cx.streams.start_datagrams(peer).ping();
                     cx.schedule.push(peer);
                 }

@@ -102,7 +102,7 @@ impl Slots {
     }
 
     /// Takes a slot, or joins the line for one. `last_used` is for the choice of a victim.
-    pub(super) fn take<T>(
+    pub(super) fn take<T: Transports>(
         &mut self,
         cx: &Context<T>,
         purpose: SlotUse,
@@ -155,7 +155,12 @@ impl Slots {
         self.tenures[conn].deadline.is_some_and(|at| at <= now)
     }
 
-    pub(super) fn set_deadline<T>(&mut self, cx: &mut Context<T>, conn: ConnId, deadline: Instant) {
+    pub(super) fn set_deadline<T: Transports>(
+        &mut self,
+        cx: &mut Context<T>,
+        conn: ConnId,
+        deadline: Instant,
+    ) {
         self.tenures[conn].deadline = Some(deadline);
         cx.schedule.set_timer(deadline, Timer::Conn(conn));
     }
@@ -234,7 +239,7 @@ impl Slots {
 
     /// What losing a slot would cost this endpoint: nothing if a connection has been idle for all of this keep-alive
     /// period, and otherwise its messages for each connection.
-    fn price<T>(&self, cx: &Context<T>) -> u64 {
+    fn price<T: Transports>(&self, cx: &Context<T>) -> u64 {
         let usage = cx.streams.usage();
         let oldest = usage.lru.first_few().next();
         let oldest = oldest.map(|conn| &cx.streams[cx.streams[conn].peer]);
@@ -272,7 +277,12 @@ impl Slots {
     }
 
     /// Whether a peer that datagrams reach has earned a connection at this end, while `waiting` others need one.
-    pub(super) fn admits<T>(&self, cx: &Context<T>, peer: PeerId, waiting: usize) -> bool {
+    pub(super) fn admits<T: Transports>(
+        &self,
+        cx: &Context<T>,
+        peer: PeerId,
+        waiting: usize,
+    ) -> bool {
         let usage = cx.streams.usage();
         let score = |peer: PeerId| usage.score(&cx.streams[peer].usage);
         let rival = || match usage.lru.first_few().next() {

@@ -101,6 +101,7 @@ impl<T: Transports> Engine<T> {
             schedule: Default::default(),
             waits: Default::default(),
             peers: Default::default(),
+            ways: Default::default(),
             addresses: Addresses::new(&config.name),
             streams: Default::default(),
             matcher: Matcher::new(Account::new(config.budget, config.unexpected_limit)),

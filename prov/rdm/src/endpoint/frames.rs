@@ -3,6 +3,7 @@
 use weft_transport::{Link, RemoteAccess, Transports, View};
 
 use super::engine::Engine;
+use crate::context::Context;
 use crate::keys::PeerId;
 use crate::matching::Rts;
 use crate::op::{Completion, OpContext};
@@ -23,6 +24,17 @@ pub(super) fn envelope(source: PeerId, header: Header, bytes: View, len: usize) 
         source,
         ..Completion::success(OpContext::default())
     }
+}
+
+#[inline(always)]
+fn count_message<T: Transports>(
+    cx: &mut Context<T>,
+    link: Link,
+    envelope: Completion,
+) -> Completion {
+    cx.stats.on(link).messages_received += 1;
+    cx.streams.count_use(envelope.source, envelope.len);
+    envelope
 }
 
 impl<T: Transports> Engine<T> {
@@ -54,11 +66,7 @@ impl<T: Transports> Engine<T> {
         let Engine { cx, ops, cm, .. } = self;
         let (payload, queue, flags) = (header.payload(bytes), header.queue(), header.flags());
         cx.stats.on(link).bytes_received += payload.len() as u64;
-        let mut arrive = |len: u64| {
-            cx.stats.on(link).messages_received += 1;
-            cx.streams.count_use(peer, len as usize);
-            envelope(peer, header, bytes, len as usize)
-        };
+        let arrival = |len: u64| envelope(peer, header, bytes, len as usize);
         let remote = |id, data, targets| Remote {
             peer,
             link,
@@ -72,18 +80,18 @@ impl<T: Transports> Engine<T> {
         let adds_entry = frame.starts_message() || flags.contains(FrameFlags::HAS_DATA);
         match frame {
             Frame::Eager { .. } if header.is_eager() => {
-                let envelope = arrive(payload.len() as u64);
+                let envelope = count_message(cx, link, arrival(payload.len() as u64));
                 ops.on_eager(cx, queue, envelope, payload);
             }
             Frame::Begin { total, .. } if total <= MAX_SEGMENTED => {
-                let envelope = arrive(total);
+                let envelope = count_message(cx, link, arrival(total));
                 ops.on_begin(cx, queue, envelope, payload)?;
             }
             Frame::More {} => ops.on_more(cx, peer, payload)?,
             Frame::Rts {
                 total, id, remote, ..
             } => {
-                let envelope = arrive(total);
+                let envelope = count_message(cx, link, arrival(total));
                 let rts = Rts {
                     id,
                     total: envelope.len,

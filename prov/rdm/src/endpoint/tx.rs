@@ -421,12 +421,11 @@ impl<T: Transports> Engine<T> {
         {
             return;
         }
-        let to = &cx.peers[peer].name;
-        let with_limit = |route| Some((route, cx.transports.max_datagram(to, route)?));
-        let Some((route, limit)) = cx.datagram_route(peer).and_then(with_limit) else {
+        let Some(way) = cx.datagram_way(peer) else {
             return cx.streams.stop_datagrams(peer);
         };
-        let mut head = Head::new(&cx.name, to);
+        let stream = &cx.streams[peer];
+        let mut head = Head::new(&cx.name, &cx.peers[peer].name);
         head.flags.set(HeadFlags::WILLING, cm.admits(cx, peer));
         head.flags
             .set(HeadFlags::GOODBYE, cx.closing && !ops.owes_frames(cx, peer));
@@ -441,12 +440,12 @@ impl<T: Transports> Engine<T> {
             peer,
             outlet,
             head,
-            limit - front.len(),
+            way.max_len - front.len(),
             cx.now(),
             |mut head, body, arrival| {
                 head.sign(&cx.key);
                 front[..HEAD_LEN].copy_from_slice(head.as_bytes());
-                cx.transports.send_datagram(to, route, front, body, arrival)
+                cx.transports.send_datagram(&way.path, front, body, arrival)
             },
         );
         cx.stats.events.datagrams_sent += sent.datagrams;

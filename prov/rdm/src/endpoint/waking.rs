@@ -63,7 +63,7 @@ impl<T: Transports> Engine<T> {
                 false
             }
             Some(conn) => cx.transports.wake(conn, &cx.peers[peer].name),
-            None if cx.max_datagram(peer).is_some() => {
+            None if cx.has_datagrams(peer) => {
                 cx.streams.start_datagrams(peer).ping();
                 cx.schedule.push(peer);
                 true

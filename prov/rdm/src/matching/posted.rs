@@ -167,6 +167,7 @@ impl Posted {
         chains.push(id, &mut self.lists, keys(&self.indexed, class));
     }
 
+    #[inline(always)]
     fn unindex(&mut self, id: u32) -> Receive {
         let class = Class::of(&self.indexed[id as usize].1.filter);
         if let Some((_, chains)) = self.classes.iter_mut().find(|(other, _)| *other == class) {

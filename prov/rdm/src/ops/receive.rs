@@ -9,7 +9,7 @@ use crate::matching::{Body, Message, Receive, Rts};
 use crate::op::{Completion, Error, Filter, OpContext, Peek, RxQueue};
 use crate::wire::Frame;
 
-#[inline]
+#[inline(always)]
 fn fill<T: Transports>(cx: &mut Context<T>, receive: Receive, envelope: Completion, bytes: View) {
     receive.buffers.scatter(0, bytes);
     cx.complete(receive.completion(envelope), receive.multi);

@@ -6,7 +6,7 @@
 use std::ops::Range;
 use std::task::Poll;
 
-use weft_transport::{Access, Buffers, Capabilities, Link, RemoteAccess, RemoteBuffer, Transports};
+use weft_transport::{Access, Buffers, Capabilities, RemoteBuffer, Transports};
 
 use super::job::{Goal, Job, OpId, Origin, Payload, Stage, Then};
 use super::protocol::{SendProtocol, THROTTLED_EAGER, UNCONNECTED_EAGER, WORTH_CONNECTING};
@@ -14,7 +14,7 @@ use super::table::Operations;
 use crate::context::Context;
 use crate::keys::PeerId;
 use crate::matching::{Receive, Rts};
-use crate::op::{Completion, CompletionLevel, Error, RxQueue};
+use crate::op::{Completion, CompletionLevel, Error};
 use crate::stream::Outlet;
 use crate::wire::{Frame, FrameFlags, MAX_PAYLOAD, Malformed, Throttle};
 
@@ -155,53 +155,6 @@ impl<T: Transports> Operations<T> {
             self.stream_out(cx, id, reply, left);
         }
         Ok(())
-    }
-
-    /// Ends the sender's side of a rendezvous by sending that part of its message as `Data`.
-    pub(super) fn stream_out(
-        &mut self,
-        cx: &mut Context<T>,
-        id: OpId,
-        reply: u64,
-        left: Range<usize>,
-    ) {
-        let op = self.take(cx, id);
-        let then = Then::Complete(op.completion.op, op.level);
-        let payload = Payload::Buffers(op.buffers);
-        let job = Job::data(reply, payload, left, RxQueue::default(), then);
-        self.respond(cx, op.peer, job);
-    }
-
-    /// Registers a receive's buffer for this message alone, and has the sender write to it. `false` if it cannot be
-    /// registered.
-    pub(super) fn invite(
-        &mut self,
-        cx: &mut Context<T>,
-        id: OpId,
-        link: Link,
-        rts: u64,
-    ) -> Poll<bool> {
-        let op = &mut self.pending[id.slot()];
-        if op.registration.is_none()
-            && let Some(memory) = op.buffers.contiguous()
-        {
-            let (memory, access) = (memory.slice(0, op.len), Access::Region(RemoteAccess::WRITE));
-            // SAFETY: a pending operation drops its registration no later than its buffers.
-            op.registration = unsafe { cx.transports.register(link, memory, access, None) };
-        }
-        let Some(remote) = std::task::ready!(op.poll_registration(&mut cx.transports)) else {
-            return Poll::Ready(false);
-        };
-        op.stage = Stage::Requested;
-        let (reply, len) = (id.0, op.len as u64);
-        let invite = Frame::Invite {
-            id: rts,
-            reply,
-            len,
-            remote,
-        };
-        cx.request(op.peer, invite, FrameFlags::empty(), &[]);
-        Poll::Ready(true)
     }
 
     pub fn on_invite(

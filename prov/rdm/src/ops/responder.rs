@@ -42,7 +42,7 @@ pub struct Responder<T: Transports> {
 impl Remote<'_> {
     /// Counts the operation, and prepares the completion that it may yield here.
     #[inline(always)]
-    fn count<T>(&self, cx: &mut Context<T>, cause: Cause) -> Completion {
+    fn count<T: Transports>(&self, cx: &mut Context<T>, cause: Cause) -> Completion {
         let len = self.targets.total() as usize;
         cx.stats.on(self.link).served += 1;
         cx.streams.count_use(self.peer, len);

@@ -3,11 +3,12 @@
 //! Whatever cannot go that way, or was cut off by a break, is emulated in the stream instead.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::task::Poll;
 
 use weft_transport::{
-    Access, Buffers, Capabilities, ConnId, MAX_RMA_OPS, RemoteAccess, RemoteBuffer, RmaKind, RmaOp,
-    Transports,
+    Access, Buffers, Capabilities, ConnId, Link, MAX_RMA_OPS, RemoteAccess, RemoteBuffer, RmaKind,
+    RmaOp, Transports,
 };
 
 use super::job::*;
@@ -16,7 +17,9 @@ use super::rkeys::{Lookup, RemoteRegion};
 use super::table::{Operations, QUEUE_LIMIT, Transfer};
 use crate::context::{Context, Rendezvous, offer};
 use crate::keys::PeerId;
-use crate::op::{Completion, CompletionLevel, CompletionSink, FollowUp, TxFlags, TxOptions};
+use crate::op::{
+    Completion, CompletionLevel, CompletionSink, FollowUp, RxQueue, TxFlags, TxOptions,
+};
 use crate::stats::Traffic;
 use crate::stream::{Path, Phase};
 use crate::wire::{Frame, FrameFlags, MAX_FRAME, MAX_PAYLOAD, Target, Targets};
@@ -359,6 +362,47 @@ impl<T: Transports> Operations<T> {
             *started += len;
         }
         Ok(())
+    }
+
+    /// Registers a receive's buffer for this message alone, and has the sender write to it. `false` if it cannot be
+    /// registered.
+    fn invite(&mut self, cx: &mut Context<T>, id: OpId, link: Link, rts: u64) -> Poll<bool> {
+        let op = &mut self.pending[id.slot()];
+        if op.registration.is_none()
+            && let Some(memory) = op.buffers.contiguous()
+        {
+            let (memory, access) = (memory.slice(0, op.len), Access::Region(RemoteAccess::WRITE));
+            // SAFETY: a pending operation drops its registration no later than its buffers.
+            op.registration = unsafe { cx.transports.register(link, memory, access, None) };
+        }
+        let Some(remote) = std::task::ready!(op.poll_registration(&mut cx.transports)) else {
+            return Poll::Ready(false);
+        };
+        op.stage = Stage::Requested;
+        let (reply, len) = (id.0, op.len as u64);
+        let invite = Frame::Invite {
+            id: rts,
+            reply,
+            len,
+            remote,
+        };
+        cx.request(op.peer, invite, FrameFlags::empty(), &[]);
+        Poll::Ready(true)
+    }
+
+    /// Ends the sender's side of a rendezvous by sending that part of its message as `Data`.
+    pub(super) fn stream_out(
+        &mut self,
+        cx: &mut Context<T>,
+        id: OpId,
+        reply: u64,
+        left: Range<usize>,
+    ) {
+        let op = self.take(cx, id);
+        let then = Then::Complete(op.completion.op, op.level);
+        let payload = Payload::Buffers(op.buffers);
+        let job = Job::data(reply, payload, left, RxQueue::default(), then);
+        self.respond(cx, op.peer, job);
     }
 
     /// Emulates what is left of an operation that has no chunk in flight.

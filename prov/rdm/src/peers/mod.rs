@@ -4,4 +4,4 @@ mod addresses;
 mod records;
 
 pub use addresses::{Addresses, Resolved};
-pub use records::Peers;
+pub use records::{Peer, Peers};

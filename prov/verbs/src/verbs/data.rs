@@ -206,31 +206,33 @@ impl Rma for Verbs {
 }
 
 impl Datagrams for Verbs {
-    fn max_datagram(&self, to: &Name, by: Route) -> Option<usize> {
+    type Path = Path;
+
+    fn datagram_path(&self, to: &Name, by: Route) -> Option<(Path, usize)> {
         let mtu = Some(self.datagram_mtu.min(to.datagram_mtu())).filter(|mtu| *mtu != 0)?;
         let path = self.path(to, by)?;
         self.uds[path.rail.index()]
             .may_reach(&path)
-            .then(|| mtu_bytes(mtu.into()))
+            .then(|| (path, mtu_bytes(mtu.into())))
     }
 
-    fn send_datagram(
-        &mut self,
-        to: &Name,
-        by: Route,
-        head: &[u8],
-        body: View,
-        arrival: Arrival,
-    ) -> bool {
-        self.path(to, by).is_some_and(|path| {
-            let (ud, setup) = (&mut self.uds[path.rail.index()], &mut self.setup);
-            ud.send(
-                &path,
-                &setup.paths,
-                [head.into(), body],
-                arrival,
-                &mut setup.chores,
-            ) == Sent::Yes
-        })
+    #[inline]
+    fn paths_version(&self) -> u32 {
+        self.setup.paths.version()
+    }
+
+    fn send_datagram(&mut self, path: &Path, head: &[u8], body: View, arrival: Arrival) -> bool {
+        let (ud, setup) = (&mut self.uds[path.rail.index()], &mut self.setup);
+        let sent = ud.send(
+            path,
+            &setup.paths,
+            [head.into(), body],
+            arrival,
+            &mut setup.chores,
+        );
+        if sent == Sent::Unreachable {
+            setup.paths.outdate();
+        }
+        sent == Sent::Yes
     }
 }
