@@ -127,8 +127,8 @@ CASE(server_outlives_clients, .seconds = 120)
 		if (i + 1 != settling && i + 1 != clients)
 			continue;
 		idle(0.5);
-		/* Only a keep-alive shows the end of a client that was killed. */
-		for (double end = now() + 10 * patience; place == VERBS && rdma_objects("qp", "type RC state RTS", held); idle(0.3))
+		/* A client that was killed in mid-handshake keeps its queue pair for 10 s. */
+		for (double end = now() + 15 * patience; place == VERBS && rdma_objects("qp", "type RC state RTS", held); idle(0.3))
 			CHECK(now() < end);
 		long in_kernel = place == VERBS ? rdma_objects("qp", "", held) + rdma_objects("cm_id", "", held) : 0;
 		if (i + 1 == settling)

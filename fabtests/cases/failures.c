@@ -40,6 +40,8 @@ static void killed(enum acquaintance how)
 	EQUAL(outcome(&read), FI_ECONNRESET);
 	EQUAL(outcome(&receive), FI_ECONNRESET);
 	COMPARE((now() - start) * 1000, <, 5000);
+	if (getenv("WEFT_TEST_VERBOSE"))
+		printf("  an error after %.1f s\n", now() - start);
 	send_checked(peers[2], 100000, 3);
 }
 

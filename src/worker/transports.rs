@@ -352,6 +352,16 @@ unsafe impl Connect for AllTransports {
         on!(self, id.link(), one => one.connect(id, to, by, data), else Err(Failure::Absent))
     }
 
+    fn probe(
+        &mut self,
+        id: ConnId,
+        to: &Name,
+        by: Route,
+        data: &RequestData,
+    ) -> Result<(), Failure> {
+        on!(self, id.link(), one => one.probe(id, to, by, data), else Err(Failure::Absent))
+    }
+
     fn accept(
         &mut self,
         id: ConnId,

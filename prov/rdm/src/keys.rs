@@ -87,6 +87,12 @@ impl<K: Key, T: Default> SideTable<K, T> {
         self.items.iter_mut()
     }
 
+    /// Frees the values from that index on.
+    pub fn truncate(&mut self, len: usize) {
+        self.items.truncate(len);
+        self.items.shrink_to(len);
+    }
+
     #[cold]
     fn grow(&mut self, len: usize) {
         // Doubling would make a peer cost up to twice its record.
@@ -106,8 +112,7 @@ impl<T: Default> SideTable<PeerId, T> {
         for peer in &freed.peers {
             self.get_mut(*peer).map(std::mem::take);
         }
-        self.items.truncate(freed.capacity);
-        self.items.shrink_to(freed.capacity);
+        self.truncate(freed.capacity);
     }
 }
 

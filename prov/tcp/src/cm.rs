@@ -34,6 +34,8 @@ const BELL: u64 = u64::MAX - 1;
 const MAX_SILENT: usize = 128;
 const REQUEST_TIME: Duration = Duration::from_secs(10);
 
+/// For how many handshakes an idle endpoint keeps room.
+const KEPT: usize = 8;
 /// Further watches are answered as plain inquiries.
 const MAX_WATCHERS: usize = 512;
 
@@ -429,6 +431,9 @@ unsafe impl Connect for Tcp {
         self.conns.review(now);
         self.handshakes
             .retain(|_, one| one.step != Step::ReadRequest || now - one.since < REQUEST_TIME);
+        if self.handshakes.is_empty() && self.handshakes.capacity() > KEPT {
+            self.handshakes = Slab::new();
+        }
         None
     }
 

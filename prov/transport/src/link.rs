@@ -51,6 +51,8 @@ bitflags::bitflags! {
         const CONNECTIONLESS = 128;
         /// Its datagrams overtake each other as a matter of course, so that is no sign of a loss.
         const UNORDERED = 256;
+        /// Its probes hold no queue pair, and so need no slot.
+        const LIGHT_PROBES = 512;
     }
 }
 

@@ -28,6 +28,16 @@ pub unsafe trait Connect {
         route: Route,
         data: &RequestData,
     ) -> Result<(), Failure>;
+    /// As `connect`, for a request that the peer will reject.
+    fn probe(
+        &mut self,
+        conn: ConnId,
+        to: &Name,
+        route: Route,
+        data: &RequestData,
+    ) -> Result<(), Failure> {
+        self.connect(conn, to, route, data)
+    }
     /// The engine writes to an accepted connection only after the first ring update from the other
     /// end. On failure the transport turns the request away. `None` promises [`CmEvent::Ready`] or
     /// [`CmEvent::Failed`], before any ring update.

@@ -31,6 +31,12 @@ const BUFFERS_PER_SLOT: usize = 9;
 const STREAM_BUFFERS: usize = 160;
 const HANDSHAKE_BUFFERS: usize = 80;
 
+/// How many buffers each of a process's first pools has, where memory allows. A low cap asks for little memory.
+pub fn first_pool_buffers(slots: usize, rails: usize) -> usize {
+    let by_cap = slots.saturating_mul(BUFFERS_PER_SLOT);
+    (by_cap.min(MAX_RECEIVES + MAX_SENDS) / rails).max(USUAL_BUFFERS)
+}
+
 /// What the process has on one rail.
 struct Shared {
     state: RailState,
@@ -164,14 +170,11 @@ impl Devices {
         self.registrar.limit() / FIRST_POOLS_SHARE / self.buffer_bytes().max(1)
     }
 
-    /// How many buffers a rail's pool has, if that many pools came before it. A low cap asks for little memory.
+    /// How many buffers a rail's pool has, if that many pools came before it.
     fn buffers(&self, earlier: usize, slots: usize) -> usize {
-        let by_cap = slots
-            .saturating_mul(BUFFERS_PER_SLOT)
-            .min(MAX_RECEIVES + MAX_SENDS);
         let most = match earlier {
             _ if !self.has_datagrams() => HANDSHAKE_BUFFERS,
-            0 => (by_cap / self.rails().len()).max(USUAL_BUFFERS),
+            0 => first_pool_buffers(slots, self.rails().len()),
             _ => USUAL_BUFFERS,
         };
         most.min(self.affordable_buffers()).max(MIN_BUFFERS)

@@ -20,11 +20,13 @@ const FIRST_INTERVAL: Duration = Duration::from_millis(20);
 const MAX_INTERVAL: Duration = Duration::from_secs(1);
 /// After this many sends, a close is given up.
 const CLOSE_TRIES: u32 = 4;
-/// After this many with no answer, which takes over a second, a request is in doubt. A peer that lives must not get so
+/// After this many with no answer, which takes over half a second, a request is in doubt. A peer that lives must not get so
 /// far merely by being busy, since the address at which its end is then looked for may be another host's.
-const UNANSWERED: u32 = 6;
+const UNANSWERED: u32 = 5;
 /// How many ended exchanges are remembered, so that a late copy of their request starts nothing.
 const REMEMBERED: usize = 256;
+/// For how many exchanges an idle endpoint keeps room.
+pub const KEPT: usize = 7;
 /// How many messages may wait to be sent, and how many exchanges may stand. Further requests are dropped.
 const MAX_OUTBOX: usize = 4096;
 const MAX_STANDING: usize = 1 << 18;
@@ -320,6 +322,15 @@ impl<P: Copy> Handshakes<P> {
             }
             !has_left
         });
+    }
+
+    /// Gives back what a burst of exchanges has allocated.
+    pub fn shrink(&mut self) {
+        if self.repeating.is_empty() && self.outbox.is_empty() {
+            self.repeating.shrink_to(KEPT);
+            self.outbox.shrink_to(KEPT);
+            self.standing.shrink_to(KEPT + 2 * self.standing.len());
+        }
     }
 
     pub fn has_output(&self) -> bool {

@@ -41,7 +41,7 @@ mod wr_id;
 pub use crate::block::block_size;
 pub use crate::choice::allowed_ports;
 pub use crate::cq::Notify;
-pub use crate::devices::Devices;
+pub use crate::devices::{Devices, first_pool_buffers};
 pub use crate::monitor::MemoryMonitor;
 pub use crate::pin::Pin;
 pub use crate::rail::Rail;

@@ -14,8 +14,8 @@ use crate::svg;
 use crate::text::{percent, plural, print, print_json, size, table};
 use crate::trace::{Link, MOST_ENDPOINTS, Pair, Trace, pair_of};
 
-/// The datagram buffers of a process whose port has the largest MTU.
-const POOL_BYTES: u64 = 320 * 4160;
+/// A datagram buffer on a port with the largest MTU.
+const BUFFER_BYTES: u64 = 4160;
 /// The recommended cap opens at most this many connections per pair,
 const ENOUGH_OPENED: f64 = 1.1;
 /// and its datagram share of the bytes is at most this much above the largest cap's.
@@ -138,11 +138,12 @@ impl Model {
         }
     }
 
-    /// Of a process with this many connections. tcp pins nothing.
-    fn pinned_bytes(&self, connections: u64) -> u64 {
+    /// Of a process with one rail and this many connections. tcp pins nothing.
+    fn pinned_bytes(&self, connections: u64, max_conns: usize) -> u64 {
+        let buffers = weft_verbs::first_pool_buffers(max_conns + weft_rdm::RESERVE, 1);
         let rings = connections * weft_verbs::block_size() as u64;
         match (self.has(Link::VerbsWithDatagrams), self.has(Link::Verbs)) {
-            (true, _) => rings + POOL_BYTES,
+            (true, _) => rings + buffers as u64 * BUFFER_BYTES,
             (false, true) => rings,
             (false, false) => 0,
         }
@@ -191,7 +192,7 @@ fn replay(trace: &Trace, model: &Model, max_conns: usize, shown: &mut Instant) -
         endpoints: trace.process_of.len(),
         reconnects: outcome.connections_opened.saturating_sub(outcome.pairs),
         shm_pairs: model.count(Link::Shm),
-        pinned_bytes: model.pinned_bytes(outcome.peak_conns),
+        pinned_bytes: model.pinned_bytes(outcome.peak_conns, max_conns),
         outcome,
     })
 }

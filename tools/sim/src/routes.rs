@@ -24,6 +24,7 @@ pub const SRD: Route = Route {
     capabilities: Capabilities::CAPPED
         .union(Capabilities::DATAGRAMS)
         .union(Capabilities::CONNECTIONLESS)
+        .union(Capabilities::LIGHT_PROBES)
         .union(Capabilities::UNORDERED),
 };
 /// In the order that the provider tries them.

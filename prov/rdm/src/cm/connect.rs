@@ -131,7 +131,11 @@ impl<T: Transports> ConnectionManager<T> {
         let hello = Hello::new(cx.name.id(), to.id(), cx.streams[peer].epoch, serial);
         let hello = hello.seal(request as u8, &cx.key);
         cx.streams.set_proof(conn, hello.digest(&cx.key));
-        if let Err(failure) = cx.transports.connect(conn, &to, route, &hello.data()) {
+        let sent = match request {
+            Request::Probe => cx.transports.probe(conn, &to, route, &hello.data()),
+            _ => cx.transports.connect(conn, &to, route, &hello.data()),
+        };
+        if let Err(failure) = sent {
             self.on_failure(cx, ops, conn, failure);
         }
     }
@@ -271,6 +275,10 @@ impl<T: Transports> ConnectionManager<T> {
             self.disconnect(cx, ops, peer);
             if failure == Failure::Exhausted && route.is_capped() {
                 self.slots.make_room(cx);
+            }
+            // Its card has stopped answering, and its host says that it has ended.
+            if broke && failure == Failure::Refused {
+                return self.fail(cx, ops, peer, Error::PeerGone);
             }
             // The peer may have been dead for seconds already.
             let is_awaited =

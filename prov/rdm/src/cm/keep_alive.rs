@@ -16,7 +16,7 @@ use crate::wire::Request;
 const PERIOD: Duration = Duration::from_secs(1);
 /// How many quiet peers are asked after in one period, of those that something waits on.
 const CHECKS: usize = 64;
-/// The same of strays. A server's memory stays flat while no more clients than this leave in a second.
+/// The same of strays.
 const STRAY_CHECKS: usize = 4096;
 
 /// The peers that something waits on, in order.
@@ -154,10 +154,12 @@ impl<T: Transports> ConnectionManager<T> {
         let freed = cx.addresses.forget(&mut cx.peers, gone);
         cx.schedule.forget(&freed);
         cx.waits.forget(&freed);
+        cx.ways = Default::default();
         cx.streams.forget(&freed);
         cx.matcher.forget(&freed);
         ops.forget(&freed);
         self.connector.forget(&freed);
+        self.slots.shrink(cx.streams.conn_capacity());
         self.liveness.forget(&freed);
     }
 }

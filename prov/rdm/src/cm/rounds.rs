@@ -1,6 +1,6 @@
 //! Serving the lines that wait for a slot, and the deadlines of connections.
 
-use weft_transport::{ConnId, Instant, Transports};
+use weft_transport::{Capabilities, ConnId, Instant, Transports};
 
 use super::connector::Line;
 use super::manager::ConnectionManager;
@@ -43,7 +43,11 @@ impl<T: Transports> ConnectionManager<T> {
             }
             return false;
         };
-        if let Some((purpose, request)) = line.slot().zip(request) {
+        if request == Some(Request::Probe) && cx.next_route_has(peer, Capabilities::LIGHT_PROBES) {
+            if !self.slots.has_room_for_light_probe() {
+                return false;
+            }
+        } else if let Some((purpose, request)) = line.slot().zip(request) {
             let attempt = self.connector.get(peer);
             let last_used = attempt.and_then(|attempt| attempt.last_used);
             let last_used = last_used.filter(|_| request == Request::Connect);

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use log::Level;
-use weft_transport::{ConnId, Instant, Route, Transports};
+use weft_transport::{Capabilities, ConnId, Instant, Route, Transports};
 
 use super::eviction::{Evictor, Policy};
 use super::quota::{QuotaHandle, SlotUse};
@@ -23,6 +23,9 @@ const MIN_SCORE: u64 = 512;
 const MARGIN: u64 = 2;
 /// With datagrams: how many of the endpoint's messages a connection outlasts, however little it is used.
 const TENURE: u64 = 256;
+
+/// How many probes that need no slot may be under way. Each may take a descriptor for a moment.
+const MAX_LIGHT_PROBES: usize = 128;
 
 /// What stands between a peer that datagrams reach and a connection.
 #[derive(Clone, Copy, Debug)]
@@ -66,6 +69,7 @@ impl Admission {
 struct Tenure {
     /// `None` if the connection counts against no cap.
     slot: Option<SlotUse>,
+    is_light_probe: bool,
     since: Instant,
     /// [`Usage::clock`](crate::stream::Usage::clock) at that time.
     since_message: u64,
@@ -77,6 +81,7 @@ pub struct Slots {
     evictor: Evictor,
     takes_others_slots: bool,
     tenures: SideTable<ConnId, Tenure>,
+    light_probes: usize,
     /// The earlier uses of peers whose slots still have to be paid for with a victim.
     newcomers: VecDeque<Option<u64>>,
     /// Peers whose connections have been evicted, and should say so at once.
@@ -91,6 +96,7 @@ impl Slots {
             evictor: Evictor::new(policy),
             takes_others_slots,
             tenures: SideTable::default(),
+            light_probes: 0,
             newcomers: VecDeque::new(),
             evicted: VecDeque::new(),
             timer: Instant::ZERO,
@@ -121,6 +127,15 @@ impl Slots {
         taken
     }
 
+    pub(super) fn has_room_for_light_probe(&self) -> bool {
+        self.light_probes < MAX_LIGHT_PROBES
+    }
+
+    /// Keeps room for only as many connections as the streams have room for.
+    pub(super) fn shrink(&mut self, capacity: usize) {
+        self.tenures.truncate(capacity);
+    }
+
     /// Makes a connection, which has `patience` to be set up. If its route needs a slot, one has been taken.
     pub(super) fn add_conn<T: Transports>(
         &mut self,
@@ -131,17 +146,21 @@ impl Slots {
         patience: Duration,
     ) -> ConnId {
         let (conn, since) = (cx.streams.add_conn(peer, route, phase), cx.now());
+        let is_light_probe = phase == Phase::Probing && route.has(Capabilities::LIGHT_PROBES);
+        self.light_probes += usize::from(is_light_probe);
         self.tenures[conn] = Tenure {
             since,
+            is_light_probe,
             ..Tenure::default()
         };
         // Without a cap the transport itself shows that the peer lives, and waiting holds no slot.
         if route.is_capped() {
-            self.tenures[conn].slot = Some(match phase {
-                Phase::Probing => SlotUse::Probing,
-                Phase::Accepted => SlotUse::Accepting,
-                _ => SlotUse::Connecting,
-            });
+            self.tenures[conn].slot = match phase {
+                Phase::Probing if is_light_probe => None,
+                Phase::Probing => Some(SlotUse::Probing),
+                Phase::Accepted => Some(SlotUse::Accepting),
+                _ => Some(SlotUse::Connecting),
+            };
             self.set_deadline(cx, conn, since + patience);
         }
         conn
@@ -172,10 +191,20 @@ impl Slots {
         conn: ConnId,
         to: Option<SlotUse>,
     ) {
-        let Tenure { slot, since, .. } = self.tenures[conn];
+        let Tenure {
+            slot,
+            since,
+            is_light_probe,
+            ..
+        } = self.tenures[conn];
+        if is_light_probe {
+            self.light_probes -= 1;
+            cx.schedule.push_slots();
+        }
         let (now, since_message) = (cx.now(), cx.streams.usage().clock());
         self.tenures[conn] = Tenure {
             slot: slot.and(to),
+            is_light_probe: false,
             since: now,
             since_message,
             deadline: None,

@@ -516,7 +516,11 @@ impl<T: Transports> Operations<T> {
     /// Takes back the transfers of a connection that the transport has closed.
     pub fn on_closed(&mut self, cx: &mut Context<T>, peer: PeerId, conn: ConnId) {
         self.responder.on_closed(conn);
-        let queue = std::mem::take(&mut self.conns[conn]);
+        let queue = self
+            .conns
+            .get_mut(conn)
+            .map(std::mem::take)
+            .unwrap_or_default();
         let mut bounced = queue.waiting;
         for transfer in queue.in_flight.into_iter().rev() {
             match transfer {

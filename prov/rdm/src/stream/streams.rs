@@ -192,6 +192,12 @@ impl Streams {
     pub fn forget(&mut self, freed: &Freed) {
         freed.remove_from(&mut self.resting);
         self.streams.forget(freed);
+        self.conns.shrink_to_fit();
+    }
+
+    /// No connection has a higher index.
+    pub fn conn_capacity(&self) -> usize {
+        self.conns.capacity()
     }
 }
 

@@ -12,7 +12,7 @@ use zerocopy::{FromZeros, IntoBytes};
 
 use super::build::{Built, Errand};
 use super::setup::{Setup, lane_cookie, lane_request, now};
-use crate::handshake::{Body, Handshakes, Kind, Message, News, Token};
+use crate::handshake::{Body, Handshakes, KEPT, Kind, Message, News, Token};
 use crate::multi_rail::{Lane, UpLane};
 use crate::paths::Path;
 use crate::rail::RailId;
@@ -32,7 +32,7 @@ struct Exchange {
 enum Step {
     /// A chore makes the queue pair for this request.
     Preparing(RequestData, Name),
-    /// There is no queue pair where the device has only datagrams.
+    /// There is no queue pair for a probe, or where the device has only datagrams.
     Requested(Option<Built>, Name),
     /// A chore connects the queue pair to the one in this accept.
     Connecting(Box<Body>),
@@ -101,8 +101,45 @@ impl DatagramCm {
         self.handshakes.has_output()
     }
 
+    /// Once `progress` has nothing to do.
+    pub fn shrink(&mut self) {
+        self.handshakes.shrink();
+        self.inbox.shrink_to(KEPT);
+        self.exchanges.shrink_to(KEPT + 2 * self.exchanges.len());
+        if self.incoming.is_empty() && self.incoming.capacity() > KEPT {
+            self.incoming = Slab::new();
+        }
+    }
+
     pub fn deadline(&self) -> Instant {
         self.handshakes.deadline()
+    }
+
+    fn begin(
+        &mut self,
+        owner: WrId,
+        to: &Name,
+        path: Path,
+        data: &RequestData,
+    ) -> Result<Token, Failure> {
+        let token = Token(weft_os::random().map_err(|_| Failure::Exhausted)?);
+        let step = Step::Preparing(*data, *to);
+        self.exchanges.insert(token, Exchange { owner, path, step });
+        Ok(token)
+    }
+
+    /// It needs no queue pair.
+    pub fn probe(
+        &mut self,
+        setup: &Setup,
+        owner: WrId,
+        to: &Name,
+        path: Path,
+        data: &RequestData,
+    ) -> Result<(), Failure> {
+        let token = self.begin(owner, to, path, data)?;
+        self.request(setup, token, None);
+        Ok(())
     }
 
     pub fn connect(
@@ -113,10 +150,8 @@ impl DatagramCm {
         path: Path,
         data: &RequestData,
     ) -> Result<(), Failure> {
-        let token = Token(weft_os::random().map_err(|_| Failure::Exhausted)?);
+        let token = self.begin(owner, to, path, data)?;
         let (devices, cq) = (setup.devices, setup.cqs[path.rail.index()].clone());
-        let step = Step::Preparing(*data, *to);
-        self.exchanges.insert(token, Exchange { owner, path, step });
         match Built::reuse(devices, &cq, owner) {
             None if devices.has_connections() => {
                 let build = move || Built::new(devices, &cq, owner, None).ok_or(Failure::Exhausted);

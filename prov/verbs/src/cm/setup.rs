@@ -54,17 +54,12 @@ pub struct Setup {
 impl Setup {
     #[inline]
     pub fn route(&self, rail: u8) -> Route {
-        let common = Capabilities::CAPPED;
+        let common = Capabilities::CAPPED | Capabilities::DATAGRAMS | Capabilities::LIGHT_PROBES;
         let capabilities = match self.devices.rails()[0].fabric {
-            _ if rail & BY_RDMA_CM != 0 => common | Capabilities::RKEYS,
-            Fabric::Ud => common | Capabilities::DATAGRAMS | Capabilities::CONNECTIONLESS,
-            Fabric::Srd => {
-                common
-                    | Capabilities::DATAGRAMS
-                    | Capabilities::CONNECTIONLESS
-                    | Capabilities::UNORDERED
-            }
-            _ => common | Capabilities::DATAGRAMS | Capabilities::RKEYS | Capabilities::MUTE,
+            _ if rail & BY_RDMA_CM != 0 => Capabilities::CAPPED | Capabilities::RKEYS,
+            Fabric::Ud => common | Capabilities::CONNECTIONLESS,
+            Fabric::Srd => common | Capabilities::CONNECTIONLESS | Capabilities::UNORDERED,
+            _ => common | Capabilities::RKEYS | Capabilities::MUTE,
         };
         Route {
             link: Link::Verbs,

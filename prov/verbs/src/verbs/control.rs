@@ -7,6 +7,7 @@ use weft_transport::*;
 
 use super::state::{OTHER, Verbs};
 use crate::cm::{BY_RDMA_CM, RdmaCm, Setup, now};
+use crate::handshake::KEPT;
 use crate::rail::RailId;
 use crate::ud::Ud;
 
@@ -136,6 +137,25 @@ unsafe impl Connect for Verbs {
         Ok(())
     }
 
+    fn probe(
+        &mut self,
+        id: ConnId,
+        to: &Name,
+        by: Route,
+        data: &RequestData,
+    ) -> Result<(), Failure> {
+        if by.rail & BY_RDMA_CM != 0 {
+            return self.connect(id, to, by, data);
+        }
+        let (owner, path) = (
+            self.setup.take_owner(id)?,
+            self.path(to, by).ok_or(Failure::Absent)?,
+        );
+        self.datagram_cm.probe(&self.setup, owner, to, path, data)?;
+        self.flush_cm();
+        Ok(())
+    }
+
     fn accept(
         &mut self,
         id: ConnId,
@@ -180,6 +200,8 @@ unsafe impl Connect for Verbs {
                     .is_some_and(|rdma_cm| rdma_cm.progress(&mut self.setup));
             if !has_stepped && (std::mem::replace(&mut has_looked, true) || !self.look_around()) {
                 self.setup.conns.free_stranded();
+                self.datagram_cm.shrink();
+                self.setup.doubts.shrink_to(KEPT);
                 self.flush_cm();
                 return self.setup.events.pop_front();
             }

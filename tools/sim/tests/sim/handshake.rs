@@ -197,7 +197,7 @@ fn both_ends_agree_after_any_two_faults_at_any_steps() {
 }
 
 #[test]
-fn a_request_is_doubted_after_six_silent_tries_but_not_while_it_is_judged() {
+fn a_request_is_doubted_after_five_silent_tries_but_not_while_it_is_judged() {
     for is_heard in [false, true] {
         let mut run = Run::default();
         run.ends[ACTIVE]
@@ -219,7 +219,7 @@ fn a_request_is_doubted_after_six_silent_tries_but_not_while_it_is_judged() {
             if is_heard {
                 [0; 7]
             } else {
-                [0, 0, 0, 0, 0, 1, 1]
+                [0, 0, 0, 0, 1, 1, 1]
             }
         );
     }
