@@ -13,6 +13,9 @@ const PATIENCE: Duration = Duration::from_secs(2);
 const RETRIES_PER_LINK: u32 = 4;
 /// How long a process may stay out of resources before its operations fail.
 const EXHAUSTION_TIME: Duration = Duration::from_secs(10);
+/// How long a socket address may be silent on one route while another turns us away. On soft-iWARP it is so for good:
+/// the TCP port is the RDMA listener's.
+const DENIAL_TIME: Duration = Duration::from_secs(10);
 /// How long an endpoint that is closing waits for a server to start.
 const LAST_CALL: Duration = Duration::from_millis(500);
 const MAX_BACKOFF: Duration = Duration::from_secs(2);
@@ -169,9 +172,8 @@ impl ConnectAttempt {
         let (error, patience) = match (round.unanswered, round.refused, sought) {
             (None, Some(Error::PeerGone), Sought::Stray) => return Next::GiveUp(Error::PeerGone),
             (_, _, Sought::Stray | Sought::UnverifiedStray) => return Next::Stop,
-            // Whoever answers at a socket address is the one that is meant.
-            (_, Some(Error::Denied), Sought::Server | Sought::LastServer) => {
-                return Next::GiveUp(Error::Denied);
+            (Some(_), Some(Error::Denied), Sought::Server) => {
+                (Error::Denied, DENIAL_TIME.min(timeout))
             }
             (Some(Error::Exhausted), ..) => (Error::Exhausted, EXHAUSTION_TIME.min(timeout)),
             (Some(error), ..) => (error, timeout),
