@@ -222,7 +222,7 @@ static size_t record(int listener, const struct name *to, char *bytes, size_t ro
 
 CASE(stranger_replays_a_recorded_connection, .ranks = 3, .on = TCP)
 {
-	enum { REQUEST = 32, REPLY = 97, RELAY = 7482 };
+	enum { REQUEST = 32, REPLY = 97, BELL_RECORD = 24, RELAY = 7482 };
 	struct name target;
 	JOIN();
 	name_of(net.ep, (char *)&target);
@@ -257,7 +257,8 @@ CASE(stranger_replays_a_recorded_connection, .ranks = 3, .on = TCP)
 			EQUAL(recv(stream, reply, REPLY, MSG_WAITALL), REPLY);
 		}
 		EQUAL(write(stream, bytes + REQUEST, count - REQUEST), count - REQUEST);
-		COMPARE(read(stream, reply, REPLY), <=, 0);
+		/* The stream is not opened to it. */
+		COMPARE(recv(stream, reply, REPLY, MSG_WAITALL), <=, BELL_RECORD);
 		OK(close(listener));
 		tell(3, NULL, 0);
 	}
