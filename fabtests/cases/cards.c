@@ -23,7 +23,7 @@ CASE(card_makes_nothing_for_an_eviction, AS("mlx5-roce FI_WEFT_DATAGRAMS=0 FI_WE
 	enum { EVICTIONS = 1000 };
 	JOIN();
 	long registered = card_usage.registrations;
-	EACH(i, EVICTIONS + 2) {
+	EACH(i, EVICTIONS + 20) {
 		if (rank == 0)
 			send_checked(peers[1 + i % 3], 100, i);
 		else if (i % 3 == (size_t)rank - 1)
