@@ -1,10 +1,11 @@
 /*
- * exchange RANKS ROUNDS [visits]
+ * exchange RANKS ROUNDS [visits|memory]
  *
  * Every rank sends every other one message of each size in each round, and checks what it receives.
  * It prints the seconds from the first message to the last, connection set-up included.
  *
  * With "visits", rank 0 sends to each of the others in turn and waits for its answer. It prints the seconds for one.
+ * With "memory", it prints by how many bytes the host's shared memory has grown, 3 s after the last message.
  */
 #include "fabric.h"
 
@@ -16,7 +17,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#define MOST_RANKS 64
+#define MOST_RANKS 128
 #define LONGEST 300000
 
 static const size_t sizes[] = { 0, 8, 300, 5000, 20000, LONGEST };
@@ -69,10 +70,24 @@ static void visit(char *data, void *desc, int turn)
 	EXPECT(!memcmp(data, data + 8, 8));
 }
 
+static double shared_bytes(void)
+{
+	FILE *file = fopen("/proc/meminfo", "r");
+	char line[256];
+	double kib = 0;
+
+	while (fgets(line, sizeof(line), file) && sscanf(line, "Shmem: %lf", &kib) != 1)
+		continue;
+	fclose(file);
+	return 1024 * kib;
+}
+
 int main(int argc, char **argv)
 {
 	EXPECT(argc >= 3 && atoi(argv[1]) <= MOST_RANKS);
-	int visits = argc > 3, turns = atoi(argv[2]) * (visits ? 1 : sizeof(sizes) / sizeof(*sizes)), status = 0;
+	int weighs = argc > 3 && !strcmp(argv[3], "memory"), visits = argc > 3 && !weighs;
+	double shared = shared_bytes();
+	int turns = atoi(argv[2]) * (visits ? 1 : sizeof(sizes) / sizeof(*sizes)), status = 0;
 
 	ranks = atoi(argv[1]);
 	board = mmap(NULL, sizeof(*board), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
@@ -99,8 +114,11 @@ int main(int argc, char **argv)
 		else
 			exchange(memory, memory + LONGEST, desc, sizes[turn % (sizeof(sizes) / sizeof(*sizes))], turn);
 	meet();
+	sleep(3 * weighs);
 	if (!rank)
-		printf("%g\n", (now() - start) / (visits ? turns : 1));
+		printf("%g\n", weighs ? shared_bytes() - shared : (now() - start) / (visits ? turns : 1));
+	if (weighs)
+		meet();
 	fi_close(&me.ep->fid);
 	while (!rank && !status && wait(&status) > 0)
 		continue;

@@ -14,8 +14,9 @@ from pathlib import Path
 import computing
 import measure
 import report
+import under_mpi
 
-PARTS = ("counts", "shm", "tcp", "mpi", "computing", "verbs", "computing-verbs", "cache", "paths")
+PARTS = ("counts", "shm", "tcp", "mpi", "apps", "computing", "verbs", "computing-verbs", "cache", "guests", "paths")
 HAS_RDMA = any(Path("/sys/class/infiniband").glob("*"))
 ROOT = Path(__file__).resolve().parent.parent
 # What --check allows, by part, row and column. Instructions depend a little on the compiler and the C library.
@@ -45,10 +46,14 @@ def samples(part: str, args: argparse.Namespace) -> Iterator[measure.Sample]:
         return
     if part == "verbs":
         yield from measure.verbs_counts()
+    if part == "shm":
+        yield from measure.shared_memory()
     for repeat in range(0 if args.check else args.repeats):
         print(f"{part}: repeat {repeat + 1} of {args.repeats}", flush=True)
         if part.startswith("computing"):
             yield from computing.on_one_host() if part == "computing" else computing.on_verbs()
+        elif part in ("mpi", "apps"):
+            yield from getattr(under_mpi, part)()
         else:
             yield from measure.verbs(args.peer) if part == "verbs" else getattr(measure, part)()
 
@@ -57,6 +62,8 @@ def surroundings(part: str) -> list[str]:
     guest = [str(ROOT / "scripts/guest"), "--timeout", "3600"]
     if part == "paths":
         return [*guest, "--pair", "--rails", "2"]
+    if part == "guests":
+        return [*guest, "--pair"]
     if part in ("verbs", "computing-verbs", "cache"):
         return [] if HAS_RDMA else guest
     return ["bash", "-c", 'source "$0" && isolated "$@"', str(ROOT / "scripts/lib/common.sh")]

@@ -145,16 +145,32 @@ def counts(peers: int) -> Iterator[Sample]:
     yield "instructions:one unexpected", "weft", counted(weft("shm"), "unexpected", 1, 100_000).instructions
 
 
+def shared_memory() -> Iterator[Sample]:
+    """What 128 ranks hold after an all-to-all."""
+    yield "bytes:128 ranks", "weft", float(run(command(weft("shm"), PROGRAMS / "exchange", "128", "2", "memory")))
+
+
+def during(who: str, settings: Settings, size: int, peer: str | None = None) -> Iterator[Sample]:
+    """A round trip's time during one long transfer, beside the transfer's."""
+    works = [f"{work}:{size}" for work in ("during-put", "put", "during-send", "single")]
+    for work, _, seconds in timed(who, settings, works, peer):
+        is_round_trip, kind = work.startswith("during"), "put" if "put" in work else "send"
+        yield f"round trip during a {kind}, {who}", "round trip" if is_round_trip else "transfer", seconds
+
+
 def shm() -> Iterator[Sample]:
     works = ["match:8", *(f"{work}:{size}" for size in sorted(set(SIZES)) for work in ("latency", "stream"))]
+    works += [f"{work}:{size}" for size in (8, 1 << 20, 256 << 20) for work in ("put", "get")]
     yield from timed("weft", weft("shm"), works)
     yield from timed("shm", {"FI_PROVIDER": "shm"}, works)
+    yield from during("shm", weft("shm"), 256 << 20)
 
 
 def tcp() -> Iterator[Sample]:
     works = ["latency:8", "stream:8", "stream:1048576"]
     yield from timed("weft", weft("tcp"), works)
     yield from timed("tcp", {"FI_PROVIDER": "tcp", "FI_TCP_IFACE": "lo"}, works)
+    yield from during("tcp", weft("tcp"), 256 << 20)
 
 
 def mpiexec(settings: Settings, *words: str | Path) -> str:
@@ -170,24 +186,6 @@ def mpiexec(settings: Settings, *words: str | Path) -> str:
         "hwthread",
     ]
     return run([*launcher, "-n", "2", *command(settings, *words)])
-
-
-def mpi() -> Iterator[Sample]:
-    paths: dict[str, Settings] = {
-        "weft": weft("shm") | OFI,
-        "ofi shm": {"FI_PROVIDER": "shm"} | OFI,
-        "ucx": {"MPIR_CVAR_CH4_NETMOD": "ucx", "MPIR_CVAR_NOLOCAL": "1", "UCX_TLS": "self,sm"},
-        "built-in": {"MPIR_CVAR_CH4_NETMOD": "ucx", "UCX_TLS": "self,sm"},
-    }
-    for name, size, rounds in [("osu_latency", 8, 100_000), ("osu_mbw_mr", 8, 10_000), ("osu_bw", 1 << 20, 20)]:
-        for who, settings in paths.items():
-            text = mpiexec(settings, OSU / name, "-m", f"{size}:{size}", "-i", str(rounds))
-            value = float(text.split()[-1])
-            yield (
-                f"{name}:{size}",
-                who,
-                {"osu_latency": value / 1e6, "osu_mbw_mr": 1 / value}.get(name, size / value / 1e6),
-            )
 
 
 def packets() -> int:
@@ -261,6 +259,18 @@ def cache() -> Iterator[Sample]:
 def shape(*disciplines: str) -> None:
     for rail, discipline in enumerate(disciplines):
         run(["tc", "qdisc", "replace", "dev", f"rail{rail}", "root", *discipline.split()])
+
+
+def guests() -> Iterator[Sample]:
+    """Between two guests: short operations, and then windows of messages over a path with a delay."""
+    peer = os.environ["GUEST_PEER"]
+    # The long messages wait for the connection.
+    works = ["few:1048576", "latency:8", "stream:8", "puts:8", "gets:8", "adds:8", "put-with-data:8"]
+    delayed = [f"stream:{size << 10}" for size in (4, 16, 64, 256)]
+    for case, discipline, chosen in [("", "pfifo limit 10000", works), (", 2 ms", "netem delay 1ms limit 10000", delayed)]:
+        shape(discipline)
+        for who, settings in [("weft", weft("verbs")), ("rxm", RXM)]:
+            yield from ((work + case, who, value) for work, _, value in timed(who, settings, chosen, peer))
 
 
 def paths() -> Iterator[Sample]:

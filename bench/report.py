@@ -16,7 +16,9 @@ def show(row: str, value: float) -> str:
     work, _, size = row.split(",")[0].partition(":")
     if work in ("instructions", "allocations", "packets", "connections", "threads") or work.startswith("wake-ups"):
         return f"{value:.0f}" if value >= 100 else f"{value:.2f}"
-    if work in ("stream", "few", "unregistered", "single", "osu_bw") and int(size) > 1024:
+    if work == "bytes":
+        return f"{value / 2**20:.0f} MiB"
+    if work in ("stream", "written", "few", "unregistered", "single", "osu_bw") and int(size) > 1024:
         return f"{int(size) / value / 1e6:.5g} MB/s"
     if work in ("stream", "puts", "gets", "adds", "osu_mbw_mr"):
         return f"{1 / value / 1e6:.3g} M/s"
@@ -34,7 +36,7 @@ def table(results: Results) -> str:
     for part, rows in results.items():
         for row, samples in rows.items():
             work, _, size = row.partition(":")
-            if work in ("latency", "stream") and size not in HEADLINE_SIZES:
+            if part == "shm" and work in ("latency", "stream") and size not in HEADLINE_SIZES:
                 continue
             (own, ours), *peers = samples.items()
             start = f"| {part} | {row} | {own} {cell(row, ours)} |"

@@ -8,7 +8,7 @@
 
 #define WINDOW 64
 /* Every message of a window uses the same buffer, as in the OSU benchmarks. */
-#define LONGEST (64 << 20)
+#define LONGEST (256 << 20)
 #define LATE_MICROSECONDS 2000
 
 static fi_addr_t group;
@@ -125,6 +125,45 @@ static long put_then_send(size_t size)
 	return 2;
 }
 
+/* The longest round trip of the latest `during`. A mean would hide one that waits for the whole transfer. */
+static double longest_trip;
+
+/* Makes 8-byte round trips for as long as one long transfer lasts. */
+static long during(size_t size, int is_put)
+{
+	int goes_on = 1;
+
+	longest_trip = 0;
+
+	if (!leader && !is_put)
+		expect_one(size, 1);
+	if (leader && is_put)
+		POST(&me, fi_write(me.ep, out, size, desc, peer, theirs.addr, theirs.key, contexts[1]));
+	else if (leader)
+		send_one(size, 1);
+	for (char *word = in + spare; goes_on;) {
+		double start = now();
+
+		*word = 0;
+		POST(&me, fi_trecv(me.ep, word, 8, desc, FI_ADDR_UNSPEC, 0, 0, contexts[0]));
+		if (leader)
+			POST(&me, fi_tinject(me.ep, me.done ? "last...." : "more....", 8, peer, 0));
+		while (!*(volatile char *)word)
+			poll_once(&me);
+		await(&me, &me.received, 1);
+		if (!leader)
+			POST(&me, fi_tinject(me.ep, word, 8, peer, 0));
+		goes_on = *word == 'm';
+		if (now() - start > longest_trip)
+			longest_trip = now() - start;
+	}
+	await(&me, leader ? &me.done : &me.received, leader || !is_put);
+	return 1;
+}
+
+static long during_put(size_t size) { return during(size, 1); }
+static long during_send(size_t size) { return during(size, 0); }
+
 /* A size of 0 is a barrier. */
 static long collective(size_t size)
 {
@@ -156,7 +195,8 @@ static const struct work {
 	{ "gets", gets_, FI_RMA, 0 }, { "add", add, FI_ATOMIC, 0 }, { "adds", adds, FI_ATOMIC, 0 },
 	{ "put-with-data", put_with_data, FI_RMA, 1 }, { "put-then-send", put_then_send, FI_RMA, 1 },
 	{ "collective", collective, FI_COLLECTIVE, 0 }, { "late", late, FI_COLLECTIVE, 0 },
-	{ "single", single, 0, 1 }, { "unregistered", unregistered, 0, 0 }, { 0 },
+	{ "single", single, 0, 1 }, { "unregistered", unregistered, 0, 0 },
+	{ "during-put", during_put, FI_RMA, 1 }, { "during-send", during_send, 0, 1 }, { 0 },
 };
 
 static const struct work *find(const char *text)
@@ -190,7 +230,7 @@ static double measure(const struct work *work, size_t size)
 			break;
 	}
 	EXPECT(leader || !work->copies || !memcmp(in, out, size));
-	return seconds / operations;
+	return strncmp(work->name, "during", 6) ? seconds / operations : longest_trip;
 }
 
 static void join(void)

@@ -440,6 +440,25 @@ unsafe impl WriteRing for AllTransports {
     }
 }
 
+// SAFETY: each transport keeps the promise for its own connections.
+unsafe impl Resize for AllTransports {
+    fn reserve_ring(&mut self, id: ConnId, which: Direction) -> Poll<Option<RingPlace>> {
+        on!(self, id.link(), one => one.reserve_ring(id, which), else Poll::Ready(None))
+    }
+
+    fn move_ring(&mut self, id: ConnId, which: Direction, to: RingPlace) -> Option<Loan> {
+        on!(self, id.link(), one => one.move_ring(id, which, to), else None)
+    }
+
+    fn release_ring(&mut self, id: ConnId) {
+        on!(self, id.link(), one => one.release_ring(id), else ())
+    }
+
+    fn pool(&self, id: ConnId) -> Pool {
+        on!(self, id.link(), one => one.pool(id), else Pool::Full)
+    }
+}
+
 impl Rma for AllTransports {
     type Registration = Registration;
 

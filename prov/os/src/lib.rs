@@ -13,6 +13,6 @@ pub use clock::monotonic_nanos;
 pub use fork::{CloseOnFork, Fd, PerProcess, generation};
 pub use interfaces::{Interface, host_name, interfaces, is_own_address};
 pub use mapping::Mapping;
-pub use poll::{EventFd, Interest, Poller, Timer, Wake, wait_readable};
+pub use poll::{EventFd, Interest, Poller, Timer, Wake, wait_hung_up, wait_readable};
 pub use process::{memory_limit, own_users_pid, random, spawn, survive_sigpipe};
 pub use scheduling::{preemptions, prefer_latency};

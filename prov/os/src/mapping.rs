@@ -39,6 +39,16 @@ impl Mapping {
         self
     }
 
+    /// Frees the whole pages of a shared mapping from `at` to `end`. They then read as zeros, in every process.
+    pub fn free_pages(&self, at: usize, end: usize) {
+        let page = rustix::param::page_size();
+        let (at, end) = (at.next_multiple_of(page), end.min(self.size) / page * page);
+        if at < end {
+            // SAFETY: this owns the range, and nothing holds a reference to bytes that other processes can change.
+            _ = unsafe { mm::madvise(self.start.add(at), end - at, Advice::LinuxRemove) };
+        }
+    }
+
     pub fn ptr(&self) -> *mut u8 {
         self.start.cast()
     }

@@ -36,6 +36,12 @@ pub fn wait_readable(fd: BorrowedFd, timeout: Duration) -> Wake {
     Wake::of(rustix::event::poll(&mut fds, Some(&timespec(timeout))))
 }
 
+/// Waits for at most `timeout`, and returns whether the other end of the socket has been closed.
+pub fn wait_hung_up(socket: BorrowedFd, timeout: Duration) -> bool {
+    let mut fds = [PollFd::new(&socket, PollFlags::empty())];
+    rustix::event::poll(&mut fds, Some(&timespec(timeout))) == Ok(1)
+}
+
 /// A descriptor that is readable from `signal` until `clear`.
 pub struct EventFd(Fd);
 

@@ -12,7 +12,8 @@ use crate::schedule::Schedule;
 use crate::stats::Stats;
 use crate::stream::{Outlet, Phase, Streams};
 use crate::waits::{Expected, Waits};
-use crate::ways::{Premises, Way, Ways};
+use crate::ways::{Premises, Signatures, Way, Ways};
+use crate::wire::datagram::signature;
 use crate::wire::{Frame, FrameFlags, JobKey, Order};
 
 /// Whom an endpoint admits, of those that have its job key.
@@ -142,10 +143,15 @@ impl<T: Transports> Context<T> {
         Premises::new(&self.peers[peer], self.transports.paths_version())
     }
 
+    #[inline]
+    pub fn kept_way(&self, peer: PeerId) -> Option<&Way<T::Path>> {
+        self.ways.get(peer, self.premises(peer))
+    }
+
     /// The route that the next attempt to connect will take.
     pub fn next_route(&self, id: PeerId) -> Option<Route> {
         let peer = &self.peers[id];
-        match self.ways.get(id, self.premises(id)) {
+        match self.kept_way(id) {
             Some(way) if way.is_next => Some(way.route),
             _ => self.transports.routes(&peer.name).nth(peer.route.into()),
         }
@@ -157,7 +163,7 @@ impl<T: Transports> Context<T> {
         let peer = &self.peers[id];
         !peer.unreachable_by_ud
             && peer.dead.is_none()
-            && match self.ways.get(id, self.premises(id)) {
+            && match self.kept_way(id) {
                 Some(way) => way.is_next,
                 None => self.find_way(id).is_some_and(|way| way.is_next),
             }
@@ -187,6 +193,10 @@ impl<T: Transports> Context<T> {
             is_next: next.is_some(),
             path,
             max_len,
+            signatures: Signatures {
+                ours: signature(&self.key, self.name.id(), name.id()),
+                theirs: signature(&self.key, name.id(), self.name.id()),
+            },
         })
     }
 

@@ -101,6 +101,8 @@ counters! {
         peers_failed,
         /// Times that this end has woken a peer whose CPU it needed.
         wake_ups_sent,
+        /// Times that a ring which this end writes has moved to a larger one.
+        rings_grown,
     }
 }
 

@@ -6,7 +6,7 @@ use crate::keys::{Key, PeerId};
 use crate::peers::Peer;
 
 /// Peers whose ids differ by a multiple of this share an entry.
-const ENTRIES: usize = 256;
+const ENTRIES: usize = 1024;
 
 /// How datagrams reach a peer. `P` is the transports' path.
 #[derive(Clone, Copy)]
@@ -16,6 +16,14 @@ pub struct Way<P> {
     pub is_next: bool,
     pub path: P,
     pub max_len: usize,
+    pub signatures: Signatures,
+}
+
+/// What the datagrams of each end carry.
+#[derive(Clone, Copy)]
+pub struct Signatures {
+    pub ours: u32,
+    pub theirs: u32,
 }
 
 /// All that a way depends on.

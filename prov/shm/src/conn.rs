@@ -1,8 +1,7 @@
-//! The data path: an endpoint's connections, its doorbell, and reads of a peer's memory.
+//! The data path: an endpoint's connections and its doorbell.
 
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::atomic::Ordering::Relaxed;
 
 use arrayvec::ArrayVec;
 use rustix::net::SendFlags;
@@ -11,7 +10,10 @@ use slab::Slab;
 use weft_os::Fd;
 use weft_transport::*;
 
-use crate::layout::{Pair, RING, Shared, Side};
+use crate::cma::{self, PeerMemory};
+use crate::layout::{Pair, RING, SMALL_RING, Shared, Side};
+use crate::reads::Reads;
+use crate::ring_pool::RingPool;
 use crate::signal::{Barrier, Doorbell, End, Slot};
 
 const EAGER: u32 = 32 << 10;
@@ -21,9 +23,7 @@ const REVIEW: u32 = 256;
 /// How many doorbell answers pass after `arm` before anything is watched. Unwatching interrupts the other
 /// ranks' cores, which a rank that only sends a few messages between computations must not cause.
 const WARM_UP: u32 = 32;
-/// Marks a remote buffer as ours.
-const RKEYS: [u64; 3] = [(b's' as u64) << 56, 0, 0];
-/// The longest cross-memory read, so that one poll stays short.
+/// The most that is read between two polls, so that one poll stays short.
 const MAX_READ: usize = 4 << 20;
 /// Stands for a connection that is not on shm. No slab is that large.
 const NO_SLOT: Slot = Slot(u32::MAX);
@@ -36,13 +36,14 @@ pub struct ConnParams {
     cookie_at: u64,
     slot: u32,
     has_membarrier: u32,
+    /// The size of the ring that the sender writes.
+    ring: u64,
 }
 
 struct Peer {
     doorbell: Shared<Doorbell>,
     slot: Slot,
-    /// `None` if the kernel does not let us read it.
-    memory: Option<PeerMemory>,
+    reads: Option<Reads>,
     barrier: Barrier,
 }
 
@@ -54,6 +55,9 @@ struct Conn {
     /// `None` until the request is accepted.
     peer: Option<Peer>,
     last_update: u64,
+    /// What the pool has given the ring that this end writes, and the size of the other.
+    tx_size: usize,
+    rx_size: usize,
     /// Has had an update since the last review.
     active: bool,
 }
@@ -67,11 +71,27 @@ impl Conn {
     fn poll(&mut self, events: &mut Vec<Event>) {
         let theirs = self.side.other();
         // The next frame's line then comes from the sender's core beside the update's, and not after it.
-        let next_frame = RingUpdate::unpack(self.last_update).tail as usize % RING;
+        let next_frame = RingUpdate::unpack(self.last_update).tail as usize & (self.rx_size - 1);
         self.pair.ring(theirs).view().prefetch(next_frame);
         if let Some(update) = self.pair.end(theirs).poll(&mut self.last_update) {
             self.active = true;
             events.push(Event::RingUpdate(self.id, update));
+        }
+    }
+
+    /// The peer has rung, perhaps for a read that the two share.
+    fn on_rung(&mut self, own: &Doorbell, events: &mut Vec<Event>) {
+        let Some(reads) = self.peer.as_mut().and_then(|peer| peer.reads.as_mut()) else {
+            return;
+        };
+        if reads.is_busy() {
+            let outcome = own.while_copying(|| reads.finish(&self.pair));
+            events.extend(outcome.map(|is_done| read_event(self.id, is_done)));
+        }
+        if reads.assist(&self.pair)
+            && let Some(peer) = &self.peer
+        {
+            self.ring_doorbell(peer);
         }
     }
 
@@ -88,6 +108,17 @@ impl Conn {
     }
 }
 
+fn is_ring_size(size: usize) -> bool {
+    size.is_power_of_two() && (SMALL_RING..=RING).contains(&size)
+}
+
+fn read_event(id: ConnId, is_done: bool) -> Event {
+    match is_done {
+        true => Event::RmaDone(id),
+        false => Event::Broken(id),
+    }
+}
+
 pub struct Connections {
     by_slot: Slab<Conn>,
     /// By the index of a [`ConnId`].
@@ -100,6 +131,7 @@ pub struct Connections {
     has_membarrier: bool,
     /// Events that the next poll reports.
     due: Vec<Event>,
+    pool: RingPool,
 }
 
 impl Connections {
@@ -114,6 +146,7 @@ impl Connections {
             doorbell_file: file.into(),
             has_membarrier: membarrier(MembarrierCommand::RegisterGlobalExpedited).is_ok(),
             due: Vec::new(),
+            pool: RingPool::default(),
         })
     }
 
@@ -171,6 +204,7 @@ impl Connections {
             if let Some(conn) = self.by_slot.get_mut(slot.index())
                 && conn.peer.is_some()
             {
+                conn.on_rung(&self.doorbell, events);
                 conn.poll(events);
                 let may_watch = self.answers >= WARM_UP && !self.watched.is_full();
                 if may_watch && !self.watched.contains(&slot) {
@@ -218,27 +252,41 @@ impl Connections {
     }
 
     pub fn rma_limits(&self, id: ConnId, remote: &RemoteBuffer) -> Option<RmaLimits> {
-        let readable = remote.rkeys == RKEYS && self.established(id)?.1.memory.is_some();
+        let readable = cma::is_ours(remote) && self.established(id)?.1.reads.is_some();
         readable.then_some(RmaLimits {
             max_len: MAX_READ,
             max_unregistered: MAX_READ,
+            window: MAX_READ,
         })
     }
 
-    /// Reads at once. A write breaks the connection: no remote buffer of shm allows one.
-    pub fn read(&mut self, id: ConnId, op: RmaOp) -> bool {
-        let Some((conn, peer)) = self.established(id) else {
+    /// Reads at once, but for what the peer takes over. A write breaks the connection: no remote buffer of shm
+    /// allows one.
+    ///
+    /// # Safety
+    /// The local memory must stay valid until the read is reported, or the connection is removed.
+    pub unsafe fn read(&mut self, id: ConnId, op: RmaOp) -> bool {
+        let slot = self.slots.get(id.index()).unwrap_or(&NO_SLOT);
+        let Some(Conn {
+            pair,
+            peer: Some(peer),
+            ..
+        }) = self.by_slot.get_mut(slot.index())
+        else {
             return false;
         };
-        let Some(memory) = peer.memory else {
+        let Some(reads) = peer.reads.as_mut().filter(|reads| !reads.is_busy()) else {
             return false;
         };
-        let read = || memory.read(&conn.pair, op.remote.addr, op.local);
-        if op.kind == RmaKind::Read && self.doorbell.while_copying(read) {
-            self.due.push(Event::RmaDone(id));
-        } else {
-            self.due.push(Event::Broken(id));
-        }
+        let announce = || peer.doorbell.ring_quietly(peer.slot);
+        // SAFETY: the caller's promise, and `remove` stops the read.
+        let read = || unsafe { reads.start(pair, op.remote, op.local, announce) };
+        let outcome = match op.kind {
+            RmaKind::Read => self.doorbell.while_copying(read),
+            _ => Some(false),
+        };
+        self.due
+            .extend(outcome.map(|is_done| read_event(id, is_done)));
         true
     }
 
@@ -253,7 +301,7 @@ impl Connections {
 
     /// Adds a connection that is not established yet, and returns what its peer must be told.
     pub fn insert(&mut self, id: ConnId, socket: Fd, pair: Shared<Pair>, side: Side) -> ConnParams {
-        let cookie_at = pair.cookie().as_ptr() as u64;
+        let (cookie_at, tx_size) = (pair.cookie().as_ptr() as u64, self.pool.add());
         let slot = self.by_slot.insert(Conn {
             id,
             socket,
@@ -261,6 +309,8 @@ impl Connections {
             side,
             peer: None,
             last_update: 0,
+            tx_size,
+            rx_size: RING,
             active: true,
         }) as u32;
         self.slots
@@ -270,6 +320,7 @@ impl Connections {
             cookie_at,
             slot,
             has_membarrier: self.has_membarrier.into(),
+            ring: tx_size as u64,
         }
     }
 
@@ -281,12 +332,15 @@ impl Connections {
         doorbell: &OwnedFd,
     ) -> io::Result<Rings> {
         let conn = &mut self.by_slot[slot.index()];
+        conn.rx_size = Some(theirs.ring as usize)
+            .filter(|size| is_ring_size(*size))
+            .ok_or(ErrorKind::InvalidData)?;
         let memory = PeerMemory {
             pid: weft_os::own_users_pid(&conn.socket).ok_or(ErrorKind::PermissionDenied)?,
             cookie_at: theirs.cookie_at,
         };
         conn.peer = Some(Peer {
-            memory: memory.read(&conn.pair, 0, Span::EMPTY).then_some(memory),
+            reads: Reads::new(memory, &conn.pair, conn.side),
             doorbell: Shared::open(doorbell)?,
             slot: Slot(theirs.slot),
             barrier: if self.has_membarrier && theirs.has_membarrier != 0 {
@@ -299,7 +353,9 @@ impl Connections {
         Ok(Rings {
             tx: ring(conn.side),
             rx: ring(conn.side.other()),
-            size: RING as u32,
+            size: conn.tx_size as u32,
+            rx_size: conn.rx_size as u32,
+            least_size: SMALL_RING as u32,
             window: 0,
             burst: 0,
             eager: EAGER,
@@ -322,6 +378,10 @@ impl Connections {
     pub fn remove(&mut self, id: ConnId) -> Option<(Slot, Fd)> {
         let slot = std::mem::replace(self.slots.get_mut(id.index())?, NO_SLOT);
         let conn = self.by_slot.try_remove(slot.index())?;
+        if let Some(mut reads) = conn.peer.and_then(|peer| peer.reads) {
+            reads.stop(&conn.pair, &conn.socket);
+        }
+        self.pool.remove(conn.tx_size);
         self.watched.retain(|other| *other != slot);
         self.due.retain(|event| match event {
             Event::RingUpdate(of, _) | Event::RmaDone(of) | Event::Broken(of) => *of != id,
@@ -331,34 +391,42 @@ impl Connections {
     }
 }
 
-pub fn remote_buffer(memory: Span) -> RemoteBuffer {
-    RemoteBuffer {
-        addr: memory.addr(),
-        rkeys: RKEYS,
+/// See [`Resize`]. The sender alone pays for a ring.
+impl Connections {
+    pub fn pool(&self) -> Pool {
+        self.pool.state()
     }
-}
 
-/// A peer's address space.
-#[derive(Clone, Copy)]
-struct PeerMemory {
-    pid: libc::pid_t,
-    cookie_at: u64,
-}
+    pub fn reserve_ring(&mut self, id: ConnId, which: Direction) -> Option<usize> {
+        let conn = self.by_slot.get_mut(self.slots.get(id.index())?.index())?;
+        if which == Direction::Rx {
+            return Some(RING);
+        } else if conn.tx_size == SMALL_RING {
+            conn.tx_size = self.pool.take()?;
+        }
+        Some(conn.tx_size)
+    }
 
-impl PeerMemory {
-    /// The cookie is read last: if it is still there, the process is the peer and had not closed the
-    /// connection, so it had not given the buffer back to its application.
-    fn read(self, pair: &Pair, from: u64, to: Span) -> bool {
-        let mut cookie = 0u64;
-        let iovec = |base: u64, len: usize| libc::iovec {
-            iov_base: base as _,
-            iov_len: len,
-        };
-        let local = [iovec(to.addr(), to.len()), iovec(&raw mut cookie as u64, 8)];
-        let remote = [iovec(from, to.len()), iovec(self.cookie_at, 8)];
-        // SAFETY: both local buffers are valid for writing, and the kernel checks the remote ones.
-        let copied =
-            unsafe { libc::process_vm_readv(self.pid, local.as_ptr(), 2, remote.as_ptr(), 2, 0) };
-        copied == to.len() as isize + 8 && cookie == pair.cookie().load(Relaxed)
+    pub fn release_ring(&mut self, id: ConnId) {
+        let slot = self.slots.get(id.index()).unwrap_or(&NO_SLOT);
+        if let Some(conn) = self.by_slot.get_mut(slot.index()) {
+            self.pool
+                .give_back(std::mem::replace(&mut conn.tx_size, SMALL_RING));
+        }
+    }
+
+    pub fn move_ring(&mut self, id: ConnId, which: Direction, size: usize) -> Option<Loan> {
+        let conn = self.by_slot.get_mut(self.slots.get(id.index())?.index());
+        let conn = conn.filter(|_| is_ring_size(size))?;
+        if which == Direction::Rx {
+            conn.rx_size = size;
+            return Some(conn.pair.ring(conn.side.other()).into());
+        }
+        let ring = conn.pair.ring(conn.side).into();
+        if size == SMALL_RING {
+            conn.pair.free_ring(conn.side);
+            self.release_ring(id);
+        }
+        Some(ring)
     }
 }

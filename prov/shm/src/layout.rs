@@ -8,10 +8,14 @@ use rustix::fs::{MemfdFlags, SealFlags};
 use weft_os::Mapping;
 use weft_transport::{RING_SLACK, Span};
 
+use crate::offer::Offer;
 use crate::signal::{Doorbell, End, Line};
 
 pub const RING: usize = 128 << 10;
-const RING_LEN: usize = (RING + RING_SLACK).next_multiple_of(128);
+pub const SMALL_RING: usize = PAGE;
+const PAGE: usize = 4 << 10;
+/// Each ring starts a page, so that a small one touches only two.
+const RING_LEN: usize = (RING + RING_SLACK).next_multiple_of(PAGE);
 
 /// Which end of a connection: the one that asked for it, or the one that accepted.
 #[derive(Clone, Copy)]
@@ -36,11 +40,17 @@ impl Side {
 pub struct Pair {
     ends: [End; 2],
     cookie: Line<AtomicU64>,
+    offers: [Line<Offer>; 2],
 }
 
 impl Pair {
     pub fn end(&self, side: Side) -> &End {
         &self.ends[side as usize]
+    }
+
+    /// The one that `side` makes when it reads.
+    pub fn offer(&self, side: Side) -> &Offer {
+        &self.offers[side as usize].0
     }
 
     /// Random. Reading it back from the peer's address space proves that a process id is the peer's.
@@ -63,7 +73,7 @@ pub unsafe trait Layout {
 
 // SAFETY: it has only atomic words.
 unsafe impl Layout for Pair {
-    const EXTRA: usize = 2 * RING_LEN;
+    const EXTRA: usize = PAGE - size_of::<Pair>() + 2 * RING_LEN;
 }
 
 // SAFETY: as above.
@@ -107,11 +117,17 @@ impl<T: Layout> std::ops::Deref for Shared<T> {
 }
 
 impl Shared<Pair> {
-    /// The ring that `side` writes.
+    /// The ring that `side` writes, at its largest.
     #[inline]
     pub fn ring(&self, side: Side) -> Span<'_> {
-        let at = size_of::<Pair>() + side as usize * RING_LEN;
+        let at = PAGE + side as usize * RING_LEN;
         // SAFETY: both rings are inside the mapping, which the span borrows.
         unsafe { Span::new(self.mapping.ptr().add(at), RING_LEN) }
+    }
+
+    /// Gives back the pages of a ring that is empty.
+    pub fn free_ring(&self, side: Side) {
+        let at = PAGE + side as usize * RING_LEN;
+        self.mapping.free_pages(at, at + RING_LEN);
     }
 }

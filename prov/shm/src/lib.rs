@@ -1,10 +1,14 @@
 //! The shm transport: rings in a memfd, set up over a Unix socket that also reports the peer's death.
 //!
-//! `cm` sets connections up, and `conn` has their data path.
+//! `cm` sets connections up, `conn` has their data path, and `reads` has their zero-copy transfers.
 
 mod cm;
+mod cma;
 mod conn;
 mod layout;
+mod offer;
+mod reads;
+mod ring_pool;
 mod signal;
 mod socket;
 
@@ -15,6 +19,7 @@ use std::task::Poll;
 use weft_transport::*;
 
 pub use crate::cm::Shm;
+pub use crate::cma::Registration;
 pub use crate::socket::host_id;
 
 // SAFETY: shm has no datagrams.
@@ -35,9 +40,32 @@ unsafe impl WriteRing for Shm {
     }
 }
 
-/// Only rendezvous reads, by cross-memory attach, which needs no registration.
+// SAFETY: a connection's mapping has both rings at their largest.
+unsafe impl Resize for Shm {
+    fn reserve_ring(&mut self, id: ConnId, which: Direction) -> Poll<Option<RingPlace>> {
+        let size = self.conns.reserve_ring(id, which);
+        Poll::Ready(size.map(|size| RingPlace {
+            size: size as u32,
+            ..RingPlace::default()
+        }))
+    }
+
+    fn move_ring(&mut self, id: ConnId, which: Direction, to: RingPlace) -> Option<Loan> {
+        self.conns.move_ring(id, which, to.size as usize)
+    }
+
+    fn release_ring(&mut self, id: ConnId) {
+        self.conns.release_ring(id);
+    }
+
+    fn pool(&self, _: ConnId) -> Pool {
+        self.conns.pool()
+    }
+}
+
+/// Only reads, by cross-memory attach, which pins nothing.
 impl Rma for Shm {
-    type Registration = RemoteBuffer;
+    type Registration = Registration;
 
     unsafe fn register(
         &mut self,
@@ -45,19 +73,24 @@ impl Rma for Shm {
         memory: Span,
         access: Access,
         _: Option<&Arc<Extent>>,
-    ) -> Option<RemoteBuffer> {
-        (!matches!(access, Access::Region(_))).then(|| conn::remote_buffer(memory))
+    ) -> Option<Registration> {
+        match access {
+            Access::Rendezvous => Some(Registration::of_message(memory)),
+            Access::Region(_) => Registration::of_region(memory),
+            Access::Source | Access::Sink => None,
+        }
     }
 
-    fn poll_registration(&mut self, remote: &mut RemoteBuffer) -> Poll<Option<RemoteBuffer>> {
-        Poll::Ready(Some(*remote))
+    fn poll_registration(&mut self, registration: &mut Registration) -> Poll<Option<RemoteBuffer>> {
+        Poll::Ready(Some(registration.remote))
     }
 
     fn rma_limits(&self, id: ConnId, remote: &RemoteBuffer) -> Option<RmaLimits> {
         self.conns.rma_limits(id, remote)
     }
 
-    unsafe fn post_rma(&mut self, id: ConnId, op: RmaOp, _: Option<&RemoteBuffer>) -> bool {
-        self.conns.read(id, op)
+    unsafe fn post_rma(&mut self, id: ConnId, op: RmaOp, _: Option<&Registration>) -> bool {
+        // SAFETY: the caller's promise.
+        unsafe { self.conns.read(id, op) }
     }
 }

@@ -63,10 +63,15 @@ pub struct Doorbell {
 impl Doorbell {
     /// Returns whether the caller must wake the owner.
     pub fn ring(&self, slot: Slot) -> bool {
+        self.ring_quietly(slot);
+        self.asleep.0.load(SeqCst) != 0 && self.asleep.0.swap(0, SeqCst) != 0
+    }
+
+    /// Only an owner that polls will notice.
+    pub fn ring_quietly(&self, slot: Slot) {
         let word = slot.index() / 64 % 64;
         self.rung.as_flattened()[word].fetch_or(1 << (slot.0 % 64), SeqCst);
         self.summary.0.fetch_or(1 << word, SeqCst);
-        self.asleep.0.load(SeqCst) != 0 && self.asleep.0.swap(0, SeqCst) != 0
     }
 
     /// Has the next ring wake the owner. Look at the doorbell once more afterwards.

@@ -67,6 +67,8 @@ fn ring() -> Ring {
         tx: memory,
         rx: memory,
         size: (SLOTS * FRAME) as u32,
+        rx_size: (SLOTS * FRAME) as u32,
+        least_size: (SLOTS * FRAME) as u32,
         window: 0,
         burst: 0,
         eager: 0,

@@ -123,6 +123,8 @@ impl Connections {
             tx: conn.tx.into(),
             rx: conn.rx.into(),
             size: RING as u32,
+            rx_size: RING as u32,
+            least_size: RING as u32,
             window: WINDOW,
             burst: 0,
             eager: EAGER,

@@ -39,6 +39,9 @@ unsafe impl WriteRing for Tcp {
     }
 }
 
+// SAFETY: it lends nothing.
+unsafe impl Resize for Tcp {}
+
 /// Only rendezvous reads, which the peer's CPU answers.
 impl Rma for Tcp {
     type Registration = Registration;

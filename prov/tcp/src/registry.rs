@@ -8,7 +8,9 @@ use weft_transport::{RemoteBuffer, RmaLimits, Span};
 
 /// Marks a remote buffer as ours.
 const TAG: u64 = (b't' as u64) << 56;
-const MAX_READ: usize = 16 << 20;
+const MAX_READ: usize = 2 << 20;
+/// More than a socket's buffers hold by default.
+const READ_WINDOW: usize = 8 << 20;
 
 /// The message can be read for as long as this lives.
 pub struct Registration {
@@ -62,6 +64,7 @@ pub fn limits(remote: &RemoteBuffer) -> Option<RmaLimits> {
     (remote.rkeys[0] == TAG).then_some(RmaLimits {
         max_len: MAX_READ,
         max_unregistered: MAX_READ,
+        window: READ_WINDOW,
     })
 }
 

@@ -5,6 +5,9 @@ use crate::link::{ConnId, Route};
 
 /// Room past a ring's end for the frame that crosses it, so that frames are never split or padded.
 pub const RING_SLACK: usize = 8320;
+/// The most bytes in one write, and the most that are unacknowledged. They bound the steps of a [`RingUpdate`].
+pub const MAX_WRITE: usize = (128 << 10) - 8;
+pub const MAX_UNACKED: usize = (256 << 10) - 8;
 /// The most unacknowledged writes that a transport may ask the engine to allow.
 pub const MAX_WINDOW: usize = 32;
 /// A transport whose ring updates use up receives posts them again in batches of this many.
@@ -26,11 +29,13 @@ pub type ReplyData = [u8; REPLY_LEN];
 /// An open connection's memory and limits.
 #[derive(Clone, Copy, Debug)]
 pub struct Rings {
-    /// Each has `size` bytes and then the slack, and is valid until the connection is closed.
+    /// Each has its size and then the slack, and is valid until it is moved or the connection is closed.
     pub tx: Loan,
     pub rx: Loan,
-    /// A power of two, the same at both ends, and over twice the largest frame.
+    /// The sizes of `tx` and `rx`, which are powers of two, and the least to which either may [shrink](crate::Resize).
     pub size: u32,
+    pub rx_size: u32,
+    pub least_size: u32,
     /// How many writes may be unacknowledged, or 0 for any number.
     pub window: u8,
     /// After this many messages with no poll between them, the next ones wait for a poll or a
@@ -43,7 +48,7 @@ pub struct Rings {
 bitflags::bitflags! {
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
     pub struct UpdateFlags: u8 {
-        /// Nothing more will be written.
+        /// Nothing more will be written. It never comes with `MORE`.
         const CLOSING = 1;
         /// This end may be holding frames back, and sends them if it is woken.
         const MORE = 2;

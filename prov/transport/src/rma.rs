@@ -7,7 +7,7 @@ use crate::buffer::Span;
 use crate::name::Name;
 
 /// The most reads and writes that the engine has in flight on one connection.
-pub const MAX_RMA_OPS: usize = 16;
+pub const MAX_RMA_OPS: usize = 44;
 
 /// How a peer reaches registered memory. Only the transport can read the rkeys.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -83,4 +83,6 @@ pub struct RmaLimits {
     pub max_len: usize,
     /// The longest without a registration.
     pub max_unregistered: usize,
+    /// No transfer starts while this many bytes are in flight, since a message may have to wait behind them all.
+    pub window: usize,
 }

@@ -7,6 +7,7 @@ use crate::buffer::{Span, View};
 use crate::event::{CmEvent, Event, Failure, ReplyData, RequestData, RequestId, RingWrite, Rings};
 use crate::link::{ConnId, Link, Route};
 use crate::name::Name;
+use crate::resize::Resize;
 use crate::rma::{Access, Extent, RemoteBuffer, RmaLimits, RmaOp};
 use crate::time::Instant;
 
@@ -146,6 +147,6 @@ pub trait Datagrams {
 }
 
 /// All of an endpoint's transports, which pass each call to the one that its [`Link`] names.
-pub trait Transports: Connect + WriteRing + Rma + Datagrams {
+pub trait Transports: Connect + WriteRing + Resize + Rma + Datagrams {
     fn now(&self) -> Instant;
 }

@@ -12,6 +12,7 @@ use weft_transport::{Fabric, gid_of};
 use crate::block::block_size;
 use crate::choice::{self, Choice};
 use crate::incidents::RailState;
+use crate::large_rings::{self, LargeRings};
 use crate::mr::{OwnMemory, Registrar};
 use crate::mr_cache::MrCache;
 use crate::rail::Rail;
@@ -51,6 +52,7 @@ pub struct Devices {
     mr_cache: MrCache,
     shared: Vec<Shared>,
     pub(crate) spares: Spares,
+    large_rings: LargeRings,
     /// The interfaces at which rdma_cm reaches the rails. Only socket addresses need them, unless the rails do.
     cm_interfaces: OnceLock<Vec<Interface>>,
     unused: Vec<(String, String)>,
@@ -73,6 +75,7 @@ impl Devices {
             settings,
             registrar,
             spares: Spares::default(),
+            large_rings: LargeRings::default(),
             cm_interfaces: OnceLock::new(),
             unused,
         };
@@ -226,6 +229,17 @@ impl Devices {
         };
         let slots = by_memory.min(by_devices);
         (slots.saturating_sub(reserve).max(1), reason)
+    }
+
+    /// One pair for every 8 slots, if the slots leave room for that in the pin budget.
+    pub(crate) fn large_rings(&'static self, slots: usize) -> large_rings::Source {
+        let taken = self.fixed_bytes() + slots * self.bytes_per_conn();
+        let left = (self.registrar.limit() / 4 * 3).saturating_sub(taken);
+        large_rings::Source {
+            counts: &self.large_rings,
+            most: (slots / 8).min(left / (2 * large_rings::footprint())),
+            cache: self.mr_cache(),
+        }
     }
 
     pub fn pinned_bytes(&self) -> usize {

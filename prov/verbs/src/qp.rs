@@ -19,7 +19,7 @@ use crate::window::Window;
 use crate::wire::{ACK_TIMEOUT, RETRIES};
 use crate::wr_id::{WorkQueue, WrId};
 
-pub const SENDS: usize = 40;
+pub const SENDS: usize = 64;
 /// How many writes may be unacknowledged. The receiver returns credits about that often.
 pub const WINDOW: usize = MAX_WINDOW - 2;
 pub const RECEIVES: usize = posted_receives(WINDOW).next_multiple_of(REPOST);
@@ -28,6 +28,9 @@ pub const RECEIVES: usize = posted_receives(WINDOW).next_multiple_of(REPOST);
 const SENDS_AT_ONCE: usize = 4;
 /// One send in this many asks for a completion, which frees the queue entries before it.
 const SIGNAL_EVERY: u16 = 16;
+const _: () = assert!(MAX_RMA_OPS + SIGNAL_EVERY as usize + SENDS_AT_ONCE <= SENDS);
+/// How many reads a queue pair has on the wire, or answers at once. Few cards allow more.
+const READ_DEPTH: i32 = 16;
 /// Completion queue entries for datagrams, and for what destroyed queue pairs leave behind.
 const SPARE_ENTRIES: usize = 2048;
 
@@ -231,7 +234,7 @@ impl Qp {
 
     /// As much of `offered` as the device allows.
     pub fn read_depths(&self, offered: ReadDepths) -> ReadDepths {
-        let most = |device: i32| device.clamp(1, MAX_RMA_OPS as i32) as u8;
+        let most = |device: i32| device.clamp(1, READ_DEPTH) as u8;
         let attr = &self.rail().device_attr;
         ReadDepths {
             responder: offered.responder.min(most(attr.max_qp_rd_atom)),
@@ -406,6 +409,11 @@ impl Qp {
     /// Whether one more send fits, with the read that may have to follow earlier ones.
     pub fn has_last_room(&self) -> bool {
         usize::from(self.posted.count.wrapping_sub(self.reaped.count)) + 2 <= SENDS
+    }
+
+    /// Whether the send that had this count has completed.
+    pub fn has_reaped(&self, count: u16) -> bool {
+        self.reaped.count.wrapping_sub(count) as i16 >= 0
     }
 
     /// Counts a read or write that is about to be posted.

@@ -1,5 +1,7 @@
 //! The data path of reliable connections: ring writes, ring updates, and zero-copy reads and writes.
 
+use std::task::Poll;
+
 use verbs_sys::*;
 use weft_transport::*;
 use zerocopy::little_endian::U64;
@@ -10,23 +12,27 @@ use crate::block::{
 };
 use crate::deferred::Deferred;
 use crate::drain::Drains;
+use crate::large_rings::{Holding, Source};
 use crate::mr::{OwnMemory, Registration};
 use crate::multi_rail::{Lane, Lanes, STRIPE};
 use crate::qp::{Qp, RECEIVES, SendWr, WINDOW};
 use crate::rail::RailId;
 use crate::rma::{MAX_BOUNCED, RmaQueue};
 use crate::spares::{Spare, Spares};
-use crate::wire::{self, ConnParams, RING};
+use crate::wire::{self, ConnParams, LARGE_RING, RING};
 use crate::wr_id::{WorkQueue, WrId};
 
 const EAGER: u32 = 32 << 10;
 const BURST: u8 = 8;
 /// The longest read or write on a host with one rail.
 const MAX_RMA: usize = 1 << 20;
+/// A third of a millisecond at 200 Gb/s.
+const RMA_WINDOW: usize = 8 << 20;
 
 /// An endpoint's connections, from when they have a queue pair.
 pub struct Connections {
     spares: &'static Spares,
+    pub large_rings: Source,
     pub drains: Drains,
     /// By the index of a [`ConnId`].
     conns: Vec<Option<Conn>>,
@@ -38,8 +44,9 @@ pub struct Connections {
 }
 
 impl Connections {
-    pub fn new(spares: &'static Spares, fault_interval: u32) -> Connections {
+    pub fn new(spares: &'static Spares, large_rings: Source, fault_interval: u32) -> Connections {
         Connections {
+            large_rings,
             spares,
             drains: Drains::default(),
             conns: Vec::new(),
@@ -85,6 +92,7 @@ impl Connections {
         wire::rkey(remote, conn.peer.rail).map(|_| RmaLimits {
             max_len: conn.max_rma,
             max_unregistered: MAX_BOUNCED,
+            window: RMA_WINDOW,
         })
     }
 
@@ -191,6 +199,7 @@ impl Connections {
     /// Ends a connection, and keeps its queue pair and rings for another if the device allows that.
     pub fn recycle(&mut self, mut conn: Conn) {
         let is_kept = conn.stop(&mut self.drains);
+        // The large rings stay in `conn`, and so are dropped last.
         let Conn {
             qp, lanes, block, ..
         } = conn;
@@ -224,11 +233,56 @@ impl Connections {
     }
 }
 
+/// The ring that this end writes, and its copy at the peer.
+#[derive(Clone, Copy)]
+struct TxRing {
+    /// It is the block's, or the large ring's.
+    memory: Span<'static>,
+    lkey: u32,
+    remote_addr: u64,
+    rkey: u32,
+}
+
+impl TxRing {
+    /// # Safety
+    /// It must not be used once `memory` is dropped.
+    unsafe fn new(memory: &OwnMemory, len: usize, remote_addr: u64, rkey: u32) -> TxRing {
+        TxRing {
+            // SAFETY: the caller's promise.
+            memory: unsafe { memory.slice(0, len).detach() },
+            lkey: memory.sge(0, 0).lkey,
+            remote_addr,
+            rkey,
+        }
+    }
+
+    #[inline(always)]
+    fn wr(&self, opcode: ibv_wr_opcode, at: usize, len: usize) -> SendWr {
+        SendWr {
+            opcode,
+            local: ibv_sge {
+                addr: self.memory.slice(at, len).addr(),
+                length: len as u32,
+                lkey: self.lkey,
+            },
+            remote_addr: self.remote_addr.wrapping_add(at as u64),
+            rkey: self.rkey,
+            immediate: 0,
+            flags: 0,
+        }
+    }
+}
+
 pub struct Conn {
     qp: Qp,
     lanes: Lanes,
-    /// It comes after the queue pairs, so that it outlives them.
+    /// The memory comes after the queue pairs, so that it outlives them.
     block: OwnMemory,
+    /// By [`Direction`].
+    large: [Holding; 2],
+    /// A large ring that is no longer written, and the send whose completion frees it.
+    retired: Option<(Holding, u16)>,
+    tx: TxRing,
     peer: ConnParams,
     cookie: U64,
     /// Ring updates travel as immediate data, and not as sends.
@@ -257,7 +311,11 @@ impl Conn {
             immediates: qp.rail().immediates,
             qp,
             lanes: Lanes::default(),
+            // SAFETY: the connection keeps the block.
+            tx: unsafe { TxRing::new(&block, RING_LEN, 0, 0) },
             block,
+            large: Default::default(),
+            retired: None,
             peer: ConnParams::default(),
             last_update: RingUpdate::default(),
             repost_in: 0,
@@ -286,9 +344,9 @@ impl Conn {
             let wr = SendWr {
                 immediate: word,
                 flags,
-                ..self.ring_wr(IBV_WR_RDMA_WRITE_WITH_IMM, at, len)
+                ..self.tx.wr(IBV_WR_RDMA_WRITE_WITH_IMM, at, len)
             };
-            // SAFETY: the memory is in the registered block, which outlives the queue pair.
+            // SAFETY: the ring is registered, and outlives the write.
             unsafe { self.qp.post_send(wr) };
         } else {
             self.write_then_send(at, len, word, flags);
@@ -299,7 +357,8 @@ impl Conn {
     #[inline(never)]
     fn write_then_send(&mut self, at: usize, len: usize, word: u32, flags: ibv_send_flags) {
         if len != 0 {
-            self.post_in_block(IBV_WR_RDMA_WRITE, at, len);
+            // SAFETY: the ring is registered, and outlives the write.
+            unsafe { self.qp.post_send(self.tx.wr(IBV_WR_RDMA_WRITE, at, len)) };
         }
         let word_at = UPDATES_OUT_AT + 4 * (usize::from(self.qp.wr_id().count) % UPDATES_OUT);
         self.block
@@ -381,13 +440,6 @@ impl Conn {
         }
     }
 
-    #[inline(never)]
-    fn post_in_block(&mut self, opcode: ibv_wr_opcode, at: usize, len: usize) {
-        let wr = self.ring_wr(opcode, at, len);
-        // SAFETY: the memory is in the registered block, which outlives the queue pair.
-        unsafe { self.qp.post_send(wr) }
-    }
-
     /// The ring update in a receive completion, unless that is a wake-up. Its receive is reposted, in a batch, before
     /// the engine sees it.
     #[inline(always)]
@@ -404,7 +456,7 @@ impl Conn {
             self.repost_in = REPOST;
             self.post_receives((slot + 1).saturating_sub(REPOST));
         }
-        if word & wire::WAKE != 0 {
+        if word >= wire::WAKE {
             self.on_wake();
             return None;
         }
@@ -523,6 +575,8 @@ impl Conn {
         let qp = lane.map_or(&mut self.qp, |lane| &mut lane.qp);
         let finished = qp.reap(completion);
         self.write_receipt();
+        self.retired
+            .take_if(|(_, count)| self.qp.has_reaped(*count));
         self.rma.finish(wr_id.queue, finished, |len| {
             if len == STRIPE {
                 self.lanes.on_stripe_done(wr_id.queue);
@@ -542,6 +596,7 @@ impl Conn {
         // The block may have served another connection.
         self.block.slice(WAKES_IN_AT, 8).set_word(0, 0);
         self.peer = peer;
+        self.use_own_tx_ring();
         self.immediates &= peer.immediates != 0;
         self.repost_in = REPOST;
         for first in (0..RECEIVES).step_by(REPOST) {
@@ -552,7 +607,9 @@ impl Conn {
     /// Ends its work without a packet. Returns false if it must be destroyed: that alone frees a transfer's memory at
     /// once, and shuts out a peer that has not finished writing.
     fn stop(&mut self, drains: &mut Drains) -> bool {
-        if !self.qp.is_reusable() || !self.rma.is_empty() {
+        let has_large =
+            self.large.iter().any(|ring| ring.memory().is_some()) || self.retired.is_some();
+        if !self.qp.is_reusable() || !self.rma.is_empty() || has_large {
             return false;
         }
         if self.repost_in == 0 {
@@ -582,6 +639,8 @@ impl Conn {
             tx: ring(0),
             rx: ring(RX_RING_AT),
             size: RING as u32,
+            rx_size: RING as u32,
+            least_size: RING as u32,
             window: WINDOW as u8,
             burst: BURST,
             eager: EAGER,
@@ -613,5 +672,71 @@ impl Conn {
 
     pub fn lanes_mut(&mut self) -> &mut Lanes {
         &mut self.lanes
+    }
+}
+
+/// See [`Resize`].
+impl Conn {
+    pub fn reserve_ring(
+        &mut self,
+        source: &Source,
+        which: Direction,
+        chores: &mut Vec<Chore>,
+    ) -> Poll<Option<RingPlace>> {
+        let place = |memory: &OwnMemory| RingPlace {
+            size: LARGE_RING as u32,
+            remote: wire::remote_buffer(memory.slice(0, 0).addr(), [memory.rkey()].into_iter()),
+        };
+        if which == Direction::Tx && self.retired.is_some() {
+            return Poll::Ready(None);
+        }
+        let memory = self.large[which as usize].reserve(source, self.qp.rail(), which, chores);
+        memory.map(|memory| memory.map(place))
+    }
+
+    pub fn move_ring(&mut self, which: Direction, to: RingPlace) -> Option<Loan> {
+        let large = &mut self.large[which as usize];
+        if to.size as usize == LARGE_RING {
+            let (memory, len) = (large.memory()?, LARGE_RING + RING_SLACK);
+            if which == Direction::Tx {
+                // With no rkey the first write breaks the connection.
+                let rkey = wire::rkey(&to.remote, 0).unwrap_or(0);
+                // SAFETY: the ring is given up only below, which replaces this.
+                self.tx = unsafe { TxRing::new(memory, len, to.remote.addr, rkey) };
+            }
+            return Some(memory.slice(0, len).into());
+        } else if to.size as usize != RING {
+            return None;
+        }
+        let large = std::mem::take(large);
+        if which == Direction::Rx {
+            return Some(self.rings().rx);
+        }
+        self.use_own_tx_ring();
+        // A send queue with no room has signalled sends to come.
+        let last = self.qp.wr_id().count;
+        if self.qp.has_room() {
+            self.post_marker();
+        }
+        self.retired = Some((large, last));
+        Some(self.rings().tx)
+    }
+
+    pub fn release_ring(&mut self) {
+        if self.tx.memory.len() == RING_LEN {
+            self.large[Direction::Tx as usize] = Holding::None;
+        }
+    }
+
+    fn use_own_tx_ring(&mut self) {
+        // SAFETY: the connection keeps the block.
+        self.tx = unsafe {
+            TxRing::new(
+                &self.block,
+                RING_LEN,
+                self.peer.ring.get(),
+                self.peer.rkey.get(),
+            )
+        };
     }
 }

@@ -8,7 +8,7 @@ use std::task::Poll;
 use verbs_sys::*;
 use weft_transport::{Arrival, Chore, Fabric, Span, View};
 
-use crate::ah::{AddressHandle, AddressHandles};
+use crate::ah::AddressHandles;
 use crate::cq::CompletionQueue;
 use crate::incidents::Flags;
 use crate::mr::{Charge, Registrar};
@@ -17,11 +17,14 @@ use crate::ptr::Owned;
 use crate::qp::{self, PostRecv, PostSend};
 use crate::rail::Rail;
 use crate::ud_pool::{BufferId, GRH, MAX_SENDS, Pool};
+use crate::ud_sends::{Sends, Signal};
 use crate::wr_id::{WorkQueue, WrId};
 
 const QKEY: u32 = 0x7765_6674;
 /// An SRD send to a peer that has no receive posted would otherwise keep its buffer for ever.
 const SRD_RNR_RETRIES: u8 = 3;
+/// What is asked of the device, in turn. The second still holds a header and a frame with 24 bytes.
+const INLINE_SIZES: [u32; 3] = [128, 96, 0];
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Sent {
@@ -49,41 +52,16 @@ pub struct Ud {
     cq: Arc<CompletionQueue>,
     post_send: PostSend,
     post_recv: PostRecv,
-    sending: Sending,
+    max_inline: usize,
+    sends: Sends,
+    /// Where the latest went, if it was unsignalled.
+    last_path: Option<Path>,
     handles: AddressHandles,
     state: State,
     pkey_index: u16,
     /// Without a shared queue: which receive buffers the queue pair has, and how often it has been reset.
     posted: Vec<bool>,
     generation: u16,
-}
-
-/// The sends in flight, by their buffers. They may complete in any order.
-struct Sending {
-    pool: Arc<Pool>,
-    handles: [Option<Arc<AddressHandle>>; MAX_SENDS],
-    count: usize,
-}
-
-impl Sending {
-    fn finish(&mut self, id: BufferId) {
-        if self.handles[usize::from(id.0)].take().is_some() {
-            self.count -= 1;
-            self.pool.free_send_buffer(id);
-        }
-    }
-
-    fn finish_all(&mut self) {
-        for index in 0..MAX_SENDS {
-            self.finish(BufferId(index as u16));
-        }
-    }
-}
-
-impl Drop for Sending {
-    fn drop(&mut self) {
-        self.finish_all();
-    }
 }
 
 impl Ud {
@@ -112,10 +90,12 @@ impl Ud {
                 max_inline_data: 0,
             },
             qp_type: IBV_QPT_UD,
-            sq_sig_all: 1,
+            sq_sig_all: 0,
         };
         // SAFETY: the domain is never freed, and the result keeps the flags, the pool and the completion queue.
-        let qp = unsafe {
+        let mut create = |max_inline: u32| unsafe {
+            init.cap.max_inline_data = max_inline;
+            init.cap.max_send_sge = if max_inline == 0 { 1 } else { 2 };
             let raw = match (rail.fabric == Fabric::Srd).then(efa_api) {
                 Some(Ok(efa)) => {
                     init.qp_type = IBV_QPT_DRIVER;
@@ -123,8 +103,17 @@ impl Ud {
                 }
                 _ => (rail.api.ibv_create_qp)(rail.pd(), &mut init),
             };
-            Owned::new(raw, rail.api.ibv_destroy_qp)?
+            Owned::new(raw, rail.api.ibv_destroy_qp).map(|qp| (qp, max_inline as usize))
         };
+        let mut made = Err(std::io::ErrorKind::Unsupported.into());
+        // EFA needs a signal on every send, and has no room for a header inline.
+        let is_efa = matches!(rail.fabric, Fabric::Ud | Fabric::Srd);
+        for size in INLINE_SIZES {
+            if made.is_err() && (size == 0 || !is_efa) {
+                made = create(size);
+            }
+        }
+        let (qp, max_inline) = made?;
         let (post_send, post_recv) = qp::data_path(rail)?;
         let mut ud = Ud {
             qp,
@@ -134,11 +123,9 @@ impl Ud {
             post_send,
             post_recv,
             posted: vec![true; own_receives],
-            sending: Sending {
-                pool,
-                handles: [const { None }; MAX_SENDS],
-                count: 0,
-            },
+            max_inline,
+            sends: Sends::new(pool),
+            last_path: None,
             handles: AddressHandles::new(rail),
             state: State::Running,
             pkey_index,
@@ -175,7 +162,7 @@ impl Ud {
     fn start(&mut self) -> std::io::Result<()> {
         self.modify(IBV_QPS_INIT, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_QKEY)?;
         self.state = State::Running;
-        for (index, id) in self.sending.pool.receives().enumerate() {
+        for (index, id) in self.sends.pool.receives().enumerate() {
             if self.posted.get(index) == Some(&true) {
                 self.repost(id);
             }
@@ -194,9 +181,10 @@ impl Ud {
     /// Goes on after a failure, once the sends have been flushed.
     #[cold]
     fn recover(&mut self) {
-        if self.sending.count > 0 || matches!(self.state, State::Running | State::Closing) {
+        if self.sends.awaits_completion() || matches!(self.state, State::Running | State::Closing) {
             return;
         }
+        self.sends.finish_all();
         // The driver does not know that the device has changed the state, so it must be told.
         if self.state == State::SendsStopped && self.modify(IBV_QPS_RTS, IBV_QP_CUR_STATE).is_ok() {
             self.state = State::Running;
@@ -229,7 +217,7 @@ impl Ud {
     }
 
     pub fn has_lost_its_receives(&self) -> bool {
-        self.sending.pool.has_failed()
+        self.sends.pool.has_failed()
     }
 
     #[inline]
@@ -237,6 +225,7 @@ impl Ud {
         self.handles.may_reach(path)
     }
 
+    /// One that is short goes inline, and then mostly unsignalled.
     #[inline]
     pub fn send(
         &mut self,
@@ -247,41 +236,77 @@ impl Ud {
         chores: &mut Vec<Chore>,
     ) -> Sent {
         let handle = match self.handles.get(path, paths, chores) {
-            Poll::Ready(Some(handle)) if self.state == State::Running => handle,
+            Poll::Ready(Some(handle)) if self.state == State::Running && self.sends.has_room() => {
+                handle
+            }
             Poll::Ready(None) => return Sent::Unreachable,
             _ => return Sent::Later,
         };
-        let pool = &self.sending.pool;
-        let Some(id) = pool.take_send_buffer() else {
-            return Sent::Later;
-        };
-        let buffer = pool.buffer(id);
-        let len = buffer.fill(parts[0]) + buffer.skip(parts[0].len()).fill(parts[1]);
-        let mut local = pool.sge(id, len);
-        let solicits = arrival == Arrival::Wakes && self.rail().has_solicited_events();
+        let len = parts[0].len() + parts[1].len();
+        let mut local = parts.map(|part| ibv_sge {
+            addr: part.ptr() as u64,
+            length: part.len() as u32,
+            lkey: 0,
+        });
         let mut request = ibv_send_wr {
-            wr_id: WrId::datagram(WorkQueue::UD_SEND, path.rail, id.0, 0).pack(),
-            sg_list: &mut local,
-            num_sge: 1,
+            num_sge: i32::from(len > 0) + i32::from(!parts[1].is_empty()),
             opcode: IBV_WR_SEND,
-            send_flags: IBV_SEND_SIGNALED | if solicits { IBV_SEND_SOLICITED } else { 0 },
+            send_flags: IBV_SEND_INLINE,
             ..Default::default()
         };
+        let mut buffer = None;
+        if len > self.max_inline {
+            buffer = self.sends.pool.take_send_buffer();
+            let Some(id) = buffer else {
+                return Sent::Later;
+            };
+            let room = self.sends.pool.buffer(id);
+            room.skip(room.fill(parts[0])).fill(parts[1]);
+            local[0] = self.sends.pool.sge(id, len);
+            request.num_sge = 1;
+            request.send_flags = 0;
+        }
+        if arrival == Arrival::Wakes && self.rail().has_solicited_events() {
+            request.send_flags |= IBV_SEND_SOLICITED;
+        }
+        request.sg_list = local.as_mut_ptr();
         request.wr.ud.ah = handle.get();
         request.wr.ud.remote_qpn = path.to.qp;
         request.wr.ud.remote_qkey = QKEY;
-        // SAFETY: the buffer is registered, and it and the handle are kept until the completion.
-        if unsafe { (self.post_send)(self.qp.get(), &mut request, &mut null_mut()) } == 0 {
-            self.sending.handles[usize::from(id.0)] = Some(handle);
-            self.sending.count += 1;
-        } else {
-            pool.free_send_buffer(id);
+        let (slot, signal) = self.sends.begin(handle, buffer);
+        self.last_path = (signal == Signal::No).then_some(*path);
+        if signal == Signal::Yes {
+            request.send_flags |= IBV_SEND_SIGNALED;
+        }
+        request.wr_id =
+            WrId::datagram(WorkQueue::UD_SEND, path.rail, slot, self.sends.generation()).pack();
+        // SAFETY: the bytes are inline or in a registered buffer, which is kept with the handle until a completion.
+        if unsafe { (self.post_send)(self.qp.get(), &mut request, &mut null_mut()) } != 0 {
+            self.sends.undo(slot);
         }
         Sent::Yes
     }
 
+    /// Follows unsignalled sends with an empty datagram, whose completion shows that they have left.
+    pub fn flush(&mut self, paths: &Paths) {
+        if let Some(path) = self.last_path {
+            self.sends.signal_next();
+            self.send(
+                &path,
+                paths,
+                [View::EMPTY; 2],
+                Arrival::Quiet,
+                &mut Vec::new(),
+            );
+        }
+    }
+
     pub fn on_send(&mut self, completion: &ibv_wc) {
-        self.sending.finish(BufferId(WrId::of(completion).count));
+        let wr_id = WrId::of(completion);
+        if wr_id.generation != self.sends.generation() {
+            return;
+        }
+        self.sends.finish(wr_id.count);
         // SRD reports a send that its peer did not take, and goes on.
         if completion.status != IBV_WC_SUCCESS
             && self.state == State::Running
@@ -297,7 +322,7 @@ impl Ud {
     /// The buffer that must be reposted, and the datagram in it, which is empty after an error.
     pub fn on_receive(&mut self, completion: &ibv_wc) -> Option<(BufferId, Span<'_>)> {
         let wr_id = WrId::of(completion);
-        let (id, pool) = (BufferId(wr_id.count), &self.sending.pool);
+        let (id, pool) = (BufferId(wr_id.count), &self.sends.pool);
         if let Some(is_posted) = self.posted.get_mut(pool.receive_index(id)) {
             if wr_id.generation != self.generation {
                 return None;
@@ -320,12 +345,12 @@ impl Ud {
             IBV_WC_SUCCESS => (completion.byte_len as usize).saturating_sub(prefix),
             _ => 0,
         };
-        Some((id, self.sending.pool.buffer(id).slice(prefix, len)))
+        Some((id, self.sends.pool.buffer(id).slice(prefix, len)))
     }
 
     /// Gives a receive buffer to the device.
     pub fn repost(&mut self, id: BufferId) {
-        let pool = &self.sending.pool;
+        let pool = &self.sends.pool;
         let Some(is_posted) = self.posted.get_mut(pool.receive_index(id)) else {
             return pool.post_shared(id);
         };
@@ -337,7 +362,7 @@ impl Ud {
     }
 
     pub fn is_sending(&self) -> bool {
-        self.sending.count > 0
+        self.sends.awaits_completion()
     }
 
     /// Stops the queue pair, so that all its buffers come back in completions.
@@ -348,7 +373,7 @@ impl Ud {
 
     /// After `stop`: whether it may still take a buffer that other endpoints need. Software takes none once stopped.
     pub fn is_draining(&self) -> bool {
-        let is_shared = Arc::strong_count(&self.sending.pool) > 1;
+        let is_shared = Arc::strong_count(&self.sends.pool) > 1;
         is_shared && !self.rail().is_software() && !self.flags.drained.load(SeqCst)
     }
 }

@@ -1,6 +1,6 @@
 //! What two verbs transports tell each other: connection parameters, ring updates and rkeys.
 
-use weft_transport::{MAX_RAILS, RemoteBuffer, RingUpdate, UpdateFlags};
+use weft_transport::{MAX_RAILS, MAX_UNACKED, MAX_WRITE, RemoteBuffer, RingUpdate, UpdateFlags};
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -34,27 +34,32 @@ impl ConnParams {
     }
 }
 
-/// A ring update is two positions in units of 8 bytes, modulo two rings, and the flags.
-const POSITION: u32 = 0x3fff;
-/// Stands in the place of a ring update.
-pub const WAKE: u32 = 1 << 31;
+/// A ring update is two positions in units of 8 bytes, each with enough bits for its longest step, and the flags.
+const TAIL: u32 = (MAX_WRITE / 8) as u32;
+const CREDITS: u32 = (MAX_UNACKED / 8) as u32;
+const _: () = assert!(TAIL == 0x3fff && CREDITS == 0x7fff);
+/// Stands in the place of a ring update, which never has all three flags.
+pub const WAKE: u32 = 7 << 29;
 pub const RING: usize = 64 << 10;
+/// At 200 Gb/s it lasts for a round trip of 10 µs.
+pub const LARGE_RING: usize = 256 << 10;
 
 #[inline]
 pub fn pack_update(update: RingUpdate) -> u32 {
-    update.tail >> 3 & POSITION
-        | (update.credits >> 3 & POSITION) << 14
-        | u32::from(update.flags.bits()) << 28
+    update.tail >> 3 & TAIL
+        | (update.credits >> 3 & CREDITS) << 14
+        | u32::from(update.flags.bits()) << 29
 }
 
 #[inline]
 pub fn unpack_update(word: u32, last: RingUpdate) -> RingUpdate {
-    let advance =
-        |last: u32, bits: u32| last.wrapping_add((bits.wrapping_sub(last >> 3) & POSITION) << 3);
+    let advance = |last: u32, bits: u32, mask: u32| {
+        last.wrapping_add((bits.wrapping_sub(last >> 3) & mask) << 3)
+    };
     RingUpdate {
-        tail: advance(last.tail, word),
-        credits: advance(last.credits, word >> 14),
-        flags: UpdateFlags::from_bits_retain((word >> 28) as u8),
+        tail: advance(last.tail, word, TAIL),
+        credits: advance(last.credits, word >> 14, CREDITS),
+        flags: UpdateFlags::from_bits_retain((word >> 29) as u8),
     }
 }
 
@@ -89,10 +94,10 @@ mod tests {
             tail: u32::MAX - 7,
             ..RingUpdate::default()
         };
-        for step in (0..=RING as u32).step_by(8) {
+        for step in (0..=MAX_WRITE as u32).step_by(8) {
             let next = RingUpdate {
                 tail: last.tail.wrapping_add(step),
-                credits: last.credits.wrapping_add(RING as u32 - step),
+                credits: last.credits.wrapping_add(MAX_UNACKED as u32 - step),
                 flags: UpdateFlags::from_bits_truncate((step / 8) as u8),
             };
             assert_eq!(unpack_update(pack_update(next), last), next);

@@ -6,7 +6,7 @@ use weft_sim::{Block, MILLISECOND, Profile, World};
 use weft_transport::{Buffers, Name, RemoteAccess, WIRE_VERSION};
 
 /// The length of a datagram's header.
-pub const HEAD_LEN: usize = 88;
+pub const HEAD_LEN: usize = 48;
 const ROOM: usize = 256;
 const QUEUE: RxQueue = RxQueue::untagged(0);
 const GOOD_TAG: u64 = 0x600d;
@@ -17,7 +17,7 @@ fn sign(datagram: &mut [u8], from: &Name, to: &Name) {
         datagram[0] = WIRE_VERSION;
         datagram[8..16].copy_from_slice(&from.id().to_le_bytes());
         datagram[16..24].copy_from_slice(&to.id().to_le_bytes());
-        let signature = JobKey::new(b"").sign(&datagram[..24]) as u32;
+        let signature = JobKey::new(b"").sign(&datagram[8..24]) as u32;
         datagram[24..28].copy_from_slice(&signature.to_le_bytes());
     }
 }

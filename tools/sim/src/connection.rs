@@ -55,6 +55,7 @@ pub struct End {
     /// Ring updates that have arrived and are not polled.
     pub updates: usize,
     pub rma_in_flight: usize,
+    pub has_large_ring: bool,
     pub has_polled_update: bool,
     /// A wake-up for this end has been sent and not polled.
     pub has_wake_up: bool,
@@ -69,6 +70,7 @@ impl End {
             last_arrival: Instant::ZERO,
             updates: 0,
             rma_in_flight: 0,
+            has_large_ring: false,
             has_polled_update: false,
             has_wake_up: false,
         }
@@ -118,10 +120,13 @@ impl Connection {
         } else {
             0
         };
+        let size = profile.small_ring.unwrap_or(profile.ring);
         Rings {
             tx: memory.slice(side * len, len).into(),
             rx: memory.slice(rx * len, len).into(),
-            size: profile.ring,
+            size,
+            rx_size: size,
+            least_size: size,
             window,
             burst: window / 2,
             eager: profile.eager,

@@ -20,6 +20,8 @@ pub struct Profile {
     /// That shows what the engine gains by connecting while its victim drains.
     pub overlap: bool,
     pub ring: u32,
+    /// If given, rings start at this size, and two of an endpoint's may grow to `ring`.
+    pub small_ring: Option<u32>,
     /// At least as long as the longest frame that will be sent.
     pub slack: usize,
     /// The two ends use one ring per direction, which halves the memory and saves the copy.
@@ -53,6 +55,7 @@ impl Profile {
         control_latency: Duration::from_micros(20),
         overlap: true,
         ring: 32 << 10,
+        small_ring: None,
         slack: RING_SLACK,
         shared_rings: false,
         window: 8,

@@ -274,6 +274,63 @@ unsafe impl WriteRing for SimTransport {
     }
 }
 
+// SAFETY: a connection has its rings at their largest.
+unsafe impl Resize for SimTransport {
+    fn reserve_ring(&mut self, conn: ConnId, which: Direction) -> Poll<Option<RingPlace>> {
+        let has_room = self.pool(conn) == Pool::HasRoom;
+        let net = &mut *self.net.borrow_mut();
+        if net.profile.small_ring.is_none() || which == Direction::Tx && !has_room {
+            return Poll::Ready(None);
+        } else if net.is_full() {
+            return Poll::Pending;
+        } else if net.chance(net.profile.registration_failure) {
+            return Poll::Ready(None);
+        }
+        let end = net.established(self.endpoint, conn);
+        net.end(end).has_large_ring |= which == Direction::Tx;
+        Poll::Ready(Some(RingPlace {
+            size: net.profile.ring,
+            ..RingPlace::default()
+        }))
+    }
+
+    fn move_ring(&mut self, conn: ConnId, which: Direction, to: RingPlace) -> Option<Loan> {
+        let net = &mut *self.net.borrow_mut();
+        let (end, is_large) = (
+            net.established(self.endpoint, conn),
+            to.size == net.profile.ring,
+        );
+        let rings = net.conns[end.slot()].rings(end.side(), &net.profile);
+        if which == Direction::Rx {
+            return (is_large || to.size == rings.least_size).then_some(rings.rx);
+        }
+        assert!(net.end(end).has_large_ring, "no ring was set aside");
+        net.end(end).has_large_ring = is_large;
+        // SAFETY: the connection is open. An engine that still needs the old frames will now find none.
+        let memory = unsafe { rings.tx.span() };
+        memory.fill(vec![0xff; memory.len()][..].into());
+        Some(rings.tx)
+    }
+
+    fn release_ring(&mut self, conn: ConnId) {
+        let net = &mut *self.net.borrow_mut();
+        let end = net.established(self.endpoint, conn);
+        net.end(end).has_large_ring = false;
+    }
+
+    fn pool(&self, _: ConnId) -> Pool {
+        let net = self.net.borrow();
+        let ends = net.devices[self.endpoint].conns.iter().flatten();
+        match ends
+            .filter(|end| net.conns[end.slot()].ends[end.side()].has_large_ring)
+            .count()
+        {
+            ..2 => Pool::HasRoom,
+            _ => Pool::Full,
+        }
+    }
+}
+
 impl Rma for SimTransport {
     type Registration = Registration;
 
@@ -286,7 +343,7 @@ impl Rma for SimTransport {
     ) -> Option<Registration> {
         let net = &mut *self.net.borrow_mut();
         let needs_rkeys = matches!(access, Access::Region(_));
-        if net.profile.max_rma.is_none() || needs_rkeys && link != Link::Verbs {
+        if net.profile.max_rma.is_none() || needs_rkeys && link == Link::Tcp {
             return None;
         }
         // SAFETY: the memory outlives the registration, whose end takes the span out of the table.
@@ -313,6 +370,7 @@ impl Rma for SimTransport {
         is_for_link.then_some(RmaLimits {
             max_len,
             max_unregistered: MAX_UNREGISTERED,
+            window: 12 * max_len,
         })
     }
 

@@ -66,6 +66,12 @@ impl<T: Transports> ConnectionManager<T> {
             cx.addresses.doubt(&cx.peers, peer);
         }
         self.forget_unwanted(cx, ops, &awaited);
+        for peer in cx.streams.free_unused() {
+            ops.free(peer);
+        }
+        if cx.streams.usage().recent_messages() == 0 {
+            cx.ways = Default::default();
+        }
         self.slots.review(cx);
         // Another endpoint may have made room.
         cx.lift_throttles();

@@ -166,6 +166,13 @@ impl<T: Transports> Engine<T> {
                 ops.on_rkey_reply(cx, peer, key, serial, region);
             }
             Frame::RkeyRevoke { key } => ops.on_rkey_revoke(cx, peer, key),
+            Frame::RingRequest { proof } => self.on_ring_request(peer, link, proof),
+            Frame::RingGrant {
+                proof,
+                size,
+                remote,
+            } => self.on_ring_grant(peer, link, proof, size, remote),
+            Frame::RingMove { proof, size } => self.on_ring_move(peer, link, proof, size)?,
             Frame::Throttle { order } => ops.on_throttle(cx, peer, Order(order)),
             Frame::Nop {} if flags.contains(FrameFlags::LEAVING) => cx.on_goodbye(peer),
             Frame::Nop {} if flags.contains(FrameFlags::WITHDRAW) && payload.len() == 8 => {
@@ -176,6 +183,7 @@ impl<T: Transports> Engine<T> {
                 return Err(Malformed("a frame is out of place or out of bounds"));
             }
         }
+        let cx = &mut self.cx;
         if adds_entry && let Some(order) = cx.matcher.account.on_entry(peer, cx.completions.len()) {
             cx.throttle(peer, order);
         }

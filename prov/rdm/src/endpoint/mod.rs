@@ -7,10 +7,12 @@
 mod addresses;
 mod awaited;
 mod close;
+mod datagrams;
 mod engine;
 mod frames;
 mod receives;
 mod report;
+mod ring_sizes;
 mod rx;
 mod tx;
 mod waking;

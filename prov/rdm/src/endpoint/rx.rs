@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use weft_transport::{
-    Capabilities, CmEvent, ConnId, Event, Failure, Instant, Link, RingUpdate, Transports,
-    UpdateFlags, View,
+    Capabilities, CmEvent, ConnId, Event, Failure, Instant, RingUpdate, Transports, UpdateFlags,
+    View,
 };
 
 use super::engine::Engine;
@@ -13,9 +13,8 @@ use crate::context::offer;
 use crate::keys::PeerId;
 use crate::op::{Completion, CompletionSink, Error, FollowUp, NoSink};
 use crate::schedule::Timer;
-use crate::stream::{Incoming, Overtaking};
-use crate::wire::datagram::{Datagram, Head, HeadFlags};
-use crate::wire::{Header, Malformed, Order, Request, Stranger};
+use crate::stream::Incoming;
+use crate::wire::{Header, Malformed, Request, Stranger};
 
 /// After this much silence by datagram, a probe asks whether the peer lives.
 const SUSPICION: Duration = Duration::from_secs(1);
@@ -209,7 +208,7 @@ impl<T: Transports> Engine<T> {
 
     /// Replaying the stream would repeat the fault, so it starts afresh.
     #[cold]
-    fn reset_stream(&mut self, peer: PeerId, fault: Malformed) -> FollowUp {
+    pub(super) fn reset_stream(&mut self, peer: PeerId, fault: Malformed) -> FollowUp {
         log::warn!("{} broke the protocol: {fault}", self.cx.peers[peer].name);
         self.cm
             .fail(&mut self.cx, &mut self.ops, peer, Error::Reset);
@@ -221,93 +220,6 @@ impl<T: Transports> Engine<T> {
         self.cm
             .on_failure(&mut self.cx, &mut self.ops, conn, Failure::Silent);
         FollowUp::Needed
-    }
-
-    #[cold]
-    #[inline(never)]
-    fn on_datagram(&mut self, bytes: View) -> FollowUp {
-        let Engine { cx, ops, cm, .. } = self;
-        let Datagram { head, name, body } = match Datagram::parse(bytes, &cx.name, &cx.key) {
-            Ok(Some(datagram)) => datagram,
-            Ok(None) => return FollowUp::None,
-            Err(stranger) => {
-                cm.on_stranger(cx, Link::Datagram, stranger);
-                return FollowUp::None;
-            }
-        };
-        let Ok(known) = cx.peers.find_unless_disowned(head.from.get()) else {
-            return FollowUp::None;
-        };
-        let Some(peer) = name.map(|name| cm.introduce(cx, ops, &name)).or(known) else {
-            return FollowUp::None;
-        };
-        cx.stats.events.datagrams_received += 1;
-        let resolved = cx.addresses.confirm(&cx.peers, peer);
-        cm.on_resolved(cx, ops, resolved);
-        let is_current = cm.follow_epoch(cx, ops, peer, head.epoch.get()).is_ge();
-        cm.on_heard(cx, peer);
-        let state = cx.streams.on_datagram(peer);
-        if !is_current || !body.is_empty() || head.flags.contains(HeadFlags::PING) {
-            state.acknowledge();
-        }
-        cx.schedule.push(peer);
-        if is_current && let Err(fault) = self.on_current_datagram(peer, &head, body) {
-            return self.reset_stream(peer, fault);
-        }
-        FollowUp::Needed
-    }
-
-    fn on_current_datagram(
-        &mut self,
-        peer: PeerId,
-        head: &Head,
-        body: View,
-    ) -> Result<(), Malformed> {
-        if head.throttle != 0 {
-            let order = Order(head.throttle.get());
-            self.ops.on_throttle(&mut self.cx, peer, order);
-        }
-        let has_gaps = head.has_ranges();
-        let overtaking = if has_gaps && self.cx.next_route_has(peer, Capabilities::UNORDERED) {
-            Overtaking::IsUsual
-        } else {
-            Overtaking::ShowsLoss
-        };
-        if self
-            .cx
-            .streams
-            .on_datagram_ack(peer, head, overtaking, self.cx.now())?
-        {
-            self.ops.on_ack(&mut self.cx, peer);
-            let mut flags = UpdateFlags::empty();
-            flags.set(UpdateFlags::MORE, head.flags.contains(HeadFlags::MORE));
-            flags.set(UpdateFlags::WOKEN, head.flags.contains(HeadFlags::WOKEN));
-            self.on_heard(peer, Link::Datagram, flags);
-        }
-        if !body.is_empty() {
-            let consumed = self.cx.streams[peer].consumed;
-            let mut reorder = self
-                .cx
-                .streams
-                .start_datagrams(peer)
-                .on_data(head.serial.get());
-            reorder.receive(consumed, head.offset.get(), body, |run| {
-                self.on_frames(peer, Link::Datagram, run)
-            })?;
-            self.cx.streams.start_datagrams(peer).put_back(reorder);
-        }
-        if head.flags.contains(HeadFlags::GOODBYE) {
-            self.cx.on_goodbye(peer);
-        }
-        // Only one end asks, or the two requests would cross.
-        if head.flags.contains(HeadFlags::WILLING)
-            && head.to < head.from
-            && self.cm.admits(&self.cx, peer)
-        {
-            self.cm
-                .want(&mut self.cx, &self.ops, peer, Request::Upgrade);
-        }
-        Ok(())
     }
 
     /// Handles connection events and timers, then does what `progress` does.
@@ -407,7 +319,10 @@ impl<T: Transports> Engine<T> {
                 cx.schedule.push(peer);
             }
             Timer::Slots => cx.schedule.push_slots(),
-            Timer::KeepAlive => cm.keep_alive(cx, ops, now),
+            Timer::KeepAlive => {
+                cm.keep_alive(cx, ops, now);
+                self.review_ring_sizes();
+            }
         }
     }
 }

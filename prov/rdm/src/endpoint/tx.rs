@@ -4,10 +4,8 @@
 //! queues, and [`Engine::progress_tx`] writes it when it can.
 
 use weft_transport::{
-    Buffers, Capabilities, ConnId, Link, LocalMemory, NAME_LEN, RingWrite, Span, Transports,
-    UpdateFlags,
+    Buffers, Capabilities, ConnId, Link, LocalMemory, RingWrite, Span, Transports, UpdateFlags,
 };
-use zerocopy::IntoBytes;
 
 use super::engine::{Engine, Poller};
 use crate::context::offer;
@@ -15,12 +13,12 @@ use crate::keys::PeerId;
 use crate::op::{
     Completion, CompletionLevel, CompletionSink, Demand, Error, FollowUp, TxFlags, TxOptions,
 };
-use crate::ops::{Emitted, Outlook, Request, RmaRequest, RmaStart, Stall, Submission, Then};
-use crate::schedule::Timer;
-use crate::stream::{Carrier, Departure, Outlet, Path, Phase};
+use crate::ops::{
+    Emitted, Outlook, Request, RmaRequest, RmaStart, Stall, Submission, Then, only_frame,
+};
+use crate::stream::{Carrier, Connection, Departure, Outlet, Path, Phase, Resizing};
 use crate::waits::Expected;
-use crate::wire::datagram::{HEAD_LEN, Head, HeadFlags};
-use crate::wire::{Frame, FrameFlags, Header, MAX_PAYLOAD};
+use crate::wire::{Frame, Header};
 
 /// A longer injected message that finds the ring full is refused: waiting for room is quicker than an extra copy.
 const KEEP_LIMIT: usize = 1024;
@@ -38,7 +36,7 @@ enum Written {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Blocked {
-    /// There is no open connection, or it would overtake something.
+    /// There is no open connection, it would overtake something, or it must be cut up for a small ring.
     MustQueue,
     RingFull,
 }
@@ -65,23 +63,12 @@ impl<T: Transports> Engine<T> {
         sink: &mut impl CompletionSink,
     ) -> Result<FollowUp, Error> {
         let peer = self.cx.addresses.resolve(peer);
-        let TxOptions {
-            op, level, data, ..
-        } = options;
+        let TxOptions { op, level, .. } = options;
         let len = buffers.total_len();
         let mut written = Err(Blocked::MustQueue);
         if let Some(buffer) = buffers.contiguous()
-            && len <= MAX_PAYLOAD
-            && level != CompletionLevel::Match
-            && !options.has(TxFlags::FENCE)
+            && let Some((header, frame)) = only_frame(&options, tag, len)
         {
-            let mut flags = FrameFlags::for_data(data);
-            flags.set(FrameFlags::ACK, level == CompletionLevel::Delivery);
-            let frame = Frame::Eager {
-                tag,
-                data: data.unwrap_or(0),
-            };
-            let header = frame.header(flags, options.queue, len);
             let fill = |room: Span| _ = room.fill(buffer.view());
             written = self.write_frame(peer, options.flags, header, &frame, fill, len);
         }
@@ -190,7 +177,14 @@ impl<T: Transports> Engine<T> {
             .filter(|carrier| carrier.conn().phase == Phase::Open(Path::Direct));
         let mut carrier = carrier.ok_or(Blocked::MustQueue)?;
         let is_alone = carrier.conn().ring.all_sent();
-        fill_payload(carrier.append(header, frame).ok_or(Blocked::RingFull)?);
+        if carrier.append(header, frame).map(fill_payload).is_none() {
+            let fits = header.payload_len() <= carrier.conn().ring.max_payload();
+            return Err(if fits {
+                Blocked::RingFull
+            } else {
+                Blocked::MustQueue
+            });
+        }
 
         let traffic = cx.stats.on(carrier.conn().id.link());
         traffic.count_sent(frame, header.payload_len());
@@ -269,7 +263,12 @@ impl<T: Transports> Engine<T> {
         }
         cx.streams
             .count_posted(peer, submission.buffers.len(), submission.sent_len());
-        ops.submit(cx, peer, submission);
+        if !ops.append_for_datagram(cx, peer, &submission) {
+            ops.submit(cx, peer, submission);
+        } else if !options.has(TxFlags::MORE) && !cx.schedule.has_backlog() {
+            self.send_datagrams(peer, Some(Outlet::Datagrams));
+            return Ok(FollowUp::Needed);
+        }
         Ok(self.schedule(peer, !options.has(TxFlags::MORE)))
     }
 
@@ -295,6 +294,7 @@ impl<T: Transports> Engine<T> {
 
     /// Moves everything of one peer's as far as it can go now. Only this makes a path direct or a peer idle.
     pub(super) fn progress_tx(&mut self, peer: PeerId) {
+        self.progress_ring_sizes(peer);
         if self.cx.streams[peer].is_busy() {
             self.progress_queues(peer);
         }
@@ -306,8 +306,11 @@ impl<T: Transports> Engine<T> {
         if self.is_idle(peer)
             && let Some(rested) = self.cx.streams.rest(peer)
         {
-            self.ops.free(rested);
+            self.ops.trim(rested);
             self.cm.free(rested);
+            if let Some(surplus) = self.cx.streams.free_surplus() {
+                self.ops.free(surplus);
+            }
         }
     }
 
@@ -323,7 +326,10 @@ impl<T: Transports> Engine<T> {
     }
 
     pub(super) fn is_idle(&self, peer: PeerId) -> bool {
-        self.ops.is_settled(&self.cx, peer) && !self.cm.is_connecting(peer)
+        let is_resizing = |conn: &Connection| conn.is_open() && conn.sizing.tx != Resizing::No;
+        self.ops.is_settled(&self.cx, peer)
+            && !self.cm.is_connecting(peer)
+            && !self.cx.streams.conn_of(peer).is_some_and(is_resizing)
     }
 
     fn progress_queues(&mut self, peer: PeerId) {
@@ -408,53 +414,6 @@ impl<T: Transports> Engine<T> {
             if cx.streams[peer].buffered_len() == 0 {
                 cx.control(peer, Frame::Nop {});
             }
-        }
-    }
-
-    /// Sends an acknowledgement or a ping if one is due, and as much of the stream as the window allows if
-    /// datagrams are its `outlet`.
-    pub(super) fn send_datagrams(&mut self, peer: PeerId, outlet: Option<Outlet>) {
-        let Engine { cx, ops, cm, .. } = self;
-        let stream = &cx.streams[peer];
-        if !stream.is_datagram_due()
-            && (outlet != Some(Outlet::Datagrams) || stream.retransmit_len() == 0)
-        {
-            return;
-        }
-        let Some(way) = cx.datagram_way(peer) else {
-            return cx.streams.stop_datagrams(peer);
-        };
-        let stream = &cx.streams[peer];
-        let mut head = Head::new(&cx.name, &cx.peers[peer].name);
-        head.flags.set(HeadFlags::WILLING, cm.admits(cx, peer));
-        head.flags
-            .set(HeadFlags::GOODBYE, cx.closing && !ops.owes_frames(cx, peer));
-        head.flags.set(HeadFlags::NAMED, !stream.knows_us);
-        head.flags
-            .set(HeadFlags::WOKEN, self.poller == Poller::Background);
-        head.throttle = cx.matcher.account.order(peer).0.into();
-        let mut front = [0; HEAD_LEN + NAME_LEN];
-        front[HEAD_LEN..].copy_from_slice(cx.name.bytes());
-        let front = &mut front[..HEAD_LEN + if stream.knows_us { 0 } else { NAME_LEN }];
-        let sent = cx.streams.send_datagrams(
-            peer,
-            outlet,
-            head,
-            way.max_len - front.len(),
-            cx.now(),
-            |mut head, body, arrival| {
-                head.sign(&cx.key);
-                front[..HEAD_LEN].copy_from_slice(head.as_bytes());
-                cx.transports.send_datagram(&way.path, front, body, arrival)
-            },
-        );
-        cx.stats.events.datagrams_sent += sent.datagrams;
-        cx.stats.events.retransmissions += sent.retransmissions;
-        if let Some(at) = sent.timer {
-            cx.schedule.set_timer(at, Timer::Retransmit(peer));
-        }
-        if sent.stalled {
-            cx.schedule.push(peer);
         }
     }
 

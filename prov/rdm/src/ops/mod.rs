@@ -18,7 +18,7 @@ mod transmit;
 mod zero_copy;
 
 pub use job::{Request, RmaRequest, Submission, Then};
-pub use protocol::RmaStart;
+pub use protocol::{RmaStart, only_frame};
 pub use responder::{Remote, Responder};
 pub use rkeys::RemoteRegion;
 pub use table::{Operations, QUEUE_LIMIT};

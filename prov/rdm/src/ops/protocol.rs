@@ -1,10 +1,10 @@
 //! Which protocol an operation takes.
 
-use weft_transport::{Buffers, ConnId};
+use weft_transport::{Buffers, Capabilities, ConnId};
 
 use super::job::{Goal, RmaRequest};
 use crate::op::{CompletionLevel, TxFlags, TxOptions};
-use crate::wire::MAX_PAYLOAD;
+use crate::wire::{Frame, FrameFlags, Header, MAX_PAYLOAD};
 
 /// Without a connection, longer messages go by rendezvous.
 pub const UNCONNECTED_EAGER: usize = 64 << 10;
@@ -14,6 +14,10 @@ pub const THROTTLED_EAGER: usize = 128;
 pub const BOUNCE_BELOW: usize = 1024;
 /// Outside a region, finding a registration takes a system call. Only a transfer this long hides that.
 pub const CHECKED_FROM: usize = 32 << 10;
+/// A message does not wait for an emulated write that has more than this left.
+pub const WORTH_PASSING: usize = 32 << 10;
+/// See [`Capabilities::LONG_READS`].
+const LONG_READ: usize = MAX_PAYLOAD + 1;
 /// A transfer this long is worth a connection's set-up even if datagrams could start at once.
 pub const WORTH_CONNECTING: usize = 1 << 20;
 
@@ -36,6 +40,19 @@ impl SendProtocol {
             SendProtocol::Eager
         }
     }
+}
+
+/// The frame of a message that needs only one, and need not wait for anything.
+#[inline(always)]
+pub fn only_frame(options: &TxOptions, tag: u64, len: usize) -> Option<(Header, Frame)> {
+    if len > MAX_PAYLOAD || options.level == CompletionLevel::Match || options.has(TxFlags::FENCE) {
+        return None;
+    }
+    let mut flags = FrameFlags::for_data(options.data);
+    flags.set(FrameFlags::ACK, options.level == CompletionLevel::Delivery);
+    let data = options.data.unwrap_or(0);
+    let frame = Frame::Eager { tag, data };
+    Some((frame.header(flags, options.queue, len), frame))
 }
 
 /// How a read, a write or an atomic operation starts.
@@ -69,11 +86,20 @@ impl RmaRequest {
         })
     }
 
-    /// As `goal`, if a transport with rkeys should try it.
-    pub(super) fn zero_copy_goal(&self, options: &TxOptions, buffers: &Buffers) -> Option<Goal> {
+    /// As `goal`, if a transport that can do so much should try it.
+    pub(super) fn zero_copy_goal(
+        &self,
+        options: &TxOptions,
+        buffers: &Buffers,
+        can: Capabilities,
+    ) -> Option<Goal> {
         let len = buffers.contiguous()?.len();
         match self.goal(options)? {
             _ if len == 0 || options.has(TxFlags::FENCE) => None,
+            goal @ Goal::Read { .. } if can.contains(Capabilities::LONG_READS) => {
+                (len >= LONG_READ).then_some(goal)
+            }
+            _ if !can.contains(Capabilities::RKEYS) => None,
             // It is one frame, so that the bytes and their notice travel together.
             Goal::Write { data: Some(_), .. } if len <= MAX_PAYLOAD => None,
             goal => Some(goal),
@@ -135,7 +161,11 @@ mod tests {
             (with_data, MAX_PAYLOAD + 1, 1, true),
         ] {
             let targets = Targets::new(vec![Target::default(); targets]).unwrap();
-            let goal = RmaRequest::Write { targets }.zero_copy_goal(&options, &borrowed(len));
+            let goal = RmaRequest::Write { targets }.zero_copy_goal(
+                &options,
+                &borrowed(len),
+                Capabilities::RKEYS,
+            );
             assert_eq!(goal.is_some(), expected, "{len} bytes with {options:?}");
         }
     }

@@ -39,8 +39,10 @@ impl<T: Transports> Operations<T> {
         };
         let (len, total) = (buffers.len(), buffers.len() as u64);
         match SendProtocol::choose(buffers, level, eager_limit) {
-            SendProtocol::Eager => return,
-            SendProtocol::Segmented => return job.frame = Frame::Begin { tag, data, total },
+            SendProtocol::Eager if len <= cx.streams.max_payload(outlet) => return,
+            SendProtocol::Eager | SendProtocol::Segmented => {
+                return job.frame = Frame::Begin { tag, data, total };
+            }
             SendProtocol::Rendezvous => {}
         }
         let link = match cx.streams[peer].conn {

@@ -31,8 +31,8 @@ pub struct Responder<T: Transports> {
     atomics: Arc<Mutex<()>>,
     /// Report every remote access, to any region.
     count_all: bool,
-    /// Regions that peers may reach by rkey.
-    exposed: HashMap<u64, T::Registration>,
+    /// Regions that peers may reach by rkey, by their key and the number of the link.
+    exposed: HashMap<(u64, u8), T::Registration>,
     /// Requests for rkeys whose region is being pinned: the connection, and the key.
     unanswered: Vec<(ConnId, u64)>,
     /// Whether the peer may have cached rkeys of ours.
@@ -212,27 +212,30 @@ impl<T: Transports> Responder<T> {
     }
 
     fn answer(&mut self, cx: &mut Context<T>, conn: ConnId, key: u64) {
-        let peer = cx.streams[conn].peer;
+        let (peer, entry) = (cx.streams[conn].peer, (key, conn.link() as u8));
         let region = self.regions.get(key).cloned();
         let (base, len) = region
             .as_ref()
             .map_or((0, 0), |region| (region.base, region.memory.len() as u64));
         let region = region
             .filter(|region| !self.count_all && region.counter() == 0 && !region.access.is_empty());
-        if let Some(region) = region.as_ref().filter(|_| !self.exposed.contains_key(&key)) {
+        if let Some(region) = region
+            .as_ref()
+            .filter(|_| !self.exposed.contains_key(&entry))
+        {
             let access = Access::Region(region.access);
             // SAFETY: a region's memory is valid until `revoke`, which drops the registration.
             let exposed = unsafe {
                 cx.transports
                     .register(conn.link(), region.memory, access, None)
             };
-            self.exposed.extend(exposed.map(|exposed| (key, exposed)));
+            self.exposed.extend(exposed.map(|exposed| (entry, exposed)));
         }
         let mut granted = None;
-        if let Some((region, registration)) = region.zip(self.exposed.get_mut(&key)) {
+        if let Some((region, registration)) = region.zip(self.exposed.get_mut(&entry)) {
             match cx.transports.poll_registration(registration) {
                 Poll::Ready(Some(remote)) => granted = Some((region.access.bits().into(), remote)),
-                Poll::Ready(None) => _ = self.exposed.remove(&key),
+                Poll::Ready(None) => _ = self.exposed.remove(&entry),
                 Poll::Pending => {
                     cx.schedule.push(peer);
                     return self.unanswered.push((conn, key));
@@ -254,7 +257,8 @@ impl<T: Transports> Responder<T> {
     /// Ends access by rkey to a region, and returns whether there was any.
     pub fn revoke(&mut self, cx: &mut Context<T>, key: u64) -> bool {
         self.regions.forget(key);
-        if self.exposed.remove(&key).is_none() {
+        let removed = Link::CONNECTED.map(|link| self.exposed.remove(&(key, link as u8)).is_some());
+        if !removed.contains(&true) {
             return false;
         }
         let holders = cx.streams.conns().filter(|conn| self.has_rkeys[conn.id]);

@@ -42,6 +42,8 @@ pub(super) struct Queues {
     /// Data that the peer asked for. It takes turns with `jobs`.
     pub responses: VecDeque<Job>,
     pub responses_turn: bool,
+    /// The latest of `jobs` to have a turn has passed a long write.
+    pub has_passed: bool,
     /// Those that have zero-copy transfers left to start.
     pub zero_copy: VecDeque<OpId>,
     pub unacked: VecDeque<Unacked>,
@@ -67,6 +69,8 @@ pub(super) enum Transfer {
 #[derive(Default)]
 pub(super) struct RmaQueue {
     pub in_flight: VecDeque<Transfer>,
+    /// The bytes of the chunks among them.
+    pub chunk_bytes: usize,
     /// They wait for a place in `in_flight`.
     pub waiting: VecDeque<Bounced>,
     pub rkeys: RkeyCache,
@@ -229,6 +233,17 @@ impl<T: Transports> Operations<T> {
         if order > self.orders[peer] {
             self.orders[peer] = order;
             cx.schedule.push(peer);
+        }
+    }
+
+    /// Leaves the queues of an idle peer room for only a few operations.
+    pub fn trim(&mut self, peer: PeerId) {
+        if let Some(Some(queues)) = self.peers.get_mut(peer) {
+            queues.deferred.shrink_to(0);
+            queues.jobs.shrink_to(4);
+            queues.responses.shrink_to(0);
+            queues.zero_copy.shrink_to(4);
+            queues.unacked.shrink_to(4);
         }
     }
 

@@ -1,15 +1,16 @@
 //! The queues of outgoing operations: fences, and turning jobs into frames of the stream.
 
-use weft_transport::{Capabilities, Transports};
+use weft_transport::{Capabilities, Link, Transports};
 
 use super::job::{Job, Request, RmaRequest, Stage, Submission, Then};
-use super::table::Operations;
+use super::protocol::{WORTH_PASSING, only_frame};
+use super::table::{Operations, Queues};
 use crate::context::Context;
 use crate::keys::PeerId;
 use crate::op::{Completion, CompletionLevel, FollowUp, TxFlags, TxOptions};
 use crate::stream::Outlet;
 use crate::waits::Expected;
-use crate::wire::{Frame, FrameFlags, MAX_PAYLOAD};
+use crate::wire::{Frame, FrameFlags};
 
 /// What came of a job's turn.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -18,6 +19,24 @@ pub enum Emitted {
     Nothing,
     Segment,
     Last,
+}
+
+impl Queues {
+    /// Whether it is the turn of a message of one frame that is next after a long write. No order is promised between
+    /// the two. Of the jobs that have segments, only writes await a reply.
+    #[inline]
+    fn message_may_pass(&self, max_payload: impl FnOnce() -> usize) -> bool {
+        let (Some(first), Some(second)) = (self.jobs.front(), self.jobs.get(1)) else {
+            return false;
+        };
+        matches!(
+            (first.frame, second.frame),
+            (Frame::More {}, Frame::Eager { .. })
+        ) && matches!(first.then, Then::Await(_))
+            && first.left.len() > WORTH_PASSING
+            && second.left.len() <= max_payload()
+            && !self.has_passed
+    }
 }
 
 impl<T: Transports> Operations<T> {
@@ -39,6 +58,34 @@ impl<T: Transports> Operations<T> {
         }
     }
 
+    /// Puts a message of one frame straight into a stream that datagrams carry. Returns false if it must queue.
+    #[inline]
+    pub fn append_for_datagram(
+        &mut self,
+        cx: &mut Context<T>,
+        peer: PeerId,
+        submission: &Submission,
+    ) -> bool {
+        let Submission {
+            options,
+            request,
+            buffers,
+        } = submission;
+        if let (Request::Send { tag }, Some(buffer)) = (request, buffers.contiguous())
+            && let Some((header, frame)) = only_frame(options, *tag, buffer.len())
+            && cx.outlet(peer) == Some(Outlet::Datagrams)
+            && !self.must_queue(peer)
+            && !cx.streams[peer].has_control()
+            && let Some(room) = cx.streams.reserve(peer, Outlet::Datagrams, header.size())
+        {
+            header.write(&frame, room).fill(buffer.view());
+            cx.stats.on(Link::Datagram).count_sent(&frame, buffer.len());
+            _ = self.await_ack(cx, peer, options.op, options.level);
+            return true;
+        }
+        false
+    }
+
     fn start(&mut self, cx: &mut Context<T>, peer: PeerId, submission: Submission) {
         let (options, buffers) = (submission.options, submission.buffers);
         let TxOptions { op, level, .. } = options;
@@ -52,8 +99,8 @@ impl<T: Transports> Operations<T> {
             Request::Rma(request) => {
                 let route = cx.streams.conn_of(peer).map(|conn| conn.route);
                 let route = route.or_else(|| cx.next_route(peer));
-                let has_rkeys = route.is_some_and(|route| route.has(Capabilities::RKEYS));
-                if has_rkeys && let Some(goal) = request.zero_copy_goal(&options, &buffers) {
+                let can = route.map_or(Capabilities::empty(), |route| route.capabilities);
+                if let Some(goal) = request.zero_copy_goal(&options, &buffers, can) {
                     let id = self.add(cx, peer, op, level, buffers).id;
                     return self.queue_zero_copy(cx, id, goal);
                 }
@@ -97,11 +144,13 @@ impl<T: Transports> Operations<T> {
 
     /// Writes the next frame of the job whose turn it is.
     pub fn emit(&mut self, cx: &mut Context<T>, peer: PeerId, outlet: Outlet) -> Emitted {
-        let next = self.next_job(peer);
+        let (next, is_throttled) = (self.next_job(peer), !self.throttle(peer).is_empty());
         let queues = self.queues(cx, peer);
+        let passes = !is_throttled && queues.message_may_pass(|| cx.streams.max_payload(outlet));
         let responds = !queues.responses.is_empty() && (queues.responses_turn || next.is_none());
         let job = match next {
             _ if responds => queues.responses.pop_front(),
+            _ if passes => queues.jobs.remove(1),
             Some(0) => queues.jobs.pop_front(),
             _ => next.and_then(|at| queues.jobs.remove(at)),
         };
@@ -110,7 +159,7 @@ impl<T: Transports> Operations<T> {
         };
         self.choose_protocol(cx, peer, outlet, &mut job);
         if self.poll_rts(cx, &mut job.frame).is_pending() {
-            self.queues(cx, peer).jobs.push_front(job);
+            self.queues(cx, peer).jobs.insert(passes.into(), job);
             cx.schedule.push(peer);
             return Emitted::Nothing;
         }
@@ -118,13 +167,16 @@ impl<T: Transports> Operations<T> {
         let queues = self.queues(cx, peer);
         // A line that found no room keeps its turn.
         queues.responses_turn = responds == (emitted == Emitted::Nothing);
+        if emitted != Emitted::Nothing && !responds {
+            queues.has_passed = passes;
+        }
         match (emitted, responds) {
             (Emitted::Last, _) => {
                 queues.injected -= if responds { 0 } else { job.kept_len() };
                 _ = self.finish_job(cx, peer, outlet, job.then);
             }
             (_, true) => queues.responses.push_front(job),
-            (_, false) => queues.jobs.push_front(job),
+            (_, false) => queues.jobs.insert(passes.into(), job),
         }
         emitted
     }
@@ -176,7 +228,10 @@ fn write_segment<T: Transports>(
             return Emitted::Last;
         }
     };
-    let len = job.left.len().min(MAX_PAYLOAD);
+    let len = match job.frame {
+        Frame::Eager { .. } | Frame::Atomic { .. } => job.left.len(),
+        _ => job.left.len().min(cx.streams.max_payload(outlet)),
+    };
     let is_last = len == job.left.len();
     let mut flags = job.flags;
     let awaits_ack =

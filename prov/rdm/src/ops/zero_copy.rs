@@ -251,6 +251,9 @@ impl<T: Transports> Operations<T> {
             });
         };
         let (target, access) = match (goal, goal.target()) {
+            (Goal::Write { .. }, _) if !conn.route.has(Capabilities::RKEYS) => {
+                return Err(Obstacle::Emulate);
+            }
             (_, Some(needed)) => needed,
             (Goal::Push { remote, .. }, _) if conn.route.has(Capabilities::RKEYS) => {
                 return Ok((conn.id, remote));
@@ -269,6 +272,7 @@ impl<T: Transports> Operations<T> {
             Lookup::Hit(remote) => return Ok((conn.id, remote)),
             Lookup::Denied => return Err(Obstacle::Emulate),
             Lookup::Requested => {}
+            Lookup::Miss if !waits && !rkeys.is_worth_asking() => {}
             Lookup::Miss => {
                 rkeys.on_request(target.key, &mut cx.rng);
                 let (key, serial) = (target.key, cx.streams[op.peer].serial.into());
@@ -304,7 +308,7 @@ impl<T: Transports> Operations<T> {
             };
         }
         let op = &mut self.pending[id.slot()];
-        let in_flight = &mut self.conns[conn].in_flight;
+        let queue = &mut self.conns[conn];
         let limits = cx.transports.rma_limits(conn, &remote);
         let (Stage::ZeroCopy { goal, started }, Some(memory), Some(limits)) =
             (op.stage, op.buffers.contiguous(), limits)
@@ -340,7 +344,7 @@ impl<T: Transports> Operations<T> {
             unreachable!("polling its registration changes neither")
         };
         while *started < op.len {
-            if in_flight.len() == MAX_RMA_OPS {
+            if queue.in_flight.len() == MAX_RMA_OPS || queue.chunk_bytes >= limits.window {
                 return Err(WAIT);
             }
             let len = max_len.min(op.len - *started);
@@ -358,7 +362,8 @@ impl<T: Transports> Operations<T> {
                 cx.schedule.push(op.peer);
                 return Err(WAIT);
             }
-            in_flight.push_back(Transfer::Chunk(id, len));
+            queue.in_flight.push_back(Transfer::Chunk(id, len));
+            queue.chunk_bytes += len;
             *started += len;
         }
         Ok(())
@@ -485,6 +490,7 @@ impl<T: Transports> Operations<T> {
 
     fn on_chunk_done(&mut self, cx: &mut Context<T>, conn: ConnId, id: OpId, len: usize) {
         let (op, traffic) = (&mut self.pending[id.slot()], cx.stats.on(conn.link()));
+        self.conns[conn].chunk_bytes -= len;
         op.moved += len;
         traffic.direct_bytes += len as u64;
         let (Stage::ZeroCopy { goal, .. }, true) = (op.stage, op.moved == op.len) else {
@@ -558,14 +564,14 @@ impl<T: Transports> Operations<T> {
         // No such region, for now: send what waited to the target, and ask again next time.
         if region.len == 0 {
             _ = self.start_zero_copy(cx, peer, Outlook::Soon);
-            self.conns[conn].rkeys.remove(key);
+            self.conns[conn].rkeys.on_gone(key);
         }
         cx.schedule.push(peer);
     }
 
     pub fn on_rkey_revoke(&mut self, cx: &mut Context<T>, peer: PeerId, key: u64) {
         if let Some(conn) = cx.streams[peer].conn {
-            self.conns[conn].rkeys.remove(key);
+            self.conns[conn].rkeys.on_gone(key);
             cx.schedule.push(peer);
         }
     }

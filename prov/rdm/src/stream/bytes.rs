@@ -41,6 +41,12 @@ impl ByteQueue {
         bytes.append_to(&mut self.bytes);
     }
 
+    /// Keeps room for a few short frames.
+    pub fn trim(&mut self) {
+        self.bytes.shrink_to(512);
+    }
+
+    #[inline]
     pub fn pop(&mut self, len: usize) {
         self.start += len.min(self.len());
         if self.start >= self.len() {

@@ -6,6 +6,7 @@ use weft_transport::{
 
 use super::record::Stream;
 use super::ring::{Departure, Ring};
+use super::sizing::Sizing;
 use super::usage::Usage;
 use crate::keys::PeerId;
 use crate::wire::{Frame, FrameFlags, Header, Malformed};
@@ -42,6 +43,7 @@ pub struct Connection {
     pub route: Route,
     pub phase: Phase,
     pub ring: Ring,
+    pub sizing: Sizing,
     /// What turns a ring position into a stream offset, with wrapping. The peer's comes with its `Open`.
     pub(super) tx_base: u64,
     pub(super) rx_base: Option<u64>,

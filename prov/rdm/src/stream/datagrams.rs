@@ -6,7 +6,7 @@ use weft_transport::{Arrival, Instant, View};
 
 use super::reorder::ReorderBuffer;
 use super::sender::{FIRST_WINDOW, Overtaking, Sender, WINDOW};
-use crate::wire::datagram::{Head, HeadFlags};
+use crate::wire::datagram::{Datagram, Front, HeadFlags};
 
 /// How many probes with a reply it takes to conclude that datagrams do not reach the peer.
 const CONTRADICTIONS: u8 = 3;
@@ -71,20 +71,26 @@ impl DatagramState {
     }
 
     /// Hands `send` an acknowledgement or a ping if one is due, and as much of `unacked` as the window allows,
-    /// `room` bytes at a time. `head` has the offset of `unacked`.
+    /// in datagrams of up to `max_len` bytes. `front` has the offset of `unacked`.
+    #[inline(always)]
     pub(super) fn send(
         &mut self,
-        mut head: Head,
+        front: &mut Front,
         unacked: Option<View>,
-        room: usize,
+        max_len: usize,
         now: Instant,
-        mut send: impl FnMut(Head, View, Arrival) -> bool,
+        mut send: impl FnMut(&[u8], View, Arrival) -> bool,
     ) -> Sent {
-        head.flags.set(HeadFlags::PING, self.ping_due);
-        head.echo = self.echo.into();
-        self.reorder.advance(head.consumed.get());
-        head.set_ranges(self.reorder.ranges());
-        let (start, mut sent) = (head.offset.get(), Sent::default());
+        front.head.echo = self.echo.into();
+        if !self.reorder.is_empty() {
+            self.reorder.advance(front.head.consumed.get());
+            front.set_ranges(self.reorder.ranges());
+        }
+        let (start, room, mut sent) = (
+            front.head.offset.get(),
+            front.room(max_len),
+            Sent::default(),
+        );
         loop {
             let due =
                 unacked.and_then(|bytes| self.sender.due(start..start + bytes.len() as u64, room));
@@ -92,8 +98,10 @@ impl DatagramState {
                 break;
             }
             let range = due.as_ref().map_or(start..start, |due| due.bytes.clone());
+            let (head, serial) = (&mut front.head, self.sender.next_serial());
             head.offset = range.start.into();
-            head.serial = due.as_ref().map_or(0, |due| due.serial).into();
+            head.serial = serial.into();
+            head.flags.set(HeadFlags::PING, self.ping_due);
             let body = unacked
                 .unwrap_or(View::EMPTY)
                 .skip((range.start - start) as usize);
@@ -109,12 +117,14 @@ impl DatagramState {
             } else {
                 Arrival::Quiet
             };
-            sent.stalled = !send(head, body.slice(0, len), arrival);
+            sent.stalled = !send(front.bytes(), body.slice(0, len), arrival);
             if sent.stalled {
                 break;
             }
             self.ack_due = false;
-            self.ping_due = false;
+            if std::mem::take(&mut self.ping_due) {
+                self.sender.on_ping_sent(serial);
+            }
             sent.datagrams += 1;
             if let Some(due) = due {
                 sent.retransmissions += u64::from(is_repeat);
@@ -129,20 +139,38 @@ impl DatagramState {
         sent
     }
 
-    pub(super) fn on_ack(&mut self, head: &Head, gain: u64, overtaking: Overtaking, now: Instant) {
-        self.sender.on_ack(head, overtaking, now);
+    #[inline]
+    pub(super) fn on_ack(
+        &mut self,
+        ack: &Datagram,
+        gain: u64,
+        overtaking: Overtaking,
+        now: impl FnOnce() -> Instant,
+    ) {
+        self.sender.on_ack(ack, overtaking, now);
         // Only an acknowledgement shows that our datagrams arrive. The peer's may get through while ours do not.
         if gain > 0 {
             self.contradictions = 0;
         }
     }
 
-    /// Notes a datagram with data, and lends out the reorder buffer until [`put_back`](Self::put_back).
-    pub fn on_data(&mut self, serial: u32) -> ReorderBuffer {
+    /// A ping or a datagram with data has come, and must be acknowledged.
+    pub fn on_numbered(&mut self, serial: u32) {
+        self.ack_due = true;
         // Either end may have dropped its counters while idle, so a serial far behind starts them anew.
         if !(1..1024).contains(&self.echo.wrapping_sub(serial)) || self.reorder.is_empty() {
             self.echo = serial;
         }
+    }
+
+    /// Gives back the memory that only long messages need.
+    pub(super) fn trim(&mut self) {
+        self.sender.trim();
+        self.reorder = ReorderBuffer::default();
+    }
+
+    /// Until [`put_back`](Self::put_back).
+    pub fn lend_reorder_buffer(&mut self) -> ReorderBuffer {
         std::mem::take(&mut self.reorder)
     }
 

@@ -5,14 +5,17 @@ mod connection;
 mod datagrams;
 mod record;
 mod reorder;
+mod resting;
 mod ring;
 mod sender;
+mod sizing;
 mod streams;
 mod usage;
 
-pub use connection::{Carrier, Incoming, Path, Phase};
+pub use connection::{Carrier, Connection, Incoming, Path, Phase};
 pub use datagrams::DatagramState;
 pub use ring::{Departure, Ring};
 pub use sender::Overtaking;
+pub use sizing::Resizing;
 pub use streams::{Outlet, Streams};
 pub use usage::{ConnList, Usage};

@@ -16,6 +16,17 @@ pub struct Buffered {
     pub(super) datagrams: Option<Box<DatagramState>>,
 }
 
+impl Buffered {
+    /// For an idle peer: gives back the memory that only long messages and bursts need.
+    pub(super) fn trim(&mut self) {
+        self.retransmit.trim();
+        self.control.trim();
+        if let Some(datagrams) = &mut self.datagrams {
+            datagrams.trim();
+        }
+    }
+}
+
 #[derive(Default)]
 pub(super) enum Activity {
     #[default]
@@ -92,6 +103,11 @@ impl Stream {
         self.buffered().map_or(0, |buffered| {
             buffered.retransmit.len() + buffered.control.len()
         })
+    }
+
+    pub fn has_control(&self) -> bool {
+        self.buffered()
+            .is_some_and(|buffered| !buffered.control.is_empty())
     }
 
     pub fn datagrams(&self) -> Option<&DatagramState> {

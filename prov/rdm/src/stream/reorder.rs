@@ -44,7 +44,7 @@ impl ReorderBuffer {
     /// that are next in order, and says how many it has used.
     pub fn receive(
         &mut self,
-        mut consumed: u64,
+        consumed: u64,
         offset: u64,
         body: View,
         mut consume: impl FnMut(View) -> Result<usize, Malformed>,
@@ -52,12 +52,7 @@ impl ReorderBuffer {
         if offset > consumed + WINDOW as u64 {
             return Ok(());
         }
-        let mut body = body.skip((consumed.saturating_sub(offset) as usize).min(body.len()));
-        if offset <= consumed && self.is_empty() {
-            let used = consume(body)?;
-            body = body.skip(used);
-            consumed += used as u64;
-        }
+        let body = body.skip((consumed.saturating_sub(offset) as usize).min(body.len()));
         self.advance(consumed);
         self.insert(offset.max(consumed), body);
         if let Some(first) = self.ranges.first().filter(|first| first.start == consumed) {

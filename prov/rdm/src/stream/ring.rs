@@ -1,13 +1,21 @@
 //! The accounts of a connection's two rings: what is written, sent, acknowledged and consumed.
 
-use weft_transport::{MAX_WINDOW, RingUpdate, RingWrite, Rings, Span, UpdateFlags, View};
+use weft_transport::{
+    Direction, Loan, MAX_UNACKED, MAX_WINDOW, MAX_WRITE, RingUpdate, RingWrite, Rings, Span,
+    UpdateFlags, View,
+};
 
-use crate::wire::{FrameFlags, Header, MAX_FRAME, Malformed};
+use crate::wire::{FrameFlags, Header, MAX_FRAME, MAX_PAYLOAD, Malformed};
 
 /// Positions count bytes since the connection opened. A frame at position `p` starts at `p % size`.
 pub struct Ring {
     rings: Rings,
+    /// The size of the ring that this end writes, and how much of it may be unacknowledged. That is 0 while it moves.
     size: u64,
+    capacity: u64,
+    /// A frame has found no room since the last credits, and how often that has happened lately.
+    is_stalled: bool,
+    stalls: u8,
     /// With more than this unacknowledged, the next frame may not fit.
     roomy: u64,
     written: u64,
@@ -49,6 +57,7 @@ pub enum Departure {
     AfterCredits,
 }
 
+const TWO_FRAMES: usize = 2 * MAX_FRAME;
 /// For how many writes one abandoned burst switches coalescing off.
 const RAISED_WRITES: usize = 1024;
 
@@ -61,12 +70,13 @@ impl Ring {
     /// # Safety
     /// It must not be used once the rings' connection is closed.
     pub unsafe fn new(rings: Rings) -> Ring {
-        Ring {
+        let mut ring = Ring {
             rings,
-            size: rings.size.into(),
-            // SAFETY: the caller's promise.
-            roomy: (2 * u64::from(rings.size))
-                .saturating_sub(unsafe { rings.tx.span() }.len() as u64),
+            size: 0,
+            capacity: 0,
+            is_stalled: false,
+            stalls: 0,
+            roomy: 0,
             written: 0,
             sent: 0,
             acked: 0,
@@ -84,7 +94,67 @@ impl Ring {
             burst_limit: rings.burst,
             raised_until: 0,
             said_more: false,
+        };
+        // SAFETY: the caller's promise.
+        unsafe { ring.move_to(Direction::Tx, rings.tx, rings.size) };
+        ring
+    }
+
+    /// Goes on in other memory, or at another size. Positions keep their meaning.
+    ///
+    /// # Safety
+    /// As for `new`. The ring must be empty.
+    pub unsafe fn move_to(&mut self, which: Direction, memory: Loan, size: u32) {
+        if which == Direction::Rx {
+            self.rings.rx = memory;
+            self.rings.rx_size = size;
+            return;
         }
+        self.rings.tx = memory;
+        self.size = size.into();
+        self.capacity = self.size.min(MAX_UNACKED as u64);
+        let slack = self.tx().len() - size as usize;
+        let longest = slack.min(MAX_FRAME - MAX_PAYLOAD + self.max_payload());
+        self.roomy = self.capacity.saturating_sub(longest as u64);
+        self.is_stalled = false;
+        self.stalls = 0;
+    }
+
+    pub fn freeze(&mut self) {
+        self.capacity = 0;
+        self.roomy = 0;
+    }
+
+    pub fn least_size(&self) -> u32 {
+        self.rings.least_size
+    }
+
+    pub fn is_large(&self) -> bool {
+        self.size > self.least_size().into()
+    }
+
+    /// The ring holds two segments of this length, so that one is filled while the other is consumed.
+    pub fn max_payload(&self) -> usize {
+        match self.size as usize {
+            size @ ..TWO_FRAMES => (size / 2).saturating_sub(MAX_FRAME - MAX_PAYLOAD).max(64),
+            _ => MAX_PAYLOAD,
+        }
+    }
+
+    pub fn stalls(&self) -> u8 {
+        self.stalls
+    }
+
+    pub fn forget_stalls(&mut self) {
+        self.stalls = 0;
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.acked == self.written
+    }
+
+    pub fn all_consumed(&self) -> bool {
+        self.consumed == self.arrived
     }
 
     /// The ring of a connection that is not up yet: it has no room.
@@ -96,6 +166,8 @@ impl Ring {
                 tx: none,
                 rx: none,
                 size: 0,
+                rx_size: 0,
+                least_size: 0,
                 window: 0,
                 burst: 0,
                 eager: 0,
@@ -128,21 +200,45 @@ impl Ring {
 
     #[inline]
     pub fn has_room(&self, len: usize) -> bool {
-        self.written + len as u64 - self.acked <= self.size
+        self.written + len as u64 - self.acked <= self.capacity
     }
 
     /// Room for one frame, if the peer has given enough credits.
     #[inline(always)]
     pub fn reserve(&mut self, len: usize) -> Option<Span<'_>> {
         if !self.has_room(len) {
+            self.on_stall();
             return None;
         }
+        Some(self.take(len))
+    }
+
+    /// As `reserve`, and also for a frame that a small ring holds only with its slack. That is free once the frames
+    /// which reached the ring's end are acknowledged.
+    #[inline]
+    pub fn reserve_any(&mut self, len: usize) -> Option<Span<'_>> {
+        let is_long = len > MAX_FRAME - MAX_PAYLOAD + self.max_payload();
+        if is_long && self.wrap <= self.acked && self.capacity != 0 {
+            return Some(self.take(len));
+        }
+        self.reserve(len)
+    }
+
+    #[inline(always)]
+    fn on_stall(&mut self) {
+        if !std::mem::replace(&mut self.is_stalled, true) {
+            self.stalls = self.stalls.saturating_add(1);
+        }
+    }
+
+    #[inline(always)]
+    fn take(&mut self, len: usize) -> Span<'_> {
         let at = self.offset(self.written);
         self.written += len as u64;
         if (at + len) as u64 >= self.size {
             self.wrap = self.written;
         }
-        Some(self.tx().slice(at, len))
+        self.tx().slice(at, len)
     }
 
     /// The end of the contiguous run of frames that starts at `from`.
@@ -229,6 +325,7 @@ impl Ring {
     pub fn is_tight(&self, writes: usize) -> bool {
         let window = usize::from(self.rings.window);
         self.written - self.acked > self.roomy
+            || self.is_stalled && self.wrap > self.acked
             || window != 0 && self.writes + writes - self.acked_writes >= window
     }
 
@@ -241,7 +338,8 @@ impl Ring {
         let may_hold = self.is_tight((write.len != 0).into()) || self.is_in_burst(polls);
         let is_holding = self.sent + (write.len as u64) < self.written;
         let flags = &mut write.update.flags;
-        flags.set(UpdateFlags::MORE, may_hold || is_holding);
+        let is_closing = flags.contains(UpdateFlags::CLOSING);
+        flags.set(UpdateFlags::MORE, (may_hold || is_holding) && !is_closing);
     }
 
     /// The write for the oldest unsent frames, if the window allows one.
@@ -250,7 +348,22 @@ impl Ring {
         if self.all_sent() || self.is_window_full() {
             return None;
         }
-        Some(self.write_of((self.run_end(self.sent) - self.sent) as usize))
+        let len = (self.run_end(self.sent) - self.sent) as usize;
+        Some(self.write_of(if len <= MAX_WRITE {
+            len
+        } else {
+            self.longest_write()
+        }))
+    }
+
+    /// The length of as many unsent frames as one write takes, of which there must be more.
+    #[cold]
+    fn longest_write(&self) -> usize {
+        let (frames, mut len) = (self.tx().view().skip(self.offset(self.sent)), 0);
+        while len + MAX_FRAME <= MAX_WRITE {
+            len += Header::from_word(frames.word(len / 8)).size();
+        }
+        len
     }
 
     #[inline(always)]
@@ -305,12 +418,13 @@ impl Ring {
     pub fn on_update(&mut self, update: RingUpdate) -> Result<(), Malformed> {
         let acked = self.acked + u64::from(update.credits.wrapping_sub(self.acked as u32));
         let arrived = self.arrived + u64::from(update.tail.wrapping_sub(self.arrived as u32));
-        let uncredited = arrived - self.credited;
-        if acked > self.sent || uncredited > self.size {
+        let size = u64::from(self.rings.rx_size);
+        if acked > self.sent || arrived - self.credited > size + MAX_FRAME as u64 {
             return Err(Malformed("a ring update is outside the ring"));
         }
         if acked != self.acked {
             self.acked = acked;
+            self.is_stalled = false;
             while self.acked_writes < self.writes
                 && self.write_ends[self.acked_writes % MAX_WINDOW] <= acked
             {
@@ -319,10 +433,10 @@ impl Ring {
         }
         if arrived != self.arrived {
             self.arrived = arrived;
-            // Credits are on their way before the sender's window or ring is full. With no window, `writes_left`
-            // wraps past 0 so rarely that the spare update does not matter.
+            // Credits leave at each quarter of the ring, and before the sender's window is full. With no window,
+            // `writes_left` wraps past 0 so rarely that the spare update does not matter.
             self.writes_left = self.writes_left.wrapping_sub(1);
-            if self.writes_left == 1 || uncredited >= self.size / 4 {
+            if self.writes_left == 1 || arrived ^ self.credited >= size / 4 {
                 self.update_due = true;
             }
         }
@@ -342,7 +456,7 @@ impl Ring {
         // SAFETY: the caller's promise.
         let rest = unsafe { self.rings.rx.span() }
             .view()
-            .skip(self.offset(position));
+            .skip((position as u32 & self.rings.rx_size.wrapping_sub(1)) as usize);
         // The slack holds any frame that starts in the ring.
         let header = Header::from_word(rest.word(0));
         let size = header.size();

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use weft_transport::Instant;
 
-use crate::wire::datagram::Head;
+use crate::wire::datagram::Datagram;
 
 /// How far past the consumed offset a sender may go.
 pub const WINDOW: usize = 96 << 10;
@@ -90,6 +90,8 @@ pub struct Sender {
     lost: usize,
     /// The serial of the latest datagram.
     serial: u32,
+    /// That of the latest ping.
+    ping: Option<u32>,
     window: usize,
     threshold: usize,
     /// Losses up to this serial have already shrunk the window.
@@ -118,6 +120,10 @@ impl Sender {
         self.timeouts = 0;
     }
 
+    pub fn trim(&mut self) {
+        self.segments.shrink_to(4);
+    }
+
     pub fn deadline(&self) -> Option<Instant> {
         (!self.segments.is_empty()).then_some(self.retry_at)
     }
@@ -143,7 +149,7 @@ impl Sender {
 
     /// The next datagram of at most `room` bytes, if the window allows one.
     pub fn due(&self, unacked: Range<u64>, room: usize) -> Option<Due> {
-        let serial = self.serial.wrapping_add(1);
+        let serial = self.next_serial();
         let probing = self.timeouts > 0 && self.lost > 0;
         if self.in_flight >= self.window && !probing {
             return None;
@@ -191,10 +197,33 @@ impl Sender {
         }
     }
 
-    pub fn on_ack(&mut self, head: &Head, overtaking: Overtaking, now: Instant) {
-        let echo = head.echo.get();
+    pub fn next_serial(&self) -> u32 {
+        self.serial.wrapping_add(1)
+    }
+
+    /// A ping leaves long after the data before it, so its echo shows that what has not arrived is lost.
+    pub fn on_ping_sent(&mut self, serial: u32) {
+        self.serial = serial;
+        self.ping = Some(serial);
+    }
+
+    #[inline]
+    pub fn on_ack(
+        &mut self,
+        ack: &Datagram,
+        overtaking: Overtaking,
+        now: impl FnOnce() -> Instant,
+    ) {
+        if !self.segments.is_empty() {
+            self.review_segments(ack, overtaking, now());
+        }
+    }
+
+    fn review_segments(&mut self, ack: &Datagram, overtaking: Overtaking, now: Instant) {
+        let echo = ack.head.echo.get();
         let patience = match overtaking {
             _ if self.timeouts > 0 => 1,
+            Overtaking::ShowsLoss if self.ping == Some(echo) => 1,
             Overtaking::ShowsLoss => REORDERING,
             Overtaking::IsUsual => u32::MAX,
         };
@@ -206,13 +235,13 @@ impl Sender {
         {
             let later = patience..=self.serial.wrapping_sub(segment.serial);
             let overtaken = later.contains(&echo.wrapping_sub(segment.serial));
-            let fate = if head.acknowledges(&segment.bytes) {
+            let fate = if ack.acknowledges(&segment.bytes) {
                 gained += segment.len();
                 sample = sample.or((segment.serial == echo).then_some(segment.sent_at));
                 Fate::Arrived
             } else if segment.fate == Fate::InFlight
                 && overtaken
-                && segment.bytes.start < head.described_end()
+                && segment.bytes.start < ack.described_end()
             {
                 congested |= segment.serial.wrapping_sub(self.recovery) as i32 > 0;
                 Fate::Lost
@@ -228,7 +257,7 @@ impl Sender {
         while self
             .segments
             .front()
-            .is_some_and(|first| first.bytes.end <= head.consumed.get())
+            .is_some_and(|first| first.bytes.end <= ack.head.consumed.get())
         {
             self.segments.pop_front();
         }

@@ -1,26 +1,26 @@
 //! The owner of all streams and of the connections that carry them.
 
-use std::collections::VecDeque;
 use std::ops::Index;
 
 use slab::Slab;
-use weft_transport::{Arrival, ConnId, Instant, Link, NAME_LEN, Name, Rings, Route, Span, View};
+use weft_transport::{
+    Arrival, ConnId, Direction, Instant, Link, Loan, NAME_LEN, Name, Rings, Route, Span, View,
+};
 
 use super::bytes::ByteQueue;
 use super::connection::{Carrier, Connection, OPEN_LEN, Path, Phase};
 use super::datagrams::{DatagramState, Sent};
 use super::record::{Activity, Buffered, Stream};
+use super::resting::Resting;
 use super::ring::Ring;
 use super::sender::Overtaking;
 use super::sender::WINDOW;
+use super::sizing::Sizing;
 use super::usage::Usage;
 use crate::keys::{Freed, PeerId, SideTable};
 use crate::op::RxQueue;
-use crate::wire::datagram::Head;
-use crate::wire::{Frame, FrameFlags, Malformed};
-
-/// How many idle peers keep their buffers and queues allocated.
-const RESTING: usize = 16;
+use crate::wire::datagram::{Datagram, Front};
+use crate::wire::{Frame, FrameFlags, MAX_PAYLOAD, Malformed};
 
 /// Where a peer's new frames go.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,8 +47,7 @@ pub struct Streams {
     streams: SideTable<PeerId, Stream>,
     conns: Slab<Connection>,
     usage: Usage,
-    /// The peers that were last to become idle, oldest first.
-    resting: VecDeque<PeerId>,
+    resting: Resting,
 }
 
 impl Index<PeerId> for Streams {
@@ -147,12 +146,14 @@ impl Streams {
         busy.map(|(peer, _)| peer)
     }
 
+    /// The peers that were last to become idle.
     pub fn resting(&self) -> Vec<PeerId> {
-        self.resting.iter().copied().collect()
+        self.resting.recent()
     }
 
-    /// No owner has anything in flight with the peer. Returns another that has rested so long that all owners
-    /// should free what they keep for it.
+    /// No owner has anything in flight with the peer. Returns another idle one, for which all owners should now keep
+    /// only a little.
+    #[inline]
     pub fn rest(&mut self, peer: PeerId) -> Option<PeerId> {
         let activity = &mut self.streams.get_mut(peer)?.activity;
         let (Activity::Busy(buffered) | Activity::Resting(buffered)) = std::mem::take(activity)
@@ -160,16 +161,34 @@ impl Streams {
             return None;
         };
         *activity = Activity::Resting(buffered);
-        if !self.resting.contains(&peer) {
-            self.resting.push_back(peer);
-        }
-        if self.resting.len() <= RESTING {
+        let older = self.resting.push(peer)?;
+        let Activity::Resting(buffered) = &mut self.streams[older].activity else {
             return None;
+        };
+        buffered.trim();
+        Some(older)
+    }
+
+    /// After `rest`: returns an idle peer for which all owners should free what they keep.
+    pub fn free_surplus(&mut self) -> Option<PeerId> {
+        let peer = self.resting.pop_surplus()?;
+        self.free_unless_busy(peer).then_some(peer)
+    }
+
+    /// The same for those that have not been used in this keep-alive period.
+    pub fn free_unused(&mut self) -> Vec<PeerId> {
+        let is_used = |peer| self.usage.is_recent(&self.streams[peer].usage);
+        let mut unused = self.resting.take_unused(is_used);
+        unused.retain(|peer| self.free_unless_busy(*peer));
+        unused
+    }
+
+    fn free_unless_busy(&mut self, peer: PeerId) -> bool {
+        let is_idle = !self[peer].is_busy();
+        if is_idle {
+            self.streams[peer].activity = Activity::Idle;
         }
-        let oldest = self.resting.pop_front();
-        let oldest = oldest.filter(|oldest| !self[*oldest].is_busy())?;
-        self.streams[oldest].activity = Activity::Idle;
-        Some(oldest)
+        is_idle
     }
 
     /// Starts a stream that has no connection afresh.
@@ -190,7 +209,7 @@ impl Streams {
     }
 
     pub fn forget(&mut self, freed: &Freed) {
-        freed.remove_from(&mut self.resting);
+        self.resting.forget(freed);
         self.streams.forget(freed);
         self.conns.shrink_to_fit();
     }
@@ -211,6 +230,7 @@ impl Streams {
             route,
             phase,
             ring: Ring::unopened(),
+            sizing: Sizing::default(),
             tx_base: 0,
             rx_base: None,
             proof: 0,
@@ -342,7 +362,7 @@ impl Streams {
         };
         for queue in [retransmit, control] {
             while let Some(frame) = queue.first_frame() {
-                let Some(room) = self.conns[conn.index()].ring.reserve(frame.len()) else {
+                let Some(room) = self.conns[conn.index()].ring.reserve_any(frame.len()) else {
                     return false;
                 };
                 let len = room.fill(frame);
@@ -352,10 +372,19 @@ impl Streams {
         true
     }
 
+    /// What a segment should not exceed.
+    #[inline]
+    pub fn max_payload(&self, outlet: Outlet) -> usize {
+        match outlet {
+            Outlet::Ring(conn) => self[conn].ring.max_payload(),
+            _ => MAX_PAYLOAD,
+        }
+    }
+
     /// Room for the stream's next frame.
     pub fn reserve(&mut self, peer: PeerId, outlet: Outlet, len: usize) -> Option<Span<'_>> {
         if let Outlet::Ring(conn) = outlet {
-            return self.conns[conn.index()].ring.reserve(len);
+            return self.conns[conn.index()].ring.reserve_any(len);
         }
         let buffered = self.streams[peer].activate();
         let most = match outlet {
@@ -375,6 +404,42 @@ impl Streams {
     /// Counts a frame that came by another way than a ring.
     pub fn consume(&mut self, peer: PeerId, len: usize) {
         self.streams[peer].consumed += len as u64;
+    }
+}
+
+/// Changing a ring's size.
+impl Streams {
+    pub fn sizing_mut(&mut self, conn: ConnId) -> &mut Sizing {
+        &mut self.conns[conn.index()].sizing
+    }
+
+    pub fn start_sizing_period(&mut self) {
+        for (_, conn) in &mut self.conns {
+            conn.sizing.period_start = conn.ring.written();
+            conn.sizing.is_declined = false;
+            conn.ring.forget_stalls();
+        }
+    }
+
+    /// Puts `frame` in the ring, which then takes no more until it has moved. Returns false if the frame must wait.
+    pub fn end_ring(&mut self, conn: ConnId, frame: Frame) -> bool {
+        let conn = &mut self.conns[conn.index()];
+        let header = frame.header(FrameFlags::ACK, RxQueue::default(), 0);
+        if self.streams[conn.peer].retransmit_len() == 0
+            && let Some(room) = conn.ring.reserve(header.size())
+        {
+            header.write(&frame, room);
+            conn.ring.freeze();
+            return true;
+        }
+        false
+    }
+
+    /// # Safety
+    /// As for [`Ring::move_to`].
+    pub unsafe fn move_ring(&mut self, conn: ConnId, which: Direction, memory: Loan, size: u32) {
+        // SAFETY: the caller's promise.
+        unsafe { self.conns[conn.index()].ring.move_to(which, memory, size) };
     }
 }
 
@@ -408,26 +473,33 @@ impl Streams {
         }
     }
 
-    /// Completes `head` and gives it to `send` with each body of at most `room` bytes. The stream's data goes only if
-    /// datagrams are its `outlet`.
+    /// Completes `front` and gives it to `send` with each body, together at most `max_len` bytes. The stream's data
+    /// goes only if datagrams are its `outlet`.
+    #[inline(always)]
     pub fn send_datagrams(
         &mut self,
         peer: PeerId,
         outlet: Option<Outlet>,
-        mut head: Head,
-        room: usize,
+        front: &mut Front,
+        max_len: usize,
         now: Instant,
-        send: impl FnMut(Head, View, Arrival) -> bool,
+        send: impl FnMut(&[u8], View, Arrival) -> bool,
     ) -> Sent {
         let stream = &mut self.streams[peer];
-        head.epoch = stream.epoch.into();
-        head.offset = stream.acked.into();
-        head.consumed = stream.consumed.into();
+        front.head.epoch = stream.epoch.into();
+        front.head.offset = stream.acked.into();
+        front.head.consumed = stream.consumed.into();
         let buffered = stream.activate();
         let (retransmit, datagrams) = (&buffered.retransmit, &mut buffered.datagrams);
         let has_data = outlet == Some(Outlet::Datagrams) && !retransmit.is_empty();
         let state = datagrams.get_or_insert_with(DatagramState::new);
-        state.send(head, has_data.then(|| retransmit.view()), room, now, send)
+        state.send(
+            front,
+            has_data.then(|| retransmit.view()),
+            max_len,
+            now,
+            send,
+        )
     }
 
     pub fn on_datagram(&mut self, peer: PeerId) -> &mut DatagramState {
@@ -436,14 +508,15 @@ impl Streams {
     }
 
     /// Takes a datagram's acknowledgement, and says whether it counted. A connection does its own accounting.
+    #[inline(always)]
     pub fn on_datagram_ack(
         &mut self,
         peer: PeerId,
-        head: &Head,
+        ack: &Datagram,
         overtaking: Overtaking,
-        now: Instant,
+        now: impl FnOnce() -> Instant,
     ) -> Result<bool, Malformed> {
-        let gain = head.consumed.get().checked_sub(self[peer].acked);
+        let gain = ack.head.consumed.get().checked_sub(self[peer].acked);
         let Some(gain) = gain.filter(|_| self.carrying(peer).is_none()) else {
             return Ok(false);
         };
@@ -454,9 +527,11 @@ impl Streams {
             ));
         }
         stream.acked += gain;
-        stream.activate().retransmit.pop(gain as usize);
-        self.start_datagrams(peer)
-            .on_ack(head, gain, overtaking, now);
+        let buffered = stream.activate();
+        buffered.retransmit.pop(gain as usize);
+        if let Some(state) = &mut buffered.datagrams {
+            state.on_ack(ack, gain, overtaking, now);
+        }
         Ok(true)
     }
 }
@@ -481,6 +556,8 @@ mod tests {
             tx: Span::from(memory).into(),
             rx: Span::EMPTY.into(),
             size: SIZE as u32,
+            rx_size: SIZE as u32,
+            least_size: SIZE as u32,
             window: 0,
             burst: 0,
             eager: 0,
@@ -530,7 +607,7 @@ mod tests {
     #[test]
     fn only_the_latest_idle_peers_keep_their_buffers() {
         let mut streams = Streams::default();
-        let freed = (0..RESTING + 3).filter_map(|index| {
+        let freed = (0..crate::stream::resting::RECENT + 3).filter_map(|index| {
             streams.activate(PeerId::new(index));
             streams.activate(PeerId::new(1));
             streams.rest(PeerId::new(index))

@@ -305,6 +305,12 @@ frames! {
     /// Asks the sender of `Rts` `id` to write its first `len` bytes to `remote`, and then to send `Fin` for `reply`.
     /// It may answer as for a `Cts` instead.
     17 => Invite { id: u64, reply: u64, len: u64, remote: RemoteBuffer },
+    /// Asks for a larger ring to write to, on the connection with this `proof`.
+    18 => RingRequest { proof: u64 },
+    /// A `size` of 0 declines.
+    19 => RingGrant { proof: u64, size: u64, remote: RemoteBuffer },
+    /// The frames after this one are in a ring of that size.
+    20 => RingMove { proof: u64, size: u64 },
 }
 
 impl Frame {

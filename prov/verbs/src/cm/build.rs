@@ -1,9 +1,6 @@
-//! Making a queue pair and its memory, and other work that takes long enough to be a chore.
+//! Making a queue pair and its memory.
 
 use std::sync::Arc;
-use std::sync::mpsc::{Receiver, sync_channel};
-
-use weft_transport::{Chore, Failure};
 
 use crate::block;
 use crate::cq::CompletionQueue;
@@ -15,39 +12,6 @@ use crate::rdmacm::CmId;
 use crate::spares::Spare;
 use crate::wire::ConnParams;
 use crate::wr_id::{WorkQueue, WrId};
-
-/// The outcome of a chore.
-pub struct Errand<T> {
-    outcome: Receiver<Result<T, Failure>>,
-    is_running: Arc<()>,
-}
-
-impl<T: Send + 'static> Errand<T> {
-    pub fn new(
-        chores: &mut Vec<Chore>,
-        work: impl FnOnce() -> Result<T, Failure> + Send + 'static,
-    ) -> Errand<T> {
-        let ((deliver, outcome), is_running) = (sync_channel(1), Arc::new(()));
-        let running = is_running.clone();
-        chores.push(Box::new(move || {
-            _ = deliver.send(work());
-            drop(running);
-        }));
-        Errand {
-            outcome,
-            is_running,
-        }
-    }
-
-    pub fn is_done(&self) -> bool {
-        Arc::strong_count(&self.is_running) == 1
-    }
-
-    /// Once it is done. A chore that was dropped has failed.
-    pub fn take(self) -> Result<T, Failure> {
-        self.outcome.recv().unwrap_or(Err(Failure::Silent))
-    }
-}
 
 pub enum Built {
     Conn(Box<Conn>),

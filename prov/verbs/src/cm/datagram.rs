@@ -10,8 +10,9 @@ use slab::Slab;
 use weft_transport::*;
 use zerocopy::{FromZeros, IntoBytes};
 
-use super::build::{Built, Errand};
+use super::build::Built;
 use super::setup::{Setup, lane_cookie, lane_request, now};
+use crate::errand::Errand;
 use crate::handshake::{Body, Handshakes, KEPT, Kind, Message, News, Token};
 use crate::multi_rail::{Lane, UpLane};
 use crate::paths::Path;

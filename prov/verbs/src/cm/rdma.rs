@@ -13,11 +13,12 @@ use weft_os::{Interest, Poller};
 use weft_transport::*;
 use zerocopy::IntoBytes;
 
-use super::build::{Built, Errand};
+use super::build::Built;
 use super::dial::Dialler;
 use super::listen::{Listeners, port_on_rail};
 use super::setup::{BY_RDMA_CM, Setup, lane_cookie, lane_request, now};
 use crate::cq::CompletionQueue;
+use crate::errand::Errand;
 use crate::multi_rail::{Lane, UpLane};
 use crate::rdmacm::{Channel, CmId, RdmaEvent, ReadDepths};
 use crate::wire::{ConnParams, TRY_AGAIN};

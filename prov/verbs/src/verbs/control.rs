@@ -228,6 +228,9 @@ unsafe impl Connect for Verbs {
 impl Drop for Verbs {
     fn drop(&mut self) {
         self.setup.conns.clear();
+        for ud in &mut self.uds {
+            ud.flush(&self.setup.paths);
+        }
         self.linger(Ud::is_sending);
         // The other endpoints need the buffers that our completions still hold.
         for ud in &mut self.uds {

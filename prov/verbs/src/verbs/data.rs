@@ -160,6 +160,34 @@ unsafe impl WriteRing for Verbs {
     }
 }
 
+// SAFETY: a connection keeps a large ring until it moves out of it, and its block for good.
+unsafe impl Resize for Verbs {
+    fn reserve_ring(&mut self, id: ConnId, which: Direction) -> Poll<Option<RingPlace>> {
+        let (source, setup) = (self.setup.conns.large_rings, &mut self.setup);
+        let conn = setup.conns.get_mut(id);
+        conn.map_or(Poll::Ready(None), |conn| {
+            conn.reserve_ring(&source, which, &mut setup.chores)
+        })
+    }
+
+    fn move_ring(&mut self, id: ConnId, which: Direction, to: RingPlace) -> Option<Loan> {
+        self.setup.conns.get_mut(id)?.move_ring(which, to)
+    }
+
+    fn release_ring(&mut self, id: ConnId) {
+        if let Some(conn) = self.setup.conns.get_mut(id) {
+            conn.release_ring();
+        }
+    }
+
+    fn pool(&self, _: ConnId) -> Pool {
+        match self.setup.conns.large_rings.has_room() {
+            true => Pool::HasRoom,
+            false => Pool::Full,
+        }
+    }
+}
+
 impl Rma for Verbs {
     type Registration = Pin;
 

@@ -88,7 +88,11 @@ impl Verbs {
             .map(|rail| rail.port_attr.active_mtu as u8);
         let mut verbs = Verbs {
             setup: Setup {
-                conns: Connections::new(&devices.spares, devices.settings().fault_interval),
+                conns: Connections::new(
+                    &devices.spares,
+                    devices.large_rings(options.slots),
+                    devices.settings().fault_interval,
+                ),
                 cqs,
                 devices,
                 paths,

@@ -58,6 +58,21 @@ fn a_first_message_needs_no_connection() {
 }
 
 #[test]
+fn a_lost_last_datagram_is_repeated_long_before_its_timer() {
+    undisturbed(5, &[Profile::ROCE], |case| {
+        let mut job = Job::new(case, 2, 8);
+        job.message((0, 1), 8, DELIVERED);
+        job.settle();
+        job.world.adjust(|profile| profile.loss = 1.0);
+        let lost = job.message((0, 1), 8, DELIVERED);
+        job.world.adjust(|profile| profile.loss = 0.0);
+        assert_eq!(job.wait(lost, MILLISECOND / 10), None);
+        assert_eq!(job.world.events().retransmissions, 1);
+        job
+    });
+}
+
+#[test]
 fn every_operation_survives_a_fault_at_any_step() {
     with_faults(2, &[Profile::ROCE, Profile::LOSSY], &FAULTS, |case| {
         let mut job = with_a_full_cache(case, 3);

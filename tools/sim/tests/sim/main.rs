@@ -14,6 +14,7 @@ mod job;
 mod memory;
 mod random;
 mod replay;
+mod ring_sizes;
 mod routes;
 mod seeds;
 mod sink;

@@ -44,6 +44,7 @@ fn profile(rng: &mut Rng) -> Profile {
         datagram_queue: rng.choice([8, 256]).unwrap(),
         refusal: rng.choice([0.0, 0.0, 0.2]).unwrap(),
         registration_failure: rng.choice([0.0, 0.0, 0.3]).unwrap(),
+        small_ring: rng.choice([None, None, Some(1024), Some(4096)]).unwrap(),
         ..base
     }
 }

@@ -21,6 +21,31 @@ fn two_full_rings_do_not_deadlock() {
 }
 
 #[test]
+fn a_short_message_passes_a_long_write() {
+    undisturbed(
+        3,
+        &[Profile {
+            small_ring: Some(4096),
+            ..Profile::SOCKET
+        }],
+        |case| {
+            let mut job = Job::new(case, 2, 1);
+            job.message((0, 1), 8, DELIVERED);
+            job.settle();
+            let write = job.write((0, 1), 0..LANE, SENT);
+            let message = job.message((0, 1), 8, DELIVERED);
+            assert_eq!(job.wait(message, SECOND), None);
+            let received = job.world.engine(1).stats().links[Link::Verbs as usize].bytes_received;
+            assert!(
+                received < LANE as u64 && job.outcome(write).is_none(),
+                "{received}"
+            );
+            job
+        },
+    );
+}
+
+#[test]
 fn a_stopped_receiver_never_runs_out_of_receives() {
     let profiles = [4, MAX_WINDOW as u8 - 1].map(|window| Profile {
         window,

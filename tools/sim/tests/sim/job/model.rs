@@ -193,8 +193,9 @@ impl Job {
                 "the counter of {endpoint} is {value}, not in {possible:?}"
             );
         }
+        let has_shm = self.world.events().shm_connections > 0;
         assert!(
-            self.world.registrations() <= self.lanes.len(),
+            self.world.registrations() <= (1 + usize::from(has_shm)) * self.lanes.len(),
             "memory stays registered after its operation"
         );
     }
