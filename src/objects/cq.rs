@@ -25,6 +25,15 @@ pub struct Entry {
 }
 
 impl Entry {
+    const BLANK: Entry = Entry {
+        context: 0,
+        flags: 0,
+        len: 0,
+        buffer: 0,
+        data: 0,
+        tag: 0,
+        source: 0,
+    };
     #[inline]
     pub fn new(route: CompletionRoute, completion: &Completion) -> Entry {
         Entry {
@@ -147,9 +156,14 @@ impl Entries {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn push(&mut self, entry: Entry) {
-        self.entries.push_back((entry, Outcome::Succeeded));
+        // `push_back` is a call, and so would take the entry through the stack.
+        static BLANK: (Entry, Outcome) = (Entry::BLANK, Outcome::Succeeded);
+        self.entries.push_back(BLANK);
+        if let Some(last) = self.entries.back_mut() {
+            last.0 = entry;
+        }
     }
 
     pub(super) fn push_failure(&mut self, entry: Entry, failure: Failure) {

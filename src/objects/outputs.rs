@@ -144,7 +144,9 @@ impl Outputs {
         Some(failure)
     }
 
-    #[inline]
+    /// Passed through the stack, the entry would be loaded in wider pieces than it was stored in. Such a load waits for
+    /// all earlier stores, and those to a ring on shm wait for another core.
+    #[inline(always)]
     pub(super) fn write_cq(&mut self, id: CqId, entry: Entry) {
         if let Some((entries, cq)) = self.cq(id) {
             entries.push(entry);

@@ -169,16 +169,17 @@ impl<T: Transports> Context<T> {
             }
     }
 
-    /// The way of the peer's datagrams. Acknowledgements need one even where connections take another link.
+    /// Has `ways` keep the way of the peer's datagrams, if there is one, under the premises that it returns.
+    /// Acknowledgements need one even where connections take another link.
     #[inline]
-    pub fn datagram_way(&mut self, peer: PeerId) -> Option<Way<T::Path>> {
+    pub fn keep_way(&mut self, peer: PeerId) -> Premises {
         let premises = self.premises(peer);
-        if let Some(way) = self.ways.get(peer, premises) {
-            return Some(*way);
+        if self.ways.get(peer, premises).is_none()
+            && let Some(way) = self.find_way(peer)
+        {
+            self.ways.put(peer, premises, way);
         }
-        let way = self.find_way(peer)?;
-        self.ways.put(peer, premises, way);
-        Some(way)
+        premises
     }
 
     #[cold]

@@ -7,7 +7,7 @@ use crate::keys::PeerId;
 use crate::op::FollowUp;
 use crate::schedule::Timer;
 use crate::stream::{Outlet, Overtaking};
-use crate::wire::datagram::{self, Datagram, Front, Head, HeadFlags, Troubles};
+use crate::wire::datagram::{self, Datagram, Front, HeadFlags};
 use crate::wire::{Malformed, Order, Request, Stranger};
 
 impl<T: Transports> Engine<T> {
@@ -26,25 +26,22 @@ impl<T: Transports> Engine<T> {
     #[inline(never)]
     fn send_due_datagrams(&mut self, peer: PeerId, outlet: Option<Outlet>) {
         let Engine { cx, ops, cm, .. } = self;
-        let Some(way) = cx.datagram_way(peer) else {
+        let mut flags = HeadFlags::empty();
+        // Only the end with the lower incarnation asks for a connection, or the two requests would cross.
+        let may_ask = cx.peers[peer].name.id() < cx.name.id();
+        flags.set(HeadFlags::WILLING, may_ask && cm.admits(cx, peer));
+        flags.set(HeadFlags::GOODBYE, cx.closing && !ops.owes_frames(cx, peer));
+        flags.set(HeadFlags::WOKEN, self.poller == Poller::Background);
+        let premises = cx.keep_way(peer);
+        let Some(way) = cx.ways.get(peer, premises) else {
             return cx.streams.stop_datagrams(peer);
         };
-        let mut head = Head::new(&cx.name, &cx.peers[peer].name, way.signatures.ours);
-        // Only the end with the lower incarnation asks for a connection, or the two requests would cross.
-        head.flags.set(
-            HeadFlags::WILLING,
-            head.to < head.from && cm.admits(cx, peer),
-        );
-        head.flags
-            .set(HeadFlags::GOODBYE, cx.closing && !ops.owes_frames(cx, peer));
-        head.flags
-            .set(HeadFlags::WOKEN, self.poller == Poller::Background);
-        let troubles = Troubles::new(cx.matcher.account.order(peer));
-        let mut front = Front::new(
-            head,
-            troubles,
-            (!cx.streams[peer].knows_us).then_some(&cx.name),
-        );
+        let mut front = Front::new(&cx.name, &cx.peers[peer].name, way.signatures.ours);
+        front.head.flags = flags;
+        front.set_throttle(cx.matcher.account.order(peer));
+        if !cx.streams[peer].knows_us {
+            front.set_name(&cx.name);
+        }
         let now = cx.transports.now();
         let send = |front: &[u8], body: View, arrival| {
             cx.transports.send_datagram(&way.path, front, body, arrival)

@@ -27,6 +27,10 @@ pub struct Ring {
     write_ends: [u64; MAX_WINDOW],
     writes: usize,
     acked_writes: usize,
+    /// For the peer's ring: its size less one, a quarter of it, and the most that it can hold with its slack.
+    rx_mask: u64,
+    rx_quarter: u64,
+    rx_most: u64,
     arrived: u64,
     consumed: u64,
     /// How much room the peer has been given back.
@@ -84,6 +88,9 @@ impl Ring {
             write_ends: [0; MAX_WINDOW],
             writes: 0,
             acked_writes: 0,
+            rx_mask: 0,
+            rx_quarter: 0,
+            rx_most: 0,
             arrived: 0,
             consumed: 0,
             credited: 0,
@@ -96,7 +103,10 @@ impl Ring {
             said_more: false,
         };
         // SAFETY: the caller's promise.
-        unsafe { ring.move_to(Direction::Tx, rings.tx, rings.size) };
+        unsafe {
+            ring.move_to(Direction::Tx, rings.tx, rings.size);
+            ring.move_to(Direction::Rx, rings.rx, rings.rx_size);
+        }
         ring
     }
 
@@ -107,7 +117,9 @@ impl Ring {
     pub unsafe fn move_to(&mut self, which: Direction, memory: Loan, size: u32) {
         if which == Direction::Rx {
             self.rings.rx = memory;
-            self.rings.rx_size = size;
+            self.rx_mask = size.saturating_sub(1).into();
+            self.rx_quarter = (size / 4).into();
+            self.rx_most = u64::from(size) + MAX_FRAME as u64;
             return;
         }
         self.rings.tx = memory;
@@ -418,8 +430,7 @@ impl Ring {
     pub fn on_update(&mut self, update: RingUpdate) -> Result<(), Malformed> {
         let acked = self.acked + u64::from(update.credits.wrapping_sub(self.acked as u32));
         let arrived = self.arrived + u64::from(update.tail.wrapping_sub(self.arrived as u32));
-        let size = u64::from(self.rings.rx_size);
-        if acked > self.sent || arrived - self.credited > size + MAX_FRAME as u64 {
+        if acked > self.sent || arrived - self.credited > self.rx_most {
             return Err(Malformed("a ring update is outside the ring"));
         }
         if acked != self.acked {
@@ -436,7 +447,7 @@ impl Ring {
             // Credits leave at each quarter of the ring, and before the sender's window is full. With no window,
             // `writes_left` wraps past 0 so rarely that the spare update does not matter.
             self.writes_left = self.writes_left.wrapping_sub(1);
-            if self.writes_left == 1 || arrived ^ self.credited >= size / 4 {
+            if self.writes_left == 1 || arrived ^ self.credited >= self.rx_quarter {
                 self.update_due = true;
             }
         }
@@ -456,7 +467,7 @@ impl Ring {
         // SAFETY: the caller's promise.
         let rest = unsafe { self.rings.rx.span() }
             .view()
-            .skip((position as u32 & self.rings.rx_size.wrapping_sub(1)) as usize);
+            .skip((position & self.rx_mask) as usize);
         // The slack holds any frame that starts in the ring.
         let header = Header::from_word(rest.word(0));
         let size = header.size();

@@ -70,34 +70,13 @@ pub fn signature(key: &JobKey, from: u64, to: u64) -> u32 {
 }
 
 impl Head {
-    #[inline]
-    pub fn new(from: &Name, to: &Name, signature: u32) -> Head {
-        Head {
-            version: WIRE_VERSION,
-            from: from.incarnation,
-            to: to.incarnation,
-            signature: signature.into(),
-            ..Head::new_zeroed()
-        }
-    }
-
     pub fn is_signed(&self, signature: u32) -> bool {
         self.signature == signature
     }
 }
 
-impl Troubles {
-    #[inline]
-    pub fn new(Order(throttle): Order) -> Troubles {
-        Troubles {
-            throttle: throttle.into(),
-            ..Troubles::new_zeroed()
-        }
-    }
-}
-
 /// All that goes ahead of a datagram's stream bytes.
-#[derive(IntoBytes, Immutable)]
+#[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Front {
     pub head: Head,
@@ -107,13 +86,25 @@ pub struct Front {
 
 impl Front {
     #[inline]
-    pub fn new(mut head: Head, troubles: Troubles, name: Option<&Name>) -> Front {
-        head.flags.set(HeadFlags::NAMED, name.is_some());
-        head.flags.set(HeadFlags::TROUBLED, troubles.throttle != 0);
-        Front {
-            head,
-            troubles,
-            name: name.map_or([0; NAME_LEN], |name| zerocopy::transmute!(*name)),
+    pub fn new(from: &Name, to: &Name, signature: u32) -> Front {
+        let mut front = Front::new_zeroed();
+        front.head.version = WIRE_VERSION;
+        front.head.from = from.incarnation;
+        front.head.to = to.incarnation;
+        front.head.signature = signature.into();
+        front
+    }
+
+    pub fn set_name(&mut self, name: &Name) {
+        self.head.flags.insert(HeadFlags::NAMED);
+        self.name.copy_from_slice(name.bytes());
+    }
+
+    #[inline]
+    pub fn set_throttle(&mut self, Order(order): Order) {
+        if order != 0 {
+            self.head.flags.insert(HeadFlags::TROUBLED);
+            self.troubles.throttle = order.into();
         }
     }
 
