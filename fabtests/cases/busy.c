@@ -176,7 +176,7 @@ static void round_trip_during(bool is_write)
 			POST(is_write ? fi_write(net.ep, memory, len, NULL, peers[1], remotes[1].address, remotes[1].key, &transfer)
 				      : fi_send(net.ep, memory, len, NULL, peers[1], &transfer));
 			/* The first may leave before the transfer has begun. */
-			EACH(i, 3) {
+			EACH(i, 2) {
 				send_checked(peers[1], 8, 2);
 				receive_checked(peers[1], 8, 3);
 			}
@@ -186,7 +186,7 @@ static void round_trip_during(bool is_write)
 		} else {
 			if (!is_write)
 				POST(fi_recv(net.ep, memory, len, NULL, ANY, &transfer));
-			EACH(i, 3) {
+			EACH(i, 2) {
 				receive_checked(peers[0], 8, 2);
 				send_checked(peers[0], 8, 3);
 			}

@@ -204,13 +204,13 @@ impl Devices {
             .map(|earlier| self.buffers(earlier, usize::MAX))
             .sum();
         buffers * self.buffer_bytes()
-            + self.on_hardware(2 * qp::footprint(0) + cq::footprint(qp::cq_entries(0)))
+            + self.on_hardware(2 * qp::ud_footprint(0) + cq::footprint(qp::cq_entries(0)))
     }
 
     /// Completion queues are rounded up to a power of two, which may double their share.
     fn bytes_per_conn(&self) -> usize {
         let entries = qp::cq_entries(1) - qp::cq_entries(0);
-        block_size() + self.on_hardware(qp::footprint(qp::RECEIVES) + 2 * entries * cq::ENTRY_BYTES)
+        block_size() + self.on_hardware(qp::rc_footprint() + 2 * entries * cq::ENTRY_BYTES)
     }
 
     /// The largest cap that leaves room for `reserve` more connections, and what sets it: the devices, or the

@@ -46,9 +46,18 @@ pub fn most_on(rail: &Rail) -> usize {
     by_cq.min(attr.max_qp as usize)
 }
 
-/// What a driver pins for a queue pair with that many receives. This is mlx5's, whose entries are the largest.
-pub fn footprint(receives: usize) -> usize {
-    (16 << 10) + (16 * receives.next_power_of_two()).next_multiple_of(4096)
+/// What a driver pins for a reliable queue pair. This is mlx5's, whose entries are the largest.
+pub fn rc_footprint() -> usize {
+    footprint(32 << 10, RECEIVES)
+}
+
+/// The same for datagrams, with that many receives of its own.
+pub fn ud_footprint(receives: usize) -> usize {
+    footprint(16 << 10, receives)
+}
+
+fn footprint(send_queue: usize, receives: usize) -> usize {
+    send_queue + (16 * receives.next_power_of_two()).next_multiple_of(4096)
 }
 
 /// Moves a queue pair to `attr.qp_state`, with the other attributes that `mask` names.
@@ -187,7 +196,7 @@ impl Qp {
             window: None,
             handle,
             dial: None,
-            _charge: registrar.charge_queue(rail, footprint(RECEIVES)),
+            _charge: registrar.charge_queue(rail, rc_footprint()),
             cq: cq.clone(),
             raw,
             post_send,

@@ -26,8 +26,8 @@ const EAGER: u32 = 32 << 10;
 const BURST: u8 = 8;
 /// The longest read or write on a host with one rail.
 const MAX_RMA: usize = 1 << 20;
-/// A third of a millisecond at 200 Gb/s.
-const RMA_WINDOW: usize = 8 << 20;
+/// A sixth of a millisecond at 200 Gb/s.
+const RMA_WINDOW: usize = 4 << 20;
 
 /// An endpoint's connections, from when they have a queue pair.
 pub struct Connections {
@@ -233,7 +233,8 @@ impl Connections {
     }
 }
 
-/// The ring that this end writes, and its copy at the peer.
+/// The ring that this end writes, and its copy at the peer. Empty writes may name a copy that the peer has given up,
+/// since neither InfiniBand nor iWARP checks their rkey.
 #[derive(Clone, Copy)]
 struct TxRing {
     /// It is the block's, or the large ring's.

@@ -118,7 +118,7 @@ impl Ud {
         let mut ud = Ud {
             qp,
             flags,
-            _charge: registrar.charge_queue(rail, qp::footprint(own_receives)),
+            _charge: registrar.charge_queue(rail, qp::ud_footprint(own_receives)),
             cq: cq.clone(),
             post_send,
             post_recv,

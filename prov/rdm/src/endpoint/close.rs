@@ -6,7 +6,7 @@ use weft_transport::Transports;
 use super::engine::Engine;
 use crate::keys::PeerId;
 use crate::op::OpContext;
-use crate::stream::{Path, Phase};
+use crate::stream::{Connection, Path, Phase, Resizing};
 use crate::wire::{Frame, FrameFlags};
 
 impl<T: Transports> Engine<T> {
@@ -94,7 +94,10 @@ impl<T: Transports> Engine<T> {
         let owes = |engine: &Self, peer| {
             transfers.contains(&peer) || engine.ops.owes_frames(&engine.cx, peer)
         };
-        let conns = self.cx.streams.conns().map(|conn| (conn.peer, conn.phase));
+        let is_moving =
+            |conn: &Connection| conn.is_open() && matches!(conn.sizing.tx, Resizing::Moving(_));
+        let conns = self.cx.streams.conns().filter(|conn| !is_moving(conn));
+        let conns = conns.map(|conn| (conn.peer, conn.phase));
         let finished: Vec<_> = conns.filter(|(peer, _)| !owes(self, *peer)).collect();
         for (peer, phase) in finished {
             match phase {

@@ -68,6 +68,11 @@ impl<T: Transports> Engine<T> {
         }
         match sizing.tx {
             Resizing::No | Resizing::Requested(_) => {}
+            // A ring that is moving has no room for the goodbye.
+            Resizing::Reserving | Resizing::Ready(_) if cx.closing => {
+                sizing.tx = Resizing::No;
+                sizing.is_declined = true;
+            }
             Resizing::Reserving => match cx.transports.reserve_ring(conn, Direction::Tx) {
                 Poll::Pending => cx.schedule.push(peer),
                 Poll::Ready(Some(place)) => {

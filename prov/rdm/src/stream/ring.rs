@@ -119,7 +119,8 @@ impl Ring {
             self.rings.rx = memory;
             self.rx_mask = size.saturating_sub(1).into();
             self.rx_quarter = (size / 4).into();
-            self.rx_most = u64::from(size) + MAX_FRAME as u64;
+            // The old ring's last frames have yet to be credited.
+            self.rx_most = self.rx_most.max(u64::from(size) + MAX_FRAME as u64);
             return;
         }
         self.rings.tx = memory;
@@ -500,6 +501,20 @@ mod tests {
         ring.review_burst_limit(polls);
         let departures = (0..len).map(|_| ring.departure(polls));
         departures.filter(|at| *at != Departure::AfterPoll).count()
+    }
+
+    #[test]
+    fn a_ring_that_shrinks_may_still_owe_more_credits_than_it_holds() {
+        let (mut ring, none) = (Ring::unopened(), Span::EMPTY.into());
+        let update = RingUpdate {
+            tail: 30_000,
+            ..RingUpdate::default()
+        };
+        for size in [128 << 10, 4 << 10] {
+            // SAFETY: no frame is read.
+            unsafe { ring.move_to(Direction::Rx, none, size) };
+            assert_eq!(ring.on_update(update), Ok(()));
+        }
     }
 
     #[test]
