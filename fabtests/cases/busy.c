@@ -130,6 +130,38 @@ CASE(busy_long_read_of_a_closed_region_fails, .on = SHM)
 	barrier();
 }
 
+/* Once the close has returned, no part of a write lands. */
+CASE(busy_region_closes_under_long_writes, .on = SHM)
+{
+	enum { LEN = 4 * MIB };
+	char *memory = pattern(LEN, 0);
+	JOIN();
+	EACH(turn, 20) {
+		struct remote_buffer remote;
+		struct fid_mr *mr;
+		if (rank == 1)
+			remote = region(memset(memory, 0, LEN), LEN, FI_REMOTE_WRITE, &mr);
+		struct remote_buffer both[2];
+		gather(&remote, sizeof remote, both);
+		if (rank == 0) {
+			struct op op;
+			do {
+				op = (struct op){ 0 };
+				POST(fi_write(net.ep, memory, LEN, NULL, peers[1], both[1].address, both[1].key, &op));
+			} while (!outcome(&op));
+			EQUAL(op.error, FI_EKEYREJECTED);
+		} else {
+			while (!*(volatile uint64_t *)memory)
+				progress();
+			OK(fi_close(&mr->fid));
+			memset(memory + LEN - 4096, 0, 4096);
+			idle(0.005);
+			CHECK(!memory[LEN - 4096] && !memcmp(memory + LEN - 4096, memory + LEN - 4095, 4095));
+		}
+		barrier();
+	}
+}
+
 /* Once the close has returned, the sender writes its half of no copy any more. */
 CASE(busy_receiver_closes_during_a_shared_copy, .on = SHM)
 {
@@ -162,7 +194,7 @@ CASE(busy_receiver_closes_during_a_shared_copy, .on = SHM)
 /* An answer comes back before the transfer has ended. A rank can lose its core for that long, so any try counts. */
 static void round_trip_during(bool is_write)
 {
-	size_t len = place == VERBS ? LONG / 2 : LONG;
+	size_t len = LONG;
 	struct remote_buffer remotes[2];
 	char *memory = rank ? calloc(1, len) : pattern(len, 1);
 	bool has_passed[2] = { false, false };
@@ -198,5 +230,5 @@ static void round_trip_during(bool is_write)
 		gather(&(bool){ has_passed[0] }, sizeof(bool), has_passed);
 	}
 }
-CASE(busy_write_lets_a_message_pass) { round_trip_during(true); }
-CASE(busy_send_lets_a_message_pass) { round_trip_during(false); }
+CASE(busy_write_lets_a_message_pass, .on = SHM | TCP) { round_trip_during(true); }
+CASE(busy_send_lets_a_message_pass, .on = SHM | TCP) { round_trip_during(false); }

@@ -504,6 +504,12 @@ impl Rma for AllTransports {
         polled.unwrap_or(Poll::Ready(None))
     }
 
+    fn await_writes(&mut self) {
+        if let Some(shm) = &mut self.shm {
+            shm.await_writes();
+        }
+    }
+
     #[inline(always)]
     fn rma_limits(&self, id: ConnId, remote: &RemoteBuffer) -> Option<RmaLimits> {
         on!(self, id.link(), one => one.rma_limits(id, remote), else None)

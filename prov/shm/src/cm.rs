@@ -24,7 +24,7 @@ use crate::socket::{self, Listener};
 const ROUTE: Route = Route {
     link: Link::Shm,
     rail: 0,
-    capabilities: Capabilities::SHARED_RING.union(Capabilities::LONG_READS),
+    capabilities: Capabilities::SHARED_RING.union(Capabilities::LONG_RMA),
 };
 /// How many sockets may be open with no request yet, and for how long.
 const MAX_INCOMING: usize = 256;

@@ -10,10 +10,10 @@ use crate::layout::Pair;
 /// Marks a remote buffer as ours. The other two words are the address and the value of its token, or zeros.
 const TAG: u64 = (b's' as u64) << 56;
 
-/// Memory that peers may read.
+/// Memory that peers may reach.
 pub struct Registration {
     pub(crate) remote: RemoteBuffer,
-    /// A region can close at any time, so a read of it counts only if this is still there afterwards.
+    /// A region can close at any time, so a peer looks for this after a read, and before a write.
     token: Option<Box<AtomicU64>>,
 }
 

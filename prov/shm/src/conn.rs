@@ -11,8 +11,8 @@ use weft_os::Fd;
 use weft_transport::*;
 
 use crate::cma::{self, PeerMemory};
+use crate::copies::{self, Copies};
 use crate::layout::{Pair, RING, SMALL_RING, Shared, Side};
-use crate::reads::Reads;
 use crate::ring_pool::RingPool;
 use crate::signal::{Barrier, Doorbell, End, Slot};
 
@@ -23,8 +23,8 @@ const REVIEW: u32 = 256;
 /// How many doorbell answers pass after `arm` before anything is watched. Unwatching interrupts the other
 /// ranks' cores, which a rank that only sends a few messages between computations must not cause.
 const WARM_UP: u32 = 32;
-/// The most that is read between two polls, so that one poll stays short.
-const MAX_READ: usize = 4 << 20;
+/// The most that is copied between two polls, so that one poll stays short.
+const MAX_COPY: usize = 4 << 20;
 /// Stands for a connection that is not on shm. No slab is that large.
 const NO_SLOT: Slot = Slot(u32::MAX);
 
@@ -43,7 +43,7 @@ pub struct ConnParams {
 struct Peer {
     doorbell: Shared<Doorbell>,
     slot: Slot,
-    reads: Option<Reads>,
+    copies: Option<Copies>,
     barrier: Barrier,
 }
 
@@ -81,14 +81,14 @@ impl Conn {
 
     /// The peer has rung, perhaps for a read that the two share.
     fn on_rung(&mut self, own: &Doorbell, events: &mut Vec<Event>) {
-        let Some(reads) = self.peer.as_mut().and_then(|peer| peer.reads.as_mut()) else {
+        let Some(copies) = self.peer.as_mut().and_then(|peer| peer.copies.as_mut()) else {
             return;
         };
-        if reads.is_busy() {
-            let outcome = own.while_copying(|| reads.finish(&self.pair));
-            events.extend(outcome.map(|is_done| read_event(self.id, is_done)));
+        if copies.is_busy() {
+            let outcome = own.while_copying(|| copies.finish(&self.pair));
+            events.extend(outcome.map(|is_done| copy_event(self.id, is_done)));
         }
-        if reads.assist(&self.pair)
+        if copies.assist(&self.pair)
             && let Some(peer) = &self.peer
         {
             self.ring_doorbell(peer);
@@ -112,7 +112,7 @@ fn is_ring_size(size: usize) -> bool {
     size.is_power_of_two() && (SMALL_RING..=RING).contains(&size)
 }
 
-fn read_event(id: ConnId, is_done: bool) -> Event {
+fn copy_event(id: ConnId, is_done: bool) -> Event {
     match is_done {
         true => Event::RmaDone(id),
         false => Event::Broken(id),
@@ -252,20 +252,25 @@ impl Connections {
     }
 
     pub fn rma_limits(&self, id: ConnId, remote: &RemoteBuffer) -> Option<RmaLimits> {
-        let readable = cma::is_ours(remote) && self.established(id)?.1.reads.is_some();
+        let readable = cma::is_ours(remote) && self.established(id)?.1.copies.is_some();
         readable.then_some(RmaLimits {
-            max_len: MAX_READ,
-            max_unregistered: MAX_READ,
-            window: MAX_READ,
+            max_len: MAX_COPY,
+            max_unregistered: MAX_COPY,
+            window: MAX_COPY,
         })
     }
 
-    /// Reads at once, but for what the peer takes over. A write breaks the connection: no remote buffer of shm
-    /// allows one.
+    pub fn await_writes(&self) {
+        for (_, conn) in &self.by_slot {
+            copies::await_write(conn.pair.write(conn.side.other()), &conn.socket);
+        }
+    }
+
+    /// Reads or writes at once, but for the part of a read that the peer takes over.
     ///
     /// # Safety
-    /// The local memory must stay valid until the read is reported, or the connection is removed.
-    pub unsafe fn read(&mut self, id: ConnId, op: RmaOp) -> bool {
+    /// The local memory must stay valid until the transfer is reported, or the connection is removed.
+    pub unsafe fn copy(&mut self, id: ConnId, op: RmaOp) -> bool {
         let slot = self.slots.get(id.index()).unwrap_or(&NO_SLOT);
         let Some(Conn {
             pair,
@@ -275,18 +280,21 @@ impl Connections {
         else {
             return false;
         };
-        let Some(reads) = peer.reads.as_mut().filter(|reads| !reads.is_busy()) else {
+        let Some(copies) = peer.copies.as_mut().filter(|copies| !copies.is_busy()) else {
             return false;
         };
         let announce = || peer.doorbell.ring_quietly(peer.slot);
-        // SAFETY: the caller's promise, and `remove` stops the read.
-        let read = || unsafe { reads.start(pair, op.remote, op.local, announce) };
-        let outcome = match op.kind {
-            RmaKind::Read => self.doorbell.while_copying(read),
-            _ => Some(false),
-        };
+        let outcome = self.doorbell.while_copying(|| match op.kind {
+            // SAFETY: the caller's promise, and `remove` shuts the peer out.
+            RmaKind::Read => unsafe { copies.start(pair, op.remote, op.local, announce) },
+            _ => copies.write(pair, op.local, op.remote),
+        });
+        if outcome.is_none() && op.kind != RmaKind::Read {
+            return false;
+        }
+
         self.due
-            .extend(outcome.map(|is_done| read_event(id, is_done)));
+            .extend(outcome.map(|is_done| copy_event(id, is_done)));
         true
     }
 
@@ -340,7 +348,7 @@ impl Connections {
             cookie_at: theirs.cookie_at,
         };
         conn.peer = Some(Peer {
-            reads: Reads::new(memory, &conn.pair, conn.side),
+            copies: Copies::new(memory, &conn.pair, conn.side),
             doorbell: Shared::open(doorbell)?,
             slot: Slot(theirs.slot),
             barrier: if self.has_membarrier && theirs.has_membarrier != 0 {
@@ -378,9 +386,7 @@ impl Connections {
     pub fn remove(&mut self, id: ConnId) -> Option<(Slot, Fd)> {
         let slot = std::mem::replace(self.slots.get_mut(id.index())?, NO_SLOT);
         let conn = self.by_slot.try_remove(slot.index())?;
-        if let Some(mut reads) = conn.peer.and_then(|peer| peer.reads) {
-            reads.stop(&conn.pair, &conn.socket);
-        }
+        copies::shut_out(&conn.pair, conn.side, &conn.socket);
         self.pool.remove(conn.tx_size);
         self.watched.retain(|other| *other != slot);
         self.due.retain(|event| match event {

@@ -41,6 +41,8 @@ pub struct Pair {
     ends: [End; 2],
     cookie: Line<AtomicU64>,
     offers: [Line<Offer>; 2],
+    writes: [Line<Offer>; 2],
+    closed: Line<AtomicU64>,
 }
 
 impl Pair {
@@ -51,6 +53,16 @@ impl Pair {
     /// The one that `side` makes when it reads.
     pub fn offer(&self, side: Side) -> &Offer {
         &self.offers[side as usize].0
+    }
+
+    /// What `side` offers itself when it writes to a region, so that the region's owner can withdraw it.
+    pub fn write(&self, side: Side) -> &Offer {
+        &self.writes[side as usize].0
+    }
+
+    /// Not 0 once either end has begun to close.
+    pub fn closed(&self) -> &AtomicU64 {
+        &self.closed.0
     }
 
     /// Random. Reading it back from the peer's address space proves that a process id is the peer's.

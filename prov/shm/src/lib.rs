@@ -1,13 +1,13 @@
 //! The shm transport: rings in a memfd, set up over a Unix socket that also reports the peer's death.
 //!
-//! `cm` sets connections up, `conn` has their data path, and `reads` has their zero-copy transfers.
+//! `cm` sets connections up, `conn` has their data path, and `copies` has their zero-copy transfers.
 
 mod cm;
 mod cma;
 mod conn;
+mod copies;
 mod layout;
 mod offer;
-mod reads;
 mod ring_pool;
 mod signal;
 mod socket;
@@ -63,7 +63,7 @@ unsafe impl Resize for Shm {
     }
 }
 
-/// Only reads, by cross-memory attach, which pins nothing.
+/// By cross-memory attach, which pins nothing.
 impl Rma for Shm {
     type Registration = Registration;
 
@@ -85,12 +85,16 @@ impl Rma for Shm {
         Poll::Ready(Some(registration.remote))
     }
 
+    fn await_writes(&mut self) {
+        self.conns.await_writes();
+    }
+
     fn rma_limits(&self, id: ConnId, remote: &RemoteBuffer) -> Option<RmaLimits> {
         self.conns.rma_limits(id, remote)
     }
 
     unsafe fn post_rma(&mut self, id: ConnId, op: RmaOp, _: Option<&Registration>) -> bool {
         // SAFETY: the caller's promise.
-        unsafe { self.conns.read(id, op) }
+        unsafe { self.conns.copy(id, op) }
     }
 }

@@ -2,9 +2,11 @@
 //!
 //! A reader offers the second half to the memory's owner, and copies the first. An owner that is polling claims the
 //! offer and writes that half. Otherwise the reader takes it back, so it never waits for a process that computes.
+//!
+//! A write to a region takes the same steps, all by the writer, so that the region's owner can withdraw it too.
 
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicU64, fence};
 
 const NONE: u64 = 0;
 const OPEN: u64 = 1;
@@ -50,6 +52,8 @@ impl Offer {
         self.len.store(part.len as u64, Relaxed);
         self.landed.store(0, Relaxed);
         self.state.store(OPEN, Release);
+        // Either a withdrawal sees this, or the caller sees what came before that withdrawal.
+        fence(SeqCst);
     }
 
     /// After this the owner cannot claim it.
@@ -63,6 +67,7 @@ impl Offer {
 
     /// Withdraws it, and says whether the owner may still write.
     pub fn is_being_written(&self) -> bool {
+        fence(SeqCst);
         self.withdraw() == Outcome::Claimed && self.landed.load(Acquire) == 0
     }
 }

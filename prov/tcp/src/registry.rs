@@ -8,9 +8,9 @@ use weft_transport::{RemoteBuffer, RmaLimits, Span};
 
 /// Marks a remote buffer as ours.
 const TAG: u64 = (b't' as u64) << 56;
-const MAX_READ: usize = 2 << 20;
-/// More than a socket's buffers hold by default.
-const READ_WINDOW: usize = 8 << 20;
+const MAX_READ: usize = 1 << 20;
+/// The most that Linux lets a socket have in flight, by default.
+const READ_WINDOW: usize = 4 << 20;
 
 /// The message can be read for as long as this lives.
 pub struct Registration {

@@ -53,8 +53,8 @@ bitflags::bitflags! {
         const UNORDERED = 256;
         /// Its probes hold no queue pair, and so need no slot.
         const LIGHT_PROBES = 512;
-        /// It reads a peer's regions by rkey, at a cost that only a long read repays.
-        const LONG_READS = 1024;
+        /// It reaches a peer's regions by rkey, at a cost that only a long transfer repays.
+        const LONG_RMA = 1024;
     }
 }
 

@@ -53,7 +53,8 @@ pub enum Access {
     Source,
     /// The local side of a read.
     Sink,
-    /// A region for peers to use. Dropping the registration must revoke that at once.
+    /// A region for peers to use. Dropping the registration, and then [`await_writes`](crate::Rma::await_writes), must
+    /// revoke that.
     Region(RemoteAccess),
 }
 

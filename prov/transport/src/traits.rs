@@ -103,6 +103,9 @@ pub trait Rma {
         registration: &mut Self::Registration,
     ) -> Poll<Option<RemoteBuffer>>;
 
+    /// Follows the drop of a region's registration, and returns once no peer is still writing to it.
+    fn await_writes(&mut self) {}
+
     /// `None` if the connection cannot reach the buffer.
     fn rma_limits(&self, conn: ConnId, remote: &RemoteBuffer) -> Option<RmaLimits>;
 

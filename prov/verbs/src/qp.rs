@@ -29,8 +29,8 @@ const SENDS_AT_ONCE: usize = 4;
 /// One send in this many asks for a completion, which frees the queue entries before it.
 const SIGNAL_EVERY: u16 = 16;
 const _: () = assert!(MAX_RMA_OPS + SIGNAL_EVERY as usize + SENDS_AT_ONCE <= SENDS);
-/// How many reads a queue pair has on the wire, or answers at once. Few cards allow more.
-const READ_DEPTH: i32 = 16;
+/// The most reads that a queue pair has on the wire, or answers at once. Drivers round to a power of two.
+const READ_DEPTH: i32 = MAX_RMA_OPS.next_power_of_two() as i32;
 /// Completion queue entries for datagrams, and for what destroyed queue pairs leave behind.
 const SPARE_ENTRIES: usize = 2048;
 

@@ -6,7 +6,7 @@ use weft_transport::{Capabilities, Link, Route};
 pub const SHM: Route = Route {
     link: Link::Shm,
     rail: 0,
-    capabilities: Capabilities::SHARED_RING.union(Capabilities::LONG_READS),
+    capabilities: Capabilities::SHARED_RING.union(Capabilities::LONG_RMA),
 };
 /// Datagrams travel on the first.
 pub const RAILS: [Route; 2] = [rail(0), rail(1)];

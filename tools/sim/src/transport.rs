@@ -382,7 +382,10 @@ impl Rma for SimTransport {
     ) -> bool {
         let net = &mut *self.net.borrow_mut();
         let end = net.established(self.endpoint, conn);
-        let has_rkeys = net.conns[end.slot()].route.has(Capabilities::RKEYS);
+        let has_rkeys = net.conns[end.slot()]
+            .route
+            .capabilities
+            .intersects(Capabilities::RKEYS | Capabilities::LONG_RMA);
         assert!(
             op.kind == RmaKind::Read || has_rkeys,
             "a write on a route that has no rkeys"

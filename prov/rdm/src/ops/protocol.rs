@@ -16,8 +16,7 @@ pub const BOUNCE_BELOW: usize = 1024;
 pub const CHECKED_FROM: usize = 32 << 10;
 /// A message does not wait for an emulated write that has more than this left.
 pub const WORTH_PASSING: usize = 32 << 10;
-/// See [`Capabilities::LONG_READS`].
-const LONG_READ: usize = MAX_PAYLOAD + 1;
+
 /// A transfer this long is worth a connection's set-up even if datagrams could start at once.
 pub const WORTH_CONNECTING: usize = 1 << 20;
 
@@ -96,9 +95,7 @@ impl RmaRequest {
         let len = buffers.contiguous()?.len();
         match self.goal(options)? {
             _ if len == 0 || options.has(TxFlags::FENCE) => None,
-            goal @ Goal::Read { .. } if can.contains(Capabilities::LONG_READS) => {
-                (len >= LONG_READ).then_some(goal)
-            }
+            goal if can.contains(Capabilities::LONG_RMA) => (len > MAX_PAYLOAD).then_some(goal),
             _ if !can.contains(Capabilities::RKEYS) => None,
             // It is one frame, so that the bytes and their notice travel together.
             Goal::Write { data: Some(_), .. } if len <= MAX_PAYLOAD => None,

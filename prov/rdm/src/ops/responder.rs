@@ -261,6 +261,7 @@ impl<T: Transports> Responder<T> {
         if !removed.contains(&true) {
             return false;
         }
+        cx.transports.await_writes();
         let holders = cx.streams.conns().filter(|conn| self.has_rkeys[conn.id]);
         for peer in holders.map(|conn| conn.peer).collect::<Vec<_>>() {
             cx.control(peer, Frame::RkeyRevoke { key });

@@ -251,9 +251,6 @@ impl<T: Transports> Operations<T> {
             });
         };
         let (target, access) = match (goal, goal.target()) {
-            (Goal::Write { .. }, _) if !conn.route.has(Capabilities::RKEYS) => {
-                return Err(Obstacle::Emulate);
-            }
             (_, Some(needed)) => needed,
             (Goal::Push { remote, .. }, _) if conn.route.has(Capabilities::RKEYS) => {
                 return Ok((conn.id, remote));

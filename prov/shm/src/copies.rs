@@ -1,6 +1,7 @@
-//! One connection's reads of its peer's memory, and its part in the peer's.
+//! One connection's reads and writes of its peer's memory, and its part in the peer's reads.
 
 use std::os::fd::AsFd;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use weft_os::Fd;
@@ -8,14 +9,28 @@ use weft_transport::{RemoteBuffer, Span};
 
 use crate::cma::PeerMemory;
 use crate::layout::{Pair, Side};
-use crate::offer::{Outcome, Part};
+use crate::offer::{Offer, Outcome, Part};
 
 /// A shorter read is over before the owner could join in.
 const SHARED_FROM: usize = 128 << 10;
 /// After this many writes in a row have failed, the kernel evidently forbids them.
 const MAX_FAILURES: u8 = 3;
 
-pub struct Reads {
+/// Returns once the peer cannot carry out this offer. That takes at most the rest of one system call of its.
+pub fn await_write(offer: &Offer, socket: &Fd) {
+    while offer.is_being_written()
+        && !weft_os::wait_hung_up(socket.as_fd(), Duration::from_micros(100))
+    {}
+}
+
+/// Returns once the peer of `side` will never again write to this process.
+pub fn shut_out(pair: &Pair, side: Side, socket: &Fd) {
+    pair.closed().store(1, Relaxed);
+    await_write(pair.offer(side), socket);
+    await_write(pair.write(side.other()), socket);
+}
+
+pub struct Copies {
     memory: PeerMemory,
     side: Side,
     /// The half that has been offered to the peer.
@@ -23,10 +38,10 @@ pub struct Reads {
     failures: u8,
 }
 
-impl Reads {
+impl Copies {
     /// `None` if the kernel does not let us read the peer.
-    pub fn new(memory: PeerMemory, pair: &Pair, side: Side) -> Option<Reads> {
-        memory.is_there(pair).then_some(Reads {
+    pub fn new(memory: PeerMemory, pair: &Pair, side: Side) -> Option<Copies> {
+        memory.is_there(pair).then_some(Copies {
             memory,
             side,
             offered: None,
@@ -42,7 +57,7 @@ impl Reads {
     /// peer of an offer.
     ///
     /// # Safety
-    /// After `None`, `to` must stay valid until [`finish`](Self::finish) gives a result or [`stop`](Self::stop) returns.
+    /// After `None`, `to` must stay valid until [`finish`](Self::finish) gives a result or [`shut_out`] returns.
     pub unsafe fn start(
         &mut self,
         pair: &Pair,
@@ -82,13 +97,22 @@ impl Reads {
         Some(self.memory.read(pair, &from, left))
     }
 
-    /// Returns once the peer cannot write here any more. That takes the rest of one system call of its, or its end.
-    pub fn stop(&mut self, pair: &Pair, socket: &Fd) {
-        while self.is_busy()
-            && pair.offer(self.side).is_being_written()
-            && !weft_os::wait_hung_up(socket.as_fd(), Duration::from_micros(100))
-        {}
-        self.offered = None;
+    /// Returns whether the write has succeeded, or `None` if it must be tried again, as some region has just closed.
+    pub fn write(&self, pair: &Pair, from: Span, to: RemoteBuffer) -> Option<bool> {
+        let (own, len) = (pair.write(self.side), from.len());
+        own.open(Part {
+            from: from.addr(),
+            to: to.addr,
+            len,
+        });
+        let is_region = to.rkeys[1] != 0;
+        if !is_region
+            || pair.closed().load(Relaxed) != 0
+            || !self.memory.read(pair, &to, Span::EMPTY)
+        {
+            return Some(false);
+        }
+        own.take_up(|_, landed| self.memory.write(pair, from.addr(), to.addr, len, landed))
     }
 
     /// Writes the half that the peer offers, if any. Returns whether the peer must be told.
