@@ -267,7 +267,10 @@ def guests() -> Iterator[Sample]:
     # The long messages wait for the connection.
     works = ["few:1048576", "latency:8", "stream:8", "puts:8", "gets:8", "adds:8", "put-with-data:8"]
     delayed = [f"stream:{size << 10}" for size in (4, 16, 64, 256)]
-    for case, discipline, chosen in [("", "pfifo limit 10000", works), (", 2 ms", "netem delay 1ms limit 10000", delayed)]:
+    for case, discipline, chosen in [
+        ("", "pfifo limit 10000", works),
+        (", 2 ms", "netem delay 1ms limit 10000", delayed),
+    ]:
         shape(discipline)
         for who, settings in [("weft", weft("verbs")), ("rxm", RXM)]:
             yield from ((work + case, who, value) for work, _, value in timed(who, settings, chosen, peer))

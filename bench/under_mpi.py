@@ -21,7 +21,12 @@ MPICH_PATHS: dict[str, Settings] = {
 }
 OPEN_MPI_PATHS: dict[str, Settings] = {
     "weft": weft("shm")
-    | {"OMPI_MCA_pml": "cm", "OMPI_MCA_mtl": "ofi", "OMPI_MCA_mtl_ofi_provider_include": "weft", "OMPI_MCA_btl": "self"},
+    | {
+        "OMPI_MCA_pml": "cm",
+        "OMPI_MCA_mtl": "ofi",
+        "OMPI_MCA_mtl_ofi_provider_include": "weft",
+        "OMPI_MCA_btl": "self",
+    },
     "Open MPI's own": {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "self,vader"},
 }
 WORKS = ["latency:8", "stream:8", "written:8192", "written:65536", "written:1048576"]

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use slab::Slab;
-use weft_transport::{Buffers, ConnId, Transports};
+use weft_transport::{Buffers, ConnId, MAX_RMA_OPS, Transports};
 
 use super::job::*;
 use super::responder::Responder;
@@ -349,6 +349,11 @@ impl<T: Transports> Operations<T> {
 
     pub fn has_rma_in_flight(&self, conn: ConnId) -> bool {
         !self.conns[conn].in_flight.is_empty()
+    }
+
+    #[inline]
+    pub fn is_rma_full(&self, conn: ConnId) -> bool {
+        self.conns[conn].in_flight.len() == MAX_RMA_OPS
     }
 
     /// Whether the peer has frames to be sent.
