@@ -95,12 +95,16 @@ impl Endpoint {
                 let sink = &mut Sink::new(&mut worker.outputs, Reader::none(array));
                 engine.send(peer, options, tag.unwrap_or(0), op.buffers, sink)
             }
-            Request::Rma(request) => engine.rma(
-                peer,
-                options(info.level(class, route)),
-                request,
-                op.buffers.into(),
-            ),
+            Request::Rma(request) => {
+                // One that had to wait would need the alarm set, in case no poll follows.
+                let is_full = engine.is_rma_full(peer);
+                if is_full {
+                    worker.advance();
+                }
+                let options = options(info.level(class, route));
+                let outcome = worker.engine.rma(peer, options, request, op.buffers.into());
+                outcome.map(|follow_up| if is_full { FollowUp::Needed } else { follow_up })
+            }
         };
         if outcome == Ok(FollowUp::None) && !worker.is_traced() {
             return Ok(FollowUp::None);

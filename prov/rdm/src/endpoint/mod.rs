@@ -7,7 +7,8 @@
 mod addresses;
 mod awaited;
 mod close;
-mod datagrams;
+mod datagram_rx;
+mod datagram_tx;
 mod engine;
 mod frames;
 mod receives;

@@ -11,8 +11,7 @@ use super::engine::{Engine, Poller};
 use crate::context::offer;
 use crate::keys::PeerId;
 use crate::op::{
-    Completion, CompletionLevel, CompletionSink, Demand, Error, FollowUp, NoSink, TxFlags,
-    TxOptions,
+    Completion, CompletionLevel, CompletionSink, Demand, Error, FollowUp, TxFlags, TxOptions,
 };
 use crate::ops::{
     Emitted, Outlook, Request, RmaRequest, RmaStart, Stall, Submission, Then, only_frame,
@@ -115,34 +114,8 @@ impl<T: Transports> Engine<T> {
         request: RmaRequest,
         buffers: Buffers,
     ) -> Result<FollowUp, Error> {
-        let peer = self.cx.addresses.resolve(peer);
-        let conn = self.cx.streams[peer].conn;
-        // Some may have ended. One that had to wait would need the alarm set, in case no poll follows.
-        let has_news = conn.is_some_and(|conn| self.ops.is_rma_full(conn)) && self.reap();
-        let follow_up = self.start_rma(peer, options, request, buffers)?;
-        Ok(if has_news {
-            FollowUp::Needed
-        } else {
-            follow_up
-        })
-    }
-
-    #[cold]
-    #[inline(never)]
-    fn reap(&mut self) -> bool {
-        let progress = self.progress(&mut NoSink);
-        progress.arrived || progress.follow_up == FollowUp::Needed
-    }
-
-    #[inline(always)]
-    fn start_rma(
-        &mut self,
-        peer: PeerId,
-        options: TxOptions,
-        request: RmaRequest,
-        buffers: Buffers,
-    ) -> Result<FollowUp, Error> {
-        let (Engine { cx, ops, .. }, len) = (&mut *self, buffers.len());
+        let (peer, len) = (self.cx.addresses.resolve(peer), buffers.len());
+        let Engine { cx, ops, .. } = self;
         match ops.rma_start(cx, peer, &options, &request, &buffers) {
             RmaStart::Bounce(goal) => {
                 cx.streams

@@ -99,6 +99,13 @@ impl<T: Transports> Engine<T> {
         self.ops.has_pending()
     }
 
+    /// Whether a read or write to the peer would have to wait for one in flight, which may have ended already.
+    #[inline]
+    pub fn is_rma_full(&self, peer: PeerId) -> bool {
+        let conn = self.cx.streams[self.resolve(peer)].conn;
+        conn.is_some_and(|conn| self.ops.is_rma_full(conn))
+    }
+
     /// Whether the operation that was just posted to the peer may be waiting for credits that have already come.
     pub fn lacks_credits(&self, peer: PeerId) -> bool {
         let conn = self.cx.streams.carrying(self.resolve(peer));

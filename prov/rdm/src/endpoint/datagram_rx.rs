@@ -1,79 +1,30 @@
-//! A stream's way down and up while datagrams carry it.
+//! A stream's way up while datagrams carry it.
 
 use weft_transport::{Capabilities, Link, Transports, UpdateFlags, View};
 
-use super::engine::{Engine, Poller};
+use super::engine::Engine;
 use crate::keys::PeerId;
-use crate::op::FollowUp;
-use crate::schedule::Timer;
-use crate::stream::{Outlet, Overtaking};
-use crate::wire::datagram::{self, Datagram, Front, HeadFlags};
+use crate::stream::Overtaking;
+use crate::wire::datagram::{self, Datagram, HeadFlags};
 use crate::wire::{Malformed, Order, Request, Stranger};
 
 impl<T: Transports> Engine<T> {
-    /// Sends an acknowledgement or a ping if one is due, and as much of the stream as the window allows if
-    /// datagrams are its `outlet`.
-    #[inline]
-    pub(super) fn send_datagrams(&mut self, peer: PeerId, outlet: Option<Outlet>) {
-        let stream = &self.cx.streams[peer];
-        if stream.is_datagram_due()
-            || outlet == Some(Outlet::Datagrams) && stream.retransmit_len() > 0
-        {
-            self.send_due_datagrams(peer, outlet);
-        }
-    }
-
-    #[inline(never)]
-    fn send_due_datagrams(&mut self, peer: PeerId, outlet: Option<Outlet>) {
-        let Engine { cx, ops, cm, .. } = self;
-        let mut flags = HeadFlags::empty();
-        // Only the end with the lower incarnation asks for a connection, or the two requests would cross.
-        let may_ask = cx.peers[peer].name.id() < cx.name.id();
-        flags.set(HeadFlags::WILLING, may_ask && cm.admits(cx, peer));
-        flags.set(HeadFlags::GOODBYE, cx.closing && !ops.owes_frames(cx, peer));
-        flags.set(HeadFlags::WOKEN, self.poller == Poller::Background);
-        let premises = cx.keep_way(peer);
-        let Some(way) = cx.ways.get(peer, premises) else {
-            return cx.streams.stop_datagrams(peer);
-        };
-        let mut front = Front::new(&cx.name, &cx.peers[peer].name, way.signatures.ours);
-        front.head.flags = flags;
-        front.set_throttle(cx.matcher.account.order(peer));
-        if !cx.streams[peer].knows_us {
-            front.set_name(&cx.name);
-        }
-        let now = cx.transports.now();
-        let send = |front: &[u8], body: View, arrival| {
-            cx.transports.send_datagram(&way.path, front, body, arrival)
-        };
-        let sent = cx
-            .streams
-            .send_datagrams(peer, outlet, &mut front, way.max_len, now, send);
-        cx.stats.events.datagrams_sent += sent.datagrams;
-        cx.stats.events.retransmissions += sent.retransmissions;
-        if let Some(at) = sent.timer {
-            cx.schedule.set_timer(at, Timer::Retransmit(peer));
-        }
-        if sent.stalled {
-            cx.schedule.push(peer);
-        }
-    }
-
+    /// A fault comes with the peer whose stream must be reset.
     #[cold]
     #[inline(never)]
-    pub(super) fn on_datagram(&mut self, bytes: View) -> FollowUp {
+    pub(super) fn on_datagram(&mut self, bytes: View) -> Result<(), (PeerId, Malformed)> {
         let Engine { cx, ops, cm, .. } = self;
         let datagram = match Datagram::parse(bytes, &cx.name) {
             Ok(Some(datagram)) => datagram,
-            Ok(None) => return FollowUp::None,
+            Ok(None) => return Ok(()),
             Err(stranger) => {
                 cm.on_stranger(cx, Link::Datagram, stranger);
-                return FollowUp::None;
+                return Ok(());
             }
         };
         let head = &datagram.head;
         let Ok(known) = cx.peers.find_unless_disowned(head.from.get()) else {
-            return FollowUp::None;
+            return Ok(());
         };
         let kept = known.and_then(|peer| cx.kept_way(peer));
         let signature = kept.map_or_else(
@@ -82,14 +33,14 @@ impl<T: Transports> Engine<T> {
         );
         if !head.is_signed(signature) {
             cm.on_stranger(cx, Link::Datagram, Stranger::Key);
-            return FollowUp::None;
+            return Ok(());
         }
         let Some(peer) = datagram
             .name()
             .map(|name| cm.introduce(cx, ops, &name))
             .or(known)
         else {
-            return FollowUp::None;
+            return Ok(());
         };
         cx.stats.events.datagrams_received += 1;
         let resolved = cx.addresses.confirm(&cx.peers, peer);
@@ -104,9 +55,9 @@ impl<T: Transports> Engine<T> {
         }
         cx.schedule.push(peer);
         if is_current && let Err(fault) = self.on_current_datagram(peer, &datagram) {
-            return self.reset_stream(peer, fault);
+            return Err((peer, fault));
         }
-        FollowUp::Needed
+        Ok(())
     }
 
     #[inline(always)]
