@@ -53,6 +53,8 @@ struct Findings {
     links: Vec<&'static str>,
     /// One command line for each MPI.
     mpirun: Vec<String>,
+    /// The library that each of those lines is for.
+    libraries: Vec<String>,
 }
 
 impl Findings {
@@ -360,6 +362,7 @@ impl Findings {
                 );
                 self.mpirun
                     .push(mpi::command_line(mpi.family, &mpi.launcher, folder));
+                self.libraries.push(mpi.title.clone());
             } else {
                 self.warn(
                     "mpi",
@@ -371,11 +374,13 @@ impl Findings {
         if installed.is_empty() {
             self.pass(
                 "mpi",
-                "neither Open MPI nor MPICH is on the PATH; the lines below are for each".into(),
+                "no MPI that weft knows is on the PATH; the lines below are for Open MPI and MPICH"
+                    .into(),
             );
             self.mpirun = [Family::OpenMpi, Family::Mpich]
                 .map(|family| mpi::command_line(family, "mpirun", folder))
                 .into();
+            self.libraries = vec!["Open MPI".into(), "MPICH".into()];
         }
     }
 
@@ -401,7 +406,8 @@ impl Findings {
         let lines: String = self
             .mpirun
             .iter()
-            .map(|line| format!("  {}\n", printable(line)))
+            .zip(&self.libraries)
+            .map(|(line, library)| format!("  # {}\n  {}\n", printable(library), printable(line)))
             .collect();
         let advice = if lines.is_empty() {
             ""

@@ -1,4 +1,4 @@
-//! The MPI libraries on the `PATH`, and how each is made to use weft.
+//! The MPI libraries on the `PATH` and oneCCL, and how each is made to use weft.
 
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -16,7 +16,11 @@ const LAUNCHERS: [&str; 6] = [
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Family {
     OpenMpi,
+    /// MVAPICH too, which reads MPICH's variables.
     Mpich,
+    Intel,
+    /// Not an MPI. It calls libfabric itself, in ranks that Intel MPI's launcher starts.
+    OneCcl,
 }
 
 pub struct Mpi {
@@ -30,9 +34,21 @@ pub struct Mpi {
     pub bypass: String,
 }
 
+fn folders_in(variable: &str) -> Vec<PathBuf> {
+    std::env::var_os(variable)
+        .map(|list| std::env::split_paths(&list).collect())
+        .unwrap_or_default()
+}
+
 fn said(program: &Path, arguments: &[&str]) -> Option<String> {
+    // Intel's mpirun is a script that runs the first mpiexec.hydra on the PATH, which may be another library's.
+    let own = program.parent().map(Path::to_path_buf);
+    let path = std::env::join_paths(own.into_iter().chain(folders_in("PATH"))).ok()?;
     let output = crate::child::output(
-        Command::new(program).args(arguments).stdin(Stdio::null()),
+        Command::new(program)
+            .args(arguments)
+            .env("PATH", path)
+            .stdin(Stdio::null()),
         Duration::from_secs(30),
     );
     Some(
@@ -75,6 +91,14 @@ fn default_mtl(info: &str) -> Option<(String, String)> {
         .or_else(|| files.find_map(in_file))
 }
 
+/// What follows `label` on the first line that has it.
+fn field<'a>(text: &'a str, label: &str) -> Option<&'a str> {
+    text.lines()
+        .find_map(|line| Some(line.split_once(label)?.1.trim()))
+}
+
+const OWN_SHARED_MEMORY: &str = "by default its own shared memory bypasses libfabric within a host";
+
 fn identify(path: &Path, launcher: String) -> Option<Mpi> {
     let about = said(path, &["--version"])?;
     let number = about
@@ -101,45 +125,96 @@ fn identify(path: &Path, launcher: String) -> Option<Mpi> {
             has_libfabric,
             bypass,
         })
+    } else if about.contains("Intel(R) MPI") {
+        // Its mpirun can also replace FI_PROVIDER_PATH, by reading vars.sh. The mpiexec beside it does neither.
+        (!path.ends_with("mpirun")).then(|| Mpi {
+            family: Family::Intel,
+            launcher,
+            title: format!("Intel MPI {number}"),
+            has_libfabric: true,
+            bypass: format!("{OWN_SHARED_MEMORY}, and its vars.sh replaces FI_PROVIDER_PATH"),
+        })
     } else if about.contains("HYDRA") {
-        let device = said(&path.with_file_name("mpichversion"), &["--device"]);
-        let has_libfabric = device.is_none_or(|device| device.contains("ofi"));
-        let bypass = "by default its own shared memory bypasses libfabric within a host".into();
+        // MVAPICH's launcher gives the version of the MPICH that it comes from.
+        let build = said(&path.with_file_name("mpichversion"), &[]).unwrap_or_default();
+        let title = ["MVAPICH", "MVAPICH2"]
+            .into_iter()
+            .find_map(|name| {
+                Some(format!(
+                    "{name} {}",
+                    field(&build, &format!("{name} Version:"))?
+                ))
+            })
+            .unwrap_or_else(|| format!("MPICH {number}"));
         Some(Mpi {
             family: Family::Mpich,
             launcher,
-            title: format!("MPICH {number}"),
-            has_libfabric,
-            bypass,
+            title,
+            has_libfabric: field(&build, " Device:").is_none_or(|device| device.contains("ofi")),
+            bypass: OWN_SHARED_MEMORY.into(),
         })
     } else {
         None
     }
 }
 
+/// oneCCL has no program of its own, so this looks for its library.
+fn oneccl(mpis: &[Mpi]) -> Option<Mpi> {
+    let roots = folders_in("CCL_ROOT")
+        .into_iter()
+        .map(|root| root.join("lib"));
+    let beside_programs = folders_in("PATH").into_iter().map(|bin| bin.join("../lib"));
+    let folder = folders_in("LD_LIBRARY_PATH")
+        .into_iter()
+        .chain(roots)
+        .chain(beside_programs)
+        .find(|folder| folder.join("libccl.so.1").is_file())?;
+    let header =
+        std::fs::read_to_string(folder.join("../include/oneapi/ccl/config.h")).unwrap_or_default();
+    let number = ["MAJOR", "MINOR", "UPDATE"]
+        .map(|part| field(&header, &format!("#define CCL_{part}_VERSION")));
+    let intel = mpis.iter().find(|mpi| mpi.family == Family::Intel);
+    Some(Mpi {
+        family: Family::OneCcl,
+        launcher: intel.map_or("mpiexec", |mpi| &mpi.launcher).into(),
+        title: match number {
+            [Some(major), Some(minor), Some(update)] => format!("oneCCL {major}.{minor}.{update}"),
+            _ => "oneCCL".into(),
+        },
+        has_libfabric: true,
+        bypass: "by default it sends through MPI, which can bypass libfabric".into(),
+    })
+}
+
 pub fn installed() -> Vec<Mpi> {
-    let folders: Vec<_> =
-        std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default()).collect();
-    let (mut seen, mut found) = (Vec::new(), Vec::new());
+    let folders = folders_in("PATH");
+    let (mut seen, mut homes, mut found) = (Vec::new(), Vec::new(), Vec::new());
     for name in LAUNCHERS {
         let paths = folders.iter().map(|folder| folder.join(name));
         for (index, (real, path)) in paths
             .filter_map(|path| Some((path.canonicalize().ok()?, path)))
             .enumerate()
         {
-            if !seen.contains(&real) {
-                seen.push(real);
-                found.extend(identify(
-                    &path,
-                    if index == 0 {
-                        name.into()
-                    } else {
-                        path.display().to_string()
-                    },
-                ));
+            if seen.contains(&real) {
+                continue;
             }
+            let launcher = if index == 0 {
+                name.into()
+            } else {
+                path.display().to_string()
+            };
+            if let Some(mpi) = identify(&path, launcher) {
+                // In a wheel, the launchers are copies and not links.
+                let home = (real.with_file_name(""), mpi.title.clone());
+                if !homes.contains(&home) {
+                    homes.push(home);
+                    found.push(mpi);
+                }
+            }
+            seen.push(real);
         }
     }
+    found.extend(oneccl(&found));
     found
 }
 
@@ -157,18 +232,21 @@ pub fn quote(word: &str) -> String {
 
 /// `folder` is where the plugin is. It is always named, since the MPI may bring a libfabric of its own.
 pub fn command_line(family: Family, launcher: &str, folder: Option<&Path>) -> String {
+    // Sites often set I_MPI_OFI_PROVIDER, which Intel MPI reads beside FI_PROVIDER.
+    const INTEL: &str = "I_MPI_FABRICS=ofi I_MPI_OFI_PROVIDER=weft";
     let path =
         folder.map(|folder| format!("FI_PROVIDER_PATH={}", quote(&folder.to_string_lossy())));
-    let (launcher, variables) = (
-        quote(launcher),
-        ["FI_PROVIDER=weft".into()]
-            .into_iter()
-            .chain(path)
-            .chain(["FI_WEFT_PRIVATE=yes".into()]),
-    );
+    let launcher = quote(launcher);
+    let variables: Vec<String> = ["FI_PROVIDER=weft".into()]
+        .into_iter()
+        .chain(path)
+        .chain(["FI_WEFT_PRIVATE=yes".into()])
+        .collect();
+    let with_variables = |own: &str| format!("{} {own} {launcher}", variables.join(" "));
     let start = match family {
         Family::OpenMpi => {
             let variables: String = variables
+                .iter()
                 .map(|variable| format!(" -x {variable}"))
                 .collect();
             let root = if rustix::process::geteuid().is_root() {
@@ -180,12 +258,9 @@ pub fn command_line(family: Family, launcher: &str, folder: Option<&Path>) -> St
                 "{launcher}{root}{variables} --mca pml cm --mca mtl ofi --mca btl self,ofi --mca osc rdma"
             )
         }
-        Family::Mpich => {
-            format!(
-                "{} MPIR_CVAR_CH4_NETMOD=ofi MPIR_CVAR_NOLOCAL=1 {launcher}",
-                Vec::from_iter(variables).join(" ")
-            )
-        }
+        Family::Mpich => with_variables("MPIR_CVAR_CH4_NETMOD=ofi MPIR_CVAR_NOLOCAL=1"),
+        Family::Intel => with_variables(INTEL),
+        Family::OneCcl => with_variables(&format!("{INTEL} CCL_ATL_TRANSPORT=ofi")),
     };
     start + " -n 2 ./your-program"
 }
