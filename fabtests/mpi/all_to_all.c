@@ -1,12 +1,5 @@
 /* scripts/demo's job: every rank sends to every other, at several sizes, and checks each word. */
-#include <mpi.h>
-#include <stdio.h>
-#include <stdlib.h>
-
-static unsigned word(int from, int to, int round, int index)
-{
-	return (((from * 31u + to) * 31u + round) * 1000003u + index) * 2654435761u;
-}
+#include "check.h"
 
 int main(int count, char **arguments)
 {
@@ -16,9 +9,7 @@ int main(int count, char **arguments)
 	MPI_Init(&count, &arguments);
 	MPI_Comm_rank(MPI_COMM_WORLD, &rank);
 	MPI_Comm_size(MPI_COMM_WORLD, &ranks);
-	unsigned *out = calloc(ranks, MOST * sizeof *out), *in = calloc(ranks, MOST * sizeof *in);
-	if (!out || !in)
-		MPI_Abort(MPI_COMM_WORLD, 2);
+	unsigned *out = new_words((size_t)ranks * MOST), *in = new_words((size_t)ranks * MOST);
 	for (int words = 1; words <= MOST && !wrong; words *= 16) {
 		for (int round = 0; round < ROUNDS; round++) {
 			for (int i = 0; i < ranks * words; i++)

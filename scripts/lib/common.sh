@@ -48,8 +48,20 @@ need_conda() {
   [[ -e $prefix/.complete ]] && return
   say "installing from conda-forge into $prefix: $*"
   rm -rf "$prefix"
-  micromamba create --quiet --yes --prefix "$prefix" --override-channels --channel conda-forge "$@" >/dev/null
-  touch "$prefix/.complete"
+  micromamba create --quiet --yes --prefix "$prefix" --override-channels --channel conda-forge "$@" >/dev/null &&
+    touch "$prefix/.complete"
+}
+
+# Installs the given wheels from PyPI into the prefix $cache/NAME, once. Debian's pip would add a folder called local.
+need_wheels() {
+  local prefix=$cache/$1
+  shift
+  [[ -e $prefix/.complete && $(<"$prefix/.complete") == "$*" ]] && return
+  say "installing from PyPI into $prefix: $*"
+  rm -rf "$prefix"
+  DEB_PYTHON_INSTALL_LAYOUT=deb PIP_ROOT_USER_ACTION=ignore timeout 600 python3 -m pip install --quiet --prefix "$prefix" \
+    --no-cache-dir --no-deps --ignore-installed --only-binary :all: "$@" &&
+    echo "$*" >"$prefix/.complete"
 }
 
 # Runs a command in a network namespace of its own, which has loopback and nothing else.
@@ -59,11 +71,13 @@ isolated() {
   unshare "${user[@]}" --net sh -c 'ip link set lo up && exec "$@"' sh "$@"
 }
 
+need_mvapich() { need_conda mvapich mvapich=4.1; }
+
 # MPICH 5 with libfabric 2.6 in $cache/mpich, and the OSU programs in $cache/osu/run. They are MVAPICH's:
 # copied out, and with that folder in LD_LIBRARY_PATH, they run on MPICH.
 need_osu() {
   need_conda mpich mpich=5 libfabric=2.6
-  need_conda mvapich mvapich=4.1
+  need_mvapich
   [[ -e $cache/osu/run/libmpi.so.0 ]] && return
   mkdir -p "$cache/osu/run"
   find "$cache/mvapich/libexec" -type f -name 'osu_*' -exec cp {} "$cache/osu/run" \;
