@@ -50,6 +50,14 @@ impl<T> Lock<T> {
         *self.mutex.lock() = sync::has_heavy_fence();
     }
 
+    /// Ends the promise of [`bias`](Self::bias).
+    pub fn unbias(&self) {
+        let mut guard = self.lock_revoking(Duration::from_secs(1 << 30));
+        if let Some(is_biased) = guard.as_mut().and_then(|guard| guard.mutex.as_mut()) {
+            **is_biased = false;
+        }
+    }
+
     /// For the application's calls, while nobody has revoked the bias.
     #[inline(always)]
     pub fn try_lock_biased(&self) -> Option<Guard<'_, T>> {

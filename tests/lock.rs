@@ -32,3 +32,15 @@ fn no_increment_is_lost_between_the_two_sides() {
     });
     assert_eq!(*lock.lock(), entered as u64 + 20_000);
 }
+
+#[test]
+fn the_application_cannot_restore_a_bias_that_has_ended() {
+    let lock = Lock::new(());
+    // SAFETY: only this thread takes the application's side.
+    unsafe { lock.bias() };
+    drop(lock.lock());
+    assert_eq!(lock.try_lock_biased().is_some(), sync::has_heavy_fence());
+    lock.unbias();
+    drop(lock.lock());
+    assert!(lock.try_lock_biased().is_none());
+}

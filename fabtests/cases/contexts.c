@@ -179,3 +179,69 @@ CASE(context_shared_by_endpoints, .also = CAP_1)
 		FINISH(&send);
 	}
 }
+
+enum { MOST_CONTEXTS = 18, CONTEXT_BITS = 5 };
+static struct fid_ep *senders[MOST_CONTEXTS], *receivers[MOST_CONTEXTS];
+
+/* A count of 0 gives a plain endpoint. */
+static size_t join_with_contexts(size_t count)
+{
+	struct fi_info *hints = hints_for((struct wants){ .caps = FI_NAMED_RX_CTX | FI_SOURCE, .contexts = count }), *info;
+	OK(fi_getinfo(API, NULL, NULL, 0, hints, &info));
+	open_domain_as(&net, info, (struct fi_av_attr){ .rx_ctx_bits = CONTEXT_BITS }, (struct fi_cq_attr){ .format = FI_CQ_FORMAT_TAGGED });
+	if (count)
+		OK(fi_scalable_ep(net.domain, info, &net.ep, NULL) || fi_scalable_ep_bind(net.ep, &net.av->fid, 0) || fi_enable(net.ep));
+	else
+		senders[0] = receivers[0] = net.ep = open_endpoint(&net);
+	EACH(i, count) {
+		OK(fi_tx_context(net.ep, i, NULL, &senders[i], NULL) || fi_rx_context(net.ep, i, NULL, &receivers[i], NULL));
+		OK(fi_ep_bind(senders[i], &net.cq->fid, FI_TRANSMIT) || fi_ep_bind(receivers[i], &net.cq->fid, FI_RECV));
+		OK(fi_enable(senders[i]) || fi_enable(receivers[i]));
+		own(&senders[i]->fid), own(&receivers[i]->fid);
+	}
+	introduce(net.ep, peers);
+	return count ?: 1;
+}
+
+/* The last transmit context of each rank reaches every receive context of the others. */
+CASE(context_counts_may_differ_between_peers, .ranks = 3, .also = DEVICES)
+{
+	const size_t counts[] = { 0, 2, place == VERBS ? 3 : MOST_CONTEXTS };
+	static struct op sends[3][MOST_CONTEXTS][2];
+	size_t mine = join_with_contexts(counts[rank]);
+	EACH(to, ranks) EACH(i, to == (size_t)rank ? 0 : counts[to] ?: 1) EACH(turn, 2)
+		POST(fi_tsend(senders[mine - 1], pattern(100, rank << 16 | i << 8 | turn), 100, NULL, fi_rx_addr(peers[to], i, CONTEXT_BITS), 1, &sends[to][i][turn]));
+	/* The first of each pair is taken by its source's name, and the second tells that. */
+	EACH(i, mine) EACH(turn, 2) EACH(step, ranks - 1) {
+		struct op op = { 0 };
+		char data[100];
+		fi_addr_t from = peers[(rank + 1 + step) % ranks];
+		POST(fi_trecv(receivers[i], data, sizeof data, NULL, turn ? ANY : from, 1, 0, &op));
+		FINISH(&op);
+		CHECK(turn || op.source == from);
+		VERIFY(data, sizeof data, op.source << 16 | i << 8 | turn);
+	}
+	EACH(to, ranks) EACH(i, to == (size_t)rank ? 0 : counts[to] ?: 1) EACH(turn, 2)
+		FINISH(&sends[to][i][turn]);
+	barrier();
+}
+
+/* Rank 0 has never reached the third context, so it must learn of the end from the first one's address. */
+CASE(context_of_a_dead_peer_fails, .victims = 2, .also = DEVICES)
+{
+	char data[100];
+	struct op receive = { 0 };
+	join_with_contexts(3);
+	if (rank == 1) {
+		RUN(fi_tsend(senders[1], fill(data, sizeof data, 1), sizeof data, NULL, fi_rx_addr(peers[0], 1, CONTEXT_BITS), 1, &op));
+		barrier();
+		raise(SIGKILL);
+	}
+	RUN(fi_trecv(receivers[1], data, sizeof data, NULL, peers[1], 1, 0, &op));
+	VERIFY(data, sizeof data, 1);
+	barrier();
+	await_death(1);
+	POST(fi_trecv(receivers[2], data, sizeof data, NULL, peers[1], 1, 0, &receive));
+	ENDS(FI_ECONNRESET, fi_tsend(senders[0], data, sizeof data, NULL, fi_rx_addr(peers[1], 2, CONTEXT_BITS), 1, &op));
+	EQUAL(outcome(&receive), FI_ECONNRESET);
+}

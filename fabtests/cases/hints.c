@@ -95,3 +95,67 @@ CASE(hints_with_addresses_as_programs_write_them, .ranks = 1, .links = "", .exce
 	EQUAL(source_port("127.0.0.1", "", FI_SOURCE, NULL, 0), 0);
 	EQUAL(source_port("", " 7481 ", FI_SOURCE, NULL, 0), 7481);
 }
+
+static struct fi_info *answer_to(struct fi_info *hints)
+{
+	struct fi_info *info;
+	OK(fi_getinfo(API, NULL, NULL, 0, hints, &info));
+	return info;
+}
+
+CASE(hints_get_an_entry_for_the_device, .ranks = 1, .on = VERBS, .links = "", .needs = RXE)
+{
+	setenv("FI_WEFT_LINKS", "verbs,tcp", 1);
+	struct fi_info *all = answer_to(plain_hints()), *device = fi_dupinfo(all->next);
+	CHECK(!strcmp(all->domain_attr->name, "rxe0+tcp") && !all->nic && !all->next->next);
+	fi_freeinfo(all);
+	CHECK(!strcmp(device->domain_attr->name, "rxe0") && !strcmp(device->nic->device_attr->name, "rxe0"));
+	CHECK(strstr(device->nic->device_attr->driver, "rxe") && device->nic->bus_attr->bus_type != FI_BUS_PCI);
+	CHECK(device->nic->link_attr->state == FI_LINK_UP && device->nic->link_attr->speed >= 1e9 && device->nic->link_attr->mtu == 9000);
+	char *text = fi_tostr(device, FI_TYPE_INFO);
+	CHECK(strstr(text, "fi_domain_attr") && strstr(text, "network_type: Ethernet"));
+	fi_freeinfo(device);
+	setenv("FI_WEFT_LIST_DEVICES", "No", 1);
+	CHECK(!answer_to(plain_hints())->next);
+	setenv("FI_WEFT_LINKS", "verbs", 1);
+	all = answer_to(plain_hints());
+	CHECK(!strcmp(all->domain_attr->name, "rxe0") && all->nic && !all->next);
+}
+
+CASE(hints_for_either_protocol_number_are_met, .ranks = 1, .links = "", .except = QUICK_GUEST)
+{
+	struct fi_info *hints = plain_hints(), *info;
+	uint32_t usual = answer_to(hints)->ep_attr->protocol, numbers[] = { usual, 0x80776566 };
+	COMPARE((int)usual, >, 0);
+	EACH(i, 2) {
+		hints->ep_attr->protocol = numbers[i];
+		EQUAL(answer_to(hints)->ep_attr->protocol, numbers[i]);
+	}
+	hints->ep_attr->protocol = FI_PROTO_RXM;
+	EQUAL(fi_getinfo(API, NULL, NULL, 0, hints, &info), -FI_ENODATA);
+}
+
+/* MPICH and Open MPI's one-sided component would turn on whatever they are shown. */
+CASE(hints_show_contexts_and_orders_only_to_those_who_want_them, .ranks = 1, .links = "", .except = QUICK_GUEST)
+{
+	struct fi_info *hints = plain_hints(), *info;
+	hints->caps = 0;
+	info = answer_to(hints);
+	CHECK(info->domain_attr->max_ep_tx_ctx == 1 && !(info->caps & (FI_NAMED_RX_CTX | FI_AV_USER_ID)));
+	EQUAL(info->tx_attr->msg_order & (FI_ORDER_RAW | FI_ORDER_WAW | FI_ORDER_SAW | FI_ORDER_RMA_RAW | FI_ORDER_RMA_WAW), 0);
+	hints->caps = FI_RMA | FI_ATOMIC;
+	EQUAL(answer_to(hints)->domain_attr->max_ep_tx_ctx, 1);
+	hints->caps = FI_TAGGED | FI_DIRECTED_RECV;
+	info = answer_to(hints);
+	CHECK(info->domain_attr->max_ep_tx_ctx > 1 && !(info->caps & FI_NAMED_RX_CTX));
+	hints->tx_attr->msg_order = FI_ORDER_WAR;
+	EQUAL(fi_getinfo(API, NULL, NULL, 0, hints, &info), -FI_ENODATA);
+}
+
+CASE(hints_may_name_a_service, .ranks = 1, .links = "", .except = QUICK_GUEST)
+{
+	struct fi_info *info;
+	EQUAL(source_port(NULL, " SSH ", FI_SOURCE, NULL, 0), 22);
+	EQUAL(fi_getinfo(API, NULL, "no-such-service", FI_SOURCE, plain_hints(), &info), -FI_ENODATA);
+	EQUAL(fi_getinfo(API, NULL, "65536", FI_SOURCE, plain_hints(), &info), -FI_ENODATA);
+}

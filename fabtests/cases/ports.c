@@ -115,3 +115,31 @@ CASE(ports_each_flush_their_stripes_before_a_fence, .on = TWO_GUESTS, .env = "WE
 	if (rank == 0)
 		CHECK(rdma_packets("rxe0") > before[0] + 64 && rdma_packets("rxe1") > before[1] + 64);
 }
+
+CASE(port_that_a_domain_is_named_after_carries_everything, .on = TWO_GUESTS)
+{
+	struct fi_info *hints = hints_for((struct wants){ 0 }), *info;
+	OK(fi_getinfo(API, NULL, NULL, 0, hints, &info));
+	CHECK(!strcmp(info->domain_attr->name, "rxe0+rxe1") && !info->nic);
+	CHECK(!strcmp(info->next->nic->device_attr->name, "rxe0") && !info->next->next->next);
+	long before = rdma_packets("rxe0");
+	open_domain_as(&net, fi_dupinfo(info->next->next), (struct fi_av_attr){ 0 }, (struct fi_cq_attr){ .format = FI_CQ_FORMAT_TAGGED });
+	CHECK(!strcmp(net.info->domain_attr->name, "rxe1"));
+	introduce(net.ep = open_endpoint(&net), peers);
+	work();
+	EACH(turn, 4)
+		(turn % 2 == (size_t)rank ? send_checked : receive_checked)(peers[!rank], 2 * MIB, turn);
+	EQUAL(rdma_packets("rxe0"), before);
+}
+
+/* The rails are in different subnets, and MPI libraries give each rank any of the entries. */
+CASE(port_domains_of_different_devices_reach_each_other, .on = TWO_GUESTS)
+{
+	struct fi_info *hints = hints_for((struct wants){ 0 }), *info;
+	hints->domain_attr->name = strdup(rank ? "rxe1" : "rxe0");
+	OK(fi_getinfo(API, NULL, NULL, 0, hints, &info));
+	CHECK(!info->next);
+	open_domain_as(&net, info, (struct fi_av_attr){ 0 }, (struct fi_cq_attr){ .format = FI_CQ_FORMAT_TAGGED });
+	introduce(net.ep = open_endpoint(&net), peers);
+	work();
+}

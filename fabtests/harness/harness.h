@@ -145,6 +145,7 @@ struct wants {
 	size_t contexts;
 	const char *node, *service; /* where to listen; a service means socket addresses */
 	const char *auth_key;
+	uint64_t order; /* msg_order */
 };
 enum { SENT, RECEIVED, WRITTEN, READ, REMOTELY_WRITTEN, REMOTELY_READ, COUNTERS };
 struct port {
@@ -177,6 +178,7 @@ extern size_t notice_count;
 
 struct fi_info *hints_for(struct wants wants);
 void open_domain(struct port *port, struct wants wants);
+void open_domain_as(struct port *port, struct fi_info *info, struct fi_av_attr av, struct fi_cq_attr cq); /* takes `info` */
 void open_port(struct port *port, struct wants wants);
 void close_port(struct port *port);
 struct fid_ep *open_endpoint(struct port *port);

@@ -12,6 +12,7 @@ struct fi_info *hints_for(struct wants wants)
 	struct fi_info *hints = fi_allocinfo();
 	hints->caps = FI_MSG | FI_TAGGED | FI_RMA | FI_ATOMIC | FI_DIRECTED_RECV | wants.caps;
 	hints->ep_attr->type = FI_EP_RDM;
+	hints->tx_attr->msg_order = hints->rx_attr->msg_order = wants.order;
 	hints->ep_attr->tx_ctx_cnt = hints->ep_attr->rx_ctx_cnt = wants.contexts;
 	if (wants.contexts == FI_SHARED_CONTEXT)
 		hints->caps &= ~FI_DIRECTED_RECV;
@@ -28,20 +29,25 @@ struct fi_info *hints_for(struct wants wants)
 	return hints;
 }
 
+void open_domain_as(struct port *port, struct fi_info *info, struct fi_av_attr av, struct fi_cq_attr cq)
+{
+	*port = (struct port){ .info = info };
+	OK(fi_fabric(info->fabric_attr, &port->fabric, NULL));
+	OK(fi_domain(port->fabric, info, &port->domain, NULL));
+	OK(fi_av_open(port->domain, &av, &port->av, NULL));
+	OK(fi_cq_open(port->domain, &cq, &port->cq, NULL));
+}
+
 void open_domain(struct port *port, struct wants wants)
 {
-	struct fi_info *hints = hints_for(wants);
+	struct fi_info *hints = hints_for(wants), *info;
 	struct fi_av_attr av = { .type = wants.av_type ? wants.av_type : FI_AV_TABLE };
 	struct fi_cq_attr cq = { .format = wants.format ? wants.format : FI_CQ_FORMAT_TAGGED, .wait_obj = wants.wait };
 	if (wants.caps & FI_NAMED_RX_CTX)
 		av.rx_ctx_bits = 4;
-	*port = (struct port){ 0 };
-	OK(fi_getinfo(API, wants.node, wants.service, wants.service ? FI_SOURCE : 0, hints, &port->info));
+	OK(fi_getinfo(API, wants.node, wants.service, wants.service ? FI_SOURCE : 0, hints, &info));
 	fi_freeinfo(hints);
-	OK(fi_fabric(port->info->fabric_attr, &port->fabric, NULL));
-	OK(fi_domain(port->fabric, port->info, &port->domain, NULL));
-	OK(fi_av_open(port->domain, &av, &port->av, NULL));
-	OK(fi_cq_open(port->domain, &cq, &port->cq, NULL));
+	open_domain_as(port, info, av, cq);
 }
 
 static struct fid_ep *bound_endpoint(struct port *port, uint64_t flags)

@@ -205,9 +205,13 @@ fn wait_from(
 }
 
 fn read_error(this: &CqFid, out: *mut fi_cq_err_entry, _flags: u64) -> Result<usize> {
-    // SAFETY: the caller's promise.
-    let given = *unsafe { memory::required(out) }?;
     let config = this.cq.handle.domain.config();
+    let len = match config.fabric.is_before_1_5() {
+        true => std::mem::offset_of!(fi_cq_err_entry, err_data_size),
+        false => size_of::<fi_cq_err_entry>(),
+    };
+    // SAFETY: the caller's promise.
+    let given = unsafe { memory::start_of(out, len) }?;
     let (entry, failure) = this.cq.read_failure()?;
     let stranger = failure.stranger.map(|name| config.format.encode(&name));
     let mut kept = this.cq.object.keep_err_data(stranger.unwrap_or_default());
@@ -234,7 +238,7 @@ fn read_error(this: &CqFid, out: *mut fi_cq_err_entry, _flags: u64) -> Result<us
     };
     // SAFETY: the caller's promise. From 1.20 on, `src_addr` follows the fields that 1.17 had.
     unsafe {
-        memory::put(out, 0, error);
+        memory::put_start(out, len, error);
         if config.fabric.api_version >= version(1, 20) {
             memory::put(out.add(1).cast(), 0, entry.source);
         }

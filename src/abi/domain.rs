@@ -14,7 +14,7 @@ use crate::domain::{Domain, Model};
 use crate::error::{Errno, Result, allow_flags};
 use crate::objects::address::Format;
 use crate::objects::{Addressing, Context, Keying, MemoryRegions};
-use crate::worker::DomainConfig;
+use crate::worker::{DomainConfig, home_of};
 
 // SAFETY: each function is the call that its slot names.
 static KIND: Kind<DomainFid> = unsafe {
@@ -48,9 +48,14 @@ type Opened = Out<*mut fid_domain>;
 pub fn open(fabric: &FabricFid, info: &fi_info, out: Opened, context: Context) -> Result {
     // SAFETY: the caller's promise.
     let hints = unsafe { Hints::accept(info, "domain") }?;
+    let mut settings = library::settings()?;
+    settings.verbs.home = hints
+        .domain_name
+        .as_deref()
+        .and_then(|name| home_of(name, &settings));
     let config = DomainConfig {
         fabric: (*fabric).clone(),
-        settings: library::settings()?,
+        settings,
         format: Format::choose(hints.info.addr_format, hints.source),
         tclass: hints.domain.tclass,
         is_automatic: hints.domain.data_progress < FI_PROGRESS_MANUAL,

@@ -80,7 +80,6 @@ pub static SHARED_TX_KIND: Kind<SharedTx> = unsafe {
 fn bind(this: &Ep, other: Fid, flags: u64) -> Result {
     let domain = &this.handle.domain;
     this.handle.with(|state, id| {
-        state.endpoints.check_bindable(id)?;
         let binding = if let Some(cq) = cq::KIND.find(other) {
             let cq = cq.cq.handle.key_in(domain)?;
             let allowed = FI_SEND | FI_RECV | FI_SELECTIVE_COMPLETION;
@@ -106,9 +105,7 @@ fn bind(this: &Ep, other: Fid, flags: u64) -> Result {
         } else {
             return Err(Binding::impossible());
         };
-        state
-            .endpoints
-            .bind(id, binding, &mut state.workers, &mut state.objects)
+        state.bind(id, binding)
     })
 }
 

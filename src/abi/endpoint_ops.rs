@@ -11,7 +11,7 @@ use weft_rdm::wire::MAX_TARGETS;
 
 use super::endpoint::{Ep, Inner, KIND, SHARED_TX_KIND};
 use super::entry::{entry, missing};
-use super::hints::{self, Hints};
+use super::hints::{self, Hints, WRITE_ORDER};
 use super::memory::{self, Out};
 use super::object::{DomainFid, table};
 use super::{atomic, collective, messages, rma};
@@ -94,6 +94,7 @@ fn add(domain: &DomainFid, hints: Hints, role: Role) -> Result<Inner> {
         source: hints.source,
         key: hints.key.clone(),
         traffic_class: traffic_class(hints.tx.tclass).or(traffic_class(domain.config().tclass)),
+        orders_writes: hints.orders_writes(),
         ..WorkerSpec::default()
     };
     let endpoint = Record::new(role, hints.caps(), spec);
@@ -147,6 +148,15 @@ fn open_transmit(
     let asked = attr.as_ref().map(|attr| attr.op_flags);
     let flags = asked.unwrap_or(this.defaults(Side::Transmit));
     allow_flags(flags, TX_DEFAULTS, "fi_tx_context")?;
+    require!(
+        attr.as_ref()
+            .is_none_or(|attr| attr.msg_order & WRITE_ORDER == 0)
+            || this
+                .handle
+                .with(|state, id| Ok(state.endpoints[id].spec().orders_writes))?,
+        EINVAL,
+        "a context cannot order writes unless its endpoint does; ask for that in the endpoint's fi_info"
+    );
     if let Some(attr) = attr {
         attr.size = attr.size.max(QUEUE_LIMIT);
         attr.inject_size = INJECT_SIZE;

@@ -110,8 +110,12 @@ fn wait(
     Ok(unsafe { memory::put_bytes(out, room, &event.bytes) })
 }
 
-fn read_error(this: &EqFid, out: &mut fi_eq_err_entry, _flags: u64) -> Result<usize> {
+/// Only a join fails, and API versions before 1.5, whose entry is shorter, have none.
+fn read_error(this: &EqFid, out: *mut fi_eq_err_entry, _flags: u64) -> Result<usize> {
+    require!(!out.is_null(), EINVAL, "a required pointer is null");
     let (join, error) = this.queue.read_failure()?;
+    // SAFETY: the caller's promise.
+    let out = unsafe { &mut *out };
     *out = fi_eq_err_entry {
         fid: join.group as _,
         context: join.context.0 as _,

@@ -17,15 +17,26 @@ pub const TRANSFERS: u64 = FI_MSG | FI_TAGGED | FI_RMA | FI_ATOMIC;
 pub const REACH: u64 = FI_LOCAL_COMM | FI_REMOTE_COMM;
 /// What a shared receive context cannot do.
 const UNSHARED: u64 = FI_DIRECTED_RECV | FI_MULTI_RECV;
+const SELECTIVE: u64 = later::TAGGED_DIRECTED_RECV;
 const SOURCES: u64 = FI_SOURCE | FI_SOURCE_ERR;
 /// Offered only when asked for: MPICH and Open MPI switch on whatever they are shown.
-const ON_REQUEST: u64 =
-    SOURCES | FI_RMA_EVENT | FI_TRIGGER | FI_FENCE | FI_NAMED_RX_CTX | FI_COLLECTIVE | FI_SHARED_AV;
+const ON_REQUEST: u64 = SOURCES
+    | FI_RMA_EVENT
+    | FI_TRIGGER
+    | FI_FENCE
+    | FI_NAMED_RX_CTX
+    | FI_COLLECTIVE
+    | FI_SHARED_AV
+    | FI_AV_USER_ID
+    | SELECTIVE;
 pub const ALL_CAPS: u64 = TRANSFERS | FI_SEND | FI_RECV | ONE_SIDED | UNSHARED | REACH | ON_REQUEST;
 pub const ATOMIC_ORDER: u64 =
     FI_ORDER_ATOMIC_RAR | FI_ORDER_ATOMIC_RAW | FI_ORDER_ATOMIC_WAR | FI_ORDER_ATOMIC_WAW;
-/// Marked as provider-specific.
-pub const PROTOCOL: u32 = 1 << 31 | 0x77_6566;
+/// These cost short writes their way around the target's CPU, so they too are only for those who ask.
+pub const WRITE_ORDER: u64 =
+    FI_ORDER_RAW | FI_ORDER_WAW | FI_ORDER_SAW | FI_ORDER_RMA_RAW | FI_ORDER_RMA_WAW;
+/// The first lacks the top bit that marks a provider's own numbers, because Mercury wants a positive `int`.
+pub const PROTOCOLS: [u32; 2] = [0x77_6566, 1 << 31 | 0x77_6566];
 
 /// A copy of an `fi_info`, with zeros for what it leaves out. Its pointers are the caller's.
 pub struct Hints {
@@ -124,12 +135,13 @@ impl Hints {
             "a capability that weft lacks, such as FI_HMEM"
         } else if rx_caps & SOURCES == FI_SOURCE_ERR {
             "FI_SOURCE_ERR without FI_SOURCE"
-        } else if ep.rx_ctx_cnt == FI_SHARED_CONTEXT && rx_caps & UNSHARED != 0 {
+        } else if ep.rx_ctx_cnt == FI_SHARED_CONTEXT && rx_caps & (UNSHARED | SELECTIVE) != 0 {
             "directed or multi-receive on a shared context"
         } else if tx.op_flags & !TX_DEFAULTS != 0 || rx.op_flags & !RX_DEFAULTS != 0 {
             "unsupported default flags"
-        } else if (tx.msg_order | rx.msg_order) & !(FI_ORDER_SAS | ATOMIC_ORDER) != 0 {
-            "an order other than sends and atomics"
+        } else if (tx.msg_order | rx.msg_order) & !(FI_ORDER_SAS | ATOMIC_ORDER | WRITE_ORDER) != 0
+        {
+            "an order other than among sends, among atomics, or after writes"
         } else if tx.comp_order | rx.comp_order != 0 {
             "ordered completions"
         } else if tx.inject_size > INJECT_SIZE {
@@ -141,7 +153,7 @@ impl Hints {
             "too many iovs"
         } else if ep.max_msg_size > MAX_MSG_SIZE || ep.msg_prefix_size > 0 {
             "a message size or prefix"
-        } else if ![FI_PROTO_UNSPEC, PROTOCOL].contains(&ep.protocol)
+        } else if ep.protocol != FI_PROTO_UNSPEC && !PROTOCOLS.contains(&ep.protocol)
             || ep.protocol_version > WIRE_VERSION.into()
         {
             "another protocol"
@@ -159,7 +171,7 @@ impl Hints {
         {
             "an unknown progress mode"
         } else if !Format::is_known(info.addr_format) {
-            "an address format other than weft's own or a socket address"
+            "an address format other than weft's own, a socket address or FI_ADDR_STR"
         } else if ep.auth_key_size.max(domain.auth_key_size) > MAX_AUTH_KEY {
             "too long an auth_key, or FI_AV_AUTH_KEY"
         } else if !info.handle.is_null() {
@@ -187,6 +199,10 @@ impl Hints {
             }
         }
         with_directions(caps) | REACH
+    }
+
+    pub fn orders_writes(&self) -> bool {
+        (self.tx.msg_order | self.rx.msg_order) & WRITE_ORDER != 0
     }
 
     /// weft needs no mode, and takes those of keys and addresses that the application is prepared for.

@@ -10,40 +10,24 @@ use weft_rdm::wire::MAX_TARGETS;
 use weft_settings::{Settings, Transport};
 use weft_transport::{NAME_LEN, Name, WIRE_VERSION};
 
-use super::hints::{ALL_CAPS, ATOMIC_ORDER, Hints, PROTOCOL, REACH, TRANSFERS};
+use super::hints::{ALL_CAPS, ATOMIC_ORDER, Hints, PROTOCOLS, REACH, TRANSFERS, WRITE_ORDER};
 use super::library::{self, c_string, library};
 use super::memory::{self, Out};
-use crate::error::{Errno, Result, unusable};
+use super::nic;
+use crate::error::{Errno, Result};
 use crate::limits::*;
 use crate::objects::address::{self, Format};
-use crate::worker::check_settings;
+use crate::objects::is_before_1_5;
+use crate::worker::{Offer, offers};
 
 pub const FABRIC_NAME: &str = "weft";
 /// What is shown unless the hints ask for more. fi_ubertest rounds the lengths of 6 or 12 parts to a wrong total.
 const USUAL_IOV_LIMIT: usize = 4;
 const TX_ONLY: u64 = FI_SEND | FI_READ | FI_WRITE | FI_FENCE | FI_NAMED_RX_CTX;
 const TX_CAPS: u64 = TRANSFERS | TX_ONLY | FI_TRIGGER | FI_COLLECTIVE;
-const RX_CAPS: u64 = ALL_CAPS & !(TX_ONLY | FI_SHARED_AV | REACH);
+const RX_CAPS: u64 = ALL_CAPS & !(TX_ONLY | FI_SHARED_AV | FI_AV_USER_ID | REACH);
 /// libfabric's own flags for a utility provider that looks for something to layer on.
 const LAYERING: u64 = 1 << 59 | 1 << 61;
-
-/// Names the links that an endpoint would have, such as `mlx5_0+shm+tcp`. It opens no device.
-fn domain_name(settings: &Settings) -> Result<String> {
-    let ports = check_settings(settings).map_err(|cause| unusable(libc::EINVAL, &cause))?;
-    let active = ports.iter().filter(|port| port.active);
-    let mut links: Vec<&str> = active.map(|port| &*port.device).collect();
-    links.dedup();
-    for link in [Transport::Shm, Transport::Tcp] {
-        if settings.allows(link) {
-            links.push(link.label());
-        }
-    }
-    if links.is_empty() {
-        let cause = "FI_WEFT_LINKS allows only verbs, but no RDMA port is active; add shm or tcp, or run weft doctor";
-        return Err(unusable(libc::ENODATA, cause));
-    }
-    Ok(links.join("+"))
-}
 
 /// A copy that libfabric can free.
 fn allocated<T>(bytes: &[u8]) -> *mut T {
@@ -76,27 +60,25 @@ fn caps(hints: &Hints, settings: &Settings) -> u64 {
 
 fn order(Hints { tx, rx, ep, .. }: &Hints, caps: u64) -> u64 {
     let sizes = ep.max_order_raw_size | ep.max_order_war_size | ep.max_order_waw_size;
-    match caps & FI_ATOMIC != 0 || sizes != 0 {
-        true => FI_ORDER_SAS | ATOMIC_ORDER,
-        false => FI_ORDER_SAS | tx.msg_order | rx.msg_order,
-    }
-}
-
-fn ep_attr(hints: &Hints, order: u64) -> fi_ep_attr {
-    let ordered = if order & ATOMIC_ORDER != 0 {
-        usize::MAX
+    let atomics = if caps & FI_ATOMIC != 0 || sizes != 0 {
+        ATOMIC_ORDER
     } else {
         0
     };
+    FI_ORDER_SAS | atomics | tx.msg_order | rx.msg_order
+}
+
+fn ep_attr(hints: &Hints, order: u64) -> fi_ep_attr {
+    let size_if = |orders: u64| if order & orders != 0 { usize::MAX } else { 0 };
     fi_ep_attr {
         type_: FI_EP_RDM,
-        protocol: PROTOCOL,
+        protocol: hints.ep.protocol.max(PROTOCOLS[0]),
         protocol_version: WIRE_VERSION.into(),
         max_msg_size: MAX_MSG_SIZE,
         msg_prefix_size: 0,
-        max_order_raw_size: ordered,
-        max_order_war_size: ordered,
-        max_order_waw_size: ordered,
+        max_order_raw_size: size_if(ATOMIC_ORDER | WRITE_ORDER),
+        max_order_war_size: size_if(ATOMIC_ORDER),
+        max_order_waw_size: size_if(ATOMIC_ORDER | WRITE_ORDER),
         // All 64 bits are matched, whatever their layout.
         mem_tag_format: match hints.ep.mem_tag_format {
             0..=0xffff => 0xaaaa_aaaa_aaaa_aaaa,
@@ -119,7 +101,10 @@ fn domain_attr(hints: &Hints, caps: u64, name: &str) -> fi_domain_attr {
         asked.max_ep_rx_ctx,
     ];
     let is_several = |count| (2..=MAX_CONTEXTS).contains(count);
-    let is_scalable = caps & FI_NAMED_RX_CTX != 0 || counts.iter().any(is_several);
+    // Open MPI's tagged messaging does not ask for contexts, and uses them only if told to. Its one-sided component
+    // would use them unasked.
+    let is_for_tags = caps & (FI_TAGGED | FI_RMA | FI_ATOMIC) == FI_TAGGED;
+    let is_scalable = is_for_tags || caps & FI_NAMED_RX_CTX != 0 || counts.iter().any(is_several);
     let contexts = if is_scalable { MAX_CONTEXTS } else { 1 };
     let shared = |count, most| usize::from(count == FI_SHARED_CONTEXT || most > 0) * MAX_OBJECTS;
     fi_domain_attr {
@@ -143,7 +128,7 @@ fn domain_attr(hints: &Hints, caps: u64, name: &str) -> fi_domain_attr {
         max_ep_srx_ctx: shared(ep.rx_ctx_cnt, asked.max_ep_srx_ctx),
         cntr_cnt: asked.cntr_cnt.max(1024),
         mr_iov_limit: 1,
-        caps: caps & (REACH | FI_SHARED_AV) | asked.caps,
+        caps: caps & (REACH | FI_SHARED_AV | FI_AV_USER_ID) | asked.caps,
         mode: 0,
         auth_key: auth_key(hints, asked.auth_key, asked.auth_key_size),
         auth_key_size: asked.auth_key_size,
@@ -153,10 +138,13 @@ fn domain_attr(hints: &Hints, caps: u64, name: &str) -> fi_domain_attr {
     }
 }
 
-fn answer(hints: &Hints, format: Format, caps: u64, domain_name: &str) -> Result<*mut fi_info> {
+fn answer(hints: &Hints, format: Format, caps: u64, domain: Offer) -> Result<*mut fi_info> {
     let order = order(hints, caps);
     let address = |name: Option<Name>| match name {
-        Some(name) => (allocated::<c_void>(&format.encode(&name)), format.len()),
+        Some(name) => {
+            let bytes = format.encode(&name);
+            (allocated::<c_void>(&bytes), bytes.len())
+        }
         None => (null_mut(), 0),
     };
     // SAFETY: libfabric allocates the result and each attribute, zeroed, at the sizes of its own release.
@@ -186,7 +174,8 @@ fn answer(hints: &Hints, format: Format, caps: u64, domain_name: &str) -> Result
             ..hints.rx
         };
         *info.ep_attr = ep_attr(hints, order);
-        *info.domain_attr = domain_attr(hints, caps, domain_name);
+        *info.domain_attr = domain_attr(hints, caps, &domain.name);
+        info.nic = domain.card.map_or(null_mut(), nic::create);
         let field = |at| info.domain_attr.byte_add(at);
         if library().version >= version(1, 20) {
             field(later::MAX_EP_AUTH_KEY_AT).cast::<usize>().write(1);
@@ -227,11 +216,8 @@ pub fn getinfo(
     hints: Option<&fi_info>,
     out: Out<*mut fi_info>,
 ) -> Result {
-    // MVAPICH asks for version 0.0.
-    if flags & LAYERING != 0 || (1..version(1, 5)).contains(&api) {
-        return Err(no_match(
-            "a core provider to layer on, or an API before 1.5",
-        ));
+    if flags & LAYERING != 0 {
+        return Err(no_match("a core provider to layer on"));
     }
     let mut given = hints.copied().unwrap_or_default();
     let (is_named, is_source) = (node.is_some() || service.is_some(), flags & FI_SOURCE != 0);
@@ -253,10 +239,26 @@ pub fn getinfo(
     if let Some(what) = hints.objection() {
         return Err(no_match(what));
     }
+    if is_before_1_5(api) {
+        hints.domain.mr_mode = match hints.domain.mr_mode {
+            0 => FI_MR_SCALABLE,
+            mode @ (FI_MR_BASIC | FI_MR_SCALABLE) => mode,
+            _ => return Err(no_match("mr_mode bits, with an API version before 1.5")),
+        };
+    }
     let settings = library::settings()?;
-    let domain_name = domain_name(&settings)?;
-    let differs = |asked: &Option<String>, own| asked.as_deref().is_some_and(|name| name != own);
-    if differs(&hints.domain_name, &domain_name[..]) || differs(&hints.fabric_name, FABRIC_NAME) {
+    let mut domains = offers(&settings)?;
+    match &hints.domain_name {
+        Some(name) => domains.retain(|domain| domain.name == *name),
+        None if !settings.list_devices => domains.truncate(1),
+        None => {}
+    }
+    if domains.is_empty()
+        || hints
+            .fabric_name
+            .as_ref()
+            .is_some_and(|name| name != FABRIC_NAME)
+    {
         return Err(no_match("another fabric or domain"));
     }
 
@@ -266,9 +268,7 @@ pub fn getinfo(
         if flags & FI_NUMERICHOST != 0 {
             address::check_numeric(node)?;
         }
-        let mut names = address::resolve(node, service.as_deref())?
-            .into_iter()
-            .map(Name::unresolved);
+        let mut names = address::resolve(node, service.as_deref())?.into_iter();
         let name = names.find(|name| Format::choose(code, Some(*name)).holds(name.place().ip()));
         let name = Some(name.ok_or_else(|| no_match("a node of another family"))?);
         if is_source {
@@ -293,10 +293,14 @@ pub fn getinfo(
     hints
         .source
         .get_or_insert(Name::unresolved((anywhere, 0).into()));
-    Ok(out.put(answer(
-        &hints,
-        format,
-        caps(&hints, &settings),
-        &domain_name,
-    )?))
+    let mut first = null_mut();
+    for domain in domains.into_iter().rev() {
+        let entry = answer(&hints, format, caps(&hints, &settings), domain);
+        // SAFETY: both are lists that only this function has.
+        unsafe {
+            let entry = entry.inspect_err(|_| (library().freeinfo)(first))?;
+            (*entry).next = std::mem::replace(&mut first, entry);
+        }
+    }
+    Ok(out.put(first))
 }

@@ -47,6 +47,27 @@ pub unsafe fn copy<T: Copy + Default>(pointer: *const T) -> T {
     unsafe { pointer.as_ref() }.copied().unwrap_or_default()
 }
 
+/// A structure of which the caller's release has only the first `len` bytes. Any bytes must be valid in a `T`.
+pub unsafe fn start_of<T: Default>(pointer: *const T, len: usize) -> Result<T> {
+    let mut whole = T::default();
+    // SAFETY: see the top of the file, and `whole` has the room.
+    unsafe {
+        let given = buffer(pointer.cast(), len.min(size_of::<T>()))?;
+        Span::new((&raw mut whole).cast(), size_of::<T>()).fill(given.view());
+    }
+    Ok(whole)
+}
+
+/// Writes only the first `len` bytes of a structure.
+pub unsafe fn put_start<T>(pointer: *mut T, len: usize, whole: T) {
+    // SAFETY: see the top of the file. Padding is copied as it is.
+    unsafe {
+        pointer
+            .cast::<u8>()
+            .copy_from((&raw const whole).cast(), len.min(size_of::<T>()))
+    }
+}
+
 #[inline]
 pub unsafe fn array<'a, T>(pointer: *const T, count: usize) -> Result<&'a [T]> {
     match count {

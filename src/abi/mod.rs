@@ -30,6 +30,7 @@ mod library;
 mod memory;
 mod messages;
 mod mr;
+mod nic;
 mod object;
 mod poll_set;
 mod rma;

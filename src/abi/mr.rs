@@ -1,9 +1,10 @@
 //! The calls of fi_mr(3).
 
 use std::ffi::{c_int, c_void};
+use std::mem::offset_of;
 
 use libfabric_sys::*;
-use weft_transport::RemoteAccess;
+use weft_transport::{RemoteAccess, Span};
 
 use super::entry::entry;
 use super::memory::{self, Out};
@@ -74,11 +75,20 @@ fn register_vector(
         context,
         ..Default::default()
     };
-    register_attr(domain, &attr, flags, out)
+    open(domain, &attr, flags, out)
 }
 
-/// `iface` is not read: without `FI_HMEM`, fi_mr(3) has it ignored.
-fn register_attr(domain: &DomainFid, attr: &fi_mr_attr, flags: u64, out: Opened) -> Result {
+fn register_attr(domain: &DomainFid, attr: *const fi_mr_attr, flags: u64, out: Opened) -> Result {
+    let len = match domain.config().fabric.is_before_1_5() {
+        true => offset_of!(fi_mr_attr, auth_key_size),
+        // Without `FI_HMEM`, fi_mr(3) has the rest ignored.
+        false => offset_of!(fi_mr_attr, iface),
+    };
+    // SAFETY: the caller's promise, and zeros are a valid `fi_mr_attr`.
+    open(domain, &unsafe { memory::start_of(attr, len) }?, flags, out)
+}
+
+fn open(domain: &DomainFid, attr: &fi_mr_attr, flags: u64, out: Opened) -> Result {
     const TRANSFERS: u64 = FI_MSG | FI_TAGGED | FI_RMA | FI_ATOMIC | FI_COLLECTIVE;
     const LOCAL: u64 = FI_SEND | FI_RECV | FI_READ | FI_WRITE;
     require!(
@@ -99,11 +109,11 @@ fn register_attr(domain: &DomainFid, attr: &fi_mr_attr, flags: u64, out: Opened)
         EINVAL,
         "a region is one buffer, and its offset must be 0"
     );
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller's promise. A region that starts at null or is impossibly long gets checked access.
     let memory = unsafe {
         let parts = memory::array::<iovec>(attr.mr_iov.cast(), attr.iov_count)?;
         let part = parts.first().copied().unwrap_or_default();
-        memory::buffer(part.iov_base, part.iov_len)?
+        Span::new(part.iov_base.cast(), part.iov_len)
     };
     let mut access = RemoteAccess::empty();
     access.set(RemoteAccess::READ, attr.access & FI_REMOTE_READ != 0);

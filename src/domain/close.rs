@@ -3,6 +3,8 @@
 use std::sync::Weak;
 use std::time::Duration;
 
+use weft_transport::Instant;
+
 use super::handle::Handle;
 use super::instance::{self, Domain};
 use super::shared::{Caller, FOR_EVER, Running, SharedWorker, shielded};
@@ -38,9 +40,9 @@ fn begin_close(running: &mut Running) {
 
 /// Waits, for a bounded time, until a worker that is closing has delivered what was injected or
 /// reported complete. Then reports its counters.
-fn linger(domain: &Domain, worker: &SharedWorker, patience: Duration) {
+fn linger(domain: &Domain, worker: &SharedWorker, start: Instant, patience: Duration) {
     let settings = &domain.config().settings;
-    let (start, limit) = (now(), LINGER.min(settings.timeout));
+    let limit = LINGER.min(settings.timeout);
     let poll = |Running { worker, .. }: &mut Running| {
         let (is_closed, is_late) = (worker.poll_closed(), now() - start > limit);
         if is_late && !is_closed {
@@ -87,23 +89,29 @@ impl Handle<EndpointId> {
             drop_triggers(state, id);
             Ok(own)
         })?;
-        if let Some(worker) = own.and_then(|id| self.domain.workers.get(id)) {
+        let workers = Vec::from_iter(own.iter().filter_map(|id| self.domain.workers.get(*id)));
+        for worker in &workers {
             let caller = self.domain.stranger(Caller::Owner);
             self.domain
-                .run(&worker, caller, Worker::keep_pace, begin_close)?;
-            linger(&self.domain, &worker, FOR_EVER);
+                .run(worker, caller, Worker::keep_pace, begin_close)?;
+        }
+        let start = now();
+        for worker in &workers {
+            linger(&self.domain, worker, start, FOR_EVER);
         }
         let deadline = now() + CONTEXT_LINGER;
         let quiesce =
             |state: &mut State, id| Ok(state.endpoints.quiesce(id, deadline, &mut state.workers));
-        while own.is_none() && self.with(quiesce)? == Quiescence::Pending {
+        while own.is_empty() && self.with(quiesce)? == Quiescence::Pending {
             std::thread::yield_now();
         }
-        // Destroying its queue pairs takes long, so the worker is dropped once the lock is left.
+        // Destroying its queue pairs takes long, so a worker is dropped once the lock is left.
         let _running = self.with(|state, id| {
             drop_triggers(state, id);
             state.endpoints.remove(id, &mut state.objects);
-            Ok(own.and_then(|own| state.remove_worker(own)))
+            Ok(Vec::from_iter(
+                own.iter().map(|own| state.remove_worker(*own)),
+            ))
         })?;
         Ok(())
     }
@@ -129,7 +137,7 @@ pub fn finish_all() {
             step(worker, EXIT_PATIENCE, begin_close);
         }
         for worker in &workers {
-            linger(&domain, worker, EXIT_PATIENCE);
+            linger(&domain, worker, now(), EXIT_PATIENCE);
         }
     }
 }

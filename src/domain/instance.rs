@@ -30,7 +30,7 @@ pub struct Domain {
     pub(super) model: Model,
     state: Mutex<State>,
     pub(super) workers: Arc<Directory>,
-    /// The latest worker. It is held while one is opened, which takes long.
+    /// The latest worker. It is held while any is opened, which takes long.
     opening: Mutex<WorkerId>,
     signals: Arc<Signals>,
     thread: Thread,
@@ -158,17 +158,18 @@ impl Domain {
         Ok(result)
     }
 
-    /// The endpoint's worker, which is opened on first use.
+    /// The worker that has the endpoint's name. It is opened on first use, with any other shards.
     pub(super) fn worker_of(self: &Arc<Self>, endpoint: EndpointId) -> Result<WorkerId> {
         self.origin.check()?;
         let mut latest = self.opening.lock();
-        let (owner, found, spec, regions) = self.with(|state| {
+        let (owner, found, spec, count, regions) = self.with(|state| {
             let owner = state.endpoints.addressee(endpoint)?;
             let (record, regions) = (&state.endpoints[owner], state.objects.regions.published());
             Ok((
                 owner,
                 record.worker(),
                 record.spec().clone(),
+                record.shard_count(self.format()),
                 regions.clone(),
             ))
         })?;
@@ -177,25 +178,30 @@ impl Domain {
         }
         let domain = self.clone();
         self.thread.start(move || domain.serve())?;
-        latest.0 += 1;
-        let worker = Worker::open(*latest, &self.config, &spec, regions, self.signals.clone())?;
-        let worker = Arc::new(SharedWorker::new(worker));
-        if self.model == Model::Serialised {
-            // SAFETY: what `new` was promised.
-            unsafe { worker.lock.bias() };
-        }
+        let ids = Vec::from_iter((1..=count as u64).map(|step| WorkerId(latest.0 + step)));
+        latest.0 += count as u64;
+        let shards = Worker::open_all(&ids, &self.config, &spec, &regions, &self.signals)?;
         self.with(|state| {
-            self.workers.insert(*latest, worker);
-            state.endpoints.set_worker(owner, *latest);
-            state.workers.with(*latest, |worker| {
-                for cntr in &state.named {
-                    worker
-                        .outputs
-                        .learn(OutputId::Cntr(*cntr), &state.objects.outputs);
+            for (id, worker) in ids.iter().zip(shards) {
+                let worker = Arc::new(SharedWorker::new(worker));
+                if self.model == Model::Serialised {
+                    // SAFETY: what `new` was promised.
+                    unsafe { worker.lock.bias() };
                 }
-                worker.summon();
-                *latest
-            })
+                self.workers.insert(*id, worker);
+            }
+            state.endpoints.set_workers(owner, ids.clone());
+            for id in &ids {
+                state.workers.with(*id, |worker| {
+                    for cntr in &state.named {
+                        worker
+                            .outputs
+                            .learn(OutputId::Cntr(*cntr), &state.objects.outputs);
+                    }
+                    worker.summon();
+                })?;
+            }
+            Ok(ids[0])
         })
     }
 

@@ -9,9 +9,10 @@ use weft_transport::{LocalMemory, Name, Span};
 use super::handle::Handle;
 use super::instance::Model;
 use super::shared::{Caller, Running, SharedWorker, WorkerGuard, not_running, shielded};
+use super::state::State;
 use crate::endpoint::{Endpoint, OpInfo, Role, RxOp, TxOp, TxRequest};
 use crate::error::Result;
-use crate::objects::{AvId, Class, EndpointId, Join, OutputId};
+use crate::objects::{Av, AvId, Class, EndpointId, Join, OutputId, Side};
 use crate::offload::{Call, Ending, Plan};
 use crate::worker::{Worker, Workers};
 
@@ -19,6 +20,17 @@ use crate::worker::{Worker, Workers};
 struct Active {
     endpoint: Endpoint,
     worker: Arc<SharedWorker>,
+    /// For a transmit context, if its endpoint has several.
+    shards: Option<Box<Shards>>,
+}
+
+/// An operation goes through the shard that has the number of its receive context at the peer. So one stream carries
+/// all that a receive context gets from an endpoint, and threads that each keep to one number share nothing.
+struct Shards {
+    /// That of the address vector, which may be bound late.
+    context_bits: OnceLock<u32>,
+    /// Those that the context has used.
+    workers: Box<[OnceLock<Arc<SharedWorker>>]>,
 }
 
 pub struct EndpointHandle {
@@ -51,28 +63,64 @@ impl EndpointHandle {
         let find = self.with(|state, id| {
             let (record, workers) = (&state.endpoints[id], &self.domain.workers);
             let worker = record.active_worker().and_then(|id| workers.get(id));
-            let endpoint = record.endpoint.clone();
-            Ok(worker.map(|worker| Active { endpoint, worker }))
+            let (endpoint, count) = (record.endpoint.clone(), state.endpoints.shards(id).len());
+            let transmits = matches!(endpoint.role(), Role::Context(_, Side::Transmit));
+            let shards = (transmits && count > 1).then(|| {
+                Box::new(Shards {
+                    context_bits: OnceLock::new(),
+                    workers: vec![OnceLock::new(); count].into(),
+                })
+            });
+            Ok(worker.map(|worker| Active {
+                endpoint,
+                worker,
+                shards,
+            }))
         });
         let active = find.ok()??;
         Some(self.active.get_or_init(|| active))
     }
 
+    #[inline(never)]
+    fn shard_for<'a>(&self, shards: &'a Shards, address: fi_addr_t) -> Result<&'a SharedWorker> {
+        let context_bits = match shards.context_bits.get() {
+            Some(bits) => *bits,
+            None => {
+                let bits = self.with(|state, id| {
+                    Ok(state.objects.avs[state.endpoints.av(id)?]
+                        .lock()
+                        .context_bits())
+                })?;
+                *shards.context_bits.get_or_init(|| bits)
+            }
+        };
+        let at = Av::split(address, context_bits).1 as usize % shards.workers.len();
+        if let Some(worker) = shards.workers[at].get() {
+            return Ok(worker);
+        }
+        let worker = self.with(|state, id| {
+            let shard = state.endpoints.shards(id)[at];
+            state.attach(id, &[shard])?;
+            self.domain.workers.get(shard).ok_or_else(not_running)
+        })?;
+        Ok(shards.workers[at].get_or_init(|| worker))
+    }
+
     #[inline(always)]
     fn post(
         &self,
-        active: &Active,
+        (endpoint, worker): (&Endpoint, &SharedWorker),
         post: impl FnOnce(&Endpoint, &mut Worker) -> Result<FollowUp>,
     ) -> Result {
-        let mut guard = active.worker.lock(Caller::Owner)?;
+        let mut guard = worker.lock(Caller::Owner)?;
         let outcome = shielded(
             &mut guard,
             #[inline(always)]
-            |running| post(&active.endpoint, &mut running.worker),
+            |running| post(endpoint, &mut running.worker),
         );
         match outcome {
             Some(Ok(FollowUp::None)) => Ok(()),
-            Some(outcome) => self.follow_up(active, guard, outcome.map(drop)),
+            Some(outcome) => self.follow_up(worker, guard, outcome.map(drop)),
             None => Err(not_running()),
         }
     }
@@ -80,21 +128,27 @@ impl EndpointHandle {
     /// Passing the call's outcome through here spares the usual case from keeping it.
     #[cold]
     #[inline(never)]
-    fn follow_up<'a>(&self, active: &'a Active, guard: WorkerGuard<'a>, outcome: Result) -> Result {
-        self.domain.finish(
-            (&active.worker, guard),
-            Caller::Owner,
-            Worker::keep_pace,
-            |_| (),
-        );
+    fn follow_up<'a>(
+        &self,
+        worker: &'a SharedWorker,
+        guard: WorkerGuard<'a>,
+        outcome: Result,
+    ) -> Result {
+        self.domain
+            .finish((worker, guard), Caller::Owner, Worker::keep_pace, |_| ());
         outcome
     }
 
     /// Posts a send, an RMA operation or an atomic one.
     #[inline(always)]
     pub fn transmit(&self, op: TxOp<impl TxRequest, impl LocalMemory>) -> Result {
+        let active = self.active().ok_or_else(not_running)?;
+        let worker = match &active.shards {
+            None => &active.worker,
+            Some(shards) => self.shard_for(shards, op.address)?,
+        };
         self.post(
-            self.active().ok_or_else(not_running)?,
+            (&active.endpoint, worker),
             #[inline(always)]
             |endpoint, worker| endpoint.transmit(op, worker),
         )
@@ -106,7 +160,7 @@ impl EndpointHandle {
             return self.receive_shared(op.into_general());
         };
         self.post(
-            active,
+            (&active.endpoint, &active.worker),
             #[inline(always)]
             |endpoint, worker| endpoint.receive(op, worker),
         )
@@ -124,27 +178,20 @@ impl EndpointHandle {
     }
 
     pub fn enable(&self) -> Result {
-        if self
-            .with(|state, id| state.endpoints.plan_routes(id))?
-            .is_none()
-        {
+        let is_due = |state: &mut State, id| match state.endpoints.needs_enabling(id) {
+            true => state.endpoints.plan_routes(id).map(|_| true),
+            false => Ok(false),
+        };
+        if !self.with(is_due)? {
             return Ok(());
         }
         let id = self.domain.worker_of(self.key)?;
         self.with(|state, endpoint| {
-            let (Some(routes), Some(worker)) = (
-                state.endpoints.plan_routes(endpoint)?,
-                self.domain.workers.get(id),
-            ) else {
+            let (true, Some(worker)) = (is_due(state, endpoint)?, self.domain.workers.get(id))
+            else {
                 return Ok(());
             };
-            state
-                .endpoints
-                .enable(endpoint, id, routes, &mut state.workers, &state.objects)?;
-            for output in routes.outputs() {
-                state.members[&output].add(id, &worker);
-            }
-            state.workers.mail.has_news = true;
+            let routes = state.attach(endpoint, &state.endpoints.first_workers(endpoint))?;
             let first = routes.outputs().next();
             let has_one_queue = matches!(first, Some(OutputId::Cq(_)))
                 && routes.outputs().all(|other| Some(other) == first);

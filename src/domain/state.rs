@@ -7,8 +7,9 @@ use libfabric_sys::fi_addr_t;
 use weft_rdm::OpContext;
 
 use super::members::Members;
+use super::shared::{Caller, not_running};
 use super::visitor::Visitor;
-use crate::endpoint::Endpoints;
+use crate::endpoint::{Binding, Endpoints};
 use crate::error::Result;
 use crate::objects::*;
 use crate::offload::{Trigger, Triggers};
@@ -90,6 +91,42 @@ impl State {
         self.triggers.take(wanted)
     }
 
+    /// Gives an endpoint the routes of its bindings, on each of `workers`. Any others that it has must know them.
+    pub(super) fn attach(&mut self, id: EndpointId, workers: &[WorkerId]) -> Result<Routes> {
+        let routes = self.endpoints.plan_routes(id)?;
+        for &worker in workers {
+            let shared = self.workers.directory.get(worker).ok_or_else(not_running)?;
+            self.endpoints
+                .attach(id, worker, routes, &mut self.workers, &self.objects)?;
+            for output in routes.outputs() {
+                self.members[&output].add(worker, &shared);
+            }
+        }
+        self.endpoints.enable(id, routes);
+        self.workers.mail.has_news = true;
+        Ok(routes)
+    }
+
+    pub fn bind(&mut self, id: EndpointId, binding: Binding) -> Result {
+        let is_late = matches!(binding, Binding::Cntr(..)) && self.endpoints.is_enabled(id);
+        self.endpoints
+            .bind(id, binding, &mut self.workers, &mut self.objects)?;
+        if is_late {
+            let workers = self.endpoints[id].workers().to_vec();
+            // A bias that rested on its having one queue and no counter must end.
+            if self.workers.caller == Caller::Other {
+                for worker in workers
+                    .iter()
+                    .filter_map(|id| self.workers.directory.get(*id))
+                {
+                    worker.lock.unbias();
+                }
+            }
+            self.attach(id, &workers)?;
+        }
+        Ok(())
+    }
+
     pub fn leave_group(&mut self, id: EndpointId, group: fi_addr_t) {
         if let Some(worker) = self.endpoints[id].worker() {
             _ = self
@@ -143,6 +180,17 @@ impl State {
             .ok_or_else(|| Av::lacks(address))?;
         self.workers.each(|worker| worker.release(av, address));
         Ok(av.lock().recycle(address))
+    }
+
+    pub fn set_user_id(&mut self, id: AvId, address: fi_addr_t, user_id: fi_addr_t) -> Result {
+        let av = &self.objects.avs[id];
+        av.lock()
+            .look_up(address)
+            .ok_or_else(|| Av::lacks(address))?;
+        av.lock().set_user_id(address as u32, user_id);
+        Ok(self
+            .workers
+            .each(|worker| worker.rename(av, address as u32, user_id)))
     }
 
     /// Has each worker forget what it knows of a region, which ends access by rkey.

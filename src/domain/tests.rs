@@ -48,7 +48,7 @@ impl Port {
             let av = state
                 .objects
                 .avs
-                .insert(SharedAv::new(Av::new(0, None).into()));
+                .insert(SharedAv::new(Av::new(0, Naming::Index, None).into()));
             state.objects.avs[av].lock().insert(name)?;
             for binding in [Binding::Av(av), Binding::Cq(cq.handle.key, FI_RECV)] {
                 state

@@ -131,6 +131,11 @@ impl State {
         if let Action::Transmit(id, op) = &trigger.action {
             let this = &self.endpoints[*id];
             this.endpoint.admit(op.class(), op.info)?;
+            require!(
+                self.endpoints.shards(*id).len() == 1,
+                EOPNOTSUPP,
+                "the scalable endpoint lacks FI_TRIGGER; ask fi_getinfo for it"
+            );
             let worker = this
                 .worker()
                 .ok_or_else(|| this.endpoint.refusal(op.class()))?;

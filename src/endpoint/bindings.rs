@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use libfabric_sys::*;
+use weft_transport::RemoteAccess;
 
 use crate::error::{Errno, Result};
 use crate::objects::{
@@ -100,8 +101,18 @@ impl Bindings {
         !self.cqs.is_empty() || !self.cntrs.is_empty()
     }
 
-    pub fn counts_remote(&self) -> bool {
-        find(&self.cntrs, REMOTE).is_some()
+    /// The peers' accesses that it counts.
+    pub fn counted(&self) -> RemoteAccess {
+        let mut counted = RemoteAccess::empty();
+        counted.set(
+            RemoteAccess::READ,
+            find(&self.cntrs, FI_REMOTE_READ).is_some(),
+        );
+        counted.set(
+            RemoteAccess::WRITE,
+            find(&self.cntrs, FI_REMOTE_WRITE).is_some(),
+        );
+        counted
     }
 
     /// The route of completions with these flags. What is not bound here may be bound to the

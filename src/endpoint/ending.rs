@@ -9,7 +9,7 @@ use crate::objects::{Class, CompletionRoute, Context, EndpointId, RouteFlags, Si
 use crate::worker::{Worker, Workers};
 
 /// How far the closing of a context has come.
-#[derive(PartialEq, Eq)]
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
 pub enum Quiescence {
     Reached,
     Pending,
@@ -26,10 +26,8 @@ impl Endpoints {
             engine.cancel_receive(is_meant)
                 || target != Context::NONE && engine.cancel_outgoing(is_meant)
         };
-        if self[id]
-            .worker
-            .is_some_and(|worker| workers.with(worker, cancel) == Ok(true))
-        {
+        let mut own = self[id].workers.iter();
+        if own.any(|worker| workers.with(*worker, cancel) == Ok(true)) {
             return true;
         }
         let shared = self[id].bindings.shared_rx.unwrap_or(id);
@@ -43,7 +41,7 @@ impl Endpoints {
         let member = members.find(|member| member.bindings.shared_rx == Some(id));
         let member = member.unwrap_or(&self[id]);
         let op = member.endpoint.routes.get(op.class()).op(target);
-        if let Some(worker) = member.worker {
+        if let Some(worker) = member.worker() {
             _ = workers.with(worker, |worker| {
                 worker.outputs.conclude(op, Some(Error::Cancelled.into()))
             });
@@ -60,7 +58,7 @@ impl Endpoints {
         workers: &mut impl Workers,
     ) -> Quiescence {
         let this = &self[id].endpoint;
-        let (Role::Context(_, side), Some(worker)) = (this.role, self[id].active_worker()) else {
+        let Role::Context(_, side) = this.role else {
             return Quiescence::Reached;
         };
         let own = this.routes.get(match side {
@@ -87,6 +85,10 @@ impl Endpoints {
             worker.set_context(side, this.number, None);
             Quiescence::Reached
         };
-        workers.with(worker, step).unwrap_or(Quiescence::Reached)
+        let steps = self[id]
+            .workers
+            .iter()
+            .map(|worker| workers.with(*worker, step));
+        steps.flatten().max().unwrap_or(Quiescence::Reached)
     }
 }

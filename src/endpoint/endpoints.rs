@@ -8,7 +8,7 @@ use libfabric_sys::*;
 use slab::Slab;
 
 use super::bindings::{Binding, Bindings, side_of};
-use super::rdm::{Endpoint, Role};
+use super::rdm::Role;
 use super::record::Record;
 use crate::error::Result;
 use crate::objects::{AvId, EndpointId, Eq, Objects, RouteFlags, Routes, Side, WorkerId};
@@ -100,16 +100,7 @@ impl Endpoints {
         av.ok_or_else(|| fault!(FI_ENOAV, "bind an address vector first"))
     }
 
-    pub fn check_bindable(&self, id: EndpointId) -> Result {
-        // A scalable endpoint's contexts may be enabled before it has its address vector.
-        let Endpoint {
-            is_enabled, role, ..
-        } = self[id].endpoint;
-        let is_late = is_enabled && !matches!(role, Role::Scalable(_));
-        require!(!is_late, FI_EOPBADSTATE, "bind before fi_enable");
-        Ok(())
-    }
-
+    /// If it is enabled and takes a counter, `attach` must follow.
     pub fn bind(
         &mut self,
         id: EndpointId,
@@ -117,6 +108,14 @@ impl Endpoints {
         workers: &mut impl Workers,
         objects: &mut Objects,
     ) -> Result {
+        // A scalable endpoint's contexts may be enabled before it has its address vector.
+        let is_late =
+            self[id].endpoint.is_enabled && !matches!(self[id].endpoint.role, Role::Scalable(_));
+        require!(
+            !is_late || matches!(binding, Binding::Cntr(..)),
+            FI_EOPBADSTATE,
+            "bind all but counters before fi_enable"
+        );
         if let Binding::SharedRx(shared) = binding {
             if self[shared].endpoint.role != Role::SharedReceive {
                 return Err(Binding::impossible());
@@ -130,10 +129,10 @@ impl Endpoints {
         }
         let this = &mut self[id];
         this.bindings.add(binding, objects)?;
-        if let (Role::Scalable(_), Some(worker), Some(av)) =
-            (this.endpoint.role, this.worker, this.bindings.av)
-        {
-            workers.with(worker, |worker| worker.bind_av(&objects.avs[av]))?;
+        if let (Role::Scalable(_), Some(av)) = (this.endpoint.role, this.bindings.av) {
+            for worker in &this.workers {
+                workers.with(*worker, |worker| worker.bind_av(&objects.avs[av]))?;
+            }
         }
         Ok(())
     }
@@ -148,16 +147,35 @@ impl Endpoints {
         Ok(self.owner(id))
     }
 
-    pub fn set_worker(&mut self, id: EndpointId, worker: WorkerId) {
-        self[id].worker = Some(worker);
+    pub fn set_workers(&mut self, id: EndpointId, workers: Vec<WorkerId>) {
+        self[id].workers = workers;
     }
 
-    /// The routes that it would have if it were enabled now, or `None` if it needs no enabling.
-    pub fn plan_routes(&self, id: EndpointId) -> Result<Option<Routes>> {
-        let (this, unbound) = (&self[id].endpoint, Bindings::default());
-        if this.is_enabled || this.role == Role::SharedReceive {
-            return Ok(None);
+    /// The workers of the endpoint whose address it has. That of a context is at its number, modulo their count.
+    pub fn shards(&self, id: EndpointId) -> &[WorkerId] {
+        &self[self.owner(id)].workers
+    }
+
+    /// The workers that it starts with, once those of its address are open.
+    pub fn first_workers(&self, id: EndpointId) -> Vec<WorkerId> {
+        let (this, shards) = (&self[id].endpoint, self.shards(id));
+        match this.role {
+            Role::Context(..) => vec![shards[usize::from(this.number) % shards.len()]],
+            _ => shards.into(),
         }
+    }
+
+    pub fn is_enabled(&self, id: EndpointId) -> bool {
+        self[id].endpoint.is_enabled
+    }
+
+    pub fn needs_enabling(&self, id: EndpointId) -> bool {
+        !self.is_enabled(id) && self[id].endpoint.role != Role::SharedReceive
+    }
+
+    /// The routes that its bindings give it, if they are enough to enable it.
+    pub fn plan_routes(&self, id: EndpointId) -> Result<Routes> {
+        let (this, unbound) = (&self[id].endpoint, Bindings::default());
         let own = &self[id].bindings;
         let shared = own.shared_rx.map_or(&unbound, |id| &self[id].bindings);
         require!(
@@ -172,7 +190,7 @@ impl Endpoints {
             FI_ENOCQ,
             "bind a completion queue or a counter before fi_enable"
         );
-        Ok(Some(Routes::new(|flags| {
+        Ok(Routes::new(|flags| {
             let mut route = own.route(shared, this.caps, flags);
             if let Role::Context(..) = this.role {
                 route = route.owned_by(side_of(flags), this.number);
@@ -181,10 +199,11 @@ impl Endpoints {
                 route = route.with(RouteFlags::PERMITTED);
             }
             route
-        })))
+        }))
     }
 
-    pub fn enable(
+    /// Tells one of its workers where its completions go.
+    pub fn attach(
         &mut self,
         id: EndpointId,
         worker: WorkerId,
@@ -202,32 +221,37 @@ impl Endpoints {
                     worker.set_context(side, this.endpoint.number, Some(routes));
                 }
             }
-            if this.bindings.counts_remote() {
-                worker.engine.count_remote();
-            }
+            worker.engine.count_remote(this.bindings.counted());
             for output in routes.outputs() {
                 worker.outputs.attach(output, &objects.outputs);
             }
             worker.shares_receives |= this.bindings.shared_rx.is_some();
             worker.review_pace();
         })?;
-        this.worker = Some(worker);
-        this.endpoint.is_enabled = true;
-        this.endpoint.routes = routes;
+        if !this.workers.contains(&worker) {
+            this.workers.push(worker);
+        }
         Ok(())
     }
 
-    /// Fails unless it may be closed. Returns the worker that must close with it.
-    pub fn check_unused(&self, id: EndpointId) -> Result<Option<WorkerId>> {
+    /// Each of its workers must be attached with these routes.
+    pub fn enable(&mut self, id: EndpointId, routes: Routes) {
+        self[id].endpoint.is_enabled = true;
+        self[id].endpoint.routes.set(routes);
+    }
+
+    /// Fails unless it may be closed. Returns the workers that must close with it.
+    pub fn check_unused(&self, id: EndpointId) -> Result<Vec<WorkerId>> {
         require!(
             self[id].dependants == 0,
             EBUSY,
             "the endpoint still has contexts, aliases, groups or endpoints that use it"
         );
-        Ok(self[id].worker().filter(|_| self.owner(id) == id))
+        let own = self[id].workers.iter().filter(|_| self.owner(id) == id);
+        Ok(own.copied().collect())
     }
 
-    /// Removes an endpoint whose worker, if it has one of its own, goes with it.
+    /// Removes an endpoint whose workers, if it has its own, go with it.
     pub fn remove(&mut self, id: EndpointId, objects: &mut Objects) {
         let parent = Some(self.owner(id)).filter(|owner| *owner != id);
         let endpoint = self.0.remove(id.0);

@@ -14,7 +14,8 @@ use super::op::{Counting, OpFlags, OpInfo, Request, RxOp, Tag, TxOp, TxRequest};
 use crate::error::{Errno, Result};
 use crate::limits::INJECT_SIZE;
 use crate::objects::{
-    Class, CompletionRoute, Context, EndpointId, NoArray, Reader, RouteFlags, Routes, Side, Sink,
+    Class, CompletionRoute, Context, EndpointId, NoArray, Reader, RouteFlags, SharedRoutes, Side,
+    Sink,
 };
 use crate::worker::Worker;
 
@@ -36,7 +37,7 @@ pub struct Endpoint {
     pub(super) caps: u64,
     /// Which of its worker's contexts it is.
     pub(super) number: u8,
-    pub(super) routes: Routes,
+    pub(super) routes: Arc<SharedRoutes>,
     pub min_multi_recv: Arc<AtomicUsize>,
 }
 
@@ -47,7 +48,7 @@ impl Endpoint {
             is_enabled: false,
             caps,
             number: 0,
-            routes: Routes::default(),
+            routes: Arc::default(),
             min_multi_recv: Arc::new(64.into()),
         }
     }
@@ -117,12 +118,13 @@ impl Endpoint {
     pub fn receive(&self, op: RxOp<impl LocalMemory>, worker: &mut Worker) -> Result<FollowUp> {
         const PROBES: OpFlags = OpFlags::PEEK.union(OpFlags::CLAIM);
         let route = self.admit(op.class(), op.info)?;
+        let directing = FI_DIRECTED_RECV | op.pattern.map_or(0, |_| later::TAGGED_DIRECTED_RECV);
         // The source that comes with a claim is not looked at, and Open MPI passes 0.
         let is_directed = op.address != FI_ADDR_NOTAVAIL
-            && self.caps & FI_DIRECTED_RECV != 0
+            && self.caps & directing != 0
             && op.info.flags & PROBES != OpFlags::CLAIM;
         let source = if is_directed {
-            worker.peer(op.address)?.0
+            worker.source(op.address, self.number)?
         } else {
             PeerId::ANY
         };

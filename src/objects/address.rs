@@ -16,7 +16,12 @@ pub enum Format {
     /// Socket addresses, for applications that ask for them. They stand for unresolved names.
     V4,
     V6,
+    /// `FI_ADDR_STR`: a whole name or a socket address, as text.
+    Text,
 }
+
+/// The longest text that stands for an address, with its final zero.
+pub const MAX_TEXT: usize = 256;
 
 impl Format {
     pub fn is_known(code: u32) -> bool {
@@ -30,16 +35,28 @@ impl Format {
             FI_SOCKADDR | later::SOCKADDR_IP if is_wide => Format::V6,
             FI_SOCKADDR | later::SOCKADDR_IP | FI_SOCKADDR_IN => Format::V4,
             FI_SOCKADDR_IN6 => Format::V6,
+            FI_ADDR_STR => Format::Text,
             _ => Format::Native,
         }
     }
 
     pub fn code(self) -> u32 {
-        [FI_FORMAT_UNSPEC, FI_SOCKADDR_IN, FI_SOCKADDR_IN6][self as usize]
+        [
+            FI_FORMAT_UNSPEC,
+            FI_SOCKADDR_IN,
+            FI_SOCKADDR_IN6,
+            FI_ADDR_STR,
+        ][self as usize]
     }
 
+    pub fn is_socket(self) -> bool {
+        matches!(self, Format::V4 | Format::V6)
+    }
+
+    /// For text, the most.
     pub fn len(self) -> usize {
         match self {
+            Format::Text => MAX_TEXT,
             Format::Native => NAME_LEN,
             Format::V4 => size_of::<libc::sockaddr_in>(),
             Format::V6 => size_of::<libc::sockaddr_in6>(),
@@ -47,12 +64,15 @@ impl Format {
     }
 
     pub fn holds(self, ip: IpAddr) -> bool {
-        self == Format::Native || ip.is_ipv4() == (self == Format::V4)
+        !self.is_socket() || ip.is_ipv4() == (self == Format::V4)
     }
 
     pub fn encode(self, name: &Name) -> Vec<u8> {
-        if self == Format::Native {
-            return name.bytes().into();
+        match self {
+            Format::Native => return name.bytes().into(),
+            Format::Text if name.is_unresolved() => return format!("{name}\0").into(),
+            Format::Text => return format!("{name}/{}\0", hex::encode(name.bytes())).into(),
+            Format::V4 | Format::V6 => {}
         }
         let address = name.place().as_any();
         let len = address.addr_len() as usize;
@@ -68,6 +88,11 @@ impl Format {
                 }
                 bad.text()
             }),
+            Format::Text => {
+                let text = bytes.split(|byte| *byte == 0).next().unwrap_or_default();
+                let text = String::from_utf8_lossy(text);
+                return parse_name(text.trim());
+            }
             _ => self
                 .decode_socket(bytes)
                 .ok_or("it is not a socket address of the domain's family"),
@@ -94,6 +119,7 @@ impl Format {
     pub fn decode_any(bytes: &[u8]) -> Result<Option<Name>> {
         let family = bytes.first_chunk().copied().unwrap_or_default();
         let format = match u16::from_ne_bytes(family).into() {
+            _ if is_text(bytes) => Format::Text,
             libc::AF_UNSPEC => return Ok(None),
             libc::AF_INET => Format::V4,
             libc::AF_INET6 => Format::V6,
@@ -104,10 +130,10 @@ impl Format {
             .map(Some)
     }
 
-    /// The first place of this format that a node and a service stand for.
-    pub fn resolve(self, node: &str, service: Option<&str>) -> Result<SocketAddr> {
-        let mut places = resolve(Some(node), service)?.into_iter();
-        let place = places.find(|place| self.holds(place.ip()));
+    /// The first name of this format that a node and a service stand for.
+    pub fn resolve(self, node: &str, service: Option<&str>) -> Result<Name> {
+        let mut names = resolve(Some(node), service)?.into_iter();
+        let place = names.find(|name| self.holds(name.place().ip()));
         place.ok_or_else(|| fault!(EINVAL, "{node:?} has no address of the domain's family"))
     }
 }
@@ -116,9 +142,38 @@ fn trimmed(text: Option<&str>) -> Option<&str> {
     text.map(str::trim).filter(|text| !text.is_empty())
 }
 
+/// Whether bytes start as one of the text forms does. Neither a pointer nor another form does.
+pub fn is_text(bytes: &[u8]) -> bool {
+    let starts = |start: &[u8; 7]| {
+        bytes
+            .get(..7)
+            .is_some_and(|own| own.eq_ignore_ascii_case(start))
+    };
+    [b"weft://", b"fi_sock"].into_iter().any(starts)
+}
+
+/// A whole name if the text has one, and otherwise whoever listens at its place.
+fn parse_name(text: &str) -> Result<Name> {
+    let bad = || {
+        fault!(
+            EINVAL,
+            "bad address {text:?}; use what fi_getname returned, or fi_sockaddr_in://ADDRESS:PORT"
+        )
+    };
+    match text.split('/').nth(4) {
+        Some(digits) => Format::Native.decode(&hex::decode(digits).map_err(|_| bad())?),
+        None => parse_url(text).map(Name::unresolved).ok_or_else(bad),
+    }
+}
+
 /// The text form of an address, as `fi_av_straddr` gives it.
 fn parse_url(node: &str) -> Option<SocketAddr> {
-    node.split_once("://")?.1.split('/').next()?.parse().ok()
+    node.split_once("://")?
+        .1
+        .split(['/', '?'])
+        .next()?
+        .parse()
+        .ok()
 }
 
 /// For `FI_NUMERICHOST`.
@@ -134,22 +189,31 @@ pub fn check_numeric(node: Option<&str>) -> Result {
     Ok(())
 }
 
-/// The places that a node and a service stand for. No node means any address of this host.
-pub fn resolve(node: Option<&str>, service: Option<&str>) -> Result<Vec<SocketAddr>> {
-    let service = trimmed(service);
-    let port = service.map_or(Ok(0), str::parse::<u16>);
-    let port = port.map_err(|_| fault!(ENODATA, "the service {service:?} is not a port number"))?;
-    let Some(node) = trimmed(node) else {
-        return Ok(vec![([0u8; 4], port).into(), ([0u8; 16], port).into()]);
+/// The names that a node and a service stand for. No node means any address of this host.
+pub fn resolve(node: Option<&str>, service: Option<&str>) -> Result<Vec<Name>> {
+    let service = trimmed(service).unwrap_or("0");
+    let by_name = || {
+        let is_number = service.bytes().all(|byte| byte.is_ascii_digit());
+        weft_os::service_port(&service.to_lowercase()).filter(|_| !is_number)
     };
-    if let Some(place) = parse_url(node) {
-        return Ok(vec![place]);
-    }
-    let places = (node, port).to_socket_addrs();
-    let places = places.map_err(|error| fault!(ENODATA, "cannot resolve {node:?}: {error}"))?;
-    let mut places: Vec<_> = places.collect();
+    let port = service.parse().ok().or_else(by_name).ok_or_else(|| {
+        fault!(
+            ENODATA,
+            "the service {service:?} is neither a port number nor a name in /etc/services"
+        )
+    })?;
+    let mut places: Vec<SocketAddr> = match trimmed(node) {
+        None => vec![([0u8; 4], port).into(), ([0u8; 16], port).into()],
+        Some(node) if parse_url(node).is_some() => return Ok(vec![parse_name(node)?]),
+        Some(node) => {
+            let places = (node, port).to_socket_addrs();
+            places
+                .map_err(|error| fault!(ENODATA, "cannot resolve {node:?}: {error}"))?
+                .collect()
+        }
+    };
     places.sort_by_key(SocketAddr::is_ipv6);
-    Ok(places)
+    Ok(places.into_iter().map(Name::unresolved).collect())
 }
 
 /// The node that is `step` after `first`: the next IP address, or the name with its final number raised.

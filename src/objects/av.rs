@@ -2,17 +2,26 @@
 
 use std::collections::BTreeSet;
 use std::hash::BuildHasher;
+use std::net::SocketAddr;
 
 use foldhash::fast::FixedState;
-use hashbrown::HashTable;
-use libfabric_sys::fi_addr_t;
+use hashbrown::{HashMap, HashTable};
+use libfabric_sys::{FI_ADDR_NOTAVAIL, fi_addr_t};
 use weft_transport::Name;
 
 use super::av_file::AvFile;
 use crate::error::{Errno, Result};
 
+/// What tells entries apart. All the shards of a scalable endpoint have the same.
+fn identity(name: &Name) -> (u64, Option<SocketAddr>) {
+    (
+        name.endpoint_id(),
+        name.is_unresolved().then(|| name.place()),
+    )
+}
+
 fn hash(name: &Name) -> u64 {
-    FixedState::default().hash_one(name.bytes())
+    FixedState::default().hash_one(identity(name))
 }
 
 #[derive(Default)]
@@ -46,7 +55,7 @@ impl Entries {
     }
 
     fn index_of(&self, name: &Name) -> Option<u32> {
-        let is_it = |index: &u32| self.names[*index as usize] == *name;
+        let is_it = |index: &u32| identity(&self.names[*index as usize]) == identity(name);
         self.by_name.find(hash(name), is_it).copied()
     }
 
@@ -65,17 +74,29 @@ pub struct Av {
     file: Option<AvFile>,
     /// How many of an address's top bits select a receive context.
     context_bits: u32,
+    naming: Naming,
+    user_ids: HashMap<u32, fi_addr_t>,
     binds: usize,
 }
 
+/// What a completion shows as the source of an entry that has no user id.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Naming {
+    Index,
+    /// `FI_ADDR_NOTAVAIL`: the address vector was opened with `FI_AV_USER_ID`.
+    UserIdsOnly,
+}
+
 impl Av {
-    pub fn new(context_bits: u32, file: Option<AvFile>) -> Av {
+    pub fn new(context_bits: u32, naming: Naming, file: Option<AvFile>) -> Av {
         let mut entries = Entries::default();
         entries.refresh(file.as_ref());
         Av {
             entries,
             file,
             context_bits,
+            naming,
+            user_ids: HashMap::new(),
             binds: 0,
         }
     }
@@ -108,6 +129,23 @@ impl Av {
         self.context_bits
     }
 
+    pub fn naming(&self) -> Naming {
+        self.naming
+    }
+
+    /// What completions show for an entry.
+    pub fn source(&self, index: u32) -> fi_addr_t {
+        match (self.user_ids.get(&index), self.naming) {
+            (Some(id), _) => *id,
+            (None, Naming::Index) => index.into(),
+            (None, Naming::UserIdsOnly) => FI_ADDR_NOTAVAIL,
+        }
+    }
+
+    pub fn set_user_id(&mut self, index: u32, id: fi_addr_t) {
+        self.user_ids.insert(index, id);
+    }
+
     /// The index and the receive context in an address.
     pub fn split(address: fi_addr_t, context_bits: u32) -> (u64, u64) {
         let context = address.checked_shr(64 - context_bits).unwrap_or(0);
@@ -137,6 +175,7 @@ impl Av {
     pub fn remove(&mut self, index: u64) -> Option<Name> {
         let name = self.look_up(index)?;
         self.entries.present[index as usize] = false;
+        self.user_ids.remove(&(index as u32));
         if self.file.is_none() {
             let is_it = |other: &u32| u64::from(*other) == index;
             let entry = self.entries.by_name.find_entry(hash(&name), is_it).ok()?;

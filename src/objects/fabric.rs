@@ -8,6 +8,17 @@ pub struct Fabric {
     pub origin: Origin,
 }
 
+/// Such versions have shorter structures, and another `mr_mode`. MVAPICH asks for 0.0, and means the latest.
+pub fn is_before_1_5(api_version: u32) -> bool {
+    (1..libfabric_sys::version(1, 5)).contains(&api_version)
+}
+
+impl Fabric {
+    pub fn is_before_1_5(&self) -> bool {
+        is_before_1_5(self.api_version)
+    }
+}
+
 /// The process that opened an object. A forked child may open new ones from an inherited fabric.
 #[derive(Clone, Copy)]
 pub struct Origin {

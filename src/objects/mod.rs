@@ -15,17 +15,17 @@ mod route;
 mod sink;
 mod wait;
 
-pub use self::av::Av;
+pub use self::av::{Av, Naming};
 pub use self::av_file::{AvAccess, AvFile};
 pub use self::cntr::{Change, Cntr};
 pub use self::cq::{Cq, Entry, EntryArray, Failure, NoArray, Survey};
 pub use self::eq::{Eq, Event, Join, ReadMode};
-pub use self::fabric::{Fabric, Origin};
+pub use self::fabric::{Fabric, Origin, is_before_1_5};
 pub use self::keys::*;
 pub use self::mr::{Addressing, Keying, MemoryRegions};
 pub use self::outputs::{Outputs, Parting};
 pub use self::registry::Registry;
-pub use self::route::{Class, CompletionRoute, RouteFlags, Routes, Side};
+pub use self::route::{Class, CompletionRoute, RouteFlags, Routes, SharedRoutes, Side};
 pub use self::sink::{Reader, Sink};
 pub use self::wait::{Attention, WaitObject, Waker, deadline_in, now};
 

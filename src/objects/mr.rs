@@ -1,11 +1,18 @@
 //! Memory regions, as fi_mr(3) describes. Registering only records the range: a region is pinned
 //! when a NIC first needs it, and local buffers need no region at all.
 
-use weft_rdm::{JobKey, Pages, Region, Regions};
+use weft_os::unmapped;
+use weft_rdm::{CheckedAccess, JobKey, Pages, Region, Regions};
 use weft_transport::{RemoteAccess, Span};
 
 use super::keys::{CntrId, MrKey};
 use crate::error::Result;
+
+static BY_THE_KERNEL: CheckedAccess = CheckedAccess {
+    // SAFETY: `to` is weft's own buffer, or in a region that the application has opened to writes.
+    copy: |to, from| unsafe { unmapped::try_copy(to.ptr(), from.ptr(), to.len()) },
+    is_writable: |memory| unmapped::is_writable(memory.addr(), memory.len()),
+};
 
 /// Who chooses keys.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -74,9 +81,11 @@ impl MemoryRegions {
             Addressing::Virtual => memory.addr(),
             Addressing::Offset => 0,
         };
-        let is_new = self
-            .published
-            .insert(key, Region::new(memory, base, access), self.pages);
+        let mut region = Region::new(memory, base, access);
+        if memory.addr() == 0 && !memory.is_empty() || memory.len() > isize::MAX as usize {
+            region = region.checked_by(&BY_THE_KERNEL);
+        }
+        let is_new = self.published.insert(key, region, self.pages);
         require!(
             is_new,
             FI_ENOKEY,
@@ -94,7 +103,7 @@ impl MemoryRegions {
         CntrId::from_number(self.published.get(key.0)?.counter())
     }
 
-    /// The engines must revoke the key next, since a NIC counts nothing.
+    /// The engines must revoke the key next, so that peers learn to report their writes.
     pub fn bind_counter(&mut self, key: MrKey, cntr: CntrId) -> Result {
         require!(
             self.counter(key).is_none(),

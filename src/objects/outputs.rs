@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use libfabric_sys::FI_EOTHER;
+use libfabric_sys::{FI_EOTHER, fi_addr_t};
 use weft_rdm::{Completion, OpContext};
 
 use super::cntr::{Change, Cntr};
@@ -35,6 +35,8 @@ pub struct Outputs {
     unread: usize,
     /// The counters that have reached their thresholds.
     reached: Vec<CntrId>,
+    /// What entries show as their source, by index in the address vector. It ends with the last that has a user id.
+    sources: Vec<fi_addr_t>,
 }
 
 fn place<T>(table: &mut Vec<Option<T>>, at: usize) -> &mut Option<T> {
@@ -105,6 +107,22 @@ impl Outputs {
     #[inline]
     fn cntr(&self, id: CntrId) -> Option<&Cntr> {
         self.cntrs.get(slot(id.0))?.as_deref()
+    }
+
+    #[inline(always)]
+    pub fn source(&self, index: u32) -> fi_addr_t {
+        self.sources
+            .get(index as usize)
+            .copied()
+            .unwrap_or(index.into())
+    }
+
+    pub fn set_source(&mut self, index: u32, source: fi_addr_t) {
+        if self.source(index) != source {
+            self.sources
+                .extend(self.sources.len() as u64..=index.into());
+            self.sources[index as usize] = source;
+        }
     }
 
     #[inline]

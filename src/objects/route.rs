@@ -2,6 +2,7 @@
 //! carries it as one word.
 
 use std::num::NonZeroU16;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use libfabric_sys::*;
 use weft_rdm::OpContext;
@@ -189,6 +190,24 @@ impl Routes {
         let cqs = self.0.iter().filter_map(|route| route.cq());
         let cntrs = self.0.iter().filter_map(|route| route.cntr());
         cqs.map(OutputId::Cq).chain(cntrs.map(OutputId::Cntr))
+    }
+}
+
+/// Routes that a counter may join while other threads post operations.
+#[derive(Default)]
+pub struct SharedRoutes([AtomicU64; Class::FLAGS.len()]);
+
+impl SharedRoutes {
+    #[inline(always)]
+    pub fn get(&self, class: Class) -> CompletionRoute {
+        CompletionRoute(self.0[class as usize].load(Relaxed))
+    }
+
+    /// The workers must know their queues and counters already.
+    pub fn set(&self, routes: Routes) {
+        for (shared, route) in self.0.iter().zip(routes.0) {
+            shared.store(route.0, Relaxed);
+        }
     }
 }
 

@@ -57,7 +57,7 @@ impl<A: EntryArray> CompletionSink for Sink<'_, '_, A> {
             let Some(index) = av_index() else {
                 return false;
             };
-            entry.source = index.into();
+            entry.source = self.outputs.source(index);
         }
         if let Some(cntr) = route.cntr()
             && !self.outputs.count_unless_awaited(cntr)

@@ -60,7 +60,7 @@ fn report(worker: &mut Worker, mut completion: Completion) {
         && let Some((&name, index)) = worker.engine.identity(completion.source)
     {
         let index = index.or_else(|| worker.find_and_hold(&name));
-        entry.source = index.map_or(FI_ADDR_NOTAVAIL, u64::from);
+        entry.source = index.map_or(FI_ADDR_NOTAVAIL, |index| worker.outputs.source(index));
         stranger = (index.is_none() && route.has(RouteFlags::SOURCE_ERR)).then_some(name);
     }
     let unknown = stranger.map(|_| Errno::new(libc::EADDRNOTAVAIL));

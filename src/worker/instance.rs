@@ -1,15 +1,13 @@
-//! One worker: its engine, its queues and counters, and the map from the application's addresses to its peers.
+//! One worker: its engine, and its queues and counters.
 
 use std::sync::Arc;
 
-use libfabric_sys::fi_addr_t;
-use weft_rdm::{
-    Admit, Completion, Config, Engine, JobKey, PeerId, Policy, RESERVE, Regions, Rendezvous,
-};
+use weft_rdm::{Admit, Completion, Config, Engine, JobKey, Policy, RESERVE, Regions, Rendezvous};
 use weft_settings::Settings;
 use weft_transport::{Chore, Name};
 
 use super::pace::Pace;
+use super::peer_map::PeerMap;
 use super::process::Process;
 use super::reports;
 use super::signals::{Signals, Source};
@@ -17,11 +15,9 @@ use super::trace::Trace;
 use super::transports::{AllTransports, Listen};
 use super::yielding::Yielding;
 use crate::error::Result;
-use crate::limits::MAX_CONTEXTS;
+
 use crate::objects::address::Format;
-use crate::objects::{
-    Av, CompletionRoute, Context, Fabric, Outputs, Routes, SharedAv, Side, WorkerId, now,
-};
+use crate::objects::{CompletionRoute, Context, Fabric, Outputs, Routes, Side, WorkerId, now};
 
 /// How many polls in a row a worker makes before it lets others have its lock.
 pub(super) const BURST: usize = 64;
@@ -44,6 +40,17 @@ pub struct WorkerSpec {
     pub key: Option<Vec<u8>>,
     pub traffic_class: Option<u8>,
     pub shared_memory: bool,
+    pub orders_writes: bool,
+}
+
+/// Which of an endpoint's workers one is.
+#[derive(Default)]
+struct Shard {
+    index: u8,
+    /// Its incarnation, unless it is the only one.
+    id: Option<u64>,
+    /// For the first: the names of the others.
+    others: Vec<Name>,
 }
 
 impl Default for WorkerSpec {
@@ -53,6 +60,7 @@ impl Default for WorkerSpec {
             key: None,
             traffic_class: None,
             shared_memory: true,
+            orders_writes: false,
         }
     }
 }
@@ -77,11 +85,7 @@ pub struct Worker {
     pub(super) is_behind: bool,
     /// A collective or a triggered operation is under way on it.
     pub is_offloading: bool,
-    av: Option<SharedAv>,
-    /// That of the address vector.
-    context_bits: u32,
-    /// The peer of each address that has been used, or `ANY`.
-    peers: Vec<PeerId>,
+    pub(super) peer_map: PeerMap,
     /// By [`Side`] and number: the routes of the enabled contexts, for completions that carry none.
     contexts: [Vec<Option<Routes>>; 2],
     /// A shared receive context takes its messages.
@@ -91,9 +95,38 @@ pub struct Worker {
 }
 
 impl Worker {
-    /// Opens the transports. They answer peers from now on.
-    pub fn open(
+    /// Opens an endpoint's workers, which answer peers from now on. The first has the endpoint's name.
+    pub fn open_all(
+        ids: &[WorkerId],
+        domain: &DomainConfig,
+        spec: &WorkerSpec,
+        regions: &Regions,
+        signals: &Arc<Signals>,
+    ) -> Result<Vec<Worker>> {
+        let (random, mut all) = (weft_os::random()?, Vec::<Worker>::new());
+        for (index, id) in ids.iter().enumerate().rev() {
+            let others = all.iter().filter(|_| index == 0);
+            let shard = Shard {
+                index: index as u8,
+                id: (ids.len() > 1).then(|| Name::shard_id(random, index, ids.len())),
+                others: others.map(|other| *other.engine.name()).collect(),
+            };
+            all.push(Worker::open(
+                *id,
+                shard,
+                domain,
+                spec,
+                regions.clone(),
+                signals.clone(),
+            )?);
+        }
+        all.reverse();
+        Ok(all)
+    }
+
+    fn open(
         id: WorkerId,
+        shard: Shard,
         domain: &DomainConfig,
         spec: &WorkerSpec,
         regions: Regions,
@@ -109,6 +142,7 @@ impl Worker {
             traffic_class: spec.traffic_class,
             shared_memory: spec.shared_memory,
             format: domain.format,
+            shard_id: shard.id,
         })?;
         transports.add_to(&signals.poller, Source::Worker(id).key())?;
         let pace = Pace::new()?;
@@ -130,6 +164,7 @@ impl Worker {
                 weft_settings::Policy::Lru => Policy::Lru,
                 weft_settings::Policy::LruM => Policy::LruM,
             },
+            shards: shard.others,
             timeout: settings.timeout,
             takes_others_slots: !settings.busy_endpoints,
             regions,
@@ -142,9 +177,13 @@ impl Worker {
         reports::prepare(settings)?;
         let for_quota = signals.clone();
         let wake = Box::new(move || for_quota.summon(id));
+        let mut engine = Engine::new(config, transports, wake);
+        if spec.orders_writes {
+            engine.order_after_writes();
+        }
         Ok(Worker {
             id,
-            engine: Engine::new(config, transports, wake),
+            engine,
             outputs: Outputs::default(),
             steps: Vec::new(),
             pace,
@@ -153,71 +192,12 @@ impl Worker {
             is_automatic: domain.is_automatic,
             is_behind: false,
             is_offloading: false,
-            av: None,
-            context_bits: 0,
-            peers: Vec::new(),
+            peer_map: PeerMap::new(shard.index),
             contexts: Default::default(),
             shares_receives: false,
             trace,
             process,
         })
-    }
-
-    pub fn av(&self) -> Result<&SharedAv> {
-        let av = self.av.as_ref();
-        av.ok_or_else(|| fault!(FI_ENOAV, "bind an address vector first"))
-    }
-
-    pub fn bind_av(&mut self, av: &SharedAv) {
-        self.context_bits = av.lock().context_bits();
-        self.av = Some(av.clone());
-    }
-
-    /// The peer and the receive context of an address.
-    #[inline(always)]
-    pub fn peer(&mut self, address: fi_addr_t) -> Result<(PeerId, u8)> {
-        match self.peers.get(address as usize) {
-            Some(&peer) if peer != PeerId::ANY => Ok((peer, 0)),
-            _ => self.look_up(address),
-        }
-    }
-
-    #[cold]
-    #[inline(never)]
-    fn look_up(&mut self, address: fi_addr_t) -> Result<(PeerId, u8)> {
-        let (av, (index, context)) = (self.av()?, Av::split(address, self.context_bits));
-        if context >= MAX_CONTEXTS as u64 {
-            return Err(Av::lacks(address));
-        }
-        if self
-            .peers
-            .get(index as usize)
-            .is_none_or(|peer| *peer == PeerId::ANY)
-        {
-            let name = av.lock().look_up(index).ok_or_else(|| Av::lacks(address))?;
-            self.peers
-                .resize(self.peers.len().max(index as usize + 1), PeerId::ANY);
-            self.peers[index as usize] = self.engine.hold(&name, index as u32);
-        }
-        Ok((self.peers[index as usize], context as u8))
-    }
-
-    /// A sender's index in the address vector, which the engine knows from then on.
-    pub(super) fn find_and_hold(&mut self, name: &Name) -> Option<u32> {
-        let index = self.av.as_ref()?.lock().find(name)?;
-        _ = self.look_up(index.into());
-        Some(index)
-    }
-
-    /// An entry has left the address vector `av`.
-    pub fn release(&mut self, av: &SharedAv, index: u64) {
-        if self.av.as_ref().is_some_and(|own| Arc::ptr_eq(own, av))
-            && let Some(peer) = self.peers.get_mut(index as usize)
-            && *peer != PeerId::ANY
-        {
-            self.engine
-                .release(std::mem::replace(peer, PeerId::ANY), index as u32);
-        }
     }
 
     /// Says where a context's completions go, or with `None` that it has closed.

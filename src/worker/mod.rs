@@ -3,7 +3,9 @@
 mod completions;
 mod driving;
 mod instance;
+mod offers;
 mod pace;
+mod peer_map;
 mod process;
 mod reports;
 mod signals;
@@ -13,7 +15,7 @@ mod verdicts;
 mod yielding;
 
 pub use self::instance::{DomainConfig, Worker, WorkerSpec, Workers};
+pub use self::offers::{Offer, home_of, offers};
 pub use self::process::Process;
 pub use self::reports::{Monitor, print_error};
 pub use self::signals::{Signals, Source};
-pub use self::transports::check_settings;

@@ -12,7 +12,7 @@ use weft_shm::Shm;
 use weft_tcp::{Inquiry, Role, Tcp};
 use weft_transport::*;
 use weft_verbs::sysfs::PortStatus;
-use weft_verbs::{Devices, Notify, Options, Verbs};
+use weft_verbs::{Devices, Notify, Options, Rail, Verbs};
 
 use crate::error::{self, unusable};
 use crate::objects::address::Format;
@@ -44,6 +44,8 @@ pub struct Listen<'a> {
     pub traffic_class: Option<u8>,
     pub shared_memory: bool,
     pub format: Format,
+    /// If it is a shard of a scalable endpoint: its incarnation.
+    pub shard_id: Option<u64>,
 }
 
 impl Listen<'_> {
@@ -67,7 +69,24 @@ impl Listen<'_> {
                 );
             }
         }
+        if let (Some(devices), Some(home)) = (self.usable_devices(), &self.settings.verbs.home)
+            && self.home_rail(devices).device != *home
+        {
+            log::error!(
+                "the domain {home} uses other devices, since it is not among the {} that this process has opened; see weft doctor",
+                devices.rails().len()
+            );
+        }
         Ok(())
+    }
+
+    fn home_rail(&self, devices: &Devices) -> &'static Rail {
+        let is_home = |rail: &&Rail| self.settings.verbs.home.as_ref() == Some(&rail.device);
+        devices
+            .rails()
+            .iter()
+            .find(is_home)
+            .unwrap_or(&devices.rails()[0])
     }
 
     /// The address in the endpoint's name.
@@ -77,14 +96,17 @@ impl Listen<'_> {
         let chosen = chosen.map(|one| one.ip);
         // A socket address has room for one IP address, and a name for one of IPv6, which must then serve verbs too.
         let mut of_rails: Vec<IpAddr> = match self.usable_devices() {
-            Some(devices) if self.format != Format::Native => {
-                let by_rdma_cm = devices.cm_interfaces().iter().map(|one| one.ip);
-                by_rdma_cm.chain(devices.ips(&devices.rails()[0])).collect()
+            Some(devices) if self.format.is_socket() => {
+                let own = devices.ips(self.home_rail(devices));
+                let mut by_rdma_cm =
+                    Vec::from_iter(devices.cm_interfaces().iter().map(|one| one.ip));
+                by_rdma_cm.sort_by_key(|ip| !own.contains(ip));
+                [by_rdma_cm, own].concat()
             }
             Some(devices)
                 if self.settings.iface.is_empty() && chosen.is_some_and(|ip| ip.is_ipv6()) =>
             {
-                devices.ips(&devices.rails()[0])
+                devices.ips(self.home_rail(devices))
             }
             _ => Vec::new(),
         };
@@ -144,8 +166,12 @@ impl Listen<'_> {
 
     fn open_at(&self, ip: Option<IpAddr>, port: u16) -> io::Result<(AllTransports, Name)> {
         let main = ip.unwrap_or(Ipv4Addr::LOCALHOST.into());
-        let mut name = Name::new(weft_os::random()?, main, port);
-        let any_port = (EPHEMERAL.start + (name.id() % EPHEMERAL.len() as u64) as u16).into();
+        let random = weft_os::random()?;
+        let mut name = Name::new(self.shard_id.unwrap_or(random), main, port);
+        if self.shard_id.is_some() {
+            name.mark_as_shard();
+        }
+        let any_port = (EPHEMERAL.start + (random % EPHEMERAL.len() as u64) as u16).into();
         if ip.is_some() && self.source_ip() == ip {
             name.bind();
             name.port = if port == 0 { any_port } else { name.port };
@@ -158,7 +184,8 @@ impl Listen<'_> {
             let options = Options {
                 slots: self.slots,
                 traffic_class: self.traffic_class,
-                is_server: self.format != Format::Native || port != 0,
+                is_server: self.format.is_socket() || port != 0,
+                home: self.settings.verbs.home.clone(),
             };
             all.verbs = Some(Verbs::open(devices, &mut name, &options)?.into());
         }

@@ -27,6 +27,7 @@ constants! {
     FI_DELIVERY_COMPLETE: u64 = 1 << 28;
     FI_AFFINITY: u64 = 1 << 29;
     FI_MATCH_COMPLETE: u64 = 1 << 31;
+    FI_AV_USER_ID: u64 = 1 << 41;
     FI_SOURCE_ERR: u64 = 1 << 50;
     FI_LOCAL_COMM: u64 = 1 << 51;
     FI_REMOTE_COMM: u64 = 1 << 52;
@@ -43,7 +44,12 @@ constants! {
     FI_SYMMETRIC: u64 = 1 << 59;
     FI_FETCH_ATOMIC: u64 = 1 << 58;
     FI_COMPARE_ATOMIC: u64 = 1 << 59;
+    FI_ORDER_RAW: u64 = 1 << 1;
+    FI_ORDER_WAW: u64 = 1 << 4;
+    FI_ORDER_SAW: u64 = 1 << 7;
     FI_ORDER_SAS: u64 = 1 << 8;
+    FI_ORDER_RMA_RAW: u64 = 1 << 33;
+    FI_ORDER_RMA_WAW: u64 = 1 << 35;
     FI_ORDER_ATOMIC_RAR: u64 = 1 << 36;
     FI_ORDER_ATOMIC_RAW: u64 = 1 << 37;
     FI_ORDER_ATOMIC_WAR: u64 = 1 << 38;

@@ -38,6 +38,7 @@ include!("grown.rs");
 pub mod later {
     /// From 2.0: any IP socket address.
     pub const SOCKADDR_IP: u32 = 17;
+    pub const TAGGED_DIRECTED_RECV: u64 = 1 << 45;
     pub const PROGRESS_CONTROL_UNIFIED: u32 = 3;
     pub const OPT_CUDA_API_PERMITTED: u32 = 10;
     pub const OPT_SHARED_MEMORY_PERMITTED: u32 = 11;
@@ -49,8 +50,8 @@ pub mod later {
     pub const MAX_GROUP_ID_AT: usize = 200;
     /// From 2.5: where `max_cntr_value` and `max_err_cntr_value` are in `fi_domain_attr`.
     pub const COUNTER_LIMITS_AT: usize = 208;
-    /// The words of `fi_ops_av` from 1.20 on.
-    pub const AV_OPS_WORDS: usize = 11;
+    /// The words of `fi_ops_av` in 1.17. Two calls for authorization keys and then `set_user_id` follow from 1.20 on.
+    pub const AV_OPS_WORDS: usize = 8;
 }
 
 pub const fn version(major: u32, minor: u32) -> u32 {

@@ -79,6 +79,25 @@ pub fn is_own_address(ip: IpAddr) -> bool {
     ip.is_loopback() || ip.is_unspecified() || interfaces().iter().any(|own| own.ip == ip)
 }
 
+/// The TCP port of a service such as `ssh`.
+pub fn service_port(name: &str) -> Option<u16> {
+    let (name, mut found) = (std::ffi::CString::new(name).ok()?, null_mut());
+    // SAFETY: zeros are valid hints. A result has an address of the family that they ask for, and is freed once read.
+    unsafe {
+        let hints = libc::addrinfo {
+            ai_family: libc::AF_INET,
+            ai_socktype: libc::SOCK_STREAM,
+            ..std::mem::zeroed()
+        };
+        if libc::getaddrinfo(std::ptr::null(), name.as_ptr(), &hints, &mut found) != 0 {
+            return None;
+        }
+        let port = (*(*found).ai_addr.cast::<libc::sockaddr_in>()).sin_port;
+        libc::freeaddrinfo(found);
+        Some(u16::from_be(port))
+    }
+}
+
 /// The name of the host at `ip`, if the resolver has one within `patience`. It may be cut off along with the host.
 pub fn host_name(ip: IpAddr, patience: Duration) -> Option<String> {
     let (sender, answer) = std::sync::mpsc::channel();

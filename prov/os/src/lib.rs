@@ -8,10 +8,11 @@ mod mapping;
 mod poll;
 mod process;
 mod scheduling;
+pub mod unmapped;
 
 pub use clock::monotonic_nanos;
 pub use fork::{CloseOnFork, Fd, PerProcess, generation};
-pub use interfaces::{Interface, host_name, interfaces, is_own_address};
+pub use interfaces::{Interface, host_name, interfaces, is_own_address, service_port};
 pub use mapping::Mapping;
 pub use poll::{EventFd, Interest, Poller, Timer, Wake, wait_hung_up, wait_readable};
 pub use process::{memory_limit, own_users_pid, random, spawn, survive_sigpipe};

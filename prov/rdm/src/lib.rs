@@ -27,6 +27,6 @@ pub use keys::PeerId;
 pub use matching::Budget;
 pub use op::*;
 pub use ops::{QUEUE_LIMIT, RmaRequest};
-pub use region::{Pages, Region, Regions};
+pub use region::{CheckedAccess, Pages, Region, Regions};
 pub use stream::Ring;
 pub use wire::JobKey;

@@ -167,7 +167,7 @@ pub enum Error {
     Reset,
     #[error("the target has no open region with this key")]
     BadKey,
-    #[error("the address range is outside the target's region")]
+    #[error("the address range is outside the target's region, or not mapped there")]
     OutOfRange,
     #[error("the target's region was not registered for this kind of access")]
     Forbidden,

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicU16, AtomicU64};
 
 use hashbrown::{HashMap, HashSet};
 use parking_lot::Mutex;
-use weft_transport::{Buffers, Extent, RemoteAccess, Span};
+use weft_transport::{Buffers, Extent, RemoteAccess, Span, View};
 
 use crate::op::Error;
 use crate::wire::{Target, Targets};
@@ -26,13 +26,23 @@ pub enum Pages {
     MayChange,
 }
 
+/// How to reach memory that may not be mapped. Neither function faults.
+#[derive(Debug)]
+pub struct CheckedAccess {
+    /// Copies between two ranges of one length, and returns whether that worked.
+    pub copy: fn(Span, View) -> bool,
+    pub is_writable: fn(Span) -> bool,
+}
+
 #[derive(Debug)]
 pub struct Region {
     pub memory: Span<'static>,
     /// The address that peers use for the first byte.
     pub base: u64,
     pub access: RemoteAccess,
-    /// If not 0, every remote access yields a completion, so none may go straight to the NIC.
+    /// For a region that may have holes. Such a region is never pinned whole.
+    pub checked: Option<&'static CheckedAccess>,
+    /// If not 0, every remote write yields a completion.
     counter: AtomicU16,
     open: AtomicBool,
 }
@@ -43,9 +53,16 @@ impl Region {
             memory,
             base,
             access,
+            checked: None,
             counter: 0.into(),
             open: true.into(),
         }
+    }
+
+    /// Makes it a region that may have holes.
+    pub fn checked_by(self, checked: &'static CheckedAccess) -> Region {
+        let checked = Some(checked);
+        Region { checked, ..self }
     }
 
     /// `counter` is not 0, and comes back in each completion.
@@ -114,7 +131,7 @@ impl Regions {
             .by_key
             .try_insert(key, (region.clone(), serial))
             .is_ok();
-        if is_new && pages == Pages::Fixed {
+        if is_new && pages == Pages::Fixed && region.checked.is_none() {
             let (place, extent) = ((region.memory.addr(), serial), extent_of(&region));
             table.fixed.insert(place, (region, extent));
             self.0.fixed.fetch_add(1, Relaxed);
@@ -240,7 +257,7 @@ impl RegionCache {
         access: RemoteAccess,
         term: Term,
     ) -> Result<Grant, Error> {
-        let (mut regions, mut counter) = (Vec::new(), 0);
+        let (mut regions, mut counter, mut checked) = (Vec::new(), 0, None);
         let mut span = |target: &Target| {
             let region = self.get(target.key).ok_or(Error::BadKey)?;
             if !region.access.contains(access) {
@@ -251,6 +268,7 @@ impl RegionCache {
             if counter == 0 {
                 counter = region.counter();
             }
+            checked = checked.or(region.checked);
             if term == Term::Lasting {
                 regions.push(region.clone());
             }
@@ -263,6 +281,7 @@ impl RegionCache {
         Ok(Grant {
             buffers,
             counter,
+            checked,
             regions,
         })
     }
@@ -281,14 +300,64 @@ pub(crate) struct Grant {
     buffers: Buffers,
     /// That of the first of its regions that has one, or 0.
     pub counter: u16,
+    checked: Option<&'static CheckedAccess>,
     regions: Vec<Arc<Region>>,
 }
 
 impl Grant {
+    /// They may have holes, unless [`load`](Self::load) gives `None`.
     #[inline]
     pub fn buffers(&self) -> Result<&Buffers, Error> {
         let open = self.regions.iter().all(|region| region.open.load(Relaxed));
         open.then_some(&self.buffers).ok_or(Error::BadKey)
+    }
+
+    #[inline]
+    pub fn store(&self, at: usize, mut from: View) -> Result<(), Error> {
+        let buffers = self.buffers()?;
+        let Some(checked) = self.checked else {
+            buffers.scatter(at, from);
+            return Ok(());
+        };
+        for span in buffers.tail(at) {
+            let len = span.len().min(from.len());
+            if !(checked.copy)(span.slice(0, len), from.slice(0, len)) {
+                return Err(Error::OutOfRange);
+            }
+            from = from.skip(len);
+        }
+        Ok(())
+    }
+
+    /// A copy of `len` bytes from `at` on, if the buffers may have holes.
+    #[inline]
+    pub fn load(&self, at: usize, len: usize) -> Result<Option<Buffers>, Error> {
+        let Some(checked) = self.checked else {
+            return Ok(None);
+        };
+        let mut copy = vec![0; len];
+        let mut to = Span::from(&mut copy[..]);
+        for span in self.buffers()?.tail(at) {
+            let len = span.len().min(to.len());
+            if !(checked.copy)(to.slice(0, len), span.view().slice(0, len)) {
+                return Err(Error::OutOfRange);
+            }
+            to = to.skip(len);
+        }
+        Ok(Some(copy.into()))
+    }
+
+    /// Its buffers, if the CPU can access them now. They must be short.
+    #[inline]
+    pub fn mapped(&self, access: RemoteAccess) -> Result<&Buffers, Error> {
+        let buffers = self.buffers()?;
+        match self.checked {
+            None => {}
+            Some(_) if access == RemoteAccess::READ => _ = self.load(0, buffers.len())?,
+            Some(checked) if buffers.spans().iter().copied().all(checked.is_writable) => {}
+            Some(_) => return Err(Error::OutOfRange),
+        }
+        Ok(buffers)
     }
 }
 

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 /// Each setting's name after `FI_WEFT_`, and its help text.
-pub const HELP: [(&str, &str); 21] = [
+pub const HELP: [(&str, &str); 22] = [
     (
         "links",
         "Links that may be used, from shm, verbs and tcp, separated by commas (default: all)",
@@ -15,6 +15,10 @@ pub const HELP: [(&str, &str); 21] = [
     (
         "devices",
         "RDMA devices that may be used, as NAME or NAME:PORT, separated by commas (default: all)",
+    ),
+    (
+        "list_devices",
+        "Whether fi_getinfo lists each RDMA device after the domain that stripes over all; no keeps MPI libraries on that one (default: yes)",
     ),
     (
         "iface",
@@ -134,6 +138,8 @@ pub enum Profile {
 pub struct VerbsSettings {
     /// Device names, each with an optional `:port`. Empty means all.
     pub devices: Vec<String>,
+    /// The device that a domain is named after, if it is named after one of several.
+    pub home: Option<String>,
     pub datagrams: bool,
     pub cache_registrations: bool,
     /// The program may put guard pages on memory that it has transferred.
@@ -170,6 +176,7 @@ pub enum Output {
 pub struct Settings {
     /// `None` allows all.
     pub links: Option<Vec<Transport>>,
+    pub list_devices: bool,
     pub iface: Vec<String>,
     pub max_conns: Option<usize>,
     pub policy: Policy,
@@ -362,6 +369,7 @@ impl Settings {
         let imitation = source.parse("imitate", imitation)?.unwrap_or_default();
         Ok(Settings {
             links: source.parse("links", links)?,
+            list_devices: source.parse("list_devices", switch)?.unwrap_or(true),
             iface: list(&source.text("iface")),
             max_conns: source.parse("max_conns", |text| count(text, 1..=1 << 16))?,
             policy: source.parse("policy", policy)?.unwrap_or_default(),
@@ -378,6 +386,7 @@ impl Settings {
             trace: source.parse("trace", path)?,
             verbs: VerbsSettings {
                 devices: list(&source.text("devices")),
+                home: None,
                 datagrams: source.parse("datagrams", switch)?.unwrap_or(true),
                 cache_registrations: source.parse("mr_cache", switch)?.unwrap_or(true),
                 guard_pages: source.parse("guard_pages", switch)?.unwrap_or(true),

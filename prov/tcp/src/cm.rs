@@ -251,7 +251,10 @@ impl Tcp {
         {
             return None;
         }
-        let failure = failure_of(self.call(to, Step::Inquire(conn, kind, to.id())).err()?);
+        let failure = failure_of(
+            self.call(to, Step::Inquire(conn, kind, to.listener_id()))
+                .err()?,
+        );
         (failure == Failure::Refused).then_some(CmEvent::Failed(conn, failure))
     }
 

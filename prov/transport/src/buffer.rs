@@ -332,7 +332,8 @@ impl Buffers {
         }
     }
 
-    fn tail(&self, mut at: usize) -> impl Iterator<Item = Span<'_>> {
+    /// The spans from offset `at` on.
+    pub fn tail(&self, mut at: usize) -> impl Iterator<Item = Span<'_>> {
         self.spans().iter().map(move |span| {
             let skipped = at.min(span.len);
             at -= skipped;

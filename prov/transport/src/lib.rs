@@ -16,7 +16,7 @@ mod traits;
 pub use buffer::{Buffers, Loan, LocalMemory, Span, View};
 pub use event::*;
 pub use link::{Capabilities, ConnId, Link, Route};
-pub use name::{BadName, MAX_PORTS, MAX_RAILS, NAME_LEN, Name, WIRE_VERSION};
+pub use name::{BadName, MAX_PORTS, MAX_RAILS, MAX_SHARDS, NAME_LEN, Name, WIRE_VERSION};
 pub use port::{Fabric, MAX_PORT_LEN, Port, gid_of, link_local};
 pub use resize::*;
 pub use rma::*;

@@ -1,7 +1,7 @@
 //! Links, the routes that they offer, and the keys of their connections.
 
 /// What can carry a stream, as settings and statistics call it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[repr(u8)]
 pub enum Link {
     Shm,
@@ -81,7 +81,7 @@ impl Route {
 
 /// A connection. The engine picks small indexes, which all links share, and reuses one only after
 /// [`Connect::close`](crate::Connect::close).
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ConnId {
     index: u32,
     link: Link,

@@ -21,6 +21,12 @@ const MAGIC: u8 = b'w';
 const BOUND: u8 = 0x80;
 /// In `links`: the main address is IPv6.
 const WIDE: u8 = 0x40;
+/// In `links`: it is one of the shards of a scalable endpoint. The incarnation's lowest four bits say which, and the
+/// next four which is the last.
+const SHARD: u8 = 0x20;
+/// In `links`: all but the incarnation is the first shard's, which will tell the real name. It is never sent.
+const BORROWED: u8 = 0x10;
+pub const MAX_SHARDS: usize = 16;
 
 /// The 48 bytes that applications exchange.
 ///
@@ -128,6 +134,48 @@ impl Name {
         self.links & 1 << link as u8 != 0
     }
 
+    /// The incarnation of shard `index` of `count`, for an endpoint that has drawn `random`.
+    pub fn shard_id(random: u64, index: usize, count: usize) -> u64 {
+        random & !0xff | ((count - 1) * MAX_SHARDS + index) as u64
+    }
+
+    /// Its incarnation must be from [`shard_id`](Self::shard_id).
+    pub fn mark_as_shard(&mut self) {
+        self.links |= SHARD;
+    }
+
+    /// The incarnation in the name that the application has.
+    pub fn endpoint_id(&self) -> u64 {
+        match self.links & SHARD {
+            0 => self.id(),
+            _ => self.id() & !(MAX_SHARDS as u64 - 1),
+        }
+    }
+
+    /// From the name that the application has: that of the shard which serves a receive context.
+    pub fn of_context(mut self, context: u8) -> Name {
+        let count = self.id() as u8 / MAX_SHARDS as u8 + 1;
+        if self.links & SHARD != 0 && !context.is_multiple_of(count) {
+            self.incarnation = (self.endpoint_id() | u64::from(context % count)).into();
+            self.links |= BORROWED;
+            self.set_datagram_mtu(0);
+        }
+        self
+    }
+
+    /// Whether its addresses are those of its endpoint's first shard, which answers only probes for it.
+    pub fn is_borrowed(&self) -> bool {
+        self.links & BORROWED != 0
+    }
+
+    /// The incarnation that listens at its addresses.
+    pub fn listener_id(&self) -> u64 {
+        match self.is_borrowed() {
+            true => self.endpoint_id(),
+            false => self.id(),
+        }
+    }
+
     pub fn bind(&mut self) {
         self.links |= BOUND;
     }
@@ -208,7 +256,9 @@ impl Name {
     pub fn places(&self) -> impl Iterator<Item = SocketAddr> {
         let rails = self.ports().filter_map(|port| port.ip());
         let rails = rails.filter(|_| !self.is_bound());
-        std::iter::once(self.place()).chain(rails.map(|ip| SocketAddr::new(ip, self.port.get())))
+        let rails = rails.map(|ip| SocketAddr::new(ip, self.port.get()));
+        let all = std::iter::once(self.place()).chain(rails);
+        all.filter(|_| !self.is_borrowed())
     }
 
     /// Whether it serves `place`, which is an address of its host.
@@ -280,6 +330,19 @@ mod tests {
             assert_eq!((name.bytes().len(), name.datagram_mtu()), (48, 5));
             assert_eq!(name.place().ip().to_string(), main);
         }
+    }
+
+    #[test]
+    fn contexts_take_the_shards_in_turn() {
+        let plain = Name::new(0x1ff, [10, 0, 0, 1].into(), 99);
+        assert_eq!(plain.of_context(5), plain);
+        let mut first = Name::new(Name::shard_id(0x1ff, 0, 3), plain.place().ip(), 99);
+        first.mark_as_shard();
+        assert_eq!((first.of_context(0), first.of_context(63)), (first, first));
+        let third = first.of_context(5);
+        assert_eq!(third.id(), Name::shard_id(0x1ff, 2, 3));
+        assert_eq!([third.endpoint_id(), third.listener_id()], [first.id(); 2]);
+        assert!(third.is_borrowed() && third.places().next().is_none());
     }
 
     #[test]

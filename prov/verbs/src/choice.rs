@@ -10,7 +10,7 @@ use weft_transport::{Fabric, MAX_RAILS};
 use crate::addresses::{Addresses, Source};
 use crate::rail::{Rail, RailId};
 use crate::rdmacm::{Channel, CmId, CmPort};
-use crate::sysfs::{self, PortStatus};
+use crate::sysfs::{self, Card, PortStatus};
 
 /// A port that is this many times slower than another is left out, unless it is named.
 const TOO_SLOW: u32 = 4;
@@ -113,7 +113,8 @@ pub fn choose(settings: &VerbsSettings) -> Result<Choice, String> {
         )
     };
     let place = |(rail, _): &(Rail, Addresses)| (rail.device.clone(), rail.port);
-    usable.sort_by_key(|one| (merit(one), !one.0.nearby, place(one)));
+    let is_away = |(rail, _): &(Rail, Addresses)| settings.home.as_ref() != Some(&rail.device);
+    usable.sort_by_key(|one| (merit(one), is_away(one), !one.0.nearby, place(one)));
     let mut rails = Vec::new();
     for (rail, addresses) in usable {
         match objection(&rail, &rails, settings) {
@@ -150,6 +151,22 @@ fn why_none_opens(ports: &[PortStatus], settings: &VerbsSettings) -> String {
         "is down; check the cable and the subnet manager"
     };
     format!("{} port {} {problem}", best.device, best.port)
+}
+
+/// The devices of `ports` that could stand beside the best one, so that a program may pick any and still reach its
+/// peers. Unlike `choose`, it opens none.
+pub fn alike_devices(ports: &[PortStatus], settings: &VerbsSettings) -> Vec<Card> {
+    let active = ports.iter().filter(|port| port.active);
+    let mut cards: Vec<Card> = active.map(Card::read).collect();
+    cards.dedup_by(|one, other| one.name == other.name);
+    let merit = |card: &&Card| (card.is_software, Reverse(card.megabits));
+    let Some(best) = cards.iter().min_by_key(merit).cloned() else {
+        return cards;
+    };
+    let is_fast =
+        |card: &Card| card.megabits * TOO_SLOW > best.megabits || card.megabits == best.megabits;
+    cards.retain(|card| card.kind == best.kind && (is_fast(card) || !settings.devices.is_empty()));
+    cards
 }
 
 /// The RDMA ports that may be used. It is an error if `FI_WEFT_DEVICES` names a device that is not there.

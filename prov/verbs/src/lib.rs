@@ -42,7 +42,7 @@ mod wire;
 mod wr_id;
 
 pub use crate::block::block_size;
-pub use crate::choice::allowed_ports;
+pub use crate::choice::{alike_devices, allowed_ports};
 pub use crate::cq::Notify;
 pub use crate::devices::{Devices, first_pool_buffers};
 pub use crate::monitor::MemoryMonitor;

@@ -94,15 +94,18 @@ pub struct Paths {
     rails: Vec<Local>,
     /// The endpoint's main address, which a rail that has it prefers.
     main: Ipv6Addr,
+    /// The device that the endpoint's domain is named after.
+    home: Option<String>,
     service_level: u8,
     version: u32,
 }
 
 impl Paths {
-    pub fn new(main: std::net::IpAddr, settings: &VerbsSettings) -> Paths {
+    pub fn new(main: std::net::IpAddr, home: Option<String>, settings: &VerbsSettings) -> Paths {
         Paths {
             rails: Vec::new(),
             main: gid_of(main),
+            home,
             service_level: settings.service_level.unwrap_or(0),
             version: 0,
         }
@@ -112,6 +115,15 @@ impl Paths {
     #[inline]
     pub fn version(&self) -> u32 {
         self.version
+    }
+
+    /// Whether the endpoint keeps to one device, for as long as that reaches the peer.
+    pub fn has_home(&self) -> bool {
+        self.home.is_some()
+    }
+
+    fn is_away(&self, rail: &Rail) -> bool {
+        self.home.as_ref() != Some(&rail.device)
     }
 
     pub fn outdate(&mut self) {
@@ -163,7 +175,9 @@ impl Paths {
 
     /// Lists each rail's best address, and then its others, for as long as the name has room.
     pub fn add_to(&self, name: &mut Name) {
-        for local in &self.rails {
+        let mut home_first = Vec::from_iter(&self.rails);
+        home_first.sort_by_key(|local| self.is_away(local.rail));
+        for local in home_first {
             let mut port = local.port(local.addresses.sources[0]);
             // Without its GID the port takes half the room, but a peer that needs a global header cannot reach it.
             let is_short = local.rail.fabric == Fabric::Infiniband;
@@ -258,6 +272,7 @@ impl Paths {
                 found.push((
                     addresses.is_down,
                     distance,
+                    self.is_away(rail),
                     Reverse(rail.megabits),
                     !rail.nearby,
                     turn,

@@ -14,6 +14,83 @@ pub struct PortStatus {
     pub interfaces: Vec<String>,
 }
 
+/// A device, with the link of one of its ports. Text that the kernel does not give is empty.
+#[derive(Clone, Debug)]
+pub struct Card {
+    pub name: String,
+    pub driver: String,
+    pub vendor_id: String,
+    pub device_id: String,
+    pub revision: String,
+    pub firmware: String,
+    /// Domain, bus, device and function.
+    pub pci: Option<(u16, u8, u8, u8)>,
+    pub gid: String,
+    pub link_layer: String,
+    pub megabits: u32,
+    /// That of its network interface, or 0.
+    pub mtu: usize,
+    /// Devices of two kinds cannot reach each other.
+    pub(crate) kind: [String; 2],
+    pub(crate) is_software: bool,
+}
+
+/// From a name such as `0000:3b:00.1`.
+fn pci_address(name: &str) -> Option<(u16, u8, u8, u8)> {
+    let mut parts = name.split([':', '.']);
+    let domain = u16::from_str_radix(parts.next()?, 16).ok()?;
+    let mut byte = || u8::from_str_radix(parts.next()?, 16).ok();
+    Some((domain, byte()?, byte()?, byte()?))
+}
+
+/// From a rate such as `2.5 Gb/sec (1X SDR)`.
+fn megabits(rate: &str) -> Option<u32> {
+    Some((rate.split(' ').next()?.parse::<f64>().ok()? * 1000.0) as u32)
+}
+
+impl Card {
+    pub fn read(
+        PortStatus {
+            device,
+            port,
+            interfaces,
+            ..
+        }: &PortStatus,
+    ) -> Card {
+        let text = |file: &str| read(device, file).unwrap_or_default();
+        let of_port = |file: &str| text(&format!("ports/{port}/{file}"));
+        let target = |link: &str| {
+            let path = fs::canonicalize(format!("{ROOT}/{device}/{link}")).ok()?;
+            Some(path.file_name()?.to_string_lossy().into_owned())
+        };
+        let mtu = |name: &String| {
+            fs::read_to_string(format!("/sys/class/net/{name}/mtu"))
+                .ok()?
+                .trim()
+                .parse()
+                .ok()
+        };
+        let is_software = parent(device).is_some();
+        Card {
+            name: device.clone(),
+            driver: target("device/driver")
+                .filter(|_| !is_software)
+                .unwrap_or_else(|| text("node_desc")),
+            vendor_id: text("device/vendor"),
+            device_id: text("device/device"),
+            revision: text("hw_rev"),
+            firmware: text("fw_ver"),
+            pci: target("device").as_deref().and_then(pci_address),
+            gid: of_port("gids/0"),
+            link_layer: of_port("link_layer"),
+            megabits: megabits(&of_port("rate")).unwrap_or(0),
+            mtu: interfaces.iter().find_map(mtu).unwrap_or(0),
+            kind: [text("node_type"), of_port("link_layer")],
+            is_software,
+        }
+    }
+}
+
 fn names(folder: PathBuf) -> Vec<String> {
     let entries = fs::read_dir(folder).into_iter().flatten().flatten();
     let mut names: Vec<String> = entries
@@ -84,4 +161,17 @@ pub(crate) fn is_nearby(device: &str) -> bool {
 /// Whether the kernel has RDMA support loaded. Unlike `ports`, this needs no descriptor.
 pub fn has_rdma() -> bool {
     PathBuf::from(ROOT).exists()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn pci_addresses_and_rates_are_read_as_the_kernel_writes_them() {
+        assert_eq!(pci_address("0001:3b:1f.7"), Some((1, 0x3b, 0x1f, 7)));
+        assert_eq!(pci_address("mlx5_core.sf.2"), None);
+        assert_eq!(megabits("2.5 Gb/sec (1X SDR)"), Some(2500));
+        assert_eq!(megabits("200 Gb/sec (4X HDR)"), Some(200_000));
+    }
 }

@@ -34,10 +34,13 @@ fn supersedes(request: &Hello, serial: u32, phase: Phase) -> bool {
 const SOMEONE: u64 = u64::MAX;
 
 fn answer<T: Transports>(cx: &mut Context<T>, request: &Hello, reply: Reply) -> Answer {
+    let shard = cx.shards.iter().find(|shard| request.to == shard.id());
     let peer = cx.peers.find(request.from.get());
-    let stream = peer.map(|peer| &cx.streams[peer]);
+    let stream = peer
+        .filter(|_| shard.is_none())
+        .map(|peer| &cx.streams[peer]);
     let (epoch, serial) = stream.map_or((0, 0), |stream| (stream.epoch, stream.serial));
-    let name = (reply != Reply::Gone).then_some(&cx.name);
+    let name = (reply != Reply::Gone).then_some(shard.unwrap_or(&cx.name));
     let hello = Hello::new(
         name.map_or(SOMEONE, Name::id),
         request.from.get(),
@@ -84,7 +87,9 @@ impl<T: Transports> ConnectionManager<T> {
         };
         let is_probe = hello.asks(Request::Probe);
         let is_for_us = hello.to == cx.name.id() || hello.to == 0 && is_probe;
-        let reply = if !is_for_us || is_probe && cx.peers.is_disowned(hello.from.get()) {
+        let reply = if is_probe && cx.shards.iter().any(|shard| hello.to == shard.id()) {
+            Reply::Here
+        } else if !is_for_us || is_probe && cx.peers.is_disowned(hello.from.get()) {
             Reply::Gone
         } else if is_probe {
             Reply::Here

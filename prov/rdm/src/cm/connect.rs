@@ -85,7 +85,11 @@ impl<T: Transports> ConnectionManager<T> {
             }
             self.want(cx, ops, peer, Request::Probe);
         } else if ops.has_output(cx, peer) || ops.has_zero_copy(peer) {
-            self.want(cx, ops, peer, Request::Connect);
+            let request = match cx.peers[peer].name.is_borrowed() {
+                true => Request::Probe,
+                false => Request::Connect,
+            };
+            self.want(cx, ops, peer, request);
         }
         None
     }
@@ -179,6 +183,14 @@ impl<T: Transports> ConnectionManager<T> {
             let listener = cx.peers.set_name(&found);
             cx.addresses
                 .on_found(&cx.peers, listener, name.target(), route.link);
+            self.introduce(cx, ops, &found);
+            return;
+        }
+        if name.is_borrowed() {
+            let Some(found) = answer.name() else {
+                return self.on_failure(cx, ops, conn, Failure::Denied);
+            };
+            self.stop_connecting(cx, ops, peer);
             self.introduce(cx, ops, &found);
             return;
         }

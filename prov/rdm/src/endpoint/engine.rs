@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use weft_transport::{Event, Instant, Name, Transports};
+use weft_transport::{Event, Instant, Name, RemoteAccess, Transports};
 
 use crate::cm::{ConnectionManager, Policy, Quota, QuotaHandle, Slots};
 use crate::context::{Admit, Context, Rendezvous};
@@ -20,6 +20,8 @@ use crate::wire::JobKey;
 #[derive(Clone)]
 pub struct Config {
     pub name: Name,
+    /// For the first shard of a scalable endpoint: the others. It tells their names to peers that ask.
+    pub shards: Vec<Name>,
     pub key: JobKey,
     pub admission: Admit,
     pub rendezvous: Rendezvous,
@@ -41,6 +43,7 @@ impl Config {
     pub fn new(name: Name, quota: Arc<Quota>) -> Config {
         Config {
             name,
+            shards: Vec::new(),
             key: JobKey::new(b""),
             admission: Admit::default(),
             rendezvous: Rendezvous::default(),
@@ -91,6 +94,7 @@ impl<T: Transports> Engine<T> {
         let mut cx = Context {
             transports,
             name: config.name,
+            shards: config.shards,
             key: config.key,
             admission: config.admission,
             rendezvous: config.rendezvous,
@@ -172,9 +176,14 @@ impl<T: Transports> Engine<T> {
         self.poller = poller;
     }
 
-    /// From now on, reports every remote access to any region.
-    pub fn count_remote(&mut self) {
-        self.ops.responder.count_all();
+    /// From now on, reports every remote access of these kinds to any region.
+    pub fn count_remote(&mut self, access: RemoteAccess) {
+        self.ops.responder.count(&mut self.cx, access);
+    }
+
+    /// From now on, a write takes effect before any later read, write, atomic operation or message to its peer.
+    pub fn order_after_writes(&mut self) {
+        self.ops.order_after_writes();
     }
 }
 

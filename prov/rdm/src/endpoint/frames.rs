@@ -8,7 +8,7 @@ use crate::keys::PeerId;
 use crate::matching::Rts;
 use crate::op::{Completion, OpContext};
 use crate::ops::{Remote, RemoteRegion};
-use crate::wire::{Frame, FrameFlags, Header, Malformed, Order};
+use crate::wire::{Frame, FrameFlags, Header, Malformed, Order, RkeyTerms};
 
 /// No sender cuts up a longer message; it uses rendezvous.
 const MAX_SEGMENTED: u64 = 1 << 20;
@@ -161,11 +161,26 @@ impl<T: Transports> Engine<T> {
                     base,
                     len,
                     access: RemoteAccess::from_bits_truncate(access as u8),
+                    terms: RkeyTerms::from_bits_truncate(access),
                     remote,
                 };
                 ops.on_rkey_reply(cx, peer, key, serial, region);
             }
             Frame::RkeyRevoke { key } => ops.on_rkey_revoke(cx, peer, key),
+            Frame::PinRequest {
+                id,
+                serial,
+                access,
+                ref targets,
+            } => {
+                let access = RemoteAccess::from_bits_truncate(access as u8);
+                ops.responder
+                    .on_pin_request(cx, &remote(id, 0, targets), serial, access)
+            }
+            Frame::PinReply { id, serial, remote } => {
+                ops.on_pin_reply(cx, peer, id, serial, remote)
+            }
+            Frame::Unpin { id } => ops.responder.on_unpin(cx, peer, id),
             Frame::RingRequest { proof } => self.on_ring_request(peer, link, proof),
             Frame::RingGrant {
                 proof,

@@ -146,6 +146,15 @@ impl Job {
         }
     }
 
+    /// A copy of the next `len` bytes, if they are in a region that may have holes.
+    #[inline]
+    pub fn load(&self, len: usize) -> Result<Option<Buffers>, Error> {
+        match &self.payload {
+            Payload::Buffers(_) => Ok(None),
+            Payload::Region(grant) => grant.load(self.left.start, len),
+        }
+    }
+
     pub fn kept_len(&self) -> usize {
         self.buffers().map_or(0, Buffers::kept_len)
     }
@@ -174,6 +183,8 @@ pub struct Pending<R> {
     /// How many bytes it moves, and how many have been moved.
     pub len: usize,
     pub moved: usize,
+    /// The serial of the connection on which it has asked the target to pin its range.
+    pub pinned_on: Option<u32>,
     pub origin: Origin,
     pub stage: Stage,
 }
@@ -236,11 +247,22 @@ pub enum Goal {
         target: Target,
         queue: RxQueue,
         data: Option<u64>,
+        end: WriteEnd,
     },
     Read {
         target: Target,
         queue: RxQueue,
     },
+}
+
+/// What a zero-copy write needs at the least before it completes.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum WriteEnd {
+    Acknowledged,
+    /// The target's CPU can see it.
+    Visible,
+    /// The target has been told of it, in a frame.
+    Reported,
 }
 
 /// A read or write that is so short that the transport copies it through a bounce buffer. It has no [`Pending`]

@@ -2,7 +2,7 @@
 
 use weft_transport::{Buffers, Capabilities, ConnId};
 
-use super::job::{Goal, RmaRequest};
+use super::job::{Goal, RmaRequest, WriteEnd};
 use crate::op::{CompletionLevel, TxFlags, TxOptions};
 use crate::wire::{Frame, FrameFlags, Header, MAX_PAYLOAD};
 
@@ -16,6 +16,11 @@ pub const BOUNCE_BELOW: usize = 1024;
 pub const CHECKED_FROM: usize = 32 << 10;
 /// A message does not wait for an emulated write that has more than this left.
 pub const WORTH_PASSING: usize = 32 << 10;
+
+/// In order, a zero-copy transfer waits for a round trip that an emulated one does not. This length makes up for that.
+pub const WORTH_ORDERING: usize = 64 << 10;
+/// A shorter transfer is emulated sooner than the target could pin its range.
+pub const WORTH_PINNING: usize = 128 << 10;
 
 /// A transfer this long is worth a connection's set-up even if datagrams could start at once.
 pub const WORTH_CONNECTING: usize = 1 << 20;
@@ -80,6 +85,7 @@ impl RmaRequest {
                 target,
                 queue,
                 data,
+                end: data.map_or(WriteEnd::Acknowledged, |_| WriteEnd::Reported),
             },
             _ => Goal::Read { target, queue },
         })

@@ -1,15 +1,14 @@
-//! The target's side of one-sided operations: checking them against our regions, and giving out rkeys.
+//! The target's side of emulated one-sided operations: checking them against our regions, and carrying them out.
 
-use std::sync::Arc;
-use std::task::Poll;
-
-use hashbrown::HashMap;
 use parking_lot::Mutex;
-use weft_transport::{Access, ConnId, Link, RemoteAccess, Transports, View};
+use std::sync::Arc;
+use weft_transport::{Link, RemoteAccess, Transports, View};
+
+use super::exposure::Exposure;
 
 use super::job::{Destination, Job, Payload, Reassembly, Then};
 use crate::context::Context;
-use crate::keys::{PeerId, SideTable};
+use crate::keys::PeerId;
 use crate::op::{Cause, Completion, Error, OpContext};
 use crate::reduce::{MAX_BYTES, Operator, Reduction};
 use crate::region::{Grant, RegionCache, Regions, Term};
@@ -29,14 +28,9 @@ pub struct Remote<'a> {
 pub struct Responder<T: Transports> {
     pub regions: RegionCache,
     atomics: Arc<Mutex<()>>,
-    /// Report every remote access, to any region.
-    count_all: bool,
-    /// Regions that peers may reach by rkey, by their key and the number of the link.
-    exposed: HashMap<(u64, u8), T::Registration>,
-    /// Requests for rkeys whose region is being pinned: the connection, and the key.
-    unanswered: Vec<(ConnId, u64)>,
-    /// Whether the peer may have cached rkeys of ours.
-    has_rkeys: SideTable<ConnId, bool>,
+    /// The accesses that are reported, to whichever region.
+    pub(super) counted: RemoteAccess,
+    pub(super) exposure: Exposure<T>,
 }
 
 impl Remote<'_> {
@@ -77,22 +71,17 @@ impl<T: Transports> Responder<T> {
         Responder {
             regions: RegionCache::new(regions),
             atomics,
-            count_all: false,
-            exposed: HashMap::new(),
-            unanswered: Vec::new(),
-            has_rkeys: SideTable::default(),
+            counted: RemoteAccess::empty(),
+            exposure: Exposure::default(),
         }
-    }
-
-    pub fn count_all(&mut self) {
-        self.count_all = true;
     }
 
     /// The completion that an operation yields here, if any.
     #[inline(always)]
     fn report(&self, mut completion: Completion, grant: &Grant) -> Option<Completion> {
         completion.op.route |= u64::from(grant.counter) << 8;
-        (completion.data.is_some() || self.count_all || grant.counter != 0).then_some(completion)
+        let is_counted = !self.counted.is_empty() || grant.counter != 0;
+        (completion.data.is_some() || is_counted).then_some(completion)
     }
 
     /// Returns the write if it has more segments. The first has then not been stored.
@@ -110,9 +99,7 @@ impl<T: Transports> Responder<T> {
             return Some(Reassembly::new(header.queue(), envelope, to));
         }
         let grant = self.regions.grant(targets, access, Term::Call);
-        if let Ok(Ok(buffers)) = grant.as_ref().map(Grant::buffers) {
-            buffers.scatter(0, write.payload);
-        }
+        let grant = grant.and_then(|grant| grant.store(0, write.payload).map(|()| grant));
         self.finish_write(cx, id, envelope, grant);
         None
     }
@@ -176,7 +163,12 @@ impl<T: Transports> Responder<T> {
         let mut old = Vec::with_capacity(completion.len);
         let grant = self.regions.grant(targets, access, Term::Call);
         let outcome = grant.and_then(|grant| {
-            reduction.execute(grant.buffers()?.spans(), payload, &mut old, &self.atomics);
+            reduction.execute(
+                grant.mapped(access)?.spans(),
+                payload,
+                &mut old,
+                &self.atomics,
+            );
             cx.completions.extend(self.report(completion, &grant));
             Ok(())
         });
@@ -187,90 +179,5 @@ impl<T: Transports> Responder<T> {
             outcome => finish(cx, peer, id, outcome),
         }
         Ok(())
-    }
-
-    /// Gives the peer a region's rkeys, if the region and the transport allow that.
-    pub fn on_rkey_request(&mut self, cx: &mut Context<T>, peer: PeerId, key: u64, serial: u64) {
-        // If the connection that it asked for is gone, so is the request.
-        let Some(conn) = cx.streams[peer].conn_with_serial(serial) else {
-            return;
-        };
-        self.has_rkeys[conn] = true;
-        self.answer(cx, conn, key);
-    }
-
-    /// Whether a request for rkeys waits for its region to be pinned.
-    #[inline]
-    pub fn has_unanswered(&self) -> bool {
-        !self.unanswered.is_empty()
-    }
-
-    pub fn answer_again(&mut self, cx: &mut Context<T>) {
-        for (conn, key) in std::mem::take(&mut self.unanswered) {
-            self.answer(cx, conn, key);
-        }
-    }
-
-    fn answer(&mut self, cx: &mut Context<T>, conn: ConnId, key: u64) {
-        let (peer, entry) = (cx.streams[conn].peer, (key, conn.link() as u8));
-        let region = self.regions.get(key).cloned();
-        let (base, len) = region
-            .as_ref()
-            .map_or((0, 0), |region| (region.base, region.memory.len() as u64));
-        let region = region
-            .filter(|region| !self.count_all && region.counter() == 0 && !region.access.is_empty());
-        if let Some(region) = region
-            .as_ref()
-            .filter(|_| !self.exposed.contains_key(&entry))
-        {
-            let access = Access::Region(region.access);
-            // SAFETY: a region's memory is valid until `revoke`, which drops the registration.
-            let exposed = unsafe {
-                cx.transports
-                    .register(conn.link(), region.memory, access, None)
-            };
-            self.exposed.extend(exposed.map(|exposed| (entry, exposed)));
-        }
-        let mut granted = None;
-        if let Some((region, registration)) = region.zip(self.exposed.get_mut(&entry)) {
-            match cx.transports.poll_registration(registration) {
-                Poll::Ready(Some(remote)) => granted = Some((region.access.bits().into(), remote)),
-                Poll::Ready(None) => _ = self.exposed.remove(&entry),
-                Poll::Pending => {
-                    cx.schedule.push(peer);
-                    return self.unanswered.push((conn, key));
-                }
-            }
-        }
-        let (access, remote) = granted.unwrap_or_default();
-        let reply = Frame::RkeyReply {
-            key,
-            serial: cx.streams[peer].serial.into(),
-            base,
-            len,
-            access,
-            remote,
-        };
-        cx.control(peer, reply);
-    }
-
-    /// Ends access by rkey to a region, and returns whether there was any.
-    pub fn revoke(&mut self, cx: &mut Context<T>, key: u64) -> bool {
-        self.regions.forget(key);
-        let removed = Link::CONNECTED.map(|link| self.exposed.remove(&(key, link as u8)).is_some());
-        if !removed.contains(&true) {
-            return false;
-        }
-        cx.transports.await_writes();
-        let holders = cx.streams.conns().filter(|conn| self.has_rkeys[conn.id]);
-        for peer in holders.map(|conn| conn.peer).collect::<Vec<_>>() {
-            cx.control(peer, Frame::RkeyRevoke { key });
-        }
-        true
-    }
-
-    pub fn on_closed(&mut self, conn: ConnId) {
-        self.has_rkeys[conn] = false;
-        self.unanswered.retain(|(other, _)| *other != conn);
     }
 }

@@ -3,8 +3,9 @@
 use hashbrown::HashMap;
 use weft_transport::{RemoteAccess, RemoteBuffer};
 
+use super::protocol::WORTH_PINNING;
 use crate::region::offset_in;
-use crate::wire::Target;
+use crate::wire::{MAX_PAYLOAD, RkeyTerms, Target};
 
 /// The most remote regions that one connection remembers.
 const MAX_REGIONS: usize = 256;
@@ -16,12 +17,34 @@ pub struct RemoteRegion {
     pub base: u64,
     pub len: u64,
     pub access: RemoteAccess,
+    pub terms: RkeyTerms,
     pub remote: RemoteBuffer,
+}
+
+impl RemoteRegion {
+    #[inline]
+    fn offer(&self, at: u64, len: u64, access: RemoteAccess) -> Lookup {
+        let (remote, mut terms) = (self.remote.skip(at), self.terms);
+        if access == RemoteAccess::READ {
+            terms -= RkeyTerms::REPORT_WRITES;
+        }
+        let shortest = match terms.contains(RkeyTerms::PIN_FIRST) {
+            true => WORTH_PINNING,
+            // One frame has both the bytes and their report.
+            false => MAX_PAYLOAD + 1,
+        };
+        match terms.is_empty() {
+            true => Lookup::Hit(remote),
+            false if len >= shortest as u64 => Lookup::OnTerms(remote, terms),
+            false => Lookup::Denied,
+        }
+    }
 }
 
 pub enum Lookup {
     Hit(RemoteBuffer),
-    /// The rkeys do not cover it, so the target must give the verdict.
+    OnTerms(RemoteBuffer, RkeyTerms),
+    /// The rkeys do not cover it, or their terms are not worth it, so it goes to the target's CPU.
     Denied,
     Requested,
     Miss,
@@ -46,7 +69,7 @@ impl RkeyCache {
             {
                 Ok(at) if region.access.contains(access) => {
                     self.has_paid = true;
-                    Lookup::Hit(region.remote.skip(at))
+                    region.offer(at, target.len, access)
                 }
                 _ => Lookup::Denied,
             },
@@ -99,6 +122,7 @@ mod tests {
             base: 0,
             len: 8,
             access: RemoteAccess::READ,
+            terms: RkeyTerms::empty(),
             remote: RemoteBuffer::default(),
         };
         for _ in 0..1000 {

@@ -7,7 +7,7 @@ use super::table::Operations;
 use crate::context::Context;
 use crate::keys::PeerId;
 use crate::op::{Completion, RxQueue};
-use crate::region::Grant;
+
 use crate::wire::Malformed;
 
 const NESTED: Malformed = Malformed("a message begins inside another");
@@ -59,8 +59,8 @@ impl<T: Transports> Operations<T> {
             Destination::Posted(receive) => receive.buffers.scatter(open.at, segment),
             Destination::Heap(bytes) => segment.append_to(bytes),
             Destination::Region { grant, .. } => {
-                if let Ok(Ok(buffers)) = grant.as_ref().map(Grant::buffers) {
-                    buffers.scatter(open.at, segment);
+                if let Ok(Err(error)) = grant.as_ref().map(|grant| grant.store(open.at, segment)) {
+                    *grant = Err(error);
                 }
             }
         }

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use slab::Slab;
-use weft_transport::{Buffers, ConnId, MAX_RMA_OPS, Transports};
+use weft_transport::{Buffers, ConnId, MAX_RMA_OPS, RemoteBuffer, Transports};
 
 use super::job::*;
 use super::responder::Responder;
@@ -12,7 +12,7 @@ use crate::context::Context;
 use crate::keys::{Freed, PeerId, SideTable};
 use crate::op::{Completion, CompletionLevel, Demand, Error, FollowUp, OpContext, TxFlags};
 use crate::waits::Expected;
-use crate::wire::{Malformed, Order, Throttle};
+use crate::wire::{Frame, Malformed, Order, Throttle};
 
 /// How many operations may be queued to one peer before [`Error::Again`].
 pub const QUEUE_LIMIT: usize = 1024;
@@ -37,6 +37,8 @@ pub(super) struct Queues {
     pub deferred: VecDeque<Submission>,
     /// Where the stream must be acknowledged for the fence at the head of `deferred`.
     pub fence: Option<u64>,
+    /// A zero-copy write that later operations must not overtake. They wait in `deferred`.
+    pub ordered_write: Option<OpId>,
     /// The caller's, in order.
     pub jobs: VecDeque<Job>,
     /// Data that the peer asked for. It takes turns with `jobs`.
@@ -74,6 +76,8 @@ pub(super) struct RmaQueue {
     /// They wait for a place in `in_flight`.
     pub waiting: VecDeque<Bounced>,
     pub rkeys: RkeyCache,
+    /// The latest operation that has asked the target to pin its range, and the reply.
+    pub pin: Option<(OpId, Option<RemoteBuffer>)>,
 }
 
 impl RmaQueue {
@@ -99,6 +103,8 @@ pub struct Operations<T: Transports> {
     /// How many of those are receives.
     pub(super) incoming: usize,
     serial: u32,
+    /// No operation may overtake a write.
+    pub(super) is_ordered: bool,
     pub responder: Responder<T>,
 }
 
@@ -111,8 +117,13 @@ impl<T: Transports> Operations<T> {
             pending: Slab::new(),
             incoming: 0,
             serial: 0,
+            is_ordered: false,
             responder,
         }
+    }
+
+    pub fn order_after_writes(&mut self) {
+        self.is_ordered = true;
     }
 
     /// The way to add to a peer's queues, which makes it busy.
@@ -157,6 +168,7 @@ impl<T: Transports> Operations<T> {
             len: buffers.len(),
             buffers,
             moved: 0,
+            pinned_on: None,
             origin: Origin::Outgoing,
             stage: Stage::Queued,
         })
@@ -182,6 +194,16 @@ impl<T: Transports> Operations<T> {
         queues.announced -= usize::from(matches!(op.stage, Stage::RtsSent | Stage::Abandoned));
         queues.outgoing -= usize::from(op.origin == Origin::Outgoing);
         queues.abandoned -= usize::from(matches!(op.stage, Stage::Abandoned));
+        if queues.ordered_write.take_if(|write| *write == id).is_some() {
+            cx.schedule.push(op.peer);
+        }
+        if let Some(serial) = op.pinned_on
+            && cx.streams[op.peer]
+                .conn_with_serial(serial.into())
+                .is_some()
+        {
+            cx.control(op.peer, Frame::Unpin { id: id.0 });
+        }
         op
     }
 
@@ -365,7 +387,9 @@ impl<T: Transports> Operations<T> {
 
     /// Whether a new operation must go through the queues.
     pub fn must_queue(&self, peer: PeerId) -> bool {
-        let has_queued = |queues: &Queues| !queues.jobs.is_empty() || !queues.deferred.is_empty();
+        let has_queued = |queues: &Queues| {
+            !queues.jobs.is_empty() || !queues.deferred.is_empty() || queues.ordered_write.is_some()
+        };
         !self.throttle(peer).is_empty() || self.test(peer, has_queued)
     }
 

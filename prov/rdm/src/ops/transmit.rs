@@ -1,13 +1,13 @@
 //! The queues of outgoing operations: fences, and turning jobs into frames of the stream.
 
-use weft_transport::{Capabilities, Link, Transports};
+use weft_transport::{Link, Transports};
 
-use super::job::{Job, Request, RmaRequest, Stage, Submission, Then};
-use super::protocol::{WORTH_PASSING, only_frame};
+use super::job::{Goal, Job, Request, RmaRequest, Stage, Submission, Then, WriteEnd};
+use super::protocol::{WORTH_ORDERING, WORTH_PASSING, only_frame};
 use super::table::{Operations, Queues};
 use crate::context::Context;
 use crate::keys::PeerId;
-use crate::op::{Completion, CompletionLevel, FollowUp, TxFlags, TxOptions};
+use crate::op::{Completion, CompletionLevel, Demand, FollowUp, TxFlags, TxOptions};
 use crate::stream::Outlet;
 use crate::waits::Expected;
 use crate::wire::{Frame, FrameFlags};
@@ -21,9 +21,17 @@ pub enum Emitted {
     Last,
 }
 
+/// What an operation waits for before it starts.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Fence {
+    All,
+    /// Not a message that has been announced, which only a later operation may get its receiver to take.
+    OneSided,
+}
+
 impl Queues {
-    /// Whether it is the turn of a message of one frame that is next after a long write. No order is promised between
-    /// the two. Of the jobs that have segments, only writes await a reply.
+    /// Whether it is the turn of a message of one frame that is next after a long write, where no order is promised
+    /// between the two. Of the jobs that have segments, only writes await a reply.
     #[inline]
     fn message_may_pass(&self, max_payload: impl FnOnce() -> usize) -> bool {
         let (Some(first), Some(second)) = (self.jobs.front(), self.jobs.get(1)) else {
@@ -47,9 +55,10 @@ impl<T: Transports> Operations<T> {
         if submission.options.has(TxFlags::INJECT) || is_atomic {
             submission.buffers = submission.buffers.keep();
         }
-        let is_held_up =
-            submission.options.has(TxFlags::FENCE) || cx.peers[peer].name.is_unresolved();
-        if is_held_up || self.has_deferred(peer) {
+        if self.is_held_up(cx, peer)
+            || self.has_deferred(peer)
+            || self.fence_before(cx, peer, &submission).is_some()
+        {
             let queues = self.queues(cx, peer);
             queues.injected += submission.buffers.kept_len();
             queues.deferred.push_back(submission);
@@ -86,7 +95,38 @@ impl<T: Transports> Operations<T> {
         false
     }
 
+    /// Whether no operation to the peer may start.
+    fn is_held_up(&self, cx: &Context<T>, peer: PeerId) -> bool {
+        cx.peers[peer].name.is_unresolved()
+            || self.test(peer, |queues| queues.ordered_write.is_some())
+    }
+
+    /// The stream keeps emulated operations in order by itself, but a transport's transfer could pass them.
+    fn fence_before(&self, cx: &Context<T>, peer: PeerId, next: &Submission) -> Option<Fence> {
+        if next.options.has(TxFlags::FENCE) {
+            return Some(Fence::All);
+        }
+        (self.is_ordered && self.zero_copy_goal(cx, peer, next).is_some())
+            .then_some(Fence::OneSided)
+    }
+
+    /// What the peer's transport should try to do for a read or a write.
+    fn zero_copy_goal(&self, cx: &Context<T>, peer: PeerId, next: &Submission) -> Option<Goal> {
+        let Request::Rma(request) = &next.request else {
+            return None;
+        };
+        // Its fence would wait for the messages that a throttle holds back.
+        let is_stopped = self.throttle(peer).stops(Demand::Message);
+        if self.is_ordered && (next.buffers.len() < WORTH_ORDERING || is_stopped) {
+            return None;
+        }
+        let route = cx.streams.conn_of(peer).map(|conn| conn.route);
+        let route = route.or_else(|| cx.next_route(peer))?;
+        request.zero_copy_goal(&next.options, &next.buffers, route.capabilities)
+    }
+
     fn start(&mut self, cx: &mut Context<T>, peer: PeerId, submission: Submission) {
+        let goal = self.zero_copy_goal(cx, peer, &submission);
         let (options, buffers) = (submission.options, submission.buffers);
         let TxOptions { op, level, .. } = options;
         let job = match submission.request {
@@ -97,11 +137,14 @@ impl<T: Transports> Operations<T> {
                 Job::new(frame, flags, options.queue, buffers, then)
             }
             Request::Rma(request) => {
-                let route = cx.streams.conn_of(peer).map(|conn| conn.route);
-                let route = route.or_else(|| cx.next_route(peer));
-                let can = route.map_or(Capabilities::empty(), |route| route.capabilities);
-                if let Some(goal) = request.zero_copy_goal(&options, &buffers, can) {
+                if let Some(mut goal) = goal {
                     let id = self.add(cx, peer, op, level, buffers).id;
+                    if self.is_ordered
+                        && let Goal::Write { end, .. } = &mut goal
+                    {
+                        *end = WriteEnd::Visible.max(*end);
+                        self.queues(cx, peer).ordered_write = Some(id);
+                    }
                     return self.queue_zero_copy(cx, id, goal);
                 }
                 self.emulate(cx, peer, &options, request, buffers)
@@ -112,27 +155,39 @@ impl<T: Transports> Operations<T> {
 
     /// Starts deferred operations, as far as fences allow.
     pub fn release_deferred(&mut self, cx: &mut Context<T>, peer: PeerId) {
-        while !cx.peers[peer].name.is_unresolved()
-            && let Some(first) = self.queues(cx, peer).deferred.front()
-            && (!first.options.has(TxFlags::FENCE) || self.pass_fence(cx, peer))
-            && let Some(first) = self.queues(cx, peer).deferred.pop_front()
+        while !self.is_held_up(cx, peer)
+            && let Some(first) = self.peers[peer]
+                .as_ref()
+                .and_then(|all| all.deferred.front())
         {
-            self.queues(cx, peer).injected -= first.buffers.kept_len();
-            self.start(cx, peer, first);
+            let fence = self.fence_before(cx, peer, first);
+            if fence.is_some_and(|fence| !self.pass_fence(cx, peer, fence)) {
+                break;
+            }
+            let queues = self.queues(cx, peer);
+            queues.fence = None;
+            if let Some(first) = queues.deferred.pop_front() {
+                queues.injected -= first.buffers.kept_len();
+                self.start(cx, peer, first);
+            }
         }
     }
 
     /// Whether everything before the fence has completed. Silent operations show only in the acknowledged offset.
-    fn pass_fence(&mut self, cx: &mut Context<T>, peer: PeerId) -> bool {
+    fn pass_fence(&mut self, cx: &mut Context<T>, peer: PeerId, fence: Fence) -> bool {
         let conn = cx.streams[peer].conn;
         let has_bounced = conn.is_some_and(|conn| self.conns[conn].bounced().next().is_some());
-        if has_bounced || self.has_jobs(peer) || self.queues(cx, peer).outgoing > 0 {
+        let queues = self.queues(cx, peer);
+        let is_behind = match fence {
+            Fence::All => queues.outgoing > 0 || !queues.responses.is_empty(),
+            Fence::OneSided => queues.outgoing > queues.announced,
+        };
+        if has_bounced || is_behind || !queues.jobs.is_empty() {
             return false;
         }
         let (acked, produced) = (cx.streams.acked(peer), cx.streams.produced(peer));
         let fence = &mut self.queues(cx, peer).fence;
         if fence.unwrap_or(produced) <= acked {
-            *fence = None;
             return true;
         }
         if fence.is_none() {
@@ -144,9 +199,10 @@ impl<T: Transports> Operations<T> {
 
     /// Writes the next frame of the job whose turn it is.
     pub fn emit(&mut self, cx: &mut Context<T>, peer: PeerId, outlet: Outlet) -> Emitted {
-        let (next, is_throttled) = (self.next_job(peer), !self.throttle(peer).is_empty());
+        let next = self.next_job(peer);
+        let keeps_order = self.is_ordered || !self.throttle(peer).is_empty();
         let queues = self.queues(cx, peer);
-        let passes = !is_throttled && queues.message_may_pass(|| cx.streams.max_payload(outlet));
+        let passes = !keeps_order && queues.message_may_pass(|| cx.streams.max_payload(outlet));
         let responds = !queues.responses.is_empty() && (queues.responses_turn || next.is_none());
         let job = match next {
             _ if responds => queues.responses.pop_front(),
@@ -218,8 +274,18 @@ fn write_segment<T: Transports>(
     outlet: Outlet,
     job: &mut Job,
 ) -> Emitted {
-    let buffers = match job.buffers() {
-        Ok(buffers) => buffers,
+    let len = match job.frame {
+        Frame::Eager { .. } | Frame::Atomic { .. } => job.left.len(),
+        _ => job.left.len().min(cx.streams.max_payload(outlet)),
+    };
+    let copy = job.load(len);
+    let source = match &copy {
+        Ok(None) => job.buffers().map(|buffers| (buffers, job.left.start)),
+        Ok(Some(copy)) => Ok((copy, 0)),
+        Err(error) => Err(*error),
+    };
+    let (buffers, from) = match source {
+        Ok(source) => source,
         Err(error) => {
             if let Frame::Data { id, .. } = job.frame {
                 cx.control(peer, Frame::fin(id, Err(error)));
@@ -227,10 +293,6 @@ fn write_segment<T: Transports>(
             job.then = Then::Nothing;
             return Emitted::Last;
         }
-    };
-    let len = match job.frame {
-        Frame::Eager { .. } | Frame::Atomic { .. } => job.left.len(),
-        _ => job.left.len().min(cx.streams.max_payload(outlet)),
     };
     let is_last = len == job.left.len();
     let mut flags = job.flags;
@@ -243,7 +305,7 @@ fn write_segment<T: Transports>(
     let Some(room) = cx.streams.reserve(peer, outlet, header.size()) else {
         return Emitted::Nothing;
     };
-    buffers.gather(job.left.start, header.write(&job.frame, room));
+    buffers.gather(from, header.write(&job.frame, room));
     cx.stats.on(outlet.link()).count_sent(&job.frame, len);
     match job.frame {
         Frame::Rts { .. } => _ = cx.expect(peer, Expected::Answer),

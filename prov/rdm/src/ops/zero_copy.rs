@@ -22,7 +22,7 @@ use crate::op::{
 };
 use crate::stats::Traffic;
 use crate::stream::{Path, Phase};
-use crate::wire::{Frame, FrameFlags, MAX_FRAME, MAX_PAYLOAD, Target, Targets};
+use crate::wire::{Frame, FrameFlags, MAX_FRAME, MAX_PAYLOAD, RkeyTerms, Target, Targets};
 
 /// Whether a peer that datagrams reach will soon have a connection.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -63,19 +63,22 @@ impl Goal {
     #[inline]
     fn kind(self, level: CompletionLevel) -> RmaKind {
         match self {
-            Goal::Write { data: None, .. } if level < CompletionLevel::Delivery => RmaKind::Write,
+            Goal::Write {
+                end: WriteEnd::Acknowledged,
+                ..
+            } if level < CompletionLevel::Delivery => RmaKind::Write,
             Goal::Write { .. } | Goal::Push { .. } => RmaKind::VisibleWrite,
             _ => RmaKind::Read,
         }
     }
 
-    /// A write with data counts when its notice is sent.
+    /// A write that is reported counts when its notice is sent.
     #[inline]
     fn count_done(self, traffic: &mut Traffic, len: usize) {
         match self {
             Goal::Rendezvous { .. } => traffic.bytes_received += len as u64,
             Goal::Push { .. } => traffic.bytes_sent += len as u64,
-            Goal::Write { data, .. } => traffic.writes += u64::from(data.is_none()),
+            Goal::Write { end, .. } => traffic.writes += u64::from(end != WriteEnd::Reported),
             Goal::Read { .. } => traffic.reads += 1,
         }
     }
@@ -98,7 +101,8 @@ impl<T: Transports> Operations<T> {
         let Some(conn) = conn.filter(|_| is_one_frame) else {
             return RmaStart::Queue;
         };
-        let by_nic = conn.route.has(Capabilities::RKEYS) && options.data.is_none();
+        let by_nic =
+            conn.route.has(Capabilities::RKEYS) && options.data.is_none() && !self.is_ordered;
         let frame_len = MAX_FRAME - MAX_PAYLOAD + len.next_multiple_of(8);
         match request.goal(options).filter(|_| by_nic) {
             Some(goal)
@@ -267,6 +271,25 @@ impl<T: Transports> Operations<T> {
         let rkeys = &mut self.conns[conn.id].rkeys;
         match rkeys.lookup(target, access) {
             Lookup::Hit(remote) => return Ok((conn.id, remote)),
+            Lookup::OnTerms(remote, terms) => {
+                let (conn, op) = (conn.id, &mut self.pending[id.slot()]);
+                if terms.contains(RkeyTerms::REPORT_WRITES)
+                    && let Stage::ZeroCopy {
+                        goal: Goal::Write { end, .. },
+                        ..
+                    } = &mut op.stage
+                {
+                    *end = WriteEnd::Reported;
+                }
+                if !terms.contains(RkeyTerms::PIN_FIRST) {
+                    return Ok((conn, remote));
+                }
+                return match self.poll_pin(cx, id, conn, target, access) {
+                    Poll::Ready(Some(remote)) => Ok((conn, remote)),
+                    Poll::Ready(None) => Err(Obstacle::Emulate),
+                    Poll::Pending => Err(WAIT),
+                };
+            }
             Lookup::Denied => return Err(Obstacle::Emulate),
             Lookup::Requested => {}
             Lookup::Miss if !waits && !rkeys.is_worth_asking() => {}
@@ -436,6 +459,7 @@ impl<T: Transports> Operations<T> {
                 target,
                 queue,
                 data,
+                ..
             } => {
                 let buffers = std::mem::replace(&mut op.buffers, Buffers::EMPTY);
                 let job = Job::write(Targets::one(target), queue, data, buffers, then);
@@ -499,7 +523,8 @@ impl<T: Transports> Operations<T> {
             Goal::Write {
                 target,
                 queue,
-                data: data @ Some(_),
+                data,
+                end: WriteEnd::Reported,
             } => {
                 op.stage = Stage::Queued;
                 op.registration = None;

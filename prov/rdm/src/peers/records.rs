@@ -140,7 +140,9 @@ impl Peers {
 
     pub fn set_name(&mut self, name: &Name) -> PeerId {
         let id = self.find_or_add(name.id());
-        self.edit(id).name = *name;
+        if !name.is_borrowed() || self[id].is_nameless() {
+            self.edit(id).name = *name;
+        }
         id
     }
 

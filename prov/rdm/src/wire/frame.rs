@@ -30,6 +30,17 @@ bitflags::bitflags! {
     }
 }
 
+bitflags::bitflags! {
+    /// What a peer must do to reach a region directly.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub struct RkeyTerms: u64 {
+        /// Report each write, since the target counts them.
+        const REPORT_WRITES = 4;
+        /// Have the range of each operation pinned first. The region itself has no rkeys.
+        const PIN_FIRST = 8;
+    }
+}
+
 impl FrameFlags {
     #[inline]
     pub fn for_data(data: Option<u64>) -> FrameFlags {
@@ -292,7 +303,7 @@ frames! {
     10 => Atomic { id: u64, data: u64, reduction: u64, targets: Targets },
     /// Asks for a region's rkeys, to be used for as long as connection `serial` lasts.
     11 => RkeyRequest { key: u64, serial: u64 },
-    /// An `access` of 0 declines.
+    /// `access` has the bits of `RemoteAccess` and of [`RkeyTerms`]. 0 declines.
     12 => RkeyReply { key: u64, serial: u64, base: u64, len: u64, access: u64, remote: RemoteBuffer },
     13 => RkeyRevoke { key: u64 },
     /// An [`Order`](super::Order): what the sender of this frame has no room for.
@@ -311,6 +322,11 @@ frames! {
     19 => RingGrant { proof: u64, size: u64, remote: RemoteBuffer },
     /// The frames after this one are in a ring of that size.
     20 => RingMove { proof: u64, size: u64 },
+    /// Asks for rkeys to one range of a region that is pinned on demand, for operation `id` on connection `serial`.
+    21 => PinRequest { id: u64, serial: u64, access: u64, targets: Targets },
+    /// No rkeys decline.
+    22 => PinReply { id: u64, serial: u64, remote: RemoteBuffer },
+    23 => Unpin { id: u64 },
 }
 
 impl Frame {

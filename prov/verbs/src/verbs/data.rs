@@ -220,7 +220,7 @@ impl Rma for Verbs {
         mut op: RmaOp,
         mr: Option<&Self::Registration>,
     ) -> bool {
-        if op.remaining >= STRIPE && self.setup.cqs.len() > 1 {
+        if op.remaining >= STRIPE && self.setup.cqs.len() > 1 && !self.setup.paths.has_home() {
             self.connect_lanes(id, op.peer);
         }
         // On iWARP a write's completion only says that its source is free.

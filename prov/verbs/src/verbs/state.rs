@@ -26,6 +26,8 @@ pub struct Options {
     pub traffic_class: Option<u8>,
     /// Peers may know the endpoint only by a socket address.
     pub is_server: bool,
+    /// The device to prefer. The endpoint then stripes nothing.
+    pub home: Option<String>,
 }
 
 pub struct Verbs {
@@ -54,7 +56,7 @@ impl Verbs {
     ) -> io::Result<Verbs> {
         let (poller, timer) = (Poller::new()?, Timer::new()?);
         poller.add(&timer, OTHER, Interest::IN | Interest::ET)?;
-        let mut paths = Paths::new(name.place().ip(), devices.settings());
+        let mut paths = Paths::new(name.place().ip(), options.home.clone(), devices.settings());
         let (mut cqs, mut uds) = (Vec::new(), Vec::new());
         for rail in devices.rails() {
             for fd in rail.descriptors() {

@@ -1,0 +1,230 @@
+//! The target's side of zero-copy transfers: giving out rkeys, and taking them back.
+
+use std::task::Poll;
+
+use hashbrown::HashMap;
+use weft_transport::{Access, ConnId, Link, RemoteAccess, RemoteBuffer, Transports};
+
+use super::responder::{Remote, Responder};
+use crate::context::Context;
+use crate::keys::{PeerId, SideTable};
+use crate::region::Term;
+use crate::wire::{Frame, RkeyTerms};
+
+/// The most ranges that an engine has pinned on demand at once. Further operations are emulated.
+const MAX_RANGES: usize = 1024;
+
+/// What a peer has asked for.
+#[derive(Clone, Copy)]
+enum Wanted {
+    /// By its key.
+    Region(u64),
+    /// By the operation's id.
+    Range(u64),
+}
+
+pub struct Exposure<T: Transports> {
+    /// The regions that peers have rkeys for, by key and the number of the link. One with holes has no registration.
+    regions: HashMap<(u64, u8), Option<T::Registration>>,
+    /// What is pinned for one operation of a connection, with the key of its region.
+    ranges: HashMap<(ConnId, u64), (u64, T::Registration)>,
+    /// Requests whose memory is being pinned.
+    unanswered: Vec<(ConnId, Wanted)>,
+    /// Whether the peer may have cached rkeys of ours.
+    has_rkeys: SideTable<ConnId, bool>,
+}
+
+impl<T: Transports> Default for Exposure<T> {
+    fn default() -> Self {
+        Exposure {
+            regions: HashMap::new(),
+            ranges: HashMap::new(),
+            unanswered: Vec::new(),
+            has_rkeys: SideTable::default(),
+        }
+    }
+}
+
+impl<T: Transports> Responder<T> {
+    /// Has such accesses reported from now on. The rkeys that are out were given on other terms.
+    pub fn count(&mut self, cx: &mut Context<T>, access: RemoteAccess) {
+        if !self.counted.contains(access) {
+            self.counted |= access;
+            let keys = self.exposure.regions.keys().map(|(key, _)| *key);
+            for key in keys.collect::<Vec<_>>() {
+                self.revoke(cx, key);
+            }
+        }
+    }
+
+    /// Gives the peer a region's rkeys, if the region and the transport allow that.
+    pub fn on_rkey_request(&mut self, cx: &mut Context<T>, peer: PeerId, key: u64, serial: u64) {
+        // If the connection that it asked for is gone, so is the request.
+        if let Some(conn) = cx.streams[peer].conn_with_serial(serial) {
+            self.exposure.has_rkeys[conn] = true;
+            self.answer(cx, conn, Wanted::Region(key));
+        }
+    }
+
+    /// Pins the pages that are in the range now, so the rkeys cannot be stale.
+    pub fn on_pin_request(
+        &mut self,
+        cx: &mut Context<T>,
+        request: &Remote,
+        serial: u64,
+        access: RemoteAccess,
+    ) {
+        let Some(conn) = cx.streams[request.peer].conn_with_serial(serial) else {
+            return;
+        };
+        if let [target] = request.targets.list()
+            && target.addr.saturating_add(target.len) <= isize::MAX as u64
+            && self.exposure.ranges.len() < MAX_RANGES
+            && let Ok(grant) = self.regions.grant(request.targets, access, Term::Call)
+            && let Ok(Some(memory)) = grant.buffers().map(|buffers| buffers.contiguous())
+            // SAFETY: only the transport's device or the kernel touches the range, and `revoke` drops the registration.
+            && let Some(pinned) = unsafe { cx.transports.register(conn.link(), memory, Access::Region(access), None) }
+        {
+            let ranges = &mut self.exposure.ranges;
+            ranges.insert((conn, request.id), (target.key, pinned));
+        }
+        self.answer(cx, conn, Wanted::Range(request.id));
+    }
+
+    pub fn on_unpin(&mut self, cx: &Context<T>, peer: PeerId, id: u64) {
+        if let Some(conn) = cx.streams[peer].conn {
+            self.exposure.ranges.remove(&(conn, id));
+        }
+    }
+
+    /// Whether a request waits for its memory to be pinned.
+    #[inline]
+    pub fn has_unanswered(&self) -> bool {
+        !self.exposure.unanswered.is_empty()
+    }
+
+    pub fn answer_again(&mut self, cx: &mut Context<T>) {
+        for (conn, wanted) in std::mem::take(&mut self.exposure.unanswered) {
+            self.answer(cx, conn, wanted);
+        }
+    }
+
+    fn answer(&mut self, cx: &mut Context<T>, conn: ConnId, wanted: Wanted) {
+        let peer = cx.streams[conn].peer;
+        let serial = cx.streams[peer].serial.into();
+        let reply = match wanted {
+            Wanted::Region(key) => self.poll_region(cx, conn.link(), key, serial),
+            Wanted::Range(id) => {
+                let range = self.exposure.ranges.get_mut(&(conn, id));
+                let remote = range.map(|(_, pinned)| cx.transports.poll_registration(pinned));
+                remote
+                    .unwrap_or(Poll::Ready(None))
+                    .map(|remote| Frame::PinReply {
+                        id,
+                        serial,
+                        remote: remote.unwrap_or_default(),
+                    })
+            }
+        };
+        match reply {
+            Poll::Ready(reply) => cx.control(peer, reply),
+            Poll::Pending => {
+                cx.schedule.push(peer);
+                self.exposure.unanswered.push((conn, wanted));
+            }
+        }
+    }
+
+    /// The reply to a request for a region's rkeys.
+    fn poll_region(
+        &mut self,
+        cx: &mut Context<T>,
+        link: Link,
+        key: u64,
+        serial: u64,
+    ) -> Poll<Frame> {
+        let reply = |base, len, access, remote| {
+            Poll::Ready(Frame::RkeyReply {
+                key,
+                serial,
+                base,
+                len,
+                access,
+                remote,
+            })
+        };
+        let none = RemoteBuffer::default();
+        let Some(region) = self.regions.get(key) else {
+            return reply(0, 0, 0, none);
+        };
+        let (base, len) = (region.base, region.memory.len() as u64);
+        // Only the initiator knows of a direct read, and no frame reports one.
+        let access = region.access - (self.counted & RemoteAccess::READ);
+        if access.is_empty() {
+            return reply(base, len, 0, none);
+        }
+        let mut terms = RkeyTerms::empty();
+        terms.set(RkeyTerms::PIN_FIRST, region.checked.is_some());
+        terms.set(
+            RkeyTerms::REPORT_WRITES,
+            self.counted.contains(RemoteAccess::WRITE) || region.counter() != 0,
+        );
+        let granted = u64::from(access.bits()) | terms.bits();
+        let exposed = self.exposure.regions.entry((key, link as u8)).or_default();
+        if region.checked.is_some() {
+            return reply(base, len, granted, none);
+        }
+        if exposed.is_none() {
+            // SAFETY: a region's memory is valid until `revoke`, which drops the registration.
+            *exposed = unsafe {
+                cx.transports
+                    .register(link, region.memory, Access::Region(access), None)
+            };
+        }
+        match exposed
+            .as_mut()
+            .map(|pinned| cx.transports.poll_registration(pinned))
+        {
+            Some(Poll::Pending) => Poll::Pending,
+            Some(Poll::Ready(Some(remote))) => reply(base, len, granted, remote),
+            Some(Poll::Ready(None)) | None => {
+                self.exposure.regions.remove(&(key, link as u8));
+                reply(base, len, 0, none)
+            }
+        }
+    }
+
+    /// Ends access by rkey to a region, and returns whether there was any.
+    pub fn revoke(&mut self, cx: &mut Context<T>, key: u64) -> bool {
+        self.regions.forget(key);
+        let Exposure {
+            regions,
+            ranges,
+            has_rkeys,
+            ..
+        } = &mut self.exposure;
+        let removed = Link::CONNECTED.map(|link| regions.remove(&(key, link as u8)).is_some());
+        let had_ranges = ranges.extract_if(|_, (other, _)| *other == key).count() > 0;
+        if !removed.contains(&true) && !had_ranges {
+            return false;
+        }
+        cx.transports.await_writes();
+        let holders = cx.streams.conns().filter(|conn| has_rkeys[conn.id]);
+        for peer in holders.map(|conn| conn.peer).collect::<Vec<_>>() {
+            cx.control(peer, Frame::RkeyRevoke { key });
+        }
+        true
+    }
+
+    pub fn on_closed(&mut self, conn: ConnId) {
+        let Exposure {
+            ranges,
+            unanswered,
+            has_rkeys,
+            ..
+        } = &mut self.exposure;
+        has_rkeys[conn] = false;
+        ranges.retain(|(other, _), _| *other != conn);
+        unanswered.retain(|(other, _)| *other != conn);
+    }
+}
