@@ -1,6 +1,9 @@
 //! A worker's lock under loom, which tries the interleavings of up to three preemptions, with weak memory.
 
-#[allow(dead_code, reason = "`unbias` only takes the lock as any other thread does")]
+#[allow(
+    dead_code,
+    reason = "`unbias` only takes the lock as any other thread does"
+)]
 #[path = "../src/lock.rs"]
 mod lock;
 

@@ -76,7 +76,7 @@ impl Rma for Shm {
     ) -> Option<Registration> {
         match access {
             Access::Rendezvous => Some(Registration::of_message(memory)),
-            Access::Region(_) => Registration::of_region(memory),
+            Access::Region(_) | Access::Unchecked(_) => Registration::of_region(memory),
             Access::Source | Access::Sink => None,
         }
     }

@@ -56,6 +56,8 @@ pub enum Access {
     /// A region for peers to use. Dropping the registration, and then [`await_writes`](crate::Rma::await_writes), must
     /// revoke that.
     Region(RemoteAccess),
+    /// As `Region`, for memory that may not be mapped or accessible. Then it fails, or the transfer does.
+    Unchecked(RemoteAccess),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -76,6 +76,11 @@ impl Pinner {
             // iWARP places a read's data like a remote write.
             Access::Sink if self.devices.is_iwarp() => (REMOTE_WRITE, Reuse::Never),
             Access::Sink => (IBV_ACCESS_LOCAL_WRITE, Reuse::Allowed),
+            // For reading alone, the kernel would pin even pages that the program may not read.
+            Access::Unchecked(allowed) => {
+                let (flags, reuse) = self.flags(Access::Region(allowed));
+                (flags | IBV_ACCESS_LOCAL_WRITE, reuse)
+            }
             Access::Region(allowed) => {
                 let when = |wanted, flags| if allowed.contains(wanted) { flags } else { 0 };
                 let read = when(RemoteAccess::READ, IBV_ACCESS_REMOTE_READ);

@@ -100,7 +100,7 @@ impl Registrations {
             .filter(|entry| entry.owner == owner)?;
         let allowed = match entry.access {
             Access::Rendezvous => RemoteAccess::READ,
-            Access::Region(access) => access,
+            Access::Region(access) | Access::Unchecked(access) => access,
             Access::Source | Access::Sink => RemoteAccess::empty(),
         };
         let at = remote.addr.checked_sub(entry.memory.addr())? as usize;

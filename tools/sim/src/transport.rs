@@ -342,7 +342,7 @@ impl Rma for SimTransport {
         _: Option<&Arc<Extent>>,
     ) -> Option<Registration> {
         let net = &mut *self.net.borrow_mut();
-        let needs_rkeys = matches!(access, Access::Region(_));
+        let needs_rkeys = matches!(access, Access::Region(_) | Access::Unchecked(_));
         if net.profile.max_rma.is_none() || needs_rkeys && link == Link::Tcp {
             return None;
         }

@@ -83,7 +83,7 @@ impl<T: Transports> Responder<T> {
             && let Ok(grant) = self.regions.grant(request.targets, access, Term::Call)
             && let Ok(Some(memory)) = grant.buffers().map(|buffers| buffers.contiguous())
             // SAFETY: only the transport's device or the kernel touches the range, and `revoke` drops the registration.
-            && let Some(pinned) = unsafe { cx.transports.register(conn.link(), memory, Access::Region(access), None) }
+            && let Some(pinned) = unsafe { cx.transports.register(conn.link(), memory, Access::Unchecked(access), None) }
         {
             let ranges = &mut self.exposure.ranges;
             ranges.insert((conn, request.id), (target.key, pinned));
