@@ -6,6 +6,8 @@
  *   datagram    the same, from a peer whose rival keeps the only connection; needs FI_WEFT_MAX_CONNS=2
  *               and FI_WEFT_IMITATE=busy.
  *               Each round is a burst of messages, and gets a profile of its own
+ *   hub         one endpoint's share of a message by datagram to each of SCALE peers in turn, and of each one's reply;
+ *               with the same settings
  *   sockaddr, counter, readfrom, untagged, tsendmsg
  *               a message with socket addresses; counted at both ends; read with its source; with no tag;
  *               or sent by fi_tsendmsg
@@ -23,7 +25,7 @@
 #define WARM_UP 600
 #define BURST 20
 
-static struct side sender, receiver, rival;
+static struct side sender, receiver, rival, *spokes;
 static struct fi_context2 *contexts;
 static uint64_t word;
 static void *desc;
@@ -149,9 +151,47 @@ static void connect_rival(void)
 	receiver.received--;
 }
 
+static void open_spokes(long count)
+{
+	spokes = calloc(count, sizeof *spokes);
+	for (long i = 0; i < count; i++) {
+		spokes[i] = receiver;
+		open_side(&spokes[i], FI_TAGGED);
+		insert(&spokes[i], sender.name);
+		insert(&sender, spokes[i].name);
+	}
+}
+
+/* The sender is the hub. Its address 0 is the receiver's. */
+static void visit(long spoke)
+{
+	uint64_t zero = 0;
+	long before;
+
+	MUST(fi_trecv(sender.ep, &word, 8, desc, FI_ADDR_UNSPEC, 0, 0, contexts));
+	POST(&sender, fi_tinject(sender.ep, &zero, 8, 1 + spoke, 0));
+	CALLGRIND_TOGGLE_COLLECT;
+	before = allocations;
+	MUST(fi_trecv(spokes[spoke].ep, &zero, 8, desc, FI_ADDR_UNSPEC, 0, 0, contexts + 1));
+	while (!spokes[spoke].received) {
+		poll_once(&spokes[spoke]);
+		if (!spokes[spoke].received)
+			poll_once(&sender);
+	}
+	spokes[spoke].received--;
+	POST(&spokes[spoke], fi_tinject(spokes[spoke].ep, &zero, 8, 0, 0));
+	allocations = before;
+	CALLGRIND_TOGGLE_COLLECT;
+	await(&sender, &sender.received, 1);
+}
+
 static long round_of(char work, long scale)
 {
 	switch (work) {
+	case 'h':
+		for (long spoke = 0; spoke < scale; spoke++)
+			visit(spoke);
+		return scale;
 	case 'm':
 		message(&sender, 0);
 		return 1;
@@ -223,8 +263,10 @@ int main(int argc, char **argv)
 		message(&other, 0);
 		POST(&other, fi_tinject(other.ep, &word, 8, 1, 0));
 	}
-	if (work == 'd')
+	if (work == 'd' || work == 'h')
 		connect_rival();
+	if (work == 'h')
+		open_spokes(scale);
 	for (int i = 0; i < WARM_UP; i++)
 		message(&sender, 0);
 	round_of(work, scale);

@@ -16,7 +16,7 @@ import measure
 import report
 import under_mpi
 
-PARTS = ("counts", "shm", "tcp", "mpi", "apps", "computing", "verbs", "computing-verbs", "cache", "guests", "paths")
+PARTS = ("counts", "shm", "tcp", "mpi", "apps", "computing", "verbs", "computing-verbs", "cache", "peers", "guests", "paths")
 HAS_RDMA = any(Path("/sys/class/infiniband").glob("*"))
 ROOT = Path(__file__).resolve().parent.parent
 # What --check allows, by part, row and column. Instructions depend a little on the compiler and the C library.
@@ -39,9 +39,12 @@ MOST_ALLOCATIONS = 0.001
 def samples(part: str, args: argparse.Namespace) -> Iterator[measure.Sample]:
     if "GUEST_ID" in os.environ:
         measure.RXM["FI_VERBS_IFACE"] = "rail0"
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    if part == "peers":
+        yield from measure.peers(min(1000, most // 16))
+        return
     if part == "counts":
-        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
         yield from measure.counts(min(100 if args.check else 1000, most // 12))
         return
     if part == "verbs":
@@ -64,7 +67,7 @@ def surroundings(part: str) -> list[str]:
         return [*guest, "--pair", "--rails", "2"]
     if part == "guests":
         return [*guest, "--pair"]
-    if part in ("verbs", "computing-verbs", "cache"):
+    if part in ("verbs", "computing-verbs", "cache", "peers"):
         return [] if HAS_RDMA else guest
     return ["bash", "-c", 'source "$0" && isolated "$@"', str(ROOT / "scripts/lib/common.sh")]
 

@@ -122,7 +122,7 @@ def counted(settings: Settings, work: str, scale: int, rounds: int) -> Count:
         else:
             of_caller = instructions_in(Path(folder, "profile-01"))
         if link := settings.get("FI_WEFT_LINKS"):
-            check_path(Path(folder), work, scale, operations, "datagram" if work == "datagram" else link)
+            check_path(Path(folder), work, scale, operations, "datagram" if work in ("datagram", "hub") else link)
     return Count(total / operations, of_caller / operations, allocations / operations)
 
 
@@ -200,10 +200,17 @@ def perftest(peer: str | None, name: str, size: int, rounds: int) -> list[float]
     return [float(word) for word in "".join(re.findall(rf"^ *{size} .*", text, re.MULTILINE)).split()]
 
 
-def datagram_count() -> float:
+def by_datagram(work: str, scale: int, rounds: int) -> Count:
     # valgrind has no userfaultfd, and warns if the registration cache asks for one.
     settings = weft("verbs") | {"FI_WEFT_MAX_CONNS": "2", "FI_WEFT_MR_CACHE": "0", "FI_WEFT_IMITATE": "busy"}
-    return counted(settings, "datagram", 2, 51).of_caller
+    return counted(settings, work, scale, rounds)
+
+
+def peers(most: int) -> Iterator[Sample]:
+    for who, scale in [("large", most), ("small", 2)]:
+        _, of_caller, allocations = by_datagram("hub", scale, 2000 // scale)
+        yield "instructions:peers in turn", who, of_caller
+        yield "allocations:peers in turn", who, allocations
 
 
 def verbs_counts() -> Iterator[Sample]:
@@ -214,7 +221,7 @@ def verbs_counts() -> Iterator[Sample]:
         yield "instructions:calling thread", who, of_caller
         yield "allocations", who, allocations
         yield "packets", who, (packets() - before) / (3000 + WARM_UP)
-    yield "instructions:datagram", "weft", datagram_count()
+    yield "instructions:datagram", "weft", by_datagram("datagram", 2, 51).of_caller
 
 
 def verbs(peer: str | None) -> Iterator[Sample]:

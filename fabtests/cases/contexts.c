@@ -1,5 +1,6 @@
 /* Triggered operations, aliases, scalable endpoints and shared contexts. */
 #include "harness.h"
+#include <sched.h>
 
 CASE(trigger_in_threshold_order)
 {
@@ -184,9 +185,9 @@ enum { MOST_CONTEXTS = 18, CONTEXT_BITS = 5 };
 static struct fid_ep *senders[MOST_CONTEXTS], *receivers[MOST_CONTEXTS];
 
 /* A count of 0 gives a plain endpoint. */
-static size_t join_with_contexts(size_t count)
+static size_t join_with_contexts(size_t count, uint64_t caps)
 {
-	struct fi_info *hints = hints_for((struct wants){ .caps = FI_NAMED_RX_CTX | FI_SOURCE, .contexts = count }), *info;
+	struct fi_info *hints = hints_for((struct wants){ .caps = FI_NAMED_RX_CTX | FI_SOURCE | caps, .contexts = count }), *info;
 	OK(fi_getinfo(API, NULL, NULL, 0, hints, &info));
 	open_domain_as(&net, info, (struct fi_av_attr){ .rx_ctx_bits = CONTEXT_BITS }, (struct fi_cq_attr){ .format = FI_CQ_FORMAT_TAGGED });
 	if (count)
@@ -208,7 +209,7 @@ CASE(context_counts_may_differ_between_peers, .ranks = 3, .also = DEVICES)
 {
 	const size_t counts[] = { 0, 2, place == VERBS ? 3 : MOST_CONTEXTS };
 	static struct op sends[3][MOST_CONTEXTS][2];
-	size_t mine = join_with_contexts(counts[rank]);
+	size_t mine = join_with_contexts(counts[rank], 0);
 	EACH(to, ranks) EACH(i, to == (size_t)rank ? 0 : counts[to] ?: 1) EACH(turn, 2)
 		POST(fi_tsend(senders[mine - 1], pattern(100, rank << 16 | i << 8 | turn), 100, NULL, fi_rx_addr(peers[to], i, CONTEXT_BITS), 1, &sends[to][i][turn]));
 	/* The first of each pair is taken by its source's name, and the second tells that. */
@@ -231,7 +232,7 @@ CASE(context_of_a_dead_peer_fails, .victims = 2, .also = DEVICES)
 {
 	char data[100];
 	struct op receive = { 0 };
-	join_with_contexts(3);
+	join_with_contexts(3, 0);
 	if (rank == 1) {
 		RUN(fi_tsend(senders[1], fill(data, sizeof data, 1), sizeof data, NULL, fi_rx_addr(peers[0], 1, CONTEXT_BITS), 1, &op));
 		barrier();
@@ -244,4 +245,37 @@ CASE(context_of_a_dead_peer_fails, .victims = 2, .also = DEVICES)
 	POST(fi_trecv(receivers[2], data, sizeof data, NULL, peers[1], 1, 0, &receive));
 	ENDS(FI_ECONNRESET, fi_tsend(senders[0], data, sizeof data, NULL, fi_rx_addr(peers[1], 2, CONTEXT_BITS), 1, &op));
 	EQUAL(outcome(&receive), FI_ECONNRESET);
+}
+
+/* Rank 1 learns of rank 0 from a message to its third context. Rank 0 has only the text of rank 1's name. */
+CASE(context_is_reached_by_text_and_by_the_name_of_another, .except = QUICK_GUEST)
+{
+	char name[NAME_ROOM], texts[2][NAME_ROOM], data[100];
+	struct fi_cq_err_entry stranger = { .err_data = name, .err_data_size = sizeof name };
+	size_t len = NAME_ROOM;
+	join_with_contexts(3, FI_SOURCE_ERR);
+	name_of(net.ep, name);
+	fi_av_straddr(net.av, name, texts[rank], &len);
+	gather(texts[rank], NAME_ROOM, texts);
+	OK(fi_av_remove(net.av, &peers[!rank], 1, 0));
+	barrier();
+	fi_addr_t peer = rank ? ANY : insert_service(texts[1], NULL);
+	if (rank == 0) {
+		RUN(fi_send(senders[0], NULL, 0, NULL, fi_rx_addr(peer, 2, CONTEXT_BITS), &op));
+	} else {
+		OK(fi_recv(receivers[2], NULL, 0, NULL, ANY, NULL));
+		while (fi_cq_read(net.cq, data, 1) != -FI_EAVAIL)
+			sched_yield();
+		CHECK(fi_cq_readerr(net.cq, &stranger, 0) == 1 && stranger.err == FI_EADDRNOTAVAIL);
+		peer = insert(&net, name);
+	}
+	EACH(i, 3) {
+		if (rank == 1)
+			RUN(fi_send(senders[i], pattern(sizeof data, i), sizeof data, NULL, fi_rx_addr(peer, i, CONTEXT_BITS), &op));
+		if (rank == 0) {
+			RUN(fi_recv(receivers[i], data, sizeof data, NULL, peer, &op));
+			VERIFY(data, sizeof data, i);
+		}
+	}
+	barrier();
 }

@@ -39,12 +39,25 @@ bool charge(long bytes)
 	return true;
 }
 
-int access_of(const struct ibv_pd *pd, uint32_t lkey)
+static const struct mr *find_mr(const struct ibv_pd *pd, uint32_t lkey)
 {
 	for (struct mr *mr = mrs; mr; mr = mr->next)
 		if (mr->real->pd == pd && mr->real->lkey == lkey)
-			return mr->access;
+			return mr;
 	broken_rule("work names a registration that does not exist");
+}
+
+int access_of(const struct ibv_pd *pd, uint32_t lkey)
+{
+	return find_mr(pd, lkey)->access;
+}
+
+/* A connection's block is open to its peer. The large ring that it writes from is not, and shows only by its size. */
+bool holds_a_ring(const struct ibv_pd *pd, uint32_t lkey)
+{
+	enum { LARGE_RING = 256 << 10, SLACK = 8320 };
+	const struct mr *mr = find_mr(pd, lkey);
+	return mr->access & (IBV_ACCESS_MW_BIND | IBV_ACCESS_REMOTE_WRITE) || mr->bytes == whole_pages(LARGE_RING + SLACK);
 }
 
 int access_at(const void *address)

@@ -304,7 +304,7 @@ fn straddr(
             Format::Text => memory::text(address.cast()).ok_or_else(memory::null_pointer)?,
             _ => format
                 .decode(memory::array(address.cast(), format.len())?)
-                .map_or("weft://invalid".into(), |name| name.to_string()),
+                .map_or("weft://invalid".into(), |name| address::describe(&name)),
         }
     };
     // SAFETY: the caller's promise.

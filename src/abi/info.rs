@@ -132,7 +132,10 @@ fn domain_attr(hints: &Hints, caps: u64, name: &str) -> fi_domain_attr {
         mode: 0,
         auth_key: auth_key(hints, asked.auth_key, asked.auth_key_size),
         auth_key_size: asked.auth_key_size,
-        max_err_data: asked.max_err_data.max(NAME_LEN),
+        max_err_data: asked
+            .max_err_data
+            .max(NAME_LEN)
+            .max(Format::choose(hints.info.addr_format, None).len()),
         mr_cnt: asked.mr_cnt.max(1 << 16),
         tclass: asked.tclass,
     }

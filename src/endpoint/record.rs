@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use libfabric_sys::{FI_COLLECTIVE, FI_TRIGGER};
+use libfabric_sys::{FI_COLLECTIVE, FI_FENCE, FI_TRIGGER};
 use weft_transport::MAX_SHARDS;
 
 use super::bindings::Bindings;
@@ -47,13 +47,14 @@ impl Record {
         &self.workers
     }
 
-    /// How many workers it needs of its own. Triggers and collectives need all contexts in one, and so do peers that
+    /// How many workers it needs of its own. Triggers, collectives and fences need all contexts in one, and so do peers that
     /// know only a socket address.
     pub fn shard_count(&self, format: Format) -> usize {
         let is_server = format.is_socket() || self.spec.source.is_some_and(|name| name.port != 0);
         match self.endpoint.role {
             Role::Scalable([tx, rx])
-                if !is_server && self.endpoint.caps & (FI_TRIGGER | FI_COLLECTIVE) == 0 =>
+                if !is_server
+                    && self.endpoint.caps & (FI_TRIGGER | FI_COLLECTIVE | FI_FENCE) == 0 =>
             {
                 tx.max(rx).min(MAX_SHARDS)
             }

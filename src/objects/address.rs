@@ -71,7 +71,7 @@ impl Format {
         match self {
             Format::Native => return name.bytes().into(),
             Format::Text if name.is_unresolved() => return format!("{name}\0").into(),
-            Format::Text => return format!("{name}/{}\0", hex::encode(name.bytes())).into(),
+            Format::Text => return (whole_text(name) + "\0").into(),
             Format::V4 | Format::V6 => {}
         }
         let address = name.place().as_any();
@@ -140,6 +140,18 @@ impl Format {
 
 fn trimmed(text: Option<&str>) -> Option<&str> {
     text.map(str::trim).filter(|text| !text.is_empty())
+}
+
+fn whole_text(name: &Name) -> String {
+    format!("{name}/{}", hex::encode(name.bytes()))
+}
+
+/// For `fi_av_straddr`. A place alone would not lead to the other shards.
+pub fn describe(name: &Name) -> String {
+    match name.is_shard() {
+        true => whole_text(name),
+        false => name.to_string(),
+    }
 }
 
 /// Whether bytes start as one of the text forms does. Neither a pointer nor another form does.

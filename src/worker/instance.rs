@@ -44,13 +44,10 @@ pub struct WorkerSpec {
 }
 
 /// Which of an endpoint's workers one is.
-#[derive(Default)]
 struct Shard {
     index: u8,
     /// Its incarnation, unless it is the only one.
     id: Option<u64>,
-    /// For the first: the names of the others.
-    others: Vec<Name>,
 }
 
 impl Default for WorkerSpec {
@@ -104,12 +101,10 @@ impl Worker {
         signals: &Arc<Signals>,
     ) -> Result<Vec<Worker>> {
         let (random, mut all) = (weft_os::random()?, Vec::<Worker>::new());
-        for (index, id) in ids.iter().enumerate().rev() {
-            let others = all.iter().filter(|_| index == 0);
+        for (index, id) in ids.iter().enumerate() {
             let shard = Shard {
                 index: index as u8,
                 id: (ids.len() > 1).then(|| Name::shard_id(random, index, ids.len())),
-                others: others.map(|other| *other.engine.name()).collect(),
             };
             all.push(Worker::open(
                 *id,
@@ -120,7 +115,10 @@ impl Worker {
                 signals.clone(),
             )?);
         }
-        all.reverse();
+        let names = Vec::from_iter(all.iter().map(|shard| *shard.engine.name()));
+        for shard in &mut all {
+            shard.engine.answer_for(&names);
+        }
         Ok(all)
     }
 
@@ -164,7 +162,7 @@ impl Worker {
                 weft_settings::Policy::Lru => Policy::Lru,
                 weft_settings::Policy::LruM => Policy::LruM,
             },
-            shards: shard.others,
+
             timeout: settings.timeout,
             takes_others_slots: !settings.busy_endpoints,
             regions,

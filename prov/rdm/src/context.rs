@@ -37,7 +37,7 @@ pub enum Rendezvous {
 pub struct Context<T: Transports> {
     pub transports: T,
     pub name: Name,
-    /// If it is the first shard of a scalable endpoint: the others, for which it answers probes.
+    /// If it is a shard of a scalable endpoint: the others, for which it answers probes.
     pub shards: Vec<Name>,
     pub key: JobKey,
     pub admission: Admit,

@@ -195,7 +195,7 @@ impl Tcp {
             ready: VecDeque::new(),
             starved: false,
             role,
-            incarnation: name.id(),
+            incarnation: name.endpoint_id(),
             host: name.host.get(),
         })
     }
@@ -252,7 +252,7 @@ impl Tcp {
             return None;
         }
         let failure = failure_of(
-            self.call(to, Step::Inquire(conn, kind, to.listener_id()))
+            self.call(to, Step::Inquire(conn, kind, to.endpoint_id()))
                 .err()?,
         );
         (failure == Failure::Refused).then_some(CmEvent::Failed(conn, failure))

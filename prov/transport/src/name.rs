@@ -24,7 +24,7 @@ const WIDE: u8 = 0x40;
 /// In `links`: it is one of the shards of a scalable endpoint. The incarnation's lowest four bits say which, and the
 /// next four which is the last.
 const SHARD: u8 = 0x20;
-/// In `links`: all but the incarnation is the first shard's, which will tell the real name. It is never sent.
+/// In `links`: all but the incarnation is another shard's, which will tell the real name. It is never sent.
 const BORROWED: u8 = 0x10;
 pub const MAX_SHARDS: usize = 16;
 
@@ -144,7 +144,11 @@ impl Name {
         self.links |= SHARD;
     }
 
-    /// The incarnation in the name that the application has.
+    pub fn is_shard(&self) -> bool {
+        self.links & SHARD != 0
+    }
+
+    /// The incarnation, or for a shard that of the first.
     pub fn endpoint_id(&self) -> u64 {
         match self.links & SHARD {
             0 => self.id(),
@@ -152,28 +156,21 @@ impl Name {
         }
     }
 
-    /// From the name that the application has: that of the shard which serves a receive context.
+    /// That of the shard which serves a receive context.
     pub fn of_context(mut self, context: u8) -> Name {
         let count = self.id() as u8 / MAX_SHARDS as u8 + 1;
-        if self.links & SHARD != 0 && !context.is_multiple_of(count) {
-            self.incarnation = (self.endpoint_id() | u64::from(context % count)).into();
+        let wanted = self.endpoint_id() | u64::from(context % count);
+        if self.is_shard() && wanted != self.id() {
+            self.incarnation = wanted.into();
             self.links |= BORROWED;
             self.set_datagram_mtu(0);
         }
         self
     }
 
-    /// Whether its addresses are those of its endpoint's first shard, which answers only probes for it.
+    /// Whether its addresses are those of another shard, which answers only probes for it.
     pub fn is_borrowed(&self) -> bool {
         self.links & BORROWED != 0
-    }
-
-    /// The incarnation that listens at its addresses.
-    pub fn listener_id(&self) -> u64 {
-        match self.is_borrowed() {
-            true => self.endpoint_id(),
-            false => self.id(),
-        }
     }
 
     pub fn bind(&mut self) {
@@ -341,7 +338,10 @@ mod tests {
         assert_eq!((first.of_context(0), first.of_context(63)), (first, first));
         let third = first.of_context(5);
         assert_eq!(third.id(), Name::shard_id(0x1ff, 2, 3));
-        assert_eq!([third.endpoint_id(), third.listener_id()], [first.id(); 2]);
+        assert_eq!(
+            [third.endpoint_id(), third.of_context(0).id()],
+            [first.id(); 2]
+        );
         assert!(third.is_borrowed() && third.places().next().is_none());
     }
 

@@ -267,7 +267,9 @@ impl Paths {
                 _,
             )) = self.best(&port, None)
             {
-                let turn = to.id().rotate_right(8 * u32::from(port.rail)) as u8;
+                // A shard's lowest byte is not random.
+                let mixed = to.id().wrapping_mul(0x9e37_79b9_7f4a_7c15);
+                let turn = (mixed >> (32 + 8 * port.rail)) as u8;
                 let distance = distance.max(Distance::SameSubnet);
                 found.push((
                     addresses.is_down,

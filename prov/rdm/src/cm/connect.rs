@@ -180,6 +180,11 @@ impl<T: Transports> ConnectionManager<T> {
                 Err(failure) => return self.on_failure(cx, ops, conn, failure),
             };
             self.stop_connecting(cx, ops, peer);
+            if found.is_shard() {
+                log::error!(
+                    "a socket address such as {name} reaches only the first receive context of this scalable endpoint; insert its name, or have it ask for socket addresses"
+                );
+            }
             let listener = cx.peers.set_name(&found);
             cx.addresses
                 .on_found(&cx.peers, listener, name.target(), route.link);

@@ -20,8 +20,7 @@ use crate::wire::JobKey;
 #[derive(Clone)]
 pub struct Config {
     pub name: Name,
-    /// For the first shard of a scalable endpoint: the others. It tells their names to peers that ask.
-    pub shards: Vec<Name>,
+
     pub key: JobKey,
     pub admission: Admit,
     pub rendezvous: Rendezvous,
@@ -43,7 +42,6 @@ impl Config {
     pub fn new(name: Name, quota: Arc<Quota>) -> Config {
         Config {
             name,
-            shards: Vec::new(),
             key: JobKey::new(b""),
             admission: Admit::default(),
             rendezvous: Rendezvous::default(),
@@ -94,7 +92,7 @@ impl<T: Transports> Engine<T> {
         let mut cx = Context {
             transports,
             name: config.name,
-            shards: config.shards,
+            shards: Vec::new(),
             key: config.key,
             admission: config.admission,
             rendezvous: config.rendezvous,
@@ -179,6 +177,14 @@ impl<T: Transports> Engine<T> {
     /// From now on, reports every remote access of these kinds to any region.
     pub fn count_remote(&mut self, access: RemoteAccess) {
         self.ops.responder.count(&mut self.cx, access);
+    }
+
+    /// Has it tell the names of its endpoint's shards to peers that ask.
+    pub fn answer_for(&mut self, shards: &[Name]) {
+        let others = shards
+            .iter()
+            .filter(|shard| shard.id() != self.cx.name.id());
+        self.cx.shards = others.copied().collect();
     }
 
     /// From now on, a write takes effect before any later read, write, atomic operation or message to its peer.

@@ -594,6 +594,12 @@ impl<T: Transports> Operations<T> {
     pub fn on_rkey_revoke(&mut self, cx: &mut Context<T>, peer: PeerId, key: u64) {
         if let Some(conn) = cx.streams[peer].conn {
             self.conns[conn].rkeys.on_gone(key);
+            let pending = &self.pending;
+            self.conns[conn].pin.take_if(|(id, reply)| {
+                let stage = pending.get(id.slot()).map(|op| op.stage);
+                reply.is_some()
+                    && matches!(stage, Some(Stage::ZeroCopy { goal, .. }) if goal.target().is_some_and(|(target, _)| target.key == key))
+            });
             cx.schedule.push(peer);
         }
     }
