@@ -67,6 +67,7 @@ impl<T: Transports> ConnectionManager<T> {
     }
 
     /// Whether a peer that datagrams reach has no connection, and has earned one at this end.
+    #[inline]
     pub fn admits(&self, cx: &Context<T>, peer: PeerId) -> bool {
         let waiting = self.connector.len(Line::Connects);
         cx.streams[peer].conn.is_none()

@@ -4,15 +4,19 @@ use weft_transport::{Capabilities, Link, Transports, UpdateFlags, View};
 
 use super::engine::Engine;
 use crate::keys::PeerId;
+use crate::op::CompletionSink;
 use crate::stream::Overtaking;
 use crate::wire::datagram::{self, Datagram, HeadFlags};
 use crate::wire::{Malformed, Order, Request, Stranger};
 
 impl<T: Transports> Engine<T> {
     /// A fault comes with the peer whose stream must be reset.
-    #[cold]
     #[inline(never)]
-    pub(super) fn on_datagram(&mut self, bytes: View) -> Result<(), (PeerId, Malformed)> {
+    pub(super) fn on_datagram(
+        &mut self,
+        bytes: View,
+        sink: &mut impl CompletionSink,
+    ) -> Result<(), (PeerId, Malformed)> {
         let Engine { cx, ops, cm, .. } = self;
         let datagram = match Datagram::parse(bytes, &cx.name) {
             Ok(Some(datagram)) => datagram,
@@ -44,7 +48,9 @@ impl<T: Transports> Engine<T> {
         };
         cx.stats.events.datagrams_received += 1;
         let resolved = cx.addresses.confirm(&cx.peers, peer);
-        cm.on_resolved(cx, ops, resolved);
+        if !resolved.0.is_empty() {
+            cm.on_resolved(cx, ops, resolved);
+        }
         let is_current = cm.follow_epoch(cx, ops, peer, head.epoch.get()).is_ge();
         cm.on_heard(cx, peer);
         let state = cx.streams.on_datagram(peer);
@@ -54,14 +60,19 @@ impl<T: Transports> Engine<T> {
             state.on_numbered(head.serial.get());
         }
         cx.schedule.push(peer);
-        if is_current && let Err(fault) = self.on_current_datagram(peer, &datagram) {
+        if is_current && let Err(fault) = self.on_current_datagram(peer, &datagram, sink) {
             return Err((peer, fault));
         }
         Ok(())
     }
 
     #[inline(always)]
-    fn on_current_datagram(&mut self, peer: PeerId, datagram: &Datagram) -> Result<(), Malformed> {
+    fn on_current_datagram(
+        &mut self,
+        peer: PeerId,
+        datagram: &Datagram,
+        sink: &mut impl CompletionSink,
+    ) -> Result<(), Malformed> {
         let Datagram {
             head,
             troubles,
@@ -93,7 +104,7 @@ impl<T: Transports> Engine<T> {
             self.on_heard(peer, Link::Datagram, flags);
         }
         if !body.is_empty() {
-            self.on_stream_bytes(peer, head.offset.get(), *body)?;
+            self.on_stream_bytes(peer, head.offset.get(), *body, sink)?;
         }
         if head.flags.contains(HeadFlags::GOODBYE) {
             self.cx.on_goodbye(peer);
@@ -110,10 +121,11 @@ impl<T: Transports> Engine<T> {
         peer: PeerId,
         mut offset: u64,
         mut bytes: View,
+        sink: &mut impl CompletionSink,
     ) -> Result<(), Malformed> {
         let stream = &self.cx.streams[peer];
         if offset == stream.consumed && !stream.has_partial_frame() {
-            let used = self.on_frames(peer, Link::Datagram, bytes)?;
+            let used = self.on_frames(peer, Link::Datagram, bytes, sink)?;
             offset += used as u64;
             bytes = bytes.skip(used);
         }
@@ -121,7 +133,7 @@ impl<T: Transports> Engine<T> {
             let consumed = self.cx.streams[peer].consumed;
             let mut reorder = self.cx.streams.start_datagrams(peer).lend_reorder_buffer();
             reorder.receive(consumed, offset, bytes, |run| {
-                self.on_frames(peer, Link::Datagram, run)
+                self.on_frames(peer, Link::Datagram, run, sink)
             })?;
             self.cx.streams.start_datagrams(peer).put_back(reorder);
         }

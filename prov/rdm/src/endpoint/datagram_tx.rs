@@ -1,6 +1,6 @@
 //! A stream's way down while datagrams carry it.
 
-use weft_transport::{Transports, View};
+use weft_transport::{Instant, Transports, View};
 
 use super::engine::{Engine, Poller};
 use crate::keys::PeerId;
@@ -40,7 +40,8 @@ impl<T: Transports> Engine<T> {
         if !cx.streams[peer].knows_us {
             front.set_name(&cx.name);
         }
-        let now = cx.transports.now();
+        // An acknowledgement alone starts no timer.
+        let now = outlet.map_or(Instant::ZERO, |_| cx.transports.now());
         let send = |front: &[u8], body: View, arrival| {
             cx.transports.send_datagram(&way.path, front, body, arrival)
         };

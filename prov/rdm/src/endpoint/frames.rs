@@ -1,13 +1,16 @@
 //! Where each frame of a peer's stream goes. No handler waits, and none closes a connection.
 
+use std::collections::VecDeque;
+
 use weft_transport::{Link, RemoteAccess, Transports, View};
 
 use super::engine::Engine;
-use crate::context::Context;
+use crate::context::{Context, offer};
 use crate::keys::PeerId;
-use crate::matching::Rts;
-use crate::op::{Completion, OpContext};
+use crate::matching::{Matcher, Rts};
+use crate::op::{Completion, CompletionSink, FollowUp, OpContext};
 use crate::ops::{Remote, RemoteRegion};
+use crate::stats::Traffic;
 use crate::wire::{Frame, FrameFlags, Header, Malformed, Order, RkeyTerms};
 
 /// No sender cuts up a longer message; it uses rendezvous.
@@ -15,7 +18,7 @@ const MAX_SEGMENTED: u64 = 1 << 20;
 
 /// The envelope of the message that a frame starts. All three kinds of such frames begin with the tag and the data.
 #[inline(always)]
-pub(super) fn envelope(source: PeerId, header: Header, bytes: View, len: usize) -> Completion {
+fn envelope(source: PeerId, header: Header, bytes: View, len: usize) -> Completion {
     let (tag, data) = (bytes.word(1), header.data(bytes.word(2)));
     Completion {
         len,
@@ -37,6 +40,34 @@ fn count_message<T: Transports>(
     envelope
 }
 
+/// The usual case, on any carrier: the frame is a whole message, and the oldest posted receive is a plain one that
+/// takes it. Otherwise it does nothing. It is given only fields, since the frame may borrow another.
+#[inline(always)]
+pub(super) fn receive_plain(
+    (matcher, traffic, queue): (&mut Matcher, &mut Traffic, &mut VecDeque<Completion>),
+    (source, header, bytes): (PeerId, Header, View),
+    sink: &mut impl CompletionSink,
+    count_use: impl FnOnce(usize),
+    av_index: impl FnOnce() -> Option<u32>,
+) -> Option<FollowUp> {
+    if !header.is_eager() {
+        return None;
+    }
+    let envelope = envelope(source, header, bytes, header.payload_len());
+    let (buffer, op) = matcher.take_plain(header.queue(), &envelope)?;
+    traffic.messages_received += 1;
+    traffic.bytes_received += envelope.len as u64;
+    count_use(envelope.len);
+    let completion = Completion {
+        op,
+        addr: buffer.addr(),
+        ..envelope
+    };
+    let follow_up = offer(completion, sink, queue, av_index);
+    buffer.slice(0, envelope.len).fill(header.payload(bytes));
+    Some(follow_up)
+}
+
 impl<T: Transports> Engine<T> {
     /// Handles the whole frames at the start of `bytes`, which is at the consumed offset, and returns their length.
     pub(super) fn on_frames(
@@ -44,11 +75,18 @@ impl<T: Transports> Engine<T> {
         peer: PeerId,
         link: Link,
         bytes: View,
+        sink: &mut impl CompletionSink,
     ) -> Result<usize, Malformed> {
         let mut rest = bytes;
         while let Some(header) = Header::whole(rest)? {
             self.cx.streams.consume(peer, header.size());
-            self.on_frame(peer, link, header, rest)?;
+            let cx = &mut self.cx;
+            let fields = (&mut cx.matcher, cx.stats.on(link), &mut cx.completions);
+            let av_index = || cx.addresses.av_index(&cx.peers, peer);
+            let count_use = |len| cx.streams.count_use(peer, len);
+            if receive_plain(fields, (peer, header, rest), sink, count_use, av_index).is_none() {
+                self.on_frame(peer, link, header, rest)?;
+            }
             rest = rest.skip(header.size());
         }
         Ok(bytes.len() - rest.len())

@@ -8,10 +8,9 @@ use weft_transport::{
 };
 
 use super::engine::Engine;
-use super::frames::envelope;
-use crate::context::offer;
+use super::frames::receive_plain;
 use crate::keys::PeerId;
-use crate::op::{Completion, CompletionSink, Error, FollowUp, NoSink};
+use crate::op::{CompletionSink, Error, FollowUp, NoSink};
 use crate::schedule::Timer;
 use crate::stream::Incoming;
 use crate::wire::{Header, Malformed, Request, Stranger};
@@ -79,11 +78,13 @@ impl<T: Transports> Engine<T> {
                 Event::RmaDone(conn) => self.ops.on_rma_done(&mut self.cx, conn, sink),
                 Event::Broken(conn) => self.on_broken(conn),
                 Event::Chores => FollowUp::Needed,
-                // SAFETY: the events are those of the latest poll, and no handler polls.
-                Event::Datagram(bytes) => match self.on_datagram(unsafe { bytes.span() }.view()) {
-                    Ok(()) => FollowUp::Needed,
-                    Err((peer, fault)) => self.reset_stream(peer, fault),
-                },
+                Event::Datagram(bytes) => {
+                    // SAFETY: the events are those of the latest poll, and no handler polls.
+                    match self.on_datagram(unsafe { bytes.span() }.view(), sink) {
+                        Ok(()) => FollowUp::Needed,
+                        Err((peer, fault)) => self.reset_stream(peer, fault),
+                    }
+                }
             };
         }
         follow_up
@@ -115,24 +116,17 @@ impl<T: Transports> Engine<T> {
             let handled = match unsafe { carrier.next_frame() } {
                 Ok(Incoming::Nothing) => break,
                 Ok(Incoming::Frame(header, bytes)) => {
-                    // The usual case: a message for the oldest receive.
-                    if header.is_eager()
-                        && let envelope = envelope(peer, header, bytes, header.payload_len())
-                        && let Some((buffer, op)) =
-                            self.cx.matcher.take_plain(header.queue(), &envelope)
+                    let fields = (
+                        &mut self.cx.matcher,
+                        self.cx.stats.on(conn.link()),
+                        &mut self.cx.completions,
+                    );
+                    let av_index = || self.cx.addresses.av_index(&self.cx.peers, peer);
+                    let count_use = |len| carrier.count_use(len);
+                    if let Some(more) =
+                        receive_plain(fields, (peer, header, bytes), sink, count_use, av_index)
                     {
-                        let traffic = self.cx.stats.on(conn.link());
-                        traffic.messages_received += 1;
-                        traffic.bytes_received += envelope.len as u64;
-                        carrier.count_use(envelope.len);
-                        let completion = Completion {
-                            op,
-                            addr: buffer.addr(),
-                            ..envelope
-                        };
-                        let av_index = || self.cx.addresses.av_index(&self.cx.peers, peer);
-                        follow_up |= offer(completion, sink, &mut self.cx.completions, av_index);
-                        buffer.slice(0, envelope.len).fill(header.payload(bytes));
+                        follow_up |= more;
                         continue;
                     }
                     self.on_frame(peer, conn.link(), header, bytes)

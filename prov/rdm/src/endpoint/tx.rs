@@ -11,7 +11,8 @@ use super::engine::{Engine, Poller};
 use crate::context::offer;
 use crate::keys::PeerId;
 use crate::op::{
-    Completion, CompletionLevel, CompletionSink, Demand, Error, FollowUp, TxFlags, TxOptions,
+    Completion, CompletionLevel, CompletionSink, Demand, Error, FollowUp, NoSink, TxFlags,
+    TxOptions,
 };
 use crate::ops::{
     Emitted, Outlook, Request, RmaRequest, RmaStart, Stall, Submission, Then, only_frame,
@@ -335,11 +336,10 @@ impl<T: Transports> Engine<T> {
     fn progress_queues(&mut self, peer: PeerId) {
         let Engine { cx, ops, cm, .. } = self;
         let is_waiting = ops.has_deferred(peer) || ops.has_zero_copy(peer);
-        let outlet = if is_waiting || ops.has_output(cx, peer) {
-            cx.outlet(peer)
-        } else {
-            None
-        };
+        if !is_waiting && !ops.has_output(cx, peer) {
+            return self.send_datagrams(peer, None);
+        }
+        let outlet = cx.outlet(peer);
         if is_waiting {
             ops.release_deferred(cx, peer);
             if ops.start_zero_copy(cx, peer, Outlook::Unknown) == Err(Stall::WantsConnection) {
@@ -423,7 +423,7 @@ impl<T: Transports> Engine<T> {
         if frames.is_empty() {
             return;
         }
-        let consumed = self.on_frames(peer, Link::Loop, frames.view());
+        let consumed = self.on_frames(peer, Link::Loop, frames.view(), &mut NoSink);
         assert_eq!(consumed, Ok(frames.len()), "our own frames are well formed");
         self.ops.on_ack(&mut self.cx, peer);
         self.cx.schedule.push(peer);

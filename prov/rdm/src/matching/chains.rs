@@ -78,7 +78,7 @@ impl Chains {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn remove(&mut self, id: u32, lists: &mut Lists, key_of: impl Fn(u32) -> Key) {
         let key = key_of(id);
         let has_key = |other: &u32| *other == id || key_of(*other) == key;

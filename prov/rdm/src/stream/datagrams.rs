@@ -107,6 +107,7 @@ impl DatagramState {
                 .skip((range.start - start) as usize);
             let len = (range.end - range.start) as usize;
             let sent_end = self.sender.sent_end().unwrap_or(start).max(range.end);
+            // Unless it is set, nothing new is left to send after this.
             let may_hold = unacked.is_some_and(|bytes| {
                 sent_end < start + bytes.len() as u64 || self.sender.is_full_after(len)
             });
@@ -129,6 +130,9 @@ impl DatagramState {
             if let Some(due) = due {
                 sent.retransmissions += u64::from(is_repeat);
                 self.sender.on_sent(due, now);
+            }
+            if !may_hold && !is_repeat {
+                break;
             }
         }
         sent.timer = self
