@@ -16,7 +16,20 @@ import measure
 import report
 import under_mpi
 
-PARTS = ("counts", "shm", "tcp", "mpi", "apps", "computing", "verbs", "computing-verbs", "cache", "peers", "guests", "paths")
+PARTS = (
+    "counts",
+    "shm",
+    "tcp",
+    "mpi",
+    "apps",
+    "computing",
+    "verbs",
+    "computing-verbs",
+    "cache",
+    "peers",
+    "guests",
+    "paths",
+)
 HAS_RDMA = any(Path("/sys/class/infiniband").glob("*"))
 ROOT = Path(__file__).resolve().parent.parent
 # What --check allows, by part, row and column. Instructions depend a little on the compiler and the C library.

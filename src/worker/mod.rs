@@ -1,5 +1,6 @@
 //! Workers: an engine with its transports, and its way to the queues and counters.
 
+mod addresses;
 mod completions;
 mod driving;
 mod instance;

@@ -2,55 +2,24 @@
 
 use std::task::Poll;
 
-use hashbrown::HashMap;
 use weft_transport::{Access, ConnId, Link, RemoteAccess, RemoteBuffer, Transports};
 
+use super::exposed::{Exposed, Wanted};
 use super::responder::{Remote, Responder};
 use crate::context::Context;
-use crate::keys::{PeerId, SideTable};
+use crate::keys::PeerId;
 use crate::region::Term;
 use crate::wire::{Frame, RkeyTerms};
 
 /// The most ranges that an engine has pinned on demand at once. Further operations are emulated.
 const MAX_RANGES: usize = 1024;
 
-/// What a peer has asked for.
-#[derive(Clone, Copy)]
-enum Wanted {
-    /// By its key.
-    Region(u64),
-    /// By the operation's id.
-    Range(u64),
-}
-
-pub struct Exposure<T: Transports> {
-    /// The regions that peers have rkeys for, by key and the number of the link. One with holes has no registration.
-    regions: HashMap<(u64, u8), Option<T::Registration>>,
-    /// What is pinned for one operation of a connection, with the key of its region.
-    ranges: HashMap<(ConnId, u64), (u64, T::Registration)>,
-    /// Requests whose memory is being pinned.
-    unanswered: Vec<(ConnId, Wanted)>,
-    /// Whether the peer may have cached rkeys of ours.
-    has_rkeys: SideTable<ConnId, bool>,
-}
-
-impl<T: Transports> Default for Exposure<T> {
-    fn default() -> Self {
-        Exposure {
-            regions: HashMap::new(),
-            ranges: HashMap::new(),
-            unanswered: Vec::new(),
-            has_rkeys: SideTable::default(),
-        }
-    }
-}
-
 impl<T: Transports> Responder<T> {
     /// Has such accesses reported from now on. The rkeys that are out were given on other terms.
     pub fn count(&mut self, cx: &mut Context<T>, access: RemoteAccess) {
         if !self.counted.contains(access) {
             self.counted |= access;
-            let keys = self.exposure.regions.keys().map(|(key, _)| *key);
+            let keys = self.exposed.regions.keys().map(|(key, _)| *key);
             for key in keys.collect::<Vec<_>>() {
                 self.revoke(cx, key);
             }
@@ -61,7 +30,7 @@ impl<T: Transports> Responder<T> {
     pub fn on_rkey_request(&mut self, cx: &mut Context<T>, peer: PeerId, key: u64, serial: u64) {
         // If the connection that it asked for is gone, so is the request.
         if let Some(conn) = cx.streams[peer].conn_with_serial(serial) {
-            self.exposure.has_rkeys[conn] = true;
+            self.exposed.has_rkeys[conn] = true;
             self.answer(cx, conn, Wanted::Region(key));
         }
     }
@@ -79,13 +48,13 @@ impl<T: Transports> Responder<T> {
         };
         if let [target] = request.targets.list()
             && target.addr.saturating_add(target.len) <= isize::MAX as u64
-            && self.exposure.ranges.len() < MAX_RANGES
+            && self.exposed.ranges.len() < MAX_RANGES
             && let Ok(grant) = self.regions.grant(request.targets, access, Term::Call)
             && let Ok(Some(memory)) = grant.buffers().map(|buffers| buffers.contiguous())
             // SAFETY: only the transport's device or the kernel touches the range, and `revoke` drops the registration.
             && let Some(pinned) = unsafe { cx.transports.register(conn.link(), memory, Access::Unchecked(access), None) }
         {
-            let ranges = &mut self.exposure.ranges;
+            let ranges = &mut self.exposed.ranges;
             ranges.insert((conn, request.id), (target.key, pinned));
         }
         self.answer(cx, conn, Wanted::Range(request.id));
@@ -93,18 +62,18 @@ impl<T: Transports> Responder<T> {
 
     pub fn on_unpin(&mut self, cx: &Context<T>, peer: PeerId, id: u64) {
         if let Some(conn) = cx.streams[peer].conn {
-            self.exposure.ranges.remove(&(conn, id));
+            self.exposed.ranges.remove(&(conn, id));
         }
     }
 
     /// Whether a request waits for its memory to be pinned.
     #[inline]
     pub fn has_unanswered(&self) -> bool {
-        !self.exposure.unanswered.is_empty()
+        !self.exposed.unanswered.is_empty()
     }
 
     pub fn answer_again(&mut self, cx: &mut Context<T>) {
-        for (conn, wanted) in std::mem::take(&mut self.exposure.unanswered) {
+        for (conn, wanted) in std::mem::take(&mut self.exposed.unanswered) {
             self.answer(cx, conn, wanted);
         }
     }
@@ -115,7 +84,7 @@ impl<T: Transports> Responder<T> {
         let reply = match wanted {
             Wanted::Region(key) => self.poll_region(cx, conn.link(), key, serial),
             Wanted::Range(id) => {
-                let range = self.exposure.ranges.get_mut(&(conn, id));
+                let range = self.exposed.ranges.get_mut(&(conn, id));
                 let remote = range.map(|(_, pinned)| cx.transports.poll_registration(pinned));
                 remote
                     .unwrap_or(Poll::Ready(None))
@@ -130,7 +99,7 @@ impl<T: Transports> Responder<T> {
             Poll::Ready(reply) => cx.control(peer, reply),
             Poll::Pending => {
                 cx.schedule.push(peer);
-                self.exposure.unanswered.push((conn, wanted));
+                self.exposed.unanswered.push((conn, wanted));
             }
         }
     }
@@ -170,7 +139,7 @@ impl<T: Transports> Responder<T> {
             self.counted.contains(RemoteAccess::WRITE) || region.counter() != 0,
         );
         let granted = u64::from(access.bits()) | terms.bits();
-        let exposed = self.exposure.regions.entry((key, link as u8)).or_default();
+        let exposed = self.exposed.regions.entry((key, link as u8)).or_default();
         if region.checked.is_some() {
             return reply(base, len, granted, none);
         }
@@ -188,7 +157,7 @@ impl<T: Transports> Responder<T> {
             Some(Poll::Pending) => Poll::Pending,
             Some(Poll::Ready(Some(remote))) => reply(base, len, granted, remote),
             Some(Poll::Ready(None)) | None => {
-                self.exposure.regions.remove(&(key, link as u8));
+                self.exposed.regions.remove(&(key, link as u8));
                 reply(base, len, 0, none)
             }
         }
@@ -197,12 +166,12 @@ impl<T: Transports> Responder<T> {
     /// Ends access by rkey to a region, and returns whether there was any.
     pub fn revoke(&mut self, cx: &mut Context<T>, key: u64) -> bool {
         self.regions.forget(key);
-        let Exposure {
+        let Exposed {
             regions,
             ranges,
             has_rkeys,
             ..
-        } = &mut self.exposure;
+        } = &mut self.exposed;
         let removed = Link::CONNECTED.map(|link| regions.remove(&(key, link as u8)).is_some());
         let had_ranges = ranges.extract_if(|_, (other, _)| *other == key).count() > 0;
         if !removed.contains(&true) && !had_ranges {
@@ -217,12 +186,12 @@ impl<T: Transports> Responder<T> {
     }
 
     pub fn on_closed(&mut self, conn: ConnId) {
-        let Exposure {
+        let Exposed {
             ranges,
             unanswered,
             has_rkeys,
             ..
-        } = &mut self.exposure;
+        } = &mut self.exposed;
         has_rkeys[conn] = false;
         ranges.retain(|(other, _), _| *other != conn);
         unanswered.retain(|(other, _)| *other != conn);

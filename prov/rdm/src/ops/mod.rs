@@ -1,11 +1,12 @@
 //! Operations: the protocols that turn the caller's requests into frames and zero-copy transfers, and frames into
 //! completions.
 //!
-//! Each file uses only those before it in this order: `job`, `protocol`, `rkeys`, `responder`, `exposure`, `table`,
-//! `emulated`, `pins`, `zero_copy`, `rendezvous`, `receive`, `segments`, `transmit`, `cancel`.
+//! Each file uses only those before it in this order: `job`, `protocol`, `rkeys`, `exposed`, `responder`, `exposure`,
+//! `table`, `emulated`, `pins`, `zero_copy`, `rendezvous`, `receive`, `segments`, `transmit`, `cancel`.
 
 mod cancel;
 mod emulated;
+mod exposed;
 mod exposure;
 mod job;
 mod pins;

@@ -4,7 +4,7 @@ use parking_lot::Mutex;
 use std::sync::Arc;
 use weft_transport::{Link, RemoteAccess, Transports, View};
 
-use super::exposure::Exposure;
+use super::exposed::Exposed;
 
 use super::job::{Destination, Job, Payload, Reassembly, Then};
 use crate::context::Context;
@@ -30,7 +30,7 @@ pub struct Responder<T: Transports> {
     atomics: Arc<Mutex<()>>,
     /// The accesses that are reported, to whichever region.
     pub(super) counted: RemoteAccess,
-    pub(super) exposure: Exposure<T>,
+    pub(super) exposed: Exposed<T>,
 }
 
 impl Remote<'_> {
@@ -72,7 +72,7 @@ impl<T: Transports> Responder<T> {
             regions: RegionCache::new(regions),
             atomics,
             counted: RemoteAccess::empty(),
-            exposure: Exposure::default(),
+            exposed: Exposed::default(),
         }
     }
 
