@@ -279,3 +279,15 @@ CASE(context_is_reached_by_text_and_by_the_name_of_another, .except = QUICK_GUES
 	}
 	barrier();
 }
+
+/* Open MPI does this once a communicator with a context of its own has been freed. */
+CASE(context_queue_that_has_closed_reads_as_empty, .ranks = 1, .links = "", .except = QUICK_GUEST)
+{
+	struct fid_cq *cq, *next;
+	struct fi_cq_attr attr = { .format = FI_CQ_FORMAT_TAGGED };
+	join_with_contexts(2, 0);
+	OK(fi_cq_open(net.domain, &attr, &cq, NULL) || fi_close(&cq->fid) || fi_cq_open(net.domain, &attr, &next, NULL));
+	own(&next->fid);
+	CHECK(next != cq);
+	EQUAL(fi_cq_read(cq, &(struct fi_cq_tagged_entry){ 0 }, 1), -FI_EAGAIN);
+}

@@ -10,10 +10,10 @@ use weft_rdm::Error;
 use super::entry::entry;
 use super::library::c_string;
 use super::memory::{self, Out};
-use super::object::{DomainFid, Fid, Kind, NO_CALLS, Object, table};
+use super::object::{Closing, DomainFid, Fid, Kind, NO_CALLS, Object, table};
 use super::wait::{self, Output};
 use crate::domain::{CqHandle, OutputHandle};
-use crate::error::{Result, allow_flags};
+use crate::error::{Errno, Result, allow_flags};
 use crate::objects::{Context, Entry, EntryArray};
 
 pub struct Inner {
@@ -34,7 +34,7 @@ type CqFid = Object<fid_cq, Inner>;
 // SAFETY: each function is the call that its slot names.
 pub static KIND: Kind<CqFid> = unsafe {
     Kind::new(fi_ops {
-        close: entry(wait::close_output::<fid_cq, Inner>),
+        close: entry(close),
         control: entry(wait::control_output::<fid_cq, Inner>),
         ..NO_CALLS
     })
@@ -52,6 +52,37 @@ static OPS: fi_ops_cq = unsafe {
         strerror: entry(strerror),
     }
 };
+
+// SAFETY: the function is the call that its slot names.
+static CLOSED_OPS: fi_ops_cq = unsafe {
+    fi_ops_cq {
+        size: size_of::<fi_ops_cq>(),
+        read: entry(read_closed),
+        ..std::mem::zeroed()
+    }
+};
+
+fn read_closed(_: *mut fid_cq, _: *mut c_void, _: usize) -> Result<usize> {
+    Err(Errno::AGAIN)
+}
+
+/// Open MPI 4 and 5 close a context's queue with its communicator, and go on reading it. So a queue that closes before
+/// a scalable endpoint of its domain reads as empty from then on.
+fn close(this: Closing<CqFid>) -> Result {
+    if !this
+        .cq
+        .handle
+        .with(|state, _| Ok(state.endpoints.has_scalable()))
+        .unwrap_or(false)
+    {
+        return wait::close_output(this);
+    }
+    this.output.close()?;
+    this.leave_shell(|cq| {
+        cq.ops = table(&CLOSED_OPS);
+        cq.fid.ops = table(&NO_CALLS);
+    })
+}
 
 /// The caller's arrays of entries and of sources.
 struct Array<'a> {

@@ -88,6 +88,18 @@ impl<O> Closing<O> {
     }
 }
 
+impl<F, T> Closing<Object<F, T>> {
+    /// As `free`, but libfabric's structure stays for good. `disarm` must point it to calls that use nothing else.
+    pub fn leave_shell(self, disarm: impl FnOnce(&mut F)) -> Result {
+        // SAFETY: `publish` unboxed it, and after `disarm` nothing reaches what is dropped here.
+        unsafe {
+            disarm(&mut (*self.0).fid);
+            (&raw mut (*self.0).inner).drop_in_place();
+        }
+        Ok(())
+    }
+}
+
 /// Any object of any provider, or none.
 #[derive(Clone, Copy)]
 pub struct Fid<'a>(*const fid, PhantomData<&'a fid>);

@@ -147,14 +147,25 @@ impl Output {
     }
 }
 
-pub fn close_output<F, T: AsRef<Output>>(this: Closing<Object<F, T>>) -> Result {
-    let Output { handle, membership } = this.as_ref();
-    if handle.handle().domain.is_inherited() {
-        return Ok(());
+impl Output {
+    /// Takes it out of its domain and its wait set, unless it is a forked child's copy. Returns whether it was taken.
+    pub fn close(&self) -> Result<bool> {
+        let Output { handle, membership } = self;
+        if handle.handle().domain.is_inherited() {
+            return Ok(false);
+        }
+        let close = || handle.handle().with(|state, id| state.close_output(id));
+        membership
+            .leave(Member::Output(handle.clone()), close)
+            .map(|()| true)
     }
-    let close = || handle.handle().with(|state, id| state.close_output(id));
-    membership.leave(Member::Output(handle.clone()), close)?;
-    this.free()
+}
+
+pub fn close_output<F, T: AsRef<Output>>(this: Closing<Object<F, T>>) -> Result {
+    match this.as_ref().close()? {
+        true => this.free(),
+        false => Ok(()),
+    }
 }
 
 pub fn control_output<F, T: AsRef<Output>>(

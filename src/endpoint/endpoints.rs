@@ -36,6 +36,11 @@ impl Endpoints {
         self.0.is_empty()
     }
 
+    pub fn has_scalable(&self) -> bool {
+        self.iter()
+            .any(|(_, record)| matches!(record.endpoint.role, Role::Scalable(_)))
+    }
+
     pub(super) fn iter(&self) -> impl Iterator<Item = (EndpointId, &Record)> {
         self.0.iter().map(|(id, record)| (EndpointId(id), record))
     }
