@@ -55,7 +55,7 @@ static void pinned_on_demand(void)
 		COMPARE(counter(place == SHM ? "shm" : "verbs", "direct_bytes"), >=, 4 * LONG);
 }
 
-CASE(whole_space_follows_pages_that_are_replaced, .also = NO_DATAGRAMS | DEVICES, .after = pinned_on_demand)
+CASE(whole_space_follows_pages_that_are_replaced, .after = pinned_on_demand)
 {
 	char *memory = join_with_mapping(LONG);
 	EACH(round, 9) {
@@ -81,7 +81,7 @@ CASE(whole_space_follows_pages_that_are_replaced, .also = NO_DATAGRAMS | DEVICES
 }
 
 /* The mapping has three parts: one that can be written, one that can only be read, and a hole. */
-CASE(whole_space_fails_only_the_operation_with_a_bad_address, .also = DEVICES)
+CASE(whole_space_fails_only_the_operation_with_a_bad_address)
 {
 	char *memory = join_with_mapping(3 * LONG), *constant = memory + LONG, *hole = memory + 2 * LONG;
 	own(&mr->fid);
