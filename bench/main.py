@@ -55,7 +55,8 @@ def samples(part: str, args: argparse.Namespace) -> Iterator[measure.Sample]:
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     if part == "peers":
-        yield from measure.peers(min(1000, most // 16))
+        # They are endpoints of one process, which can have 500 on verbs.
+        yield from measure.peers(min(490, most // 16))
         return
     if part == "counts":
         yield from measure.counts(min(100 if args.check else 1000, most // 12))

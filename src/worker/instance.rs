@@ -142,7 +142,15 @@ impl Worker {
             format: domain.format,
             shard_id: shard.id,
         })?;
-        transports.add_to(&signals.poller, Source::Worker(id).key())?;
+        let watched = transports.add_to(&signals.poller, Source::Worker(id).key());
+        // Each worker watches each rail's events, and epoll allows a descriptor 500 paths of that length.
+        watched.inspect_err(|error| {
+            if error.raw_os_error() == Some(libc::EINVAL) {
+                log::error!(
+                    "a process can have 500 endpoints on verbs; close some, or open fewer contexts"
+                );
+            }
+        })?;
         let pace = Pace::new()?;
         signals.watch(pace.descriptor(), Source::Worker(id))?;
         let key = spec.key.as_ref().or(domain.key.as_ref());
