@@ -11,7 +11,7 @@ use weft_transport::Fabric;
 use weft_verbs::Devices;
 use weft_verbs::sysfs::PortStatus;
 
-use crate::fabric::{Libfabric, PLUGIN};
+use crate::libfabric::{Libfabric, PLUGIN};
 use crate::mpi::{self, Family};
 use crate::probe::{self, Role};
 use crate::text::{print, print_json, printable, size};

@@ -4,6 +4,7 @@ pub mod child;
 pub mod doctor;
 pub mod fabric;
 pub mod input;
+pub mod libfabric;
 pub mod live;
 pub mod manual;
 pub mod mpi;

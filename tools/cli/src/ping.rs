@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use weft_settings::{Settings, Transport};
 use weft_verbs::Devices;
 
-use crate::fabric::Libfabric;
+use crate::libfabric::Libfabric;
 use crate::probe::{self, Figures, PATIENCE, Role, receive_line, send_line};
 use crate::text::{print, print_json, printable, size, table};
 

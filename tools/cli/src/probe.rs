@@ -14,7 +14,8 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use weft_transport::Name;
 
-use crate::fabric::{Endpoint, LONGEST, Libfabric, WINDOW};
+use crate::fabric::{Endpoint, LONGEST, WINDOW};
+use crate::libfabric::Libfabric;
 
 pub const PATIENCE: Duration = Duration::from_secs(10);
 /// How long latency and bandwidth are each measured.
