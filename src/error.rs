@@ -82,6 +82,7 @@ impl From<Error> for Errno {
             Error::BadKey => libc::EKEYREJECTED,
             Error::OutOfRange | Error::Forbidden => libc::EACCES,
             Error::Exhausted => libc::ENOMEM,
+            Error::CopyFailed => libc::EIO,
         })
     }
 }

@@ -115,7 +115,7 @@ CASE(card_of_erdma_gets_immediate_data, AS("erdma"))
 
 static void after_failed_sends(void)
 {
-	join_by_datagram();
+	join_by_datagram((struct wants){ 0 });
 	EACH(turn, 3) {
 		card_faults.datagram_sends = 1;
 		checked_mix(2);

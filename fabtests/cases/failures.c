@@ -7,7 +7,7 @@ enum acquaintance { CONNECTED, BRIEF, EVICTED, DATAGRAMS, NONE };
 static void meet(enum acquaintance how)
 {
 	if (how == DATAGRAMS)
-		join_by_datagram();
+		join_by_datagram((struct wants){ 0 });
 	else
 		JOIN();
 	if (how == CONNECTED)

@@ -24,7 +24,7 @@ CASE(network_loses_packets, .on = TWO_GUESTS, .env = "FI_WEFT_DEVICES=rxe0", .af
 CASE(network_loses_datagrams, .on = TWO_GUESTS, .env = "FI_WEFT_DEVICES=rxe0", .seconds = 120)
 {
 	const char *kinds[] = { "messages_sent", "writes", "reads", "atomics" };
-	join_by_datagram();
+	join_by_datagram((struct wants){ 0 });
 	mix_over_a_bad_cable();
 	/* The first report is this endpoint's alone. */
 	OK(fi_close(&net.ep->fid));

@@ -91,7 +91,8 @@ bool is_iwarp(void)
 bool device_has(enum needs all)
 {
 	enum needs has = is_iwarp() || getenv("FI_WEFT_RDMA_CM") ? RC : says("WEFT_STRICT", "efa") ? UD : UD | RC;
-	return !(all & ~(has == (UD | RC) && !getenv("WEFT_STRICT") ? has | RXE : has));
+	has |= has == (UD | RC) && !getenv("WEFT_STRICT") ? RXE : 0;
+	return !(all & ~(getenv("WEFT_TEST_GPU") ? has : has | STAND_IN));
 }
 
 bool uses_datagrams(void)

@@ -39,11 +39,12 @@ enum also {
 	CAP_1 = 4,	  /* again with FI_WEFT_MAX_CONNS=1 */
 	DEVICES = 8,	  /* again on soft-iWARP, and under each profile of the strict layer */
 };
-/* What a case needs of an RDMA device. */
+/* What a case needs of an RDMA device, or of CUDA. */
 enum needs {
 	UD = 1,
 	RC = 2,
 	RXE = 4, /* soft-RoCE as it is, since the case counts on its ways or picks a profile itself */
+	STAND_IN = 8, /* and not a real GPU */
 };
 enum except {
 	QUICK_GUEST = 1, /* in a guest, only at the full size */
@@ -137,6 +138,7 @@ struct op {
 struct wants {
 	uint64_t caps, bind_flags;
 	bool provider_keys, counters, disabled;
+	bool describes;		     /* FI_MR_HMEM */
 	bool manual;		     /* FI_PROGRESS_MANUAL */
 	enum fi_threading threading; /* if several threads call at once */
 	enum fi_cq_format format;
@@ -228,6 +230,6 @@ void warm_up(void); /* enough traffic between ranks 0 and 1 to earn a connection
 void all_to_all(size_t rounds);
 void checked_mix(size_t rounds);
 /* Joins at a cap of 1, connects ranks 0 and 1, then gives net another endpoint, which never gets a slot. */
-void join_by_datagram(void);
+void join_by_datagram(struct wants wants);
 /* In a rank's own network namespace: gives the interface `wire` an address, and has weft use it. */
 void raise_wire(void);

@@ -19,6 +19,7 @@ struct fi_info *hints_for(struct wants wants)
 	hints->domain_attr->threading = wants.threading ? wants.threading : as_mpi ? FI_THREAD_DOMAIN : FI_THREAD_SAFE;
 	hints->domain_attr->data_progress = wants.manual ? FI_PROGRESS_MANUAL : FI_PROGRESS_UNSPEC;
 	hints->domain_attr->mr_mode = wants.provider_keys ? FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY : 0;
+	hints->domain_attr->mr_mode |= wants.describes ? FI_MR_HMEM : 0;
 	hints->fabric_attr->prov_name = strdup("weft");
 	if (wants.auth_key) {
 		hints->ep_attr->auth_key = (uint8_t *)strdup(wants.auth_key);

@@ -71,11 +71,11 @@ void checked_mix(size_t rounds)
 	EQUAL(memory.count, rounds);
 }
 
-void join_by_datagram(void)
+void join_by_datagram(struct wants wants)
 {
 	setenv("FI_WEFT_MAX_CONNS", "1", 1);
 	setenv("FI_WEFT_IMITATE", "busy", 0);
-	JOIN();
+	join(wants);
 	warm_up();
 	own(&net.ep->fid);
 	net.ep = open_endpoint(&net);

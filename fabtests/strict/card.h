@@ -49,6 +49,7 @@ bool is_deliverable(const struct ibv_ah *handle);
 bool charge(long bytes); /* fails with ENOMEM past the limit on locked memory */
 long whole_pages(long bytes);
 int access_of(const struct ibv_pd *pd, uint32_t lkey);
+bool is_on_device(const struct ibv_pd *pd, uint32_t lkey);
 bool holds_a_ring(const struct ibv_pd *pd, uint32_t lkey);
 
 /* events.c */

@@ -1,6 +1,10 @@
 /* Registrations, and the limit on locked memory, to which a card's driver charges its queues too. */
 #include "card.h"
+#include "stand_in.h"
+#include <dlfcn.h>
 #include <linux/capability.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
 #include <sys/resource.h>
 #include <sys/syscall.h>
 
@@ -10,6 +14,8 @@ static struct mr {
 	uint64_t iova;
 	long bytes;
 	int access;
+	void *device; /* our mapping of a device's bytes, which are not charged */
+	size_t mapped;
 } *mrs;
 /* mlx5 gives the key of the latest region that has ended to the next. */
 static struct { uint64_t iova, len; } latest_ended;
@@ -52,6 +58,11 @@ int access_of(const struct ibv_pd *pd, uint32_t lkey)
 	return find_mr(pd, lkey)->access;
 }
 
+bool is_on_device(const struct ibv_pd *pd, uint32_t lkey)
+{
+	return find_mr(pd, lkey)->device;
+}
+
 /* A connection's block is open to its peer. The large ring that it writes from is not, and shows only by its size. */
 bool holds_a_ring(const struct ibv_pd *pd, uint32_t lkey)
 {
@@ -75,8 +86,39 @@ static bool is_region(int access)
 	return (access & (IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_RELAXED_ORDERING)) == IBV_ACCESS_REMOTE_WRITE;
 }
 
+/* `mapping` has the pages of `len` bytes from `at` on. */
+static struct ibv_mr *register_device(struct ibv_pd *pd, char *mapping, size_t at, size_t len, uint64_t iova, unsigned access)
+{
+	RULE(mapping != MAP_FAILED && (iova - at) % getpagesize() == 0, "device memory and its iova must start alike within a page");
+	struct ibv_mr *real = (ibv_reg_mr_iova2)(pd, mapping + at, len, iova, access);
+	RULE(real, "soft-RoCE refuses the stand-in's memory");
+	struct mr *mr = malloc(sizeof *mr);
+	LOCKED;
+	*mr = (struct mr){ mrs, real, iova, 0, access, mapping, at + len };
+	mrs = mr;
+	return real;
+}
+
+/* With the option, the stand-in's memfd passes for a dmabuf. */
+WRAP(struct ibv_mr *, ibv_reg_dmabuf_mr, (struct ibv_pd *pd, uint64_t offset, size_t len, uint64_t iova, int fd, int access))
+{
+	struct stat status;
+	if (!has_option("dmabuf"))
+		return errno = EOPNOTSUPP, NULL;
+	if (fstat(fd, &status))
+		return NULL;
+	RULE(offset + len <= (uint64_t)whole_pages(status.st_size), "a registration is outside its dmabuf");
+	return register_device(pd, mmap(NULL, offset + len, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0), offset, len, iova, access);
+}
+
 WRAP(struct ibv_mr *, ibv_reg_mr_iova2, (struct ibv_pd *pd, void *start, size_t len, uint64_t iova, unsigned access))
 {
+	struct stand_in *cuda = dlsym(RTLD_DEFAULT, "stand_in");
+	char *device = cuda ? cuda->bytes_at((uintptr_t)start) : NULL;
+	size_t at = (uintptr_t)start % getpagesize();
+	RULE(!device || access & IBV_ACCESS_LOCAL_WRITE, "for reading alone, the kernel would pin a device's empty host pages");
+	if (device && has_option("peer-memory"))
+		return register_device(pd, mremap(device - at, 0, at + len, MREMAP_MAYMOVE), at, len, iova, access);
 	long bytes = whole_pages((uintptr_t)start % getpagesize() + len);
 	if (!charge(bytes))
 		return NULL;
@@ -102,6 +144,8 @@ static long remove_mr(struct ibv_mr *real)
 	RULE(!is_named_by_work(real), "a registration ends while posted work names it");
 	if (is_region(mr.access))
 		latest_ended.iova = mr.iova, latest_ended.len = real->length;
+	if (mr.device)
+		munmap(mr.device, mr.mapped);
 	free(*link);
 	*link = mr.next;
 	return mr.bytes;

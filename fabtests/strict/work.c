@@ -62,7 +62,8 @@ static int post_send(struct ibv_qp *real, struct ibv_send_wr *asked, struct ibv_
 	if (request.send_flags & IBV_SEND_INLINE)
 		send.source = (struct ibv_sge){ 0 };
 	/* A ring may be reused once the peer has read it, which it can tell of before the write has completed. */
-	send.is_watched = send.source.length && request.opcode != IBV_WR_RDMA_READ && !holds_a_ring(real->pd, send.source.lkey);
+	send.is_watched = send.source.length && request.opcode != IBV_WR_RDMA_READ && !holds_a_ring(real->pd, send.source.lkey) &&
+			  !is_on_device(real->pd, send.source.lkey);
 	send.digest = send.is_watched ? digest(send.source) : 0;
 	if (real->qp_type == IBV_QPT_UD)
 		route_datagram(qp, &request, &send);

@@ -9,6 +9,7 @@ use weft_rdm::wire::Target;
 
 use super::endpoint::Ep;
 use super::entry::entry;
+use super::hmem::{Desc, Descs, Lone};
 use super::memory::{self, Out};
 use super::messages::{TX_FLAGS, transmit_any};
 use super::object::DomainFid;
@@ -17,6 +18,8 @@ use crate::endpoint::{OpInfo, Request, TxOp};
 use crate::error::{Errno, Result, allow_flags};
 use crate::limits::IOV_LIMIT;
 use crate::objects::Context;
+use crate::worker::Hmem;
+use weft_transport::Buffers;
 
 // SAFETY: each function is the call that its slot names.
 pub static OPS: fi_ops_atomic = unsafe {
@@ -56,10 +59,12 @@ pub struct Lists<'a> {
     operands: &'a [fi_ioc],
     comparands: Option<&'a [fi_ioc]>,
     results: Option<&'a [fi_ioc]>,
+    /// Those of the three lists.
+    descs: [Descs; 3],
 }
 
-/// An array of the caller's, as a pointer and a count.
-type List = (*const fi_ioc, usize);
+/// An array of the caller's, as a pointer, its descriptors and a count.
+type List = (*const fi_ioc, Descs, usize);
 
 /// The operation that `given` describes.
 ///
@@ -70,17 +75,18 @@ pub unsafe fn describe(
     comparands: Option<List>,
     results: Option<List>,
     flags: u64,
+    hmem: Option<&Hmem>,
 ) -> Result<TxOp> {
     let allowed = TX_FLAGS | FI_ATOMIC | FI_READ | FI_WRITE;
     allow_flags(flags, allowed, "an atomic operation")?;
     let info = OpInfo::new(given.context.into(), flags);
     let data = (flags & FI_REMOTE_CQ_DATA != 0).then_some(given.data);
-    let operands = (given.msg_iov, given.iov_count);
+    let operands = (given.msg_iov, given.desc, given.iov_count);
     // SAFETY: as this function asks.
     unsafe {
         let lists = Lists::read(given.op, operands, comparands, results)?;
         let ranges = memory::array(given.rma_iov, given.rma_iov_count)?;
-        let op = lists.op(info, given.addr, ranges, given.datatype, given.op)?;
+        let op = lists.op(info, given.addr, ranges, given.datatype, given.op, hmem)?;
         Ok(TxOp { data, ..op })
     }
 }
@@ -95,8 +101,10 @@ impl Lists<'_> {
         results: Option<List>,
     ) -> Result<Self> {
         // SAFETY: as this function asks.
-        let array = |(parts, count)| unsafe { memory::array(parts, count) };
+        let array = |(parts, _, count)| unsafe { memory::array(parts, count) };
+        let descs = |list: Option<List>| list.map_or(std::ptr::null_mut(), |(_, descs, _)| descs);
         Ok(Lists {
+            descs: [Some(operands), comparands, results].map(descs),
             operands: if op == FI_ATOMIC_READ {
                 &[]
             } else {
@@ -116,6 +124,7 @@ impl Lists<'_> {
         ranges: &[fi_rma_ioc],
         datatype: fi_datatype,
         op: fi_op,
+        hmem: Option<&Hmem>,
     ) -> Result<TxOp> {
         let family = match (self.comparands, self.results) {
             (Some(_), _) => FI_COMPARE_ATOMIC,
@@ -155,11 +164,18 @@ impl Lists<'_> {
             EINVAL,
             "operands, comparands and results differ in count"
         );
+        let [operands, comparands, results] = self.descs;
         // SAFETY: as this function asks.
-        let span = |part: &fi_ioc| unsafe { memory::buffer(part.addr, part.count * size) };
-        let sent = self.operands.iter().chain(self.comparands.unwrap_or(&[]));
-        let buffers = sent.map(span).collect::<Result<_>>()?;
-        let result = self.results.map(|parts| parts.iter().map(span).collect());
+        let (buffers, result) = unsafe {
+            let sent = [
+                (self.operands, operands),
+                (self.comparands.unwrap_or(&[]), comparands),
+            ];
+            let result = self
+                .results
+                .map(|parts| gather(&[(parts, results)], size, hmem));
+            (gather(&sent, size, hmem)?, result)
+        };
         let target = |range: &fi_rma_ioc| Target {
             addr: range.addr,
             len: range.count.saturating_mul(size) as u64,
@@ -177,6 +193,37 @@ impl Lists<'_> {
             buffers,
             data: None,
         })
+    }
+}
+
+/// The parts of some lists, whose elements have `size` bytes, as one run.
+///
+/// # Safety
+/// Each part must point to its count of elements, and have a descriptor unless its list has none.
+#[inline(always)]
+unsafe fn gather(
+    lists: &[(&[fi_ioc], Descs)],
+    size: usize,
+    hmem: Option<&Hmem>,
+) -> Result<Buffers> {
+    let parts = lists.iter().flat_map(|&(parts, descs)| {
+        parts
+            .iter()
+            .enumerate()
+            .map(move |(index, part)| (part, descs, index))
+    });
+    // SAFETY: as this function asks.
+    unsafe {
+        let Some(hmem) = hmem else {
+            return parts
+                .map(|(part, ..)| memory::buffer(part.addr, part.count * size))
+                .collect();
+        };
+        parts
+            .map(|(part, descs, index)| {
+                Lone::listed(part.addr, part.count * size, descs, index)?.part(hmem)
+            })
+            .collect()
     }
 }
 
@@ -199,7 +246,7 @@ unsafe fn post(
     // SAFETY: the lists, the flags and the context are the caller's.
     unsafe {
         let lists = Lists::read(op, operands, comparands, results)?;
-        transmit_any(ep, lists.op(info, peer, &ranges, datatype, op)?)
+        transmit_any(ep, lists.op(info, peer, &ranges, datatype, op, ep.hmem())?)
     }
 }
 
@@ -214,7 +261,7 @@ unsafe fn post_message(
     flags: u64,
 ) -> Result {
     // SAFETY: all of it is the caller's.
-    unsafe { transmit_any(ep, describe(given, comparands, results, flags)?) }
+    unsafe { transmit_any(ep, describe(given, comparands, results, flags, ep.hmem())?) }
 }
 
 fn part(buffer: *const c_void, count: usize) -> fi_ioc {
@@ -222,14 +269,11 @@ fn part(buffer: *const c_void, count: usize) -> fi_ioc {
     fi_ioc { addr, count }
 }
 
-type Desc = *mut c_void;
-type Descs = *mut *mut c_void;
-
 fn write(
     ep: &Ep,
     buffer: *const c_void,
     count: usize,
-    _: Desc,
+    mut desc: Desc,
     peer: fi_addr_t,
     addr: u64,
     key: u64,
@@ -239,13 +283,22 @@ fn write(
 ) -> Result {
     let (remote, part) = (Remote(peer, addr, key, datatype, op), part(buffer, count));
     // SAFETY: the caller's promise.
-    unsafe { post(ep, ep.tx_info(context), remote, (&part, 1), None, None) }
+    unsafe {
+        post(
+            ep,
+            ep.tx_info(context),
+            remote,
+            (&part, &mut desc, 1),
+            None,
+            None,
+        )
+    }
 }
 
 fn writev(
     ep: &Ep,
     parts: *const fi_ioc,
-    _: Descs,
+    descs: Descs,
     count: usize,
     peer: fi_addr_t,
     addr: u64,
@@ -256,7 +309,16 @@ fn writev(
 ) -> Result {
     let remote = Remote(peer, addr, key, datatype, op);
     // SAFETY: the caller's promise.
-    unsafe { post(ep, ep.tx_info(context), remote, (parts, count), None, None) }
+    unsafe {
+        post(
+            ep,
+            ep.tx_info(context),
+            remote,
+            (parts, descs, count),
+            None,
+            None,
+        )
+    }
 }
 
 fn writemsg(ep: &Ep, given: &fi_msg_atomic, flags: u64) -> Result {
@@ -276,16 +338,25 @@ fn inject(
 ) -> Result {
     let (remote, part) = (Remote(peer, addr, key, datatype, op), part(buffer, count));
     // SAFETY: the caller's promise.
-    unsafe { post(ep, ep.inject_info(), remote, (&part, 1), None, None) }
+    unsafe {
+        post(
+            ep,
+            ep.inject_info(),
+            remote,
+            (&part, std::ptr::null_mut(), 1),
+            None,
+            None,
+        )
+    }
 }
 
 fn fetch(
     ep: &Ep,
     buffer: *const c_void,
     count: usize,
-    _: Desc,
+    mut desc: Desc,
     result: *mut c_void,
-    _: Desc,
+    mut result_desc: Desc,
     peer: fi_addr_t,
     addr: u64,
     key: u64,
@@ -296,16 +367,25 @@ fn fetch(
     let (info, remote) = (ep.tx_info(context), Remote(peer, addr, key, datatype, op));
     let (operand, result) = (part(buffer, count), part(result, count));
     // SAFETY: the caller's promise.
-    unsafe { post(ep, info, remote, (&operand, 1), None, Some((&result, 1))) }
+    unsafe {
+        post(
+            ep,
+            info,
+            remote,
+            (&operand, &mut desc, 1),
+            None,
+            Some((&result, &mut result_desc, 1)),
+        )
+    }
 }
 
 fn fetchv(
     ep: &Ep,
     parts: *const fi_ioc,
-    _: Descs,
+    descs: Descs,
     count: usize,
     results: *mut fi_ioc,
-    _: Descs,
+    result_descs: Descs,
     result_count: usize,
     peer: fi_addr_t,
     addr: u64,
@@ -315,32 +395,40 @@ fn fetchv(
     context: Context,
 ) -> Result {
     let (info, remote) = (ep.tx_info(context), Remote(peer, addr, key, datatype, op));
-    let results = Some((results.cast_const(), result_count));
+    let results = Some((results.cast_const(), result_descs, result_count));
     // SAFETY: the caller's promise.
-    unsafe { post(ep, info, remote, (parts, count), None, results) }
+    unsafe { post(ep, info, remote, (parts, descs, count), None, results) }
 }
 
 fn fetchmsg(
     ep: &Ep,
     given: &fi_msg_atomic,
     results: *mut fi_ioc,
-    _: Descs,
+    result_descs: Descs,
     result_count: usize,
     flags: u64,
 ) -> Result {
     // SAFETY: the caller's promise.
-    unsafe { post_message(ep, given, None, Some((results, result_count)), flags) }
+    unsafe {
+        post_message(
+            ep,
+            given,
+            None,
+            Some((results, result_descs, result_count)),
+            flags,
+        )
+    }
 }
 
 fn compare(
     ep: &Ep,
     buffer: *const c_void,
     count: usize,
-    _: Desc,
+    mut desc: Desc,
     comparands: *const c_void,
-    _: Desc,
+    mut compare_desc: Desc,
     result: *mut c_void,
-    _: Desc,
+    mut result_desc: Desc,
     peer: fi_addr_t,
     addr: u64,
     key: u64,
@@ -350,7 +438,9 @@ fn compare(
 ) -> Result {
     let (info, remote) = (ep.tx_info(context), Remote(peer, addr, key, datatype, op));
     let parts = [buffer, comparands, result].map(|buffer| part(buffer, count));
-    let [operands, comparands, results] = parts.each_ref().map(|part| (&raw const *part, 1));
+    let descs = [&raw mut desc, &raw mut compare_desc, &raw mut result_desc];
+    let [operands, comparands, results] =
+        std::array::from_fn(|at| (&raw const parts[at], descs[at], 1));
     // SAFETY: the caller's promise.
     unsafe { post(ep, info, remote, operands, Some(comparands), Some(results)) }
 }
@@ -358,13 +448,13 @@ fn compare(
 fn comparev(
     ep: &Ep,
     parts: *const fi_ioc,
-    _: Descs,
+    descs: Descs,
     count: usize,
     comparands: *const fi_ioc,
-    _: Descs,
+    compare_descs: Descs,
     compare_count: usize,
     results: *mut fi_ioc,
-    _: Descs,
+    result_descs: Descs,
     result_count: usize,
     peer: fi_addr_t,
     addr: u64,
@@ -374,26 +464,34 @@ fn comparev(
     context: Context,
 ) -> Result {
     let (info, remote) = (ep.tx_info(context), Remote(peer, addr, key, datatype, op));
-    let comparands = Some((comparands, compare_count));
-    let results = Some((results.cast_const(), result_count));
+    let comparands = Some((comparands, compare_descs, compare_count));
+    let results = Some((results.cast_const(), result_descs, result_count));
     // SAFETY: the caller's promise.
-    unsafe { post(ep, info, remote, (parts, count), comparands, results) }
+    unsafe { post(ep, info, remote, (parts, descs, count), comparands, results) }
 }
 
 fn comparemsg(
     ep: &Ep,
     given: &fi_msg_atomic,
     comparands: *const fi_ioc,
-    _: Descs,
+    compare_descs: Descs,
     compare_count: usize,
     results: *mut fi_ioc,
-    _: Descs,
+    result_descs: Descs,
     result_count: usize,
     flags: u64,
 ) -> Result {
-    let comparands = Some((comparands, compare_count));
+    let comparands = Some((comparands, compare_descs, compare_count));
     // SAFETY: the caller's promise.
-    unsafe { post_message(ep, given, comparands, Some((results, result_count)), flags) }
+    unsafe {
+        post_message(
+            ep,
+            given,
+            comparands,
+            Some((results, result_descs, result_count)),
+            flags,
+        )
+    }
 }
 
 fn valid<const FAMILY: u64>(_: &Ep, datatype: fi_datatype, op: fi_op, count: Out<usize>) -> Result {

@@ -5,9 +5,11 @@ use std::ptr::null_mut;
 
 use libfabric_sys::*;
 use weft_rdm::reduce::{Datatype, Reduction};
+use weft_transport::Buffers;
 
 use super::endpoint::Ep;
 use super::entry::entry;
+use super::hmem::{Desc, Descs, Given, Lone};
 use super::memory::{self, Out};
 use super::object::{Closing, DomainFid, Fid, Kind, NO_CALLS, Object};
 use super::{atomic, av_set};
@@ -114,7 +116,7 @@ pub fn query(_: &DomainFid, kind: u32, attr: &mut fi_collective_attr, flags: u64
 unsafe fn start(
     ep: &Ep,
     given: &fi_msg_collective,
-    [input, result]: [*const c_void; 2],
+    [input, result]: [(*const c_void, Desc); 2],
     count: usize,
     flags: u64,
 ) -> Result {
@@ -132,8 +134,14 @@ unsafe fn start(
     };
     // SAFETY: as this function asks.
     let buffers = |plan: &Plan| unsafe {
-        let input = memory::buffer(input, plan.input_len)?;
-        Ok([input, memory::buffer(result, plan.result_len)?])
+        let on_host = |(at, desc), len| match Lone::new(at, len, desc)?.buffers(ep.hmem())? {
+            Buffers::One(span) => Ok(span),
+            _ => Err(fault!(EOPNOTSUPP, "a collective takes only host memory")),
+        };
+        Ok([
+            on_host(input, plan.input_len)?,
+            on_host(result, plan.result_len)?,
+        ])
     };
     ep.handle.start_collective(info, call, buffers)
 }
@@ -142,7 +150,7 @@ fn by_message(
     ep: &Ep,
     given: &fi_msg_collective,
     results: *mut fi_ioc,
-    _desc: *mut *mut c_void,
+    result_descs: Descs,
     result_count: usize,
     flags: u64,
 ) -> Result {
@@ -156,9 +164,17 @@ fn by_message(
         let input = memory::array(given.msg_iov, given.iov_count)?.first();
         let result = memory::array(results, result_count)?.first();
         let count = input.or(result).map_or(0, |part| part.count);
+        let described = |part: &fi_ioc, descs: Descs| (part.addr.cast_const(), memory::copy(descs));
+        let input = input.map(|part| described(part, given.desc));
+        let result = result.map(|part| described(part, result_descs));
         let result = result.or(input.filter(|_| given.coll == FI_BROADCAST));
-        let address = |part: Option<&fi_ioc>| part.map_or(null_mut(), |part| part.addr) as _;
-        start(ep, given, [input, result].map(address), count, flags)
+        start(
+            ep,
+            given,
+            [input, result].map(Option::unwrap_or_default),
+            count,
+            flags,
+        )
     }
 }
 
@@ -170,9 +186,9 @@ fn reduce<const KIND: u32>(
     ep: &Ep,
     input: *const c_void,
     count: usize,
-    _desc: Ptr,
+    desc: Ptr,
     result: Ptr,
-    _result_desc: Ptr,
+    result_desc: Ptr,
     coll_addr: fi_addr_t,
     root_addr: fi_addr_t,
     datatype: fi_datatype,
@@ -190,7 +206,15 @@ fn reduce<const KIND: u32>(
         ..Default::default()
     };
     // SAFETY: the caller's promise.
-    unsafe { start(ep, &given, [input, result], count, flags) }
+    unsafe {
+        start(
+            ep,
+            &given,
+            [(input, desc), (result, result_desc)],
+            count,
+            flags,
+        )
+    }
 }
 
 fn reduce_to_all<const KIND: u32>(
@@ -199,7 +223,7 @@ fn reduce_to_all<const KIND: u32>(
     count: usize,
     desc: Ptr,
     result: Ptr,
-    _result_desc: Ptr,
+    result_desc: Ptr,
     group: fi_addr_t,
     datatype: fi_datatype,
     op: fi_op,
@@ -207,7 +231,18 @@ fn reduce_to_all<const KIND: u32>(
     context: Ptr,
 ) -> Result {
     reduce::<KIND>(
-        ep, input, count, desc, result, desc, group, 0, datatype, op, flags, context,
+        ep,
+        input,
+        count,
+        desc,
+        result,
+        result_desc,
+        group,
+        0,
+        datatype,
+        op,
+        flags,
+        context,
     )
 }
 
@@ -217,7 +252,7 @@ fn rooted<const KIND: u32>(
     count: usize,
     desc: Ptr,
     result: Ptr,
-    _result_desc: Ptr,
+    result_desc: Ptr,
     group: fi_addr_t,
     root: fi_addr_t,
     datatype: fi_datatype,
@@ -225,7 +260,18 @@ fn rooted<const KIND: u32>(
     context: Ptr,
 ) -> Result {
     reduce::<KIND>(
-        ep, input, count, desc, result, desc, group, root, datatype, 0, flags, context,
+        ep,
+        input,
+        count,
+        desc,
+        result,
+        result_desc,
+        group,
+        root,
+        datatype,
+        0,
+        flags,
+        context,
     )
 }
 
@@ -235,14 +281,25 @@ fn exchange<const KIND: u32>(
     count: usize,
     desc: Ptr,
     result: Ptr,
-    _result_desc: Ptr,
+    result_desc: Ptr,
     group: fi_addr_t,
     datatype: fi_datatype,
     flags: u64,
     context: Ptr,
 ) -> Result {
     reduce::<KIND>(
-        ep, input, count, desc, result, desc, group, 0, datatype, 0, flags, context,
+        ep,
+        input,
+        count,
+        desc,
+        result,
+        result_desc,
+        group,
+        0,
+        datatype,
+        0,
+        flags,
+        context,
     )
 }
 

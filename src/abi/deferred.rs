@@ -25,12 +25,14 @@ unsafe fn action(domain: &Arc<Domain>, work: &fi_deferred_work) -> Result<Action
             let ep = ep.ok_or_else(|| fault!(EINVAL, "deferred work needs an endpoint"))?;
             ep.handle.key_in(domain)
         };
+        let hmem = domain.config().hmem.as_deref();
         let transmit = |ep, op| Ok(Action::Transmit(id(ep)?, op));
         let message = |ep, message: Message, flags| match work.op_type {
-            FI_OP_SEND | FI_OP_TSEND => transmit(ep, message.outgoing(flags)?.into_general()),
-            _ => Ok(Action::Receive(id(ep)?, message.incoming(flags)?)),
+            FI_OP_SEND | FI_OP_TSEND => transmit(ep, message.outgoing(flags, hmem)?.into_general()),
+            _ => Ok(Action::Receive(id(ep)?, message.incoming(flags, hmem)?)),
         };
-        let results = |fetch: fi_msg_fetch| Some((fetch.msg_iov.cast_const(), fetch.iov_count));
+        let results =
+            |fetch: fi_msg_fetch| Some((fetch.msg_iov.cast_const(), fetch.desc, fetch.iov_count));
         match work.op_type {
             FI_OP_SEND | FI_OP_RECV => {
                 let op = memory::required(work.op.msg)?;
@@ -42,25 +44,32 @@ unsafe fn action(domain: &Arc<Domain>, work: &fi_deferred_work) -> Result<Action
             }
             FI_OP_READ => {
                 let op = memory::required(work.op.rma)?;
-                transmit(op.ep, Transfer::Read.describe(&op.msg, op.flags)?)
+                transmit(op.ep, Transfer::Read.describe(&op.msg, op.flags, hmem)?)
             }
             FI_OP_WRITE => {
                 let op = memory::required(work.op.rma)?;
-                transmit(op.ep, Transfer::Write(None).describe(&op.msg, op.flags)?)
+                transmit(
+                    op.ep,
+                    Transfer::Write(None).describe(&op.msg, op.flags, hmem)?,
+                )
             }
             FI_OP_ATOMIC => {
                 let op = memory::required(work.op.atomic)?;
-                transmit(op.ep, atomic::describe(&op.msg, None, None, op.flags)?)
+                transmit(
+                    op.ep,
+                    atomic::describe(&op.msg, None, None, op.flags, hmem)?,
+                )
             }
             FI_OP_FETCH_ATOMIC => {
                 let op = memory::required(work.op.fetch_atomic)?;
-                let described = atomic::describe(&op.msg, None, results(op.fetch), op.flags);
+                let described = atomic::describe(&op.msg, None, results(op.fetch), op.flags, hmem);
                 transmit(op.ep, described?)
             }
             FI_OP_COMPARE_ATOMIC => {
                 let op = memory::required(work.op.compare_atomic)?;
-                let comparands = Some((op.compare.msg_iov, op.compare.iov_count));
-                let described = atomic::describe(&op.msg, comparands, results(op.fetch), op.flags);
+                let comparands = Some((op.compare.msg_iov, op.compare.desc, op.compare.iov_count));
+                let described =
+                    atomic::describe(&op.msg, comparands, results(op.fetch), op.flags, hmem);
                 transmit(op.ep, described?)
             }
             FI_OP_CNTR_SET | FI_OP_CNTR_ADD => {

@@ -9,12 +9,14 @@ use super::entry::entry;
 use super::hints::Hints;
 use super::memory::Out;
 use super::object::{Closing, DomainFid, FabricFid, Fid, Kind, NO_CALLS, table};
-use super::{atomic, av, cntr, collective, cq, deferred, endpoint_ops, eq, library, mr, poll_set};
+use super::{
+    atomic, av, cntr, collective, cq, deferred, endpoint_ops, eq, hmem, library, mr, poll_set,
+};
 use crate::domain::{Domain, Model};
 use crate::error::{Errno, Result, allow_flags};
 use crate::objects::address::Format;
 use crate::objects::{Addressing, Context, Keying, MemoryRegions};
-use crate::worker::{DomainConfig, home_of};
+use crate::worker::{DomainConfig, Hmem, home_of};
 
 // SAFETY: each function is the call that its slot names.
 static KIND: Kind<DomainFid> = unsafe {
@@ -22,6 +24,7 @@ static KIND: Kind<DomainFid> = unsafe {
         close: entry(close),
         bind: entry(bind),
         control: entry(control),
+        ops_set: entry(hmem::set_ops),
         ..NO_CALLS
     })
 };
@@ -59,6 +62,8 @@ pub fn open(fabric: &FabricFid, info: &fi_info, out: Opened, context: Context) -
         format: Format::choose(hints.info.addr_format, hints.source),
         tclass: hints.domain.tclass,
         is_automatic: hints.domain.data_progress < FI_PROGRESS_MANUAL,
+        hmem: (hints.offered_caps() & FI_HMEM != 0)
+            .then(|| Hmem::new(hints.domain.mr_mode & FI_MR_HMEM as i32 != 0).into()),
         key: hints.key,
     };
     let keying = match hints.domain.mr_mode & (FI_MR_PROV_KEY | FI_MR_BASIC) {

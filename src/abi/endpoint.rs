@@ -15,12 +15,15 @@ use crate::endpoint::{Binding, DIRECTIONS, OpInfo};
 use crate::error::{Errno, Result, allow_flags};
 use crate::limits::{LEVELS, RX_DEFAULTS, TX_DEFAULTS};
 use crate::objects::{Context, EndpointId, Side};
+use crate::worker::Hmem;
 
 pub struct Inner {
     pub handle: EndpointHandle,
     /// By [`Side`]: the flags of calls that take none. An alias differs only in these.
     defaults: [AtomicU64; 2],
     is_alias: bool,
+    /// Its domain's.
+    hmem: Option<Arc<Hmem>>,
 }
 
 pub type Ep = Object<fid_ep, Inner>;
@@ -28,10 +31,16 @@ pub type Ep = Object<fid_ep, Inner>;
 impl Inner {
     pub fn new(handle: Handle<EndpointId>, tx_defaults: u64, rx_defaults: u64) -> Inner {
         Inner {
+            hmem: handle.domain.config().hmem.clone(),
             handle: EndpointHandle::new(handle),
             defaults: [tx_defaults.into(), rx_defaults.into()],
             is_alias: false,
         }
+    }
+
+    #[inline(always)]
+    pub fn hmem(&self) -> Option<&Hmem> {
+        self.hmem.as_deref()
     }
 
     #[inline]

@@ -20,7 +20,7 @@ use crate::endpoint::{Record, Role};
 use crate::error::{Errno, Result, allow_flags};
 use crate::limits::{INJECT_SIZE, IOV_LIMIT, MAX_MSG_SIZE, RX_DEFAULTS, TX_DEFAULTS};
 use crate::objects::{Context, Side};
-use crate::worker::WorkerSpec;
+use crate::worker::{Ban, Hmem, WorkerSpec};
 
 static SHARED_TX_OPS: fi_ops_ep = fi_ops_ep {
     size: size_of::<fi_ops_ep>(),
@@ -90,6 +90,11 @@ fn traffic_class(tclass: u32) -> Option<u8> {
 }
 
 fn add(domain: &DomainFid, hints: Hints, role: Role) -> Result<Inner> {
+    require!(
+        hints.offered_caps() & FI_HMEM == 0 || domain.config().hmem.is_some(),
+        EINVAL,
+        "an endpoint with FI_HMEM needs a domain that was opened with it"
+    );
     let spec = WorkerSpec {
         source: hints.source,
         key: hints.key.clone(),
@@ -246,6 +251,7 @@ fn get_option(this: &Ep, level: c_int, option: c_int, out: *mut c_void, len: &mu
                 .to_ne_bytes()
                 .into(),
             later::OPT_SHARED_MEMORY_PERMITTED => vec![endpoint.spec().shared_memory.into()],
+            FI_OPT_FI_HMEM_P2P => endpoint.spec().peer_to_peer.to_ne_bytes().into(),
             option => size_limit(option)?.to_ne_bytes().into(),
         })
     })?;
@@ -273,6 +279,16 @@ unsafe fn option_value<T: Copy>(value: *const c_void, len: usize) -> Result<T> {
     unsafe { memory::required(value.cast()) }.copied()
 }
 
+/// Without `FI_HMEM` there is nothing to ban.
+fn ban(this: &Ep, ban: Ban, spec: &WorkerSpec) -> Result {
+    let (settings, nics) = (
+        &this.handle.domain.config().settings,
+        spec.peer_to_peer != FI_HMEM_P2P_DISABLED,
+    );
+    this.hmem()
+        .map_or(Ok(()), |hmem| hmem.ban(ban, settings, nics))
+}
+
 fn set_option(this: &Ep, level: c_int, option: c_int, value: *const c_void, len: usize) -> Result {
     // SAFETY: the caller's promise.
     let size = || unsafe { option_value::<usize>(value, len) };
@@ -283,8 +299,33 @@ fn set_option(this: &Ep, level: c_int, option: c_int, value: *const c_void, len:
         let endpoint = &mut state.endpoints[id];
         match option as u32 {
             FI_OPT_MIN_MULTI_RECV => endpoint.endpoint.min_multi_recv.store(size()?, Relaxed),
-            // weft never calls CUDA, so either answer is kept.
-            later::OPT_CUDA_API_PERMITTED => _ = switch()?,
+            later::OPT_CUDA_API_PERMITTED => {
+                if switch()? == 0 {
+                    ban(this, Ban::CudaCalls, endpoint.spec())?;
+                }
+            }
+            FI_OPT_FI_HMEM_P2P => {
+                // SAFETY: the caller's promise.
+                let mode = unsafe { option_value::<u32>(value, len) }?;
+                require!(
+                    mode <= FI_HMEM_P2P_DISABLED,
+                    EINVAL,
+                    "FI_OPT_FI_HMEM_P2P has no mode {mode}"
+                );
+                if mode != endpoint.spec().peer_to_peer {
+                    let spec = endpoint.change_spec("set FI_OPT_FI_HMEM_P2P")?;
+                    require!(
+                        mode != FI_HMEM_P2P_DISABLED
+                            || !this.hmem().is_some_and(Hmem::has_only_nics),
+                        EOPNOTSUPP,
+                        "the domain's device memory is reached by NICs alone"
+                    );
+                    if mode == FI_HMEM_P2P_REQUIRED {
+                        ban(this, Ban::Copies, &WorkerSpec::default())?;
+                    }
+                    spec.peer_to_peer = mode;
+                }
+            }
             later::OPT_SHARED_MEMORY_PERMITTED => {
                 let spec = endpoint.change_spec("set FI_OPT_SHARED_MEMORY_PERMITTED")?;
                 spec.shared_memory = switch()? != 0;

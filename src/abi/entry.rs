@@ -5,7 +5,6 @@ use std::ffi::{c_char, c_int, c_void};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use libfabric_sys::*;
-use weft_transport::{Buffers, Span};
 
 use super::memory::{self, Out};
 use crate::error::Result;
@@ -43,11 +42,6 @@ parameters! {
     [T] *mut T => Option<&T>, |raw| Ok(raw.as_ref());
     [T] *mut T => Option<&mut T>, |raw| Ok(raw.as_mut());
     [T] *mut T => Out<T>, |raw| Ok(Out::new(raw));
-    // An operation's local memory. weft needs no descriptors, so those are passed over.
-    [] (*const c_void, usize) => Span<'static>, |(at, len)| memory::buffer(at, len);
-    [] (*const c_void, usize, *mut c_void) => Span<'static>, |(at, len, _)| memory::buffer(at, len);
-    [] (*mut c_void, usize, *mut c_void) => Span<'static>, |(at, len, _)| memory::buffer(at, len);
-    [] (*const iovec, *mut *mut c_void, usize) => Buffers, |(at, _, n)| memory::gather(at, n);
 }
 
 impl From<*mut c_void> for Context {
@@ -106,7 +100,7 @@ pub trait Slot<F, Args> {
 }
 
 /// The slot that runs `function`. If that has fewer parameters than the slot, its second stands for
-/// two or three of the slot's: see the conversions to [`Span`] and [`Buffers`].
+/// two or three of the slot's, as an operation's local memory does.
 ///
 /// # Safety
 /// The result must go in the slot whose man page `function` implements, in the table of the kind of

@@ -28,6 +28,7 @@ const ON_REQUEST: u64 = SOURCES
     | FI_COLLECTIVE
     | FI_SHARED_AV
     | FI_AV_USER_ID
+    | FI_HMEM
     | SELECTIVE;
 pub const ALL_CAPS: u64 = TRANSFERS | FI_SEND | FI_RECV | ONE_SIDED | UNSHARED | REACH | ON_REQUEST;
 pub const ATOMIC_ORDER: u64 =
@@ -132,7 +133,7 @@ impl Hints {
         Some(if ![FI_EP_UNSPEC, FI_EP_RDM].contains(&ep.type_) {
             "an endpoint type other than FI_EP_RDM"
         } else if (rx_caps | tx.caps | domain.caps) & !ALL_CAPS != 0 {
-            "a capability that weft lacks, such as FI_HMEM"
+            "a capability that weft lacks, such as FI_MULTICAST"
         } else if rx_caps & SOURCES == FI_SOURCE_ERR {
             "FI_SOURCE_ERR without FI_SOURCE"
         } else if ep.rx_ctx_cnt == FI_SHARED_CONTEXT && rx_caps & (UNSHARED | SELECTIVE) != 0 {
@@ -209,12 +210,19 @@ impl Hints {
     pub fn mr_mode(&self, caps: u64) -> i32 {
         let offered = self.domain.mr_mode;
         let basic = FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY;
-        match offered {
-            FI_MR_BASIC | FI_MR_SCALABLE => offered,
-            _ if caps & (FI_RMA | FI_ATOMIC) == 0 => offered & FI_MR_ALLOCATED,
-            // The target's CPU serves counted regions anyway, and such programs tend to choose their own keys.
-            _ if caps & FI_RMA_EVENT == 0 && offered & basic == basic => basic,
-            _ => offered & FI_MR_ALLOCATED,
-        }
+        // Descriptors spare it asking CUDA about each buffer.
+        let described = if caps & FI_HMEM == 0 {
+            0
+        } else {
+            offered & FI_MR_HMEM as i32
+        };
+        described
+            | match offered {
+                FI_MR_BASIC | FI_MR_SCALABLE => offered,
+                _ if caps & (FI_RMA | FI_ATOMIC) == 0 => offered & FI_MR_ALLOCATED,
+                // The target's CPU serves counted regions anyway, and such programs tend to choose their own keys.
+                _ if caps & FI_RMA_EVENT == 0 && offered & basic == basic => basic,
+                _ => offered & FI_MR_ALLOCATED,
+            }
     }
 }

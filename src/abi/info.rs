@@ -18,13 +18,13 @@ use crate::error::{Errno, Result};
 use crate::limits::*;
 use crate::objects::address::{self, Format};
 use crate::objects::is_before_1_5;
-use crate::worker::{Offer, offers};
+use crate::worker::{Offer, offers, offers_hmem};
 
 pub const FABRIC_NAME: &str = "weft";
 /// What is shown unless the hints ask for more. fi_ubertest rounds the lengths of 6 or 12 parts to a wrong total.
 const USUAL_IOV_LIMIT: usize = 4;
 const TX_ONLY: u64 = FI_SEND | FI_READ | FI_WRITE | FI_FENCE | FI_NAMED_RX_CTX;
-const TX_CAPS: u64 = TRANSFERS | TX_ONLY | FI_TRIGGER | FI_COLLECTIVE;
+const TX_CAPS: u64 = TRANSFERS | TX_ONLY | FI_TRIGGER | FI_COLLECTIVE | FI_HMEM;
 const RX_CAPS: u64 = ALL_CAPS & !(TX_ONLY | FI_SHARED_AV | FI_AV_USER_ID | REACH);
 /// libfabric's own flags for a utility provider that looks for something to layer on.
 const LAYERING: u64 = 1 << 59 | 1 << 61;
@@ -250,6 +250,9 @@ pub fn getinfo(
         };
     }
     let settings = library::settings()?;
+    if hints.offered_caps() & FI_HMEM != 0 && !offers_hmem(&settings) {
+        return Err(no_match("FI_HMEM, which FI_WEFT_HMEM=yes would offer"));
+    }
     let mut domains = offers(&settings)?;
     match &hints.domain_name {
         Some(name) => domains.retain(|domain| domain.name == *name),

@@ -130,16 +130,21 @@ pub unsafe fn gather(parts: *const iovec, count: usize) -> Result<Buffers> {
     }
 }
 
-#[cold]
-unsafe fn gather_many(parts: *const iovec, count: usize) -> Result<Buffers> {
+pub unsafe fn parts<'a>(parts: *const iovec, count: usize) -> Result<&'a [iovec]> {
     require!(
         count <= IOV_LIMIT,
         EINVAL,
         "{count} buffers are more than iov_limit, {IOV_LIMIT}"
     );
+    // SAFETY: see the top of the file.
+    unsafe { array(parts, count) }
+}
+
+#[cold]
+unsafe fn gather_many(list: *const iovec, count: usize) -> Result<Buffers> {
     // SAFETY: as in `gather`.
     unsafe {
-        let parts = array(parts, count)?.iter();
+        let parts = parts(list, count)?.iter();
         parts
             .map(|part| buffer(part.iov_base, part.iov_len))
             .collect()

@@ -3,16 +3,18 @@
 //! A call with one buffer and its twin with an iovec share a function.
 
 use libfabric_sys::*;
-use weft_transport::{Buffers, LocalMemory, Span};
+use weft_transport::{Buffers, LocalMemory};
 
 use super::endpoint::Ep;
 use super::entry::entry;
-use super::{memory, trigger};
+use super::hmem::{Given, Lone, Vector};
+use super::trigger;
 use crate::endpoint::{OpFlags, OpInfo, Pattern, RxOp, Tag, TxOp, TxRequest};
 use crate::error::{Result, allow_flags};
 use crate::limits::{RX_DEFAULTS, TX_DEFAULTS};
 use crate::objects::{Context, Side};
 use crate::offload::Action;
+use crate::worker::Hmem;
 
 /// What any transmit call with flags may be given.
 pub const TX_FLAGS: u64 = TX_DEFAULTS | FI_REMOTE_CQ_DATA | FI_MORE | FI_FENCE | FI_TRIGGER;
@@ -21,11 +23,11 @@ pub const TX_FLAGS: u64 = TX_DEFAULTS | FI_REMOTE_CQ_DATA | FI_MORE | FI_FENCE |
 pub static TAGGED_OPS: fi_ops_tagged = unsafe {
     fi_ops_tagged {
         size: size_of::<fi_ops_tagged>(),
-        recv: entry(trecv::<Span>),
-        recvv: entry(trecv::<Buffers>),
+        recv: entry(trecv::<Lone>),
+        recvv: entry(trecv::<Vector>),
         recvmsg: entry(trecvmsg),
-        send: entry(tsend::<Span>),
-        sendv: entry(tsend::<Buffers>),
+        send: entry(tsend::<Lone>),
+        sendv: entry(tsend::<Vector>),
         sendmsg: entry(tsendmsg),
         inject: entry(tinject),
         senddata: entry(tsenddata),
@@ -36,11 +38,11 @@ pub static TAGGED_OPS: fi_ops_tagged = unsafe {
 pub static UNTAGGED_OPS: fi_ops_msg = unsafe {
     fi_ops_msg {
         size: size_of::<fi_ops_msg>(),
-        recv: entry(recv::<Span>),
-        recvv: entry(recv::<Buffers>),
+        recv: entry(recv::<Lone>),
+        recvv: entry(recv::<Vector>),
         recvmsg: entry(recvmsg),
-        send: entry(send::<Span>),
-        sendv: entry(send::<Buffers>),
+        send: entry(send::<Lone>),
+        sendv: entry(send::<Vector>),
         sendmsg: entry(sendmsg),
         inject: entry(inject),
         senddata: entry(senddata),
@@ -94,18 +96,47 @@ unsafe fn receive(ep: &Ep, op: RxOp<impl LocalMemory>) -> Result {
     ep.handle.receive(op)
 }
 
+/// One copy of [`receive`] for device memory.
+///
+/// # Safety
+/// As for that.
+#[inline(never)]
+unsafe fn receive_any(ep: &Ep, op: RxOp) -> Result {
+    // SAFETY: as this function asks.
+    unsafe { receive(ep, op) }
+}
+
 /// # Safety
 /// The arguments must be those of the caller's call.
 #[inline(always)]
 unsafe fn message(
     ep: &Ep,
     info: OpInfo,
-    buffers: impl LocalMemory,
+    given: impl Given,
     address: fi_addr_t,
     tag: Option<u64>,
     data: Option<u64>,
 ) -> Result {
     let request = Tag(tag);
+    if let Some(hmem) = ep.hmem()
+        && let Some(buffers) = given.on_device(hmem)?
+    {
+        let request = request.into();
+        // SAFETY: the flags and the context are the caller's.
+        return unsafe {
+            transmit_any(
+                ep,
+                TxOp {
+                    info,
+                    address,
+                    request,
+                    buffers,
+                    data,
+                },
+            )
+        };
+    }
+    let buffers = given.on_host()?;
     let op = TxOp {
         info,
         address,
@@ -118,50 +149,43 @@ unsafe fn message(
 }
 
 #[inline(always)]
-fn tsend<B: LocalMemory>(ep: &Ep, buffers: B, to: fi_addr_t, tag: u64, context: Context) -> Result {
+fn tsend<B: Given>(ep: &Ep, buffers: B, to: fi_addr_t, tag: u64, context: Context) -> Result {
     // SAFETY: the caller's promise.
     unsafe { message(ep, ep.tx_info(context), buffers, to, Some(tag), None) }
 }
 
-fn tsenddata(
-    ep: &Ep,
-    buffer: Span<'static>,
-    data: u64,
-    to: u64,
-    tag: u64,
-    context: Context,
-) -> Result {
+fn tsenddata(ep: &Ep, buffer: Lone, data: u64, to: u64, tag: u64, context: Context) -> Result {
     // SAFETY: the caller's promise.
     unsafe { message(ep, ep.tx_info(context), buffer, to, Some(tag), Some(data)) }
 }
 
-fn tinject(ep: &Ep, buffer: Span<'static>, to: fi_addr_t, tag: u64) -> Result {
+fn tinject(ep: &Ep, buffer: Lone, to: fi_addr_t, tag: u64) -> Result {
     // SAFETY: the caller's promise.
     unsafe { message(ep, ep.inject_info(), buffer, to, Some(tag), None) }
 }
 
-fn tinjectdata(ep: &Ep, buffer: Span<'static>, data: u64, to: fi_addr_t, tag: u64) -> Result {
+fn tinjectdata(ep: &Ep, buffer: Lone, data: u64, to: fi_addr_t, tag: u64) -> Result {
     // SAFETY: the caller's promise.
     unsafe { message(ep, ep.inject_info(), buffer, to, Some(tag), Some(data)) }
 }
 
 #[inline(always)]
-fn send<B: LocalMemory>(ep: &Ep, buffers: B, to: fi_addr_t, context: Context) -> Result {
+fn send<B: Given>(ep: &Ep, buffers: B, to: fi_addr_t, context: Context) -> Result {
     // SAFETY: the caller's promise.
     unsafe { message(ep, ep.tx_info(context), buffers, to, None, None) }
 }
 
-fn senddata(ep: &Ep, buffer: Span<'static>, data: u64, to: fi_addr_t, context: Context) -> Result {
+fn senddata(ep: &Ep, buffer: Lone, data: u64, to: fi_addr_t, context: Context) -> Result {
     // SAFETY: the caller's promise.
     unsafe { message(ep, ep.tx_info(context), buffer, to, None, Some(data)) }
 }
 
-fn inject(ep: &Ep, buffer: Span<'static>, to: fi_addr_t) -> Result {
+fn inject(ep: &Ep, buffer: Lone, to: fi_addr_t) -> Result {
     // SAFETY: the caller's promise.
     unsafe { message(ep, ep.inject_info(), buffer, to, None, None) }
 }
 
-fn injectdata(ep: &Ep, buffer: Span<'static>, data: u64, to: fi_addr_t) -> Result {
+fn injectdata(ep: &Ep, buffer: Lone, data: u64, to: fi_addr_t) -> Result {
     // SAFETY: the caller's promise.
     unsafe { message(ep, ep.inject_info(), buffer, to, None, Some(data)) }
 }
@@ -172,10 +196,27 @@ fn injectdata(ep: &Ep, buffer: Span<'static>, data: u64, to: fi_addr_t) -> Resul
 unsafe fn expect(
     ep: &Ep,
     info: OpInfo,
-    buffers: impl LocalMemory,
+    given: impl Given,
     address: fi_addr_t,
     pattern: Option<Pattern>,
 ) -> Result {
+    if let Some(hmem) = ep.hmem()
+        && let Some(buffers) = given.on_device(hmem)?
+    {
+        // SAFETY: the flags and the context are the caller's.
+        return unsafe {
+            receive_any(
+                ep,
+                RxOp {
+                    info,
+                    address,
+                    pattern,
+                    buffers,
+                },
+            )
+        };
+    }
+    let buffers = given.on_host()?;
     let op = RxOp {
         info,
         address,
@@ -187,7 +228,7 @@ unsafe fn expect(
 }
 
 #[inline(always)]
-fn trecv<B: LocalMemory>(
+fn trecv<B: Given>(
     ep: &Ep,
     buffers: B,
     from: u64,
@@ -201,7 +242,7 @@ fn trecv<B: LocalMemory>(
 }
 
 #[inline(always)]
-fn recv<B: LocalMemory>(ep: &Ep, buffers: B, from: fi_addr_t, context: Context) -> Result {
+fn recv<B: Given>(ep: &Ep, buffers: B, from: fi_addr_t, context: Context) -> Result {
     let info = OpInfo::new(context, ep.defaults(Side::Receive));
     // SAFETY: the caller's promise.
     unsafe { expect(ep, info, buffers, from, None) }
@@ -209,12 +250,12 @@ fn recv<B: LocalMemory>(ep: &Ep, buffers: B, from: fi_addr_t, context: Context) 
 
 fn tsendmsg(ep: &Ep, given: &fi_msg_tagged, flags: u64) -> Result {
     // SAFETY: the caller's promise.
-    unsafe { send_described(ep, Message::from(given).outgoing(flags)?) }
+    unsafe { send_described(ep, Message::from(given).outgoing(flags, ep.hmem())?) }
 }
 
 fn sendmsg(ep: &Ep, given: &fi_msg, flags: u64) -> Result {
     // SAFETY: the caller's promise.
-    unsafe { send_described(ep, Message::from(given).outgoing(flags)?) }
+    unsafe { send_described(ep, Message::from(given).outgoing(flags, ep.hmem())?) }
 }
 
 /// # Safety
@@ -257,12 +298,12 @@ unsafe fn send_described(ep: &Ep, op: TxOp<Tag>) -> Result {
 
 fn trecvmsg(ep: &Ep, given: &fi_msg_tagged, flags: u64) -> Result {
     // SAFETY: the caller's promise.
-    unsafe { receive(ep, Message::from(given).incoming(flags)?) }
+    unsafe { receive(ep, Message::from(given).incoming(flags, ep.hmem())?) }
 }
 
 fn recvmsg(ep: &Ep, given: &fi_msg, flags: u64) -> Result {
     // SAFETY: the caller's promise.
-    unsafe { receive(ep, Message::from(given).incoming(flags)?) }
+    unsafe { receive(ep, Message::from(given).incoming(flags, ep.hmem())?) }
 }
 
 /// Either of the two structures that describe a message.
@@ -293,7 +334,7 @@ impl Message {
     /// # Safety
     /// Its pointers must be as fi_msg(3) describes.
     #[inline(always)]
-    pub unsafe fn outgoing(self, flags: u64) -> Result<TxOp<Tag>> {
+    pub unsafe fn outgoing(self, flags: u64, hmem: Option<&Hmem>) -> Result<TxOp<Tag>> {
         let Message(given, pattern) = self;
         // Callers pass on the flags of their fi_info, which may hold these.
         allow_flags(flags, TX_FLAGS | FI_MSG | FI_TAGGED | FI_SEND, "a send")?;
@@ -303,7 +344,8 @@ impl Message {
             address: given.addr,
             request: Tag(tag),
             // SAFETY: as this function asks.
-            buffers: unsafe { memory::gather(given.msg_iov, given.iov_count) }?,
+            buffers: unsafe { Vector::new(given.msg_iov, given.desc, given.iov_count) }
+                .buffers(hmem)?,
             data: (flags & FI_REMOTE_CQ_DATA != 0).then_some(given.data),
         })
     }
@@ -311,7 +353,7 @@ impl Message {
     /// # Safety
     /// As for `outgoing`.
     #[inline(always)]
-    pub unsafe fn incoming(self, flags: u64) -> Result<RxOp> {
+    pub unsafe fn incoming(self, flags: u64, hmem: Option<&Hmem>) -> Result<RxOp> {
         // Every receive reports remote data and has the data visible, so asking changes nothing.
         const ALWAYS: u64 = FI_REMOTE_CQ_DATA | FI_TRANSMIT_COMPLETE | FI_DELIVERY_COMPLETE;
         const IDLE: u64 = ALWAYS | FI_MORE | FI_MSG | FI_TAGGED | FI_RECV;
@@ -320,7 +362,9 @@ impl Message {
         allow_flags(flags, RX_DEFAULTS | FI_TRIGGER | IDLE | probes, "a receive")?;
         let buffers = match flags & (FI_PEEK | FI_DISCARD) {
             // SAFETY: as this function asks.
-            0 => unsafe { memory::gather(given.msg_iov, given.iov_count) }?,
+            0 => {
+                unsafe { Vector::new(given.msg_iov, given.desc, given.iov_count) }.buffers(hmem)?
+            }
             _ => Buffers::EMPTY,
         };
         Ok(RxOp {

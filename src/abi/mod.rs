@@ -25,6 +25,7 @@ mod entry;
 mod eq;
 mod fabric;
 mod hints;
+mod hmem;
 mod info;
 mod library;
 mod memory;

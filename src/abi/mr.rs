@@ -2,9 +2,10 @@
 
 use std::ffi::{c_int, c_void};
 use std::mem::offset_of;
+use std::os::fd::BorrowedFd;
 
 use libfabric_sys::*;
-use weft_transport::{RemoteAccess, Span};
+use weft_transport::{DeviceSpan, Dmabuf, RemoteAccess, Span};
 
 use super::entry::entry;
 use super::memory::{self, Out};
@@ -13,11 +14,37 @@ use super::{cntr, endpoint};
 use crate::domain::Handle;
 use crate::error::{Errno, Result, allow_flags};
 use crate::objects::{Context, MrKey};
+use crate::worker::Interface;
 
-type MrFid = Object<fid_mr, Handle<MrKey>>;
+pub struct Mr {
+    handle: Handle<MrKey>,
+    /// Its memory, unless that is the host's.
+    pub device: Option<DeviceSpan>,
+}
+
+impl std::ops::Deref for Mr {
+    type Target = Handle<MrKey>;
+
+    fn deref(&self) -> &Handle<MrKey> {
+        &self.handle
+    }
+}
+
+/// Its descriptor is the object itself.
+type MrFid = Object<fid_mr, Mr>;
+
+/// `struct fi_mr_dmabuf`, from libfabric 1.20 on.
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct GivenDmabuf {
+    fd: c_int,
+    offset: u64,
+    len: usize,
+    base_addr: u64,
+}
 
 // SAFETY: each function is the call that its slot names.
-static KIND: Kind<MrFid> = unsafe {
+pub static KIND: Kind<MrFid> = unsafe {
     Kind::new(fi_ops {
         close: entry(close),
         bind: entry(bind),
@@ -81,6 +108,7 @@ fn register_vector(
 fn register_attr(domain: &DomainFid, attr: *const fi_mr_attr, flags: u64, out: Opened) -> Result {
     let len = match domain.config().fabric.is_before_1_5() {
         true => offset_of!(fi_mr_attr, auth_key_size),
+        false if domain.config().hmem.is_some() => offset_of!(fi_mr_attr, device) + 8,
         // Without `FI_HMEM`, fi_mr(3) has the rest ignored.
         false => offset_of!(fi_mr_attr, iface),
     };
@@ -96,7 +124,10 @@ fn open(domain: &DomainFid, attr: &fi_mr_attr, flags: u64, out: Opened) -> Resul
         EINVAL,
         "a region has no auth_key of its own; set it on the domain or endpoint"
     );
-    allow_flags(flags, FI_RMA_EVENT, "fi_mr_reg")?;
+    const ON_DEVICES: u64 = FI_HMEM_DEVICE_ONLY | FI_HMEM_HOST_ALLOC | later::MR_DMABUF;
+    let config = domain.config();
+    let allowed = FI_RMA_EVENT | config.hmem.as_ref().map_or(0, |_| ON_DEVICES);
+    allow_flags(flags, allowed, "fi_mr_reg")?;
     let unknown = attr.access & !(TRANSFERS | LOCAL | FI_REMOTE_READ | FI_REMOTE_WRITE);
     require!(
         unknown == 0,
@@ -109,12 +140,21 @@ fn open(domain: &DomainFid, attr: &fi_mr_attr, flags: u64, out: Opened) -> Resul
         EINVAL,
         "a region is one buffer, and its offset must be 0"
     );
-    // SAFETY: the caller's promise. A region that starts at null or is impossibly long gets checked access.
-    let memory = unsafe {
-        let parts = memory::array::<iovec>(attr.mr_iov.cast(), attr.iov_count)?;
-        let part = parts.first().copied().unwrap_or_default();
-        Span::new(part.iov_base.cast(), part.iov_len)
+    // SAFETY: the caller's promise.
+    let (memory, dmabuf) = unsafe { range(attr, flags) }?;
+    let device = match &config.hmem {
+        Some(hmem) if flags & FI_HMEM_HOST_ALLOC == 0 => {
+            // Each vendor's number of a device is an int, at the start of the union.
+            let device = u64::from(attr.device as u32);
+            let interface = Interface {
+                iface: attr.iface,
+                device,
+            };
+            hmem.region(memory, interface, dmabuf, &config.settings)?
+        }
+        _ => None,
     };
+    let memory = device.clone().map_or(memory.into(), Into::into);
     let mut access = RemoteAccess::empty();
     access.set(RemoteAccess::READ, attr.access & FI_REMOTE_READ != 0);
     access.set(RemoteAccess::WRITE, attr.access & FI_REMOTE_WRITE != 0);
@@ -126,9 +166,45 @@ fn open(domain: &DomainFid, attr: &fi_mr_attr, flags: u64, out: Opened) -> Resul
     })?;
     let (mem_desc, key) = (std::ptr::null_mut(), handle.key.0);
     let wrap = |fid| fid_mr { fid, mem_desc, key };
-    let mut object = KIND.create(FI_CLASS_MR, Context::from(attr.context), handle, wrap);
+    let mut object = KIND.create(
+        FI_CLASS_MR,
+        Context::from(attr.context),
+        Mr { handle, device },
+        wrap,
+    );
     object.fid.mem_desc = (&raw mut *object).cast();
     object.publish(out)
+}
+
+/// The addresses of a region, and its dmabuf if it is given as one.
+///
+/// # Safety
+/// The pointers in `attr` must be as fi_mr(3) describes.
+unsafe fn range(attr: &fi_mr_attr, flags: u64) -> Result<(Span<'static>, Option<Dmabuf>)> {
+    // SAFETY: as this function asks. A host region that starts at null or is impossibly long gets checked access, and
+    // the CPU never touches a device's.
+    unsafe {
+        if flags & later::MR_DMABUF == 0 {
+            let parts = memory::array::<iovec>(attr.mr_iov.cast(), attr.iov_count)?;
+            let part = parts.first().copied().unwrap_or_default();
+            return Ok((Span::new(part.iov_base.cast(), part.iov_len), None));
+        }
+        let GivenDmabuf {
+            fd,
+            offset,
+            len,
+            base_addr,
+        } = *memory::required(attr.mr_iov.cast())?;
+        let start = base_addr
+            .checked_add(offset)
+            .filter(|start| start.checked_add(len as u64).is_some());
+        let start = start
+            .filter(|_| fd >= 0)
+            .ok_or_else(|| fault!(EINVAL, "a dmabuf needs a descriptor and a range that fits"))?;
+        // The program may close its own at once.
+        let fd = BorrowedFd::borrow_raw(fd).try_clone_to_owned()?;
+        Ok((Span::new(start as _, len), Some(Dmabuf { fd, offset })))
+    }
 }
 
 fn close(this: Closing<MrFid>) -> Result {

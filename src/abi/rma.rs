@@ -3,25 +3,27 @@
 use libfabric_sys::*;
 use weft_rdm::RmaRequest;
 use weft_rdm::wire::{MAX_TARGETS, Target, Targets};
-use weft_transport::{Buffers, LocalMemory, Span};
+use weft_transport::Buffers;
 
 use super::endpoint::Ep;
 use super::entry::entry;
+use super::hmem::{Given, Lone, Vector};
 use super::memory;
 use super::messages::{TX_FLAGS, transmit, transmit_any};
 use crate::endpoint::{OpInfo, Request, TxOp};
 use crate::error::{Result, allow_flags};
 use crate::objects::Context;
+use crate::worker::Hmem;
 
 // SAFETY: each function is the call that its slot names.
 pub static OPS: fi_ops_rma = unsafe {
     fi_ops_rma {
         size: size_of::<fi_ops_rma>(),
-        read: entry(read::<Span>),
-        readv: entry(read::<Buffers>),
+        read: entry(read::<Lone>),
+        readv: entry(read::<Vector>),
         readmsg: entry(readmsg),
-        write: entry(write::<Span>),
-        writev: entry(write::<Buffers>),
+        write: entry(write::<Lone>),
+        writev: entry(write::<Vector>),
         writemsg: entry(writemsg),
         inject: entry(inject),
         writedata: entry(writedata),
@@ -76,7 +78,12 @@ impl Transfer {
     ///
     /// # Safety
     /// Its pointers must be as fi_rma(3) describes.
-    pub unsafe fn describe(self, given: &fi_msg_rma, flags: u64) -> Result<TxOp> {
+    pub unsafe fn describe(
+        self,
+        given: &fi_msg_rma,
+        flags: u64,
+        hmem: Option<&Hmem>,
+    ) -> Result<TxOp> {
         let data = (flags & FI_REMOTE_CQ_DATA != 0).then_some(given.data);
         let (transfer, allowed) = match self {
             Transfer::Read => (self, TX_FLAGS & !FI_REMOTE_CQ_DATA),
@@ -85,7 +92,8 @@ impl Transfer {
         let allowed = allowed | FI_RMA | FI_READ | FI_WRITE;
         allow_flags(flags, allowed, "a read or write")?;
         // SAFETY: as this function asks.
-        let buffers = unsafe { memory::gather(given.msg_iov, given.iov_count) }?;
+        let buffers =
+            unsafe { Vector::new(given.msg_iov, given.desc, given.iov_count) }.buffers(hmem)?;
         // SAFETY: as this function asks.
         let ranges = unsafe { memory::array(given.rma_iov, given.rma_iov_count) }?;
         let target = |range: &fi_rma_iov| Target {
@@ -122,33 +130,37 @@ pub fn targets(ranges: impl Iterator<Item = Target>, len: usize) -> Result<Targe
     Ok(targets)
 }
 
-fn read<B: LocalMemory>(
-    ep: &Ep,
-    buffers: B,
-    from: u64,
-    addr: u64,
-    key: u64,
-    context: Context,
-) -> Result {
+fn read<B: Given>(ep: &Ep, buffers: B, from: u64, addr: u64, key: u64, context: Context) -> Result {
     // SAFETY: the caller's promise.
-    unsafe { Transfer::Read.post(ep, ep.tx_info(context), buffers.into(), from, addr, key) }
+    unsafe {
+        Transfer::Read.post(
+            ep,
+            ep.tx_info(context),
+            buffers.buffers(ep.hmem())?,
+            from,
+            addr,
+            key,
+        )
+    }
 }
 
-fn write<B: LocalMemory>(
-    ep: &Ep,
-    buffers: B,
-    to: u64,
-    addr: u64,
-    key: u64,
-    context: Context,
-) -> Result {
+fn write<B: Given>(ep: &Ep, buffers: B, to: u64, addr: u64, key: u64, context: Context) -> Result {
     // SAFETY: the caller's promise.
-    unsafe { Transfer::Write(None).post(ep, ep.tx_info(context), buffers.into(), to, addr, key) }
+    unsafe {
+        Transfer::Write(None).post(
+            ep,
+            ep.tx_info(context),
+            buffers.buffers(ep.hmem())?,
+            to,
+            addr,
+            key,
+        )
+    }
 }
 
 fn writedata(
     ep: &Ep,
-    buffers: Span<'static>,
+    buffers: Lone,
     data: u64,
     to: u64,
     addr: u64,
@@ -157,26 +169,51 @@ fn writedata(
 ) -> Result {
     // SAFETY: the caller's promise.
     unsafe {
-        Transfer::Write(Some(data)).post(ep, ep.tx_info(context), buffers.into(), to, addr, key)
+        Transfer::Write(Some(data)).post(
+            ep,
+            ep.tx_info(context),
+            buffers.buffers(ep.hmem())?,
+            to,
+            addr,
+            key,
+        )
     }
 }
 
-fn inject(ep: &Ep, buffers: Span<'static>, to: u64, addr: u64, key: u64) -> Result {
+fn inject(ep: &Ep, buffers: Lone, to: u64, addr: u64, key: u64) -> Result {
     // SAFETY: the caller's promise.
-    unsafe { Transfer::Write(None).post(ep, ep.inject_info(), buffers.into(), to, addr, key) }
+    unsafe {
+        Transfer::Write(None).post(
+            ep,
+            ep.inject_info(),
+            buffers.buffers(ep.hmem())?,
+            to,
+            addr,
+            key,
+        )
+    }
 }
 
-fn injectdata(ep: &Ep, buffers: Span<'static>, data: u64, to: u64, addr: u64, key: u64) -> Result {
+fn injectdata(ep: &Ep, buffers: Lone, data: u64, to: u64, addr: u64, key: u64) -> Result {
     // SAFETY: the caller's promise.
-    unsafe { Transfer::Write(Some(data)).post(ep, ep.inject_info(), buffers.into(), to, addr, key) }
+    unsafe {
+        Transfer::Write(Some(data)).post(
+            ep,
+            ep.inject_info(),
+            buffers.buffers(ep.hmem())?,
+            to,
+            addr,
+            key,
+        )
+    }
 }
 
 fn readmsg(ep: &Ep, given: &fi_msg_rma, flags: u64) -> Result {
     // SAFETY: the caller's promise.
-    unsafe { transmit_any(ep, Transfer::Read.describe(given, flags)?) }
+    unsafe { transmit_any(ep, Transfer::Read.describe(given, flags, ep.hmem())?) }
 }
 
 fn writemsg(ep: &Ep, given: &fi_msg_rma, flags: u64) -> Result {
     // SAFETY: the caller's promise.
-    unsafe { transmit_any(ep, Transfer::Write(None).describe(given, flags)?) }
+    unsafe { transmit_any(ep, Transfer::Write(None).describe(given, flags, ep.hmem())?) }
 }

@@ -7,7 +7,7 @@ use libfabric_sys::*;
 use weft_rdm::{
     CompletionLevel, Filter, FollowUp, NoSink, Peek, PeerId, RxQueue, TxFlags, TxOptions,
 };
-use weft_transport::{Buffers, LocalMemory};
+use weft_transport::LocalMemory;
 
 use super::bindings::side_of;
 use super::op::{Counting, OpFlags, OpInfo, Request, RxOp, Tag, TxOp, TxRequest};
@@ -179,13 +179,15 @@ impl Endpoint {
                 FI_EBADFLAGS,
                 "FI_DISCARD needs FI_PEEK or FI_CLAIM"
             );
-            let Buffers::One(buffer) = op.buffers else {
-                return Err(fault!(EINVAL, "FI_MULTI_RECV takes one buffer"));
+            let is_one = match op.buffers.device() {
+                Some(device) => device.contiguous().is_some(),
+                None => op.buffers.contiguous().is_some(),
             };
+            require!(is_one, EINVAL, "FI_MULTI_RECV takes one buffer");
             engine.receive_many(
                 queue,
                 filter,
-                buffer,
+                op.buffers,
                 self.min_multi_recv.load(Relaxed),
                 context,
             );

@@ -3,7 +3,7 @@
 
 use weft_os::unmapped;
 use weft_rdm::{CheckedAccess, JobKey, Pages, Region, Regions};
-use weft_transport::{RemoteAccess, Span};
+use weft_transport::{Buffers, RemoteAccess};
 
 use super::keys::{CntrId, MrKey};
 use crate::error::Result;
@@ -67,7 +67,7 @@ impl MemoryRegions {
 
     pub fn register(
         &mut self,
-        memory: Span<'static>,
+        memory: Buffers,
         access: RemoteAccess,
         mut key: u64,
     ) -> Result<MrKey> {
@@ -81,8 +81,11 @@ impl MemoryRegions {
             Addressing::Virtual => memory.addr(),
             Addressing::Offset => 0,
         };
+        let has_holes = memory.contiguous().is_some_and(|memory| {
+            memory.addr() == 0 && !memory.is_empty() || memory.len() > isize::MAX as usize
+        });
         let mut region = Region::new(memory, base, access);
-        if memory.addr() == 0 && !memory.is_empty() || memory.len() > isize::MAX as usize {
+        if has_holes {
             region = region.checked_by(&BY_THE_KERNEL);
         }
         let is_new = self.published.insert(key, region, self.pages);

@@ -18,6 +18,9 @@ use crate::objects::{Attention, EntryArray, NoArray, Reader, Sink, now};
 /// A transport that was busy may become free with no event, so it is tried this often.
 const RETRY: Duration = Duration::from_millis(1);
 
+/// The same for the end of a copy of device memory.
+const COPY_RETRY: Duration = Duration::from_micros(50);
+
 /// The application's side.
 impl Worker {
     /// If it returns true, `handle` must be the next call.
@@ -275,7 +278,9 @@ impl Worker {
             self.pace.clear_alarm();
             self.pace.keep(needs, now, polls);
         } else {
-            let retry = if self.engine.has_backlog() {
+            let retry = if self.engine.is_copying() {
+                now + COPY_RETRY
+            } else if self.engine.has_backlog() {
                 now + RETRY
             } else {
                 Instant::NEVER

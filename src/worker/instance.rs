@@ -2,10 +2,14 @@
 
 use std::sync::Arc;
 
-use weft_rdm::{Admit, Completion, Config, Engine, JobKey, Policy, RESERVE, Regions, Rendezvous};
+use libfabric_sys::{FI_HMEM_P2P_DISABLED, FI_HMEM_P2P_ENABLED};
+use weft_rdm::{
+    Admit, Completion, Config, DeviceWays, Engine, JobKey, Policy, RESERVE, Regions, Rendezvous,
+};
 use weft_settings::Settings;
 use weft_transport::{Chore, Name};
 
+use super::hmem::Hmem;
 use super::pace::Pace;
 use super::peer_map::PeerMap;
 use super::process::Process;
@@ -31,6 +35,8 @@ pub struct DomainConfig {
     /// The application has not asked for `FI_PROGRESS_MANUAL`.
     pub is_automatic: bool,
     pub key: Option<Vec<u8>>,
+    /// If it has `FI_HMEM`.
+    pub hmem: Option<Arc<Hmem>>,
 }
 
 /// What an endpoint asks of its worker.
@@ -41,6 +47,8 @@ pub struct WorkerSpec {
     pub traffic_class: Option<u8>,
     pub shared_memory: bool,
     pub orders_writes: bool,
+    /// The value of `FI_OPT_FI_HMEM_P2P`.
+    pub peer_to_peer: u32,
 }
 
 /// Which of an endpoint's workers one is.
@@ -58,6 +66,7 @@ impl Default for WorkerSpec {
             traffic_class: None,
             shared_memory: true,
             orders_writes: false,
+            peer_to_peer: FI_HMEM_P2P_ENABLED,
         }
     }
 }
@@ -154,7 +163,18 @@ impl Worker {
         let pace = Pace::new()?;
         signals.watch(pace.descriptor(), Source::Worker(id))?;
         let key = spec.key.as_ref().or(domain.key.as_ref());
+        let mut device_ways = DeviceWays::empty();
+        device_ways.set(
+            DeviceWays::EXPECTED,
+            domain.hmem.as_deref().is_some_and(Hmem::is_expected),
+        );
+        device_ways.set(
+            DeviceWays::PEER_TO_PEER,
+            settings.peer_to_peer && spec.peer_to_peer != FI_HMEM_P2P_DISABLED,
+        );
         let config = Config {
+            device_ways,
+            staging: process.staging.clone(),
             key: JobKey::new(key.unwrap_or(&settings.job_key)),
             admission: if settings.is_private {
                 Admit::HoldersOfName

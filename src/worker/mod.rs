@@ -3,6 +3,7 @@
 mod addresses;
 mod completions;
 mod driving;
+mod hmem;
 mod instance;
 mod offers;
 mod pace;
@@ -15,6 +16,7 @@ mod transports;
 mod verdicts;
 mod yielding;
 
+pub use self::hmem::{Ban, Hmem, Interface, offers_hmem};
 pub use self::instance::{DomainConfig, Worker, WorkerSpec, Workers};
 pub use self::offers::{Offer, home_of, offers};
 pub use self::process::Process;

@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 use weft_os::{EventFd, PerProcess};
-use weft_rdm::{Budget, Quota, RESERVE};
+use weft_rdm::{Budget, Quota, RESERVE, Staging};
 use weft_settings::{Settings, Transport};
 use weft_verbs::Devices;
 
@@ -23,6 +23,7 @@ pub struct Process {
     pub quota: Arc<Quota>,
     pub budget: Arc<Budget>,
     pub atomics: Arc<Mutex<()>>,
+    pub staging: Staging,
     /// The RDMA devices, or why there are none.
     pub devices: Result<Devices, String>,
 }
@@ -83,6 +84,7 @@ impl Process {
             quota: Quota::new(cap),
             budget: Budget::new(settings.max_unexpected.unwrap_or_else(by_default)),
             atomics: Arc::default(),
+            staging: Staging::new(settings.staging),
             devices,
         }
     }

@@ -39,6 +39,8 @@ pub mod later {
     /// From 2.0: any IP socket address.
     pub const SOCKADDR_IP: u32 = 17;
     pub const TAGGED_DIRECTED_RECV: u64 = 1 << 45;
+    /// From 1.20.
+    pub const MR_DMABUF: u64 = 1 << 40;
     pub const PROGRESS_CONTROL_UNIFIED: u32 = 3;
     pub const OPT_CUDA_API_PERMITTED: u32 = 10;
     pub const OPT_SHARED_MEMORY_PERMITTED: u32 = 11;

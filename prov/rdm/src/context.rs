@@ -2,13 +2,16 @@
 
 use std::collections::VecDeque;
 
-use weft_transport::{Capabilities, Instant, Name, Route, Transports};
+use weft_transport::{
+    Buffers, Capabilities, DeviceBuffers, Host, Instant, Name, Route, Transports, View,
+};
 
 use crate::keys::PeerId;
 use crate::matching::{Matcher, MultiId, Receive};
 use crate::op::{Completion, CompletionSink, Error, FollowUp, RxQueue};
 use crate::peers::{Addresses, Peers};
 use crate::schedule::Schedule;
+use crate::staging::Staging;
 use crate::stats::Stats;
 use crate::stream::{Outlet, Phase, Streams};
 use crate::waits::{Expected, Waits};
@@ -34,6 +37,17 @@ pub enum Rendezvous {
     Write,
 }
 
+bitflags::bitflags! {
+    /// How an endpoint treats device memory. Any can stage it.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub struct DeviceWays: u8 {
+        /// Its peers' regions may well be in device memory.
+        const EXPECTED = 1;
+        /// NICs and other processes may reach its own.
+        const PEER_TO_PEER = 2;
+    }
+}
+
 pub struct Context<T: Transports> {
     pub transports: T,
     pub name: Name,
@@ -42,6 +56,8 @@ pub struct Context<T: Transports> {
     pub key: JobKey,
     pub admission: Admit,
     pub rendezvous: Rendezvous,
+    pub device_ways: DeviceWays,
+    pub staging: Staging,
     /// The endpoint only delivers what it owes.
     pub closing: bool,
     pub rng: fastrand::Rng,
@@ -80,6 +96,33 @@ impl<T: Transports> Context<T> {
     pub fn complete(&mut self, completion: Completion, multi: Option<MultiId>) {
         self.matcher
             .complete(completion, multi, &mut self.completions);
+    }
+
+    /// Stores at most a frame's bytes at offset `at`, dropping what does not fit.
+    #[inline(always)]
+    pub fn store(&mut self, to: &Buffers, at: usize, from: View) -> Result<(), Error> {
+        match to.device() {
+            Some(device) => self.copy(device, at, Host::Source(from)),
+            None => Ok(to.scatter(at, from)),
+        }
+    }
+
+    /// Copies a few KiB to or from device memory, and waits for that.
+    #[cold]
+    pub fn copy(&mut self, device: &DeviceBuffers, at: usize, host: Host) -> Result<(), Error> {
+        self.stats.events.device_staged_bytes += device.copy(at, host)? as u64;
+        Ok(())
+    }
+
+    /// Whether a NIC on this route may be given device memory.
+    pub fn reaches_devices(&self, route: Route) -> bool {
+        route.has(Capabilities::RKEYS) && self.device_ways.contains(DeviceWays::PEER_TO_PEER)
+    }
+
+    /// The route of the peer's connection, or else of the next attempt.
+    pub fn route_to(&self, peer: PeerId) -> Option<Route> {
+        let route = self.streams.conn_of(peer).map(|conn| conn.route);
+        route.or_else(|| self.next_route(peer))
     }
 
     /// Takes the first posted receive that matches a message.

@@ -173,14 +173,24 @@ pub enum Error {
     Forbidden,
     #[error("out of descriptors or locked memory; raise ulimit -n and ulimit -l")]
     Exhausted,
+    #[error(
+        "a copy to or from device memory has failed; the process that owns the memory says why"
+    )]
+    CopyFailed,
+}
+
+impl From<weft_transport::CopyFailed> for Error {
+    fn from(_: weft_transport::CopyFailed) -> Error {
+        Error::CopyFailed
+    }
 }
 
 impl Error {
-    pub const ALL: [Error; 13] = {
+    pub const ALL: [Error; 14] = {
         use Error::*;
         [
             Again, Truncated, Cancelled, NoMessage, PeerGone, TimedOut, NoRoute, Denied, Reset,
-            BadKey, OutOfRange, Forbidden, Exhausted,
+            BadKey, OutOfRange, Forbidden, Exhausted, CopyFailed,
         ]
     };
 

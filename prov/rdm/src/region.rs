@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicU16, AtomicU64};
 
 use hashbrown::{HashMap, HashSet};
 use parking_lot::Mutex;
-use weft_transport::{Buffers, Extent, RemoteAccess, Span, View};
+use weft_transport::{Backing, Buffers, DeviceBuffers, Extent, Host, RemoteAccess, Span, View};
 
 use crate::op::Error;
 use crate::wire::{Target, Targets};
@@ -36,7 +36,8 @@ pub struct CheckedAccess {
 
 #[derive(Debug)]
 pub struct Region {
-    pub memory: Span<'static>,
+    /// One range of the application's.
+    pub memory: Buffers,
     /// The address that peers use for the first byte.
     pub base: u64,
     pub access: RemoteAccess,
@@ -48,9 +49,9 @@ pub struct Region {
 }
 
 impl Region {
-    pub fn new(memory: Span<'static>, base: u64, access: RemoteAccess) -> Region {
+    pub fn new(memory: impl Into<Buffers>, base: u64, access: RemoteAccess) -> Region {
         Region {
-            memory,
+            memory: memory.into(),
             base,
             access,
             checked: None,
@@ -115,11 +116,8 @@ struct Shared {
 #[derive(Clone, Default)]
 pub struct Regions(Arc<Shared>);
 
-fn extent_of(region: &Region) -> Arc<Extent> {
-    Arc::new(Extent {
-        memory: region.memory,
-        registration: Default::default(),
-    })
+fn extent_of(memory: Span<'static>) -> Arc<Extent> {
+    Extent::new(memory, Backing::Host).into()
 }
 
 impl Regions {
@@ -131,8 +129,12 @@ impl Regions {
             .by_key
             .try_insert(key, (region.clone(), serial))
             .is_ok();
-        if is_new && pages == Pages::Fixed && region.checked.is_none() {
-            let (place, extent) = ((region.memory.addr(), serial), extent_of(&region));
+        if let Buffers::One(memory) = region.memory
+            && is_new
+            && pages == Pages::Fixed
+            && region.checked.is_none()
+        {
+            let (place, extent) = ((memory.addr(), serial), extent_of(memory));
             table.fixed.insert(place, (region, extent));
             self.0.fixed.fetch_add(1, Relaxed);
         }
@@ -152,7 +154,7 @@ impl Regions {
             .get(&key)
             .map(|(region, serial)| (region.memory.addr(), *serial));
         let fixed = place.and_then(|place| table.fixed.get_mut(&place));
-        fixed.map(|(region, extent)| std::mem::replace(extent, extent_of(region)))
+        fixed.map(|(_, extent)| std::mem::replace(extent, extent_of(extent.memory)))
     }
 
     pub fn is_empty(&self) -> bool {
@@ -180,7 +182,7 @@ impl Regions {
             .range(..=(memory.addr(), u64::MAX))
             .rev()
             .take(LOOK);
-        let around = nearest.filter(|(_, (region, _))| contains(region.memory, memory));
+        let around = nearest.filter(|(_, (_, extent))| contains(extent.memory, memory));
         Some(around.max_by_key(|((_, serial), _)| serial)?.1.clone())
     }
 }
@@ -232,7 +234,7 @@ impl RegionCache {
             self.extents.clear();
             self.strays.clear();
         }
-        let holds = |(region, _): &Fixed| contains(region.memory, memory);
+        let holds = |(_, extent): &Fixed| contains(extent.memory, memory);
         if let Some(at) = self.extents.iter().position(holds) {
             return Some(&self.extents[at].1);
         }
@@ -258,7 +260,7 @@ impl RegionCache {
         term: Term,
     ) -> Result<Grant, Error> {
         let (mut regions, mut counter, mut checked) = (Vec::new(), 0, None);
-        let mut span = |target: &Target| {
+        let mut range = |target: &Target| {
             let region = self.get(target.key).ok_or(Error::BadKey)?;
             if !region.access.contains(access) {
                 return Err(Error::Forbidden);
@@ -272,11 +274,24 @@ impl RegionCache {
             if term == Term::Lasting {
                 regions.push(region.clone());
             }
-            Ok(region.memory.slice(at as usize, target.len as usize))
+            // SAFETY: the memory is the application's.
+            Ok(unsafe { region.memory.slice(at as usize, target.len as usize) })
         };
         let buffers = match targets.list() {
-            [target] => Buffers::One(span(target)?),
-            list => list.iter().map(span).collect::<Result<_, _>>()?,
+            [target] => range(target)?,
+            list => {
+                let ranges: Vec<_> = list.iter().map(range).collect::<Result<_, _>>()?;
+                // SAFETY: as above.
+                let parts = ranges
+                    .iter()
+                    .flat_map(|range| unsafe { range.parts(0, usize::MAX) });
+                let buffers: Buffers = parts.collect();
+                // A device's copier would not check the holes.
+                if checked.is_some() && buffers.device().is_some() {
+                    return Err(Error::Forbidden);
+                }
+                buffers
+            }
         };
         Ok(Grant {
             buffers,
@@ -313,8 +328,16 @@ impl Grant {
     }
 
     #[inline]
+    pub fn device(&self) -> Option<&DeviceBuffers> {
+        self.buffers.device()
+    }
+
+    #[inline]
     pub fn store(&self, at: usize, mut from: View) -> Result<(), Error> {
         let buffers = self.buffers()?;
+        if let Some(device) = buffers.device() {
+            return Ok(device.copy(at, Host::Source(from)).map(drop)?);
+        }
         let Some(checked) = self.checked else {
             buffers.scatter(at, from);
             return Ok(());
@@ -329,22 +352,34 @@ impl Grant {
         Ok(())
     }
 
-    /// A copy of `len` bytes from `at` on, if the buffers may have holes.
+    /// A copy of `len` bytes from `at` on, if the buffers may have holes or are a device's.
     #[inline]
     pub fn load(&self, at: usize, len: usize) -> Result<Option<Buffers>, Error> {
-        let Some(checked) = self.checked else {
+        if self.checked.is_none() && self.device().is_none() {
             return Ok(None);
-        };
+        }
         let mut copy = vec![0; len];
-        let mut to = Span::from(&mut copy[..]);
-        for span in self.buffers()?.tail(at) {
+        self.gather(at, copy[..].as_mut().into())?;
+        Ok(Some(copy.into()))
+    }
+
+    /// Fills `to` from offset `at`.
+    pub fn gather(&self, at: usize, mut to: Span) -> Result<(), Error> {
+        let buffers = self.buffers()?;
+        if let Some(device) = buffers.device() {
+            return Ok(device.copy(at, Host::Sink(to)).map(drop)?);
+        }
+        let Some(checked) = self.checked else {
+            return Ok(buffers.gather(at, to));
+        };
+        for span in buffers.tail(at) {
             let len = span.len().min(to.len());
             if !(checked.copy)(to.slice(0, len), span.view().slice(0, len)) {
                 return Err(Error::OutOfRange);
             }
             to = to.skip(len);
         }
-        Ok(Some(copy.into()))
+        Ok(())
     }
 
     /// Its buffers, if the CPU can access them now. They must be short.

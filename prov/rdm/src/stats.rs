@@ -103,6 +103,12 @@ counters! {
         wake_ups_sent,
         /// Times that a ring which this end writes has moved to a larger one.
         rings_grown,
+        /// Bytes of this end's device memory that its own transfers had the NIC read or write.
+        device_direct_bytes,
+        /// Those that it copied from another process's by an IPC handle, or that the other copied so.
+        device_ipc_bytes,
+        /// Those that it copied to or from host memory.
+        device_staged_bytes,
     }
 }
 

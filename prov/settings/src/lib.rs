@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 /// Each setting's name after `FI_WEFT_`, and its help text.
-pub const HELP: [(&str, &str); 22] = [
+pub const HELP: [(&str, &str); 24] = [
     (
         "links",
         "Links that may be used, from shm, verbs and tcp, separated by commas (default: all)",
@@ -65,6 +65,14 @@ pub const HELP: [(&str, &str); 22] = [
         "Whether the program may use MADV_GUARD_INSTALL on its buffers; no gives more cache hits (default: yes)",
     ),
     (
+        "hmem",
+        "Whether FI_HMEM is offered to programs that ask for it (default: yes, unless the host has another vendor's accelerator and no CUDA driver)",
+    ),
+    (
+        "staging",
+        "Most host memory through which a process stages device memory, such as 128M (default: 64M)",
+    ),
+    (
         "tclass",
         "Traffic class on RoCE and iWARP, 0 to 255 (default: the port's default_roce_tos, or 0)",
     ),
@@ -98,6 +106,7 @@ pub const HELP: [(&str, &str); 22] = [
     ),
 ];
 
+const DEFAULT_STAGING: usize = 64 << 20;
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(300);
 
 /// What `FI_WEFT_LINKS` chooses from.
@@ -182,6 +191,10 @@ pub struct Settings {
     pub policy: Policy,
     pub timeout: Duration,
     pub max_unexpected: Option<usize>,
+    pub hmem: Option<bool>,
+    pub staging: usize,
+    /// libfabric's own `FI_HMEM_DISABLE_P2P` is not on.
+    pub peer_to_peer: bool,
     /// For tests: the process's other endpoints always count as too busy to give up a slot.
     pub busy_endpoints: bool,
     pub job_key: Vec<u8>,
@@ -377,6 +390,10 @@ impl Settings {
                 .parse("timeout", duration)?
                 .unwrap_or(DEFAULT_TIMEOUT),
             max_unexpected: source.parse("max_unexpected", size)?,
+            hmem: source.parse("hmem", switch)?,
+            staging: source.parse("staging", size)?.unwrap_or(DEFAULT_STAGING),
+            peer_to_peer: std::env::var("FI_HMEM_DISABLE_P2P")
+                .map_or(true, |text| switch(text.trim()) != Ok(true)),
             busy_endpoints: imitation.busy_endpoints,
             job_key: source.text("job_key").into(),
             is_private: source.parse("private", switch)?.unwrap_or(false),

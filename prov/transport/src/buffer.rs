@@ -1,266 +1,11 @@
-//! Memory that Rust must not take references to.
-//!
-//! Application buffers and rings may be uninitialised, may overlap, and may be written by a NIC or another
-//! process at any time. They are only ever copied through raw pointers, and only here.
+//! An operation's buffers, by their kind.
 
-use std::marker::PhantomData;
-use std::mem::MaybeUninit;
 use std::ptr;
+use std::sync::Arc;
 
-/// Unlike `assert!`, it has no arguments for the usual case to prepare.
-#[inline(always)]
-fn check_bounds(is_inside: bool) {
-    #[cold]
-    #[inline(never)]
-    fn fail() -> ! {
-        panic!("a range is outside its buffer")
-    }
-    if !is_inside {
-        fail()
-    }
-}
-
-/// Bytes that can be read.
-#[derive(Clone, Copy, Debug)]
-pub struct View<'a> {
-    ptr: *const u8,
-    len: usize,
-    owner: PhantomData<&'a [u8]>,
-}
-
-/// Bytes that can be read and written.
-#[derive(Clone, Copy, Debug)]
-pub struct Span<'a> {
-    ptr: *mut u8,
-    len: usize,
-    owner: PhantomData<&'a mut [u8]>,
-}
-
-// SAFETY: a span is an address and a length; the memory belongs to no thread.
-unsafe impl Send for Span<'static> {}
-// SAFETY: as above. Concurrent copies race on the bytes only, which nothing holds a reference to.
-unsafe impl Sync for Span<'static> {}
-
-impl<'a> From<&'a [u8]> for View<'a> {
-    #[inline]
-    fn from(bytes: &'a [u8]) -> Self {
-        View {
-            ptr: bytes.as_ptr(),
-            len: bytes.len(),
-            owner: PhantomData,
-        }
-    }
-}
-
-impl<'a> From<&'a mut [u8]> for Span<'a> {
-    #[inline]
-    fn from(bytes: &'a mut [u8]) -> Self {
-        Span {
-            ptr: bytes.as_mut_ptr(),
-            len: bytes.len(),
-            owner: PhantomData,
-        }
-    }
-}
-
-impl View<'_> {
-    pub const EMPTY: View<'static> = Span::EMPTY.view();
-
-    #[inline]
-    pub fn len(self) -> usize {
-        self.len
-    }
-
-    #[inline]
-    pub fn is_empty(self) -> bool {
-        self.len == 0
-    }
-
-    #[inline]
-    pub fn ptr(self) -> *const u8 {
-        self.ptr
-    }
-
-    /// Panics if the range is not inside.
-    #[inline]
-    pub fn slice(self, at: usize, len: usize) -> Self {
-        check_bounds(at <= self.len && len <= self.len - at);
-        View {
-            ptr: self.ptr.wrapping_add(at),
-            len,
-            owner: PhantomData,
-        }
-    }
-
-    #[inline]
-    pub fn skip(self, count: usize) -> Self {
-        self.slice(count, self.len.wrapping_sub(count))
-    }
-
-    /// The little-endian word at `8 * index`, read once.
-    #[inline]
-    pub fn word(self, index: usize) -> u64 {
-        check_bounds(index < self.len / 8);
-        // SAFETY: the word is inside the view, and a byte array needs no alignment.
-        u64::from_le_bytes(unsafe { self.ptr.cast::<[u8; 8]>().add(index).read() })
-    }
-
-    /// Starts to bring the byte at `at` into the processor's cache.
-    #[inline(always)]
-    pub fn prefetch(self, at: usize) {
-        let _byte = self.ptr.wrapping_add(at);
-        #[cfg(target_arch = "x86_64")]
-        // SAFETY: a prefetch is a hint, and never faults.
-        unsafe {
-            std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(_byte.cast())
-        }
-    }
-
-    pub fn append_to(self, vec: &mut Vec<u8>) {
-        vec.reserve(self.len);
-        // SAFETY: the view is readable, the room was just reserved, and the copy fills all of it.
-        unsafe {
-            ptr::copy(self.ptr, vec.as_mut_ptr().add(vec.len()), self.len);
-            vec.set_len(vec.len() + self.len);
-        }
-    }
-
-    pub fn to_vec(self) -> Vec<u8> {
-        let mut vec = Vec::with_capacity(self.len);
-        self.append_to(&mut vec);
-        vec
-    }
-}
-
-impl<'a> Span<'a> {
-    pub const EMPTY: Span<'static> = Span {
-        ptr: ptr::null_mut(),
-        len: 0,
-        owner: PhantomData,
-    };
-
-    /// # Safety
-    /// The memory must stay valid for as long as the span or a copy of it is used: for a buffer given to the
-    /// engine, until its operation completes. It may be read-only if it is only used as a source.
-    #[inline]
-    pub unsafe fn new(ptr: *mut u8, len: usize) -> Self {
-        Span {
-            ptr,
-            len,
-            owner: PhantomData,
-        }
-    }
-
-    /// Lets the span be kept beyond the borrow that it came from.
-    ///
-    /// # Safety
-    /// As for [`new`](Self::new).
-    #[inline]
-    pub unsafe fn detach(self) -> Span<'static> {
-        // SAFETY: the caller's promise.
-        unsafe { Span::new(self.ptr, self.len) }
-    }
-
-    #[inline]
-    pub fn len(self) -> usize {
-        self.len
-    }
-
-    #[inline]
-    pub fn is_empty(self) -> bool {
-        self.len == 0
-    }
-
-    #[inline]
-    pub fn ptr(self) -> *mut u8 {
-        self.ptr
-    }
-
-    #[inline]
-    pub fn addr(self) -> u64 {
-        self.ptr as u64
-    }
-
-    #[inline]
-    pub const fn view(self) -> View<'a> {
-        View {
-            ptr: self.ptr,
-            len: self.len,
-            owner: PhantomData,
-        }
-    }
-
-    /// Panics if the range is not inside.
-    #[inline]
-    pub fn slice(self, at: usize, len: usize) -> Self {
-        Span {
-            ptr: self.view().slice(at, len).ptr.cast_mut(),
-            len,
-            owner: PhantomData,
-        }
-    }
-
-    #[inline]
-    pub fn skip(self, count: usize) -> Self {
-        self.slice(count, self.len.wrapping_sub(count))
-    }
-
-    #[inline]
-    pub fn set_word(self, index: usize, value: u64) {
-        check_bounds(index < self.len / 8);
-        // SAFETY: the word is inside the span, and a byte array needs no alignment.
-        unsafe {
-            self.ptr
-                .cast::<[u8; 8]>()
-                .add(index)
-                .write(value.to_le_bytes())
-        }
-    }
-
-    /// Copies as much of `from` as fits, and returns how much that was.
-    #[inline(always)]
-    pub fn fill(self, from: View) -> usize {
-        let len = self.len.min(from.len);
-        // SAFETY: both sides are valid for `len` bytes. `copy` allows overlap, and so does reading both words first.
-        unsafe {
-            if (8..=16).contains(&len) {
-                let words = [0, len - 8]
-                    .map(|at| from.ptr.add(at).cast::<MaybeUninit<u64>>().read_unaligned());
-                self.ptr
-                    .cast::<MaybeUninit<u64>>()
-                    .write_unaligned(words[0]);
-                self.ptr
-                    .add(len - 8)
-                    .cast::<MaybeUninit<u64>>()
-                    .write_unaligned(words[1]);
-            } else {
-                ptr::copy(from.ptr, self.ptr, len);
-            }
-        }
-        len
-    }
-}
-
-/// Memory that a transport lends to the engine, for as long as its trait promises.
-#[derive(Clone, Copy, Debug)]
-pub struct Loan(Span<'static>);
-
-impl From<Span<'_>> for Loan {
-    #[inline]
-    fn from(span: Span) -> Loan {
-        // SAFETY: only `span` gives it out again.
-        Loan(unsafe { span.detach() })
-    }
-}
-
-impl Loan {
-    /// # Safety
-    /// The result must not be used once the loan has ended.
-    #[inline]
-    pub unsafe fn span(self) -> Span<'static> {
-        self.0
-    }
-}
+use crate::device::{DeviceBuffers, DeviceSpan, Part};
+use crate::rma::Extent;
+use crate::span::{Span, View};
 
 /// An operation's buffers, addressed as one run of bytes.
 #[derive(Debug)]
@@ -268,6 +13,8 @@ pub enum Buffers {
     One(Span<'static>),
     Many(Box<[Span<'static>]>),
     Kept(Kept),
+    /// They have no [`spans`](Self::spans), and only their own methods copy.
+    Device(Box<DeviceBuffers>),
 }
 
 /// A copy on the heap.
@@ -277,7 +24,7 @@ pub struct Kept(Span<'static>);
 impl Drop for Kept {
     fn drop(&mut self) {
         // SAFETY: the span came from a boxed slice in `Buffers::from`, and only this frees it.
-        drop(unsafe { Box::from_raw(ptr::slice_from_raw_parts_mut(self.0.ptr, self.0.len)) });
+        drop(unsafe { Box::from_raw(ptr::slice_from_raw_parts_mut(self.0.ptr(), self.0.len())) });
     }
 }
 
@@ -293,6 +40,24 @@ impl FromIterator<Span<'static>> for Buffers {
     }
 }
 
+impl FromIterator<Part> for Buffers {
+    fn from_iter<I: IntoIterator<Item = Part>>(parts: I) -> Self {
+        let parts = Vec::from_iter(parts);
+        let on_host = |part: &Part| match part {
+            Part::Host(span) => Some(*span),
+            Part::Device(_) => None,
+        };
+        let host: Option<Buffers> = parts.iter().map(on_host).collect();
+        host.unwrap_or_else(|| Buffers::Device(DeviceBuffers(parts).into()))
+    }
+}
+
+#[cold]
+#[inline(never)]
+fn not_on_host() -> ! {
+    panic!("the CPU cannot reach device memory")
+}
+
 impl Buffers {
     pub const EMPTY: Buffers = Buffers::One(Span::EMPTY);
 
@@ -301,16 +66,56 @@ impl Buffers {
         match self {
             Buffers::One(span) | Buffers::Kept(Kept(span)) => std::slice::from_ref(span),
             Buffers::Many(spans) => spans,
+            Buffers::Device(_) => not_on_host(),
+        }
+    }
+
+    #[inline]
+    pub fn device(&self) -> Option<&DeviceBuffers> {
+        match self {
+            Buffers::Device(buffers) => Some(buffers),
+            _ => None,
+        }
+    }
+
+    /// The parts of `len` bytes from `at` on, as far as they go.
+    ///
+    /// # Safety
+    /// If these are a copy, they must outlive the result.
+    pub unsafe fn parts(&self, at: usize, mut len: usize) -> Vec<Part> {
+        if let Buffers::Device(buffers) = self {
+            return buffers.parts(at, len).collect();
+        }
+        let part = |span: Span| {
+            let taken = len.min(span.len());
+            len -= taken;
+            // SAFETY: the caller's promise.
+            Part::Host(unsafe { span.slice(0, taken).detach() })
+        };
+        self.tail(at).map(part).collect()
+    }
+
+    /// The same as buffers. Panics if the range is not inside a lone buffer.
+    ///
+    /// # Safety
+    /// As for [`parts`](Self::parts).
+    #[inline]
+    pub unsafe fn slice(&self, at: usize, len: usize) -> Buffers {
+        match self {
+            Buffers::One(span) => Buffers::One(span.slice(at, len)),
+            // SAFETY: the caller's promise.
+            _ => unsafe { self.parts(at, len) }.into_iter().collect(),
         }
     }
 
     #[inline]
     pub fn len(&self) -> usize {
         match self {
-            Buffers::One(span) | Buffers::Kept(Kept(span)) => span.len,
+            Buffers::One(span) | Buffers::Kept(Kept(span)) => span.len(),
             Buffers::Many(spans) => spans
                 .iter()
-                .fold(0, |sum, span| sum.saturating_add(span.len)),
+                .fold(0, |sum, span| sum.saturating_add(span.len())),
+            Buffers::Device(buffers) => buffers.len(),
         }
     }
 
@@ -321,21 +126,38 @@ impl Buffers {
     /// Where the first buffer starts.
     #[inline]
     pub fn addr(&self) -> u64 {
-        self.spans().first().map_or(0, |span| span.addr())
+        match self {
+            Buffers::Device(buffers) => buffers.addr(),
+            _ => self.spans().first().map_or(0, |span| span.addr()),
+        }
     }
 
     #[inline]
     pub fn contiguous(&self) -> Option<Span<'_>> {
         match self {
             Buffers::One(span) | Buffers::Kept(Kept(span)) => Some(*span),
-            Buffers::Many(_) => None,
+            Buffers::Many(_) | Buffers::Device(_) => None,
         }
+    }
+
+    /// As `contiguous`, but with `devices` also device memory that a NIC may reach, and what to register for that.
+    ///
+    /// # Safety
+    /// With `devices`, as for [`DeviceSpan::for_nic`](crate::DeviceSpan::for_nic).
+    #[inline]
+    pub unsafe fn range(&self, devices: bool) -> Option<(Span<'_>, Option<&Arc<Extent>>)> {
+        let Buffers::Device(device) = self else {
+            return Some((self.contiguous()?, None));
+        };
+        // SAFETY: the caller's promise.
+        let (memory, extent) = unsafe { device.contiguous().filter(|_| devices)?.for_nic() }?;
+        Some((memory, Some(extent)))
     }
 
     /// The spans from offset `at` on.
     pub fn tail(&self, mut at: usize) -> impl Iterator<Item = Span<'_>> {
         self.spans().iter().map(move |span| {
-            let skipped = at.min(span.len);
+            let skipped = at.min(span.len());
             at -= skipped;
             span.skip(skipped)
         })
@@ -346,9 +168,9 @@ impl Buffers {
     pub fn scatter(&self, at: usize, from: View) {
         match self {
             Buffers::One(span) | Buffers::Kept(Kept(span)) => {
-                _ = span.skip(at.min(span.len)).fill(from)
+                _ = span.skip(at.min(span.len())).fill(from)
             }
-            Buffers::Many(_) => {
+            _ => {
                 _ = self
                     .tail(at)
                     .fold(from, |from, span| from.skip(span.fill(from)))
@@ -361,7 +183,7 @@ impl Buffers {
     pub fn gather(&self, at: usize, to: Span) {
         match self {
             Buffers::One(span) | Buffers::Kept(Kept(span)) => _ = to.fill(span.skip(at).view()),
-            Buffers::Many(_) => {
+            _ => {
                 _ = self
                     .tail(at)
                     .fold(to, |to, span| to.skip(to.fill(span.view())))
@@ -377,7 +199,7 @@ impl Buffers {
     /// How many bytes are a copy on the heap.
     pub fn kept_len(&self) -> usize {
         if let Buffers::Kept(Kept(span)) = self {
-            span.len
+            span.len()
         } else {
             0
         }
@@ -403,6 +225,12 @@ impl From<Span<'static>> for Buffers {
     }
 }
 
+impl From<DeviceSpan> for Buffers {
+    fn from(span: DeviceSpan) -> Buffers {
+        Buffers::Device(DeviceBuffers(vec![Part::Device(span)]).into())
+    }
+}
+
 /// What an operation is given. Code that takes either stays in registers for a lone [`Span`], which
 /// has nothing to drop.
 pub trait LocalMemory: Into<Buffers> {
@@ -413,7 +241,7 @@ pub trait LocalMemory: Into<Buffers> {
 impl LocalMemory for Span<'static> {
     #[inline]
     fn total_len(&self) -> usize {
-        self.len
+        self.len()
     }
 
     #[inline]

@@ -1,7 +1,7 @@
 //! What transports report, and the rings that come with a connection.
 
-use crate::buffer::Loan;
 use crate::link::{ConnId, Route};
+use crate::span::Loan;
 
 /// Room past a ring's end for the frame that crosses it, so that frames are never split or padded.
 pub const RING_SLACK: usize = 8320;

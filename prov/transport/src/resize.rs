@@ -2,9 +2,9 @@
 
 use std::task::Poll;
 
-use crate::buffer::Loan;
 use crate::link::ConnId;
 use crate::rma::RemoteBuffer;
+use crate::span::Loan;
 
 /// One of a connection's two rings.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,10 +1,11 @@
 //! Zero-copy reads and writes.
 
 use std::any::Any;
+use std::os::fd::OwnedFd;
 use std::sync::OnceLock;
 
-use crate::buffer::Span;
 use crate::name::Name;
+use crate::span::Span;
 
 /// The most reads and writes that the engine has in flight on one connection.
 pub const MAX_RMA_OPS: usize = 44;
@@ -40,8 +41,34 @@ bitflags::bitflags! {
 #[derive(Debug)]
 pub struct Extent {
     pub memory: Span<'static>,
+    pub backing: Backing,
     /// For the transport that pins memory, which fills it on first use.
     pub registration: OnceLock<Box<dyn Any + Send + Sync>>,
+}
+
+impl Extent {
+    pub fn new(memory: Span<'static>, backing: Backing) -> Extent {
+        Extent {
+            memory,
+            backing,
+            registration: OnceLock::new(),
+        }
+    }
+}
+
+/// What is behind an extent's addresses.
+#[derive(Debug)]
+pub enum Backing {
+    Host,
+    /// Only a NIC may touch it: through the dmabuf, or else with the help of a peer-memory module.
+    Device(Option<Dmabuf>),
+}
+
+#[derive(Debug)]
+pub struct Dmabuf {
+    pub fd: OwnedFd,
+    /// Where the extent starts in it.
+    pub offset: u64,
 }
 
 /// What memory is registered for.

@@ -3,12 +3,12 @@
 use std::sync::Arc;
 use std::task::Poll;
 
-use crate::buffer::{Span, View};
 use crate::event::{CmEvent, Event, Failure, ReplyData, RequestData, RequestId, RingWrite, Rings};
 use crate::link::{ConnId, Link, Route};
 use crate::name::Name;
 use crate::resize::Resize;
 use crate::rma::{Access, Extent, RemoteBuffer, RmaLimits, RmaOp};
+use crate::span::{Span, View};
 use crate::time::Instant;
 
 /// Work that can sleep, such as pinning memory. A transport leaves it to its owner, who does it with

@@ -99,6 +99,13 @@ functions! {
 }
 
 functions! {
+    DmabufApi, dmabuf_api, c"libibverbs.so.1",
+    c"IBVERBS_1.12" {
+        fn ibv_reg_dmabuf_mr(*mut ibv_pd, u64, usize, u64, c_int, c_int) -> *mut ibv_mr;
+    }
+}
+
+functions! {
     EfaApi, efa_api, c"libefa.so.1",
     c"EFA_1.0" {
         fn efadv_create_driver_qp(*mut ibv_pd, *mut ibv_qp_init_attr, u32) -> *mut ibv_qp;

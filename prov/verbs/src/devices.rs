@@ -242,6 +242,31 @@ impl Devices {
         }
     }
 
+    /// Whether all rails take a dmabuf. One that does not says so before it looks at the descriptor.
+    pub fn has_dmabuf(&self) -> bool {
+        let takes = |api: &verbs_sys::DmabufApi, rail: &'static Rail| {
+            // SAFETY: the domain is open, and nothing can be registered from that descriptor.
+            let made = unsafe { (api.ibv_reg_dmabuf_mr)(rail.pd(), 0, 0, 0, -1, 0) };
+            let code = std::io::Error::last_os_error().raw_os_error();
+            made.is_null()
+                && !matches!(
+                    code,
+                    Some(libc::EOPNOTSUPP | libc::EPROTONOSUPPORT | libc::ENOSYS | libc::ENOTTY)
+                )
+        };
+        verbs_sys::dmabuf_api().is_ok_and(|api| self.rails().iter().all(|rail| takes(api, rail)))
+    }
+
+    /// Whether a kernel module lets the rails register device memory by its address.
+    pub fn has_peer_memory(&self) -> bool {
+        !self.rails().iter().any(Rail::is_software) && crate::sysfs::has_peer_memory()
+    }
+
+    /// Whether a [`NicCopier`](crate::NicCopier) may work.
+    pub fn can_copy_devices(&self) -> bool {
+        self.has_connections() && !self.is_iwarp() && (self.has_peer_memory() || self.has_dmabuf())
+    }
+
     pub fn pinned_bytes(&self) -> usize {
         self.registrar.pinned_bytes()
     }

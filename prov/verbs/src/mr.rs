@@ -1,13 +1,14 @@
 //! Memory regions, and the limit on locked memory that they are charged to.
 
 use std::ops::Range;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
 use verbs_sys::*;
 use weft_os::Mapping;
-use weft_transport::{RemoteBuffer, Span};
+use weft_transport::{Backing, Extent, RemoteBuffer, Span};
 
 use crate::fork::{Exposure, Protection, let_children_inherit, without_forks};
 use crate::pages::{footprint, range_of};
@@ -33,10 +34,12 @@ impl Drop for Charge {
 }
 
 /// Whose memory a region has.
-#[derive(Clone, Copy, PartialEq)]
-enum Owner {
+#[derive(Clone, Copy)]
+enum Owner<'a> {
     Weft,
     Application,
+    /// It is not locked memory. With a dmabuf, the offset is that of the range.
+    Device(Option<(BorrowedFd<'a>, u64)>),
 }
 
 /// Registers memory on a process's rails, and counts the bytes that this pins.
@@ -117,6 +120,41 @@ impl Registrar {
         memory: &Range<u64>,
         access: u32,
     ) -> Option<Registration> {
+        // SAFETY: the caller's promise.
+        unsafe { self.register_as(memory, access, Owner::Application) }
+    }
+
+    /// Registers a part of a device's extent: by its dmabuf, or else by its address.
+    pub fn register_device(
+        &'static self,
+        extent: &Extent,
+        memory: &Range<u64>,
+        access: u32,
+    ) -> Option<Registration> {
+        let Backing::Device(dmabuf) = &extent.backing else {
+            return None;
+        };
+        let at = memory.start - extent.memory.addr();
+        let dmabuf = dmabuf
+            .as_ref()
+            .map(|dmabuf| (dmabuf.fd.as_fd(), dmabuf.offset + at));
+        // With no peer-memory module and for reading alone, the kernel would pin the empty pages at those addresses.
+        let access = access | IBV_ACCESS_LOCAL_WRITE;
+        // SAFETY: the registration keeps device memory from being reused.
+        let register = |dmabuf| unsafe { self.register_as(memory, access, Owner::Device(dmabuf)) };
+        dmabuf
+            .and_then(|dmabuf| register(Some(dmabuf)))
+            .or_else(|| register(None))
+    }
+
+    /// # Safety
+    /// As for [`register`](Self::register).
+    unsafe fn register_as(
+        &'static self,
+        memory: &Range<u64>,
+        access: u32,
+        owner: Owner,
+    ) -> Option<Registration> {
         let is_region = access & REGION != 0;
         let access = if is_region {
             access & !REGION
@@ -129,7 +167,7 @@ impl Registrar {
             false => 0,
         };
         // SAFETY: the caller's promise.
-        let on = |rail| unsafe { self.reg_mr(rail, memory, tag, access, Owner::Application) };
+        let on = |rail| unsafe { self.reg_mr(rail, memory, tag, access, owner) };
         let mrs = self.rails.iter().map(on).collect::<Option<_>>()?;
         self.registrations.fetch_add(1, Relaxed);
         Some(Registration {
@@ -167,26 +205,34 @@ impl Registrar {
         access: u32,
         owner: Owner,
     ) -> Option<Mr> {
-        let charge = footprint(memory);
-        let borrowed = if owner == Owner::Weft { 0 } else { charge };
-        if owner == Owner::Application && !self.has_room(charge) {
-            return None;
-        }
+        let (charge, borrowed) = match owner {
+            Owner::Weft => (footprint(memory), 0),
+            Owner::Application if self.has_room(footprint(memory)) => {
+                (footprint(memory), footprint(memory))
+            }
+            Owner::Device(dmabuf) if dmabuf.is_some() || !rail.is_software() => (0, 0),
+            _ => return None,
+        };
+        let (len, iova) = (
+            (memory.end - memory.start) as usize,
+            memory.start.wrapping_add(tag),
+        );
         let protection = Protection::of(rail.api);
         let raw = without_forks(|| {
-            let reg_mr = rail.api.ibv_reg_mr_iova2;
             // SAFETY: the kernel checks the range.
             let raw = unsafe {
-                reg_mr(
-                    rail.pd(),
-                    memory.start as _,
-                    (memory.end - memory.start) as usize,
-                    memory.start.wrapping_add(tag),
-                    access,
-                )
+                match owner {
+                    Owner::Device(Some((fd, offset))) => {
+                        let reg_mr = dmabuf_api().ok()?.ibv_reg_dmabuf_mr;
+                        reg_mr(rail.pd(), offset, len, iova, fd.as_raw_fd(), access as _)
+                    }
+                    _ => {
+                        (rail.api.ibv_reg_mr_iova2)(rail.pd(), memory.start as _, len, iova, access)
+                    }
+                }
             };
             // The application does not know that its memory is registered, and may well use it in a child.
-            if owner == Owner::Application && protection == Protection::Needless {
+            if matches!(owner, Owner::Application) && protection == Protection::Needless {
                 let_children_inherit(memory);
             }
             Ptr::checked(raw).ok()
@@ -235,6 +281,10 @@ pub struct Registration {
 impl Registration {
     pub(crate) fn lkey(&self, rail: RailId) -> u32 {
         self.mrs[rail.index()].lkey
+    }
+
+    pub(crate) fn rkey(&self, rail: RailId) -> u32 {
+        self.mrs[rail.index()].rkey
     }
 
     pub(crate) fn remote_buffer(&self, addr: u64) -> RemoteBuffer {

@@ -286,6 +286,14 @@ impl Paths {
         found.into_iter().map(|(.., index)| index).collect()
     }
 
+    /// The way from a rail to itself.
+    pub fn to_itself(&self, rail: RailId) -> Option<Path> {
+        let local = &self.rails[rail.index()];
+        let source = *local.addresses.sources.first()?;
+        let to = local.port(source);
+        Some(Path { rail, source, to })
+    }
+
     pub fn own_port(&self, path: &Path) -> Port {
         self.rails[path.rail.index()].port(path.source)
     }

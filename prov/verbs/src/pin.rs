@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock};
 use std::task::Poll;
 
 use verbs_sys::*;
-use weft_transport::{Access, Chore, Extent, RemoteAccess, RemoteBuffer, Span};
+use weft_transport::{Access, Backing, Chore, Extent, RemoteAccess, RemoteBuffer, Span};
 
 use crate::devices::Devices;
 use crate::fork::Protection;
@@ -106,6 +106,9 @@ impl Pinner {
         let known = match whole {
             _ if reuse == Reuse::Never => None,
             Some(None) => None,
+            Some(Some(kept)) if extent.is_some_and(|extent| is_device(extent)) => {
+                Whole::allowing(&**kept, access)
+            }
             Some(Some(kept)) => {
                 Whole::allowing(&**kept, access).or_else(|| self.recent.find(&range, access))
             }
@@ -142,6 +145,22 @@ impl Pinner {
     }
 }
 
+fn is_device(extent: &Extent) -> bool {
+    matches!(extent.backing, Backing::Device(_))
+}
+
+/// The registration of all of a device's extent, which is tried only once.
+pub fn whole_device(devices: &Devices, extent: &Extent) -> Option<Arc<Registration>> {
+    let access = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_LOCAL_WRITE;
+    let kept = extent.registration.get_or_init(|| {
+        let made = devices
+            .registrar()
+            .register_device(extent, &range_of(extent.memory), access);
+        Box::new(Whole(made.map(|made| (made.into(), access))))
+    });
+    Whole::allowing(&**kept, access)
+}
+
 /// # Safety
 /// No key of the result may be used for memory that has been freed.
 unsafe fn find(
@@ -151,6 +170,16 @@ unsafe fn find(
     reuse: Reuse,
     extent: Option<Arc<Extent>>,
 ) -> Option<Found> {
+    if let Some(extent) = extent.as_deref().filter(|extent| is_device(extent)) {
+        let found = match reuse {
+            Reuse::Allowed => whole_device(devices, extent),
+            Reuse::Never => devices
+                .registrar()
+                .register_device(extent, range, access)
+                .map(Arc::new),
+        };
+        return found.map(Found::Uncached);
+    }
     let cache = devices.mr_cache();
     // SAFETY: the caller's promise. An extent's registration is found only by transfers inside its open region.
     unsafe {

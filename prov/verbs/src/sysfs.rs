@@ -158,6 +158,12 @@ pub(crate) fn is_nearby(device: &str) -> bool {
     })
 }
 
+/// Whether NVIDIA's peer-memory module is loaded, under its present name or its former one.
+pub fn has_peer_memory() -> bool {
+    let is_loaded = |module| std::path::Path::new("/sys/module").join(module).exists();
+    ["nvidia_peermem", "nv_peer_mem"].into_iter().any(is_loaded)
+}
+
 /// Whether the kernel has RDMA support loaded. Unlike `ports`, this needs no descriptor.
 pub fn has_rdma() -> bool {
     PathBuf::from(ROOT).exists()

@@ -7,6 +7,7 @@ mod block;
 mod caller;
 mod connection;
 mod delivery;
+pub mod device;
 mod faults;
 mod net;
 mod profile;

@@ -41,6 +41,7 @@ impl<T: Transports> Engine<T> {
             self.ops.abandon_queued(&mut self.cx, peer, &wanted);
             self.stop_needless_probe(peer);
         }
+        self.ops.await_copies();
         self.ops.abandon_pending(&mut self.cx, &wanted);
         self.catch_up();
     }
@@ -53,8 +54,11 @@ impl<T: Transports> Engine<T> {
         }
     }
 
-    /// Ends access by rkey to a region, and returns whether there was any. After this no NIC touches it.
+    /// Ends access by rkey to a region, and returns whether there was any. After this no NIC or copy touches it.
     pub fn revoke(&mut self, key: u64) -> bool {
+        if self.ops.has_incoming() {
+            self.ops.await_copies();
+        }
         let was_exposed = self.ops.responder.revoke(&mut self.cx, key);
         if was_exposed {
             self.catch_up();

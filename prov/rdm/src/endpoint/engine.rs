@@ -8,12 +8,13 @@ use parking_lot::Mutex;
 use weft_transport::{Event, Instant, Name, RemoteAccess, Transports};
 
 use crate::cm::{ConnectionManager, Policy, Quota, QuotaHandle, Slots};
-use crate::context::{Admit, Context, Rendezvous};
+use crate::context::{Admit, Context, DeviceWays, Rendezvous};
 use crate::matching::{Account, Budget, Matcher};
 use crate::op::Completion;
 use crate::ops::{Operations, Responder};
 use crate::peers::Addresses;
 use crate::region::Regions;
+use crate::staging::Staging;
 use crate::stats::Stats;
 use crate::wire::JobKey;
 
@@ -24,6 +25,8 @@ pub struct Config {
     pub key: JobKey,
     pub admission: Admit,
     pub rendezvous: Rendezvous,
+    pub device_ways: DeviceWays,
+    pub staging: Staging,
     pub policy: Policy,
     /// How long connection requests may have no reply.
     pub timeout: Duration,
@@ -45,6 +48,8 @@ impl Config {
             key: JobKey::new(b""),
             admission: Admit::default(),
             rendezvous: Rendezvous::default(),
+            device_ways: DeviceWays::PEER_TO_PEER,
+            staging: Staging::new(0),
             policy: Policy::default(),
             timeout: Duration::from_secs(300),
             takes_others_slots: true,
@@ -96,6 +101,8 @@ impl<T: Transports> Engine<T> {
             key: config.key,
             admission: config.admission,
             rendezvous: config.rendezvous,
+            device_ways: config.device_ways,
+            staging: config.staging,
             closing: false,
             rng: fastrand::Rng::with_seed(config.name.id()),
             stats: Default::default(),
@@ -156,6 +163,11 @@ impl<T: Transports> Engine<T> {
     #[inline]
     pub fn has_backlog(&self) -> bool {
         self.cx.schedule.has_backlog()
+    }
+
+    /// Whether that backlog waits for a copy, which takes microseconds.
+    pub fn is_copying(&self) -> bool {
+        self.ops.is_copying
     }
 
     /// When [`service`](Self::service) is next due.

@@ -11,7 +11,7 @@ use crate::matching::{Matcher, Rts};
 use crate::op::{Completion, CompletionSink, FollowUp, OpContext};
 use crate::ops::{Remote, RemoteRegion};
 use crate::stats::Traffic;
-use crate::wire::{Frame, FrameFlags, Header, Malformed, Order, RkeyTerms};
+use crate::wire::{Frame, FrameFlags, Header, Malformed, Order, RkeyTerms, outcome_of};
 
 /// No sender cuts up a longer message; it uses rendezvous.
 const MAX_SEGMENTED: u64 = 1 << 20;
@@ -144,7 +144,7 @@ impl<T: Transports> Engine<T> {
                 from,
                 to,
             } => {
-                ops.on_cts(cx, peer, id, reply, from as usize..to as usize)?;
+                ops.on_cts(cx, peer, [id, reply], from as usize..to as usize, flags)?;
                 cm.renew_if_stale(cx, ops, peer);
             }
             Frame::Invite {
@@ -158,7 +158,7 @@ impl<T: Transports> Engine<T> {
             }
             Frame::Data { id, at } => ops.on_data(cx, peer, id, at as usize, payload)?,
             Frame::Fin { id, status } => {
-                ops.on_fin(cx, peer, id, status)?;
+                ops.on_fin(cx, peer, id, outcome_of(status)?)?;
                 cm.renew_if_stale(cx, ops, peer);
             }
             Frame::Write {
@@ -166,15 +166,26 @@ impl<T: Transports> Engine<T> {
                 data,
                 ref targets,
             } => {
-                if let Some(unfinished) = ops.responder.on_write(cx, &remote(id, data, targets)) {
+                let write = remote(id, data, targets);
+                if flags.contains(FrameFlags::PIECES) {
+                    ops.on_offered_write(cx, &write);
+                } else if let Some(unfinished) = ops.responder.on_write(cx, &write) {
                     ops.reassemble(cx, unfinished, payload)?;
                 }
             }
-            Frame::Read { id, ref targets } => {
-                if let Some(job) = ops.responder.on_read(cx, &remote(id, 0, targets)) {
-                    ops.respond(cx, peer, job);
-                }
+            Frame::Read { id, ref targets } => ops.on_read(cx, &remote(id, 0, targets)),
+            Frame::Piece {
+                reply,
+                source,
+                len,
+                status,
+                id,
+                remote,
+            } => {
+                let rendezvous = outcome_of(status)?.map(|()| (id, remote));
+                ops.on_piece(cx, peer, [reply, source, len], rendezvous)?
             }
+            Frame::Handle { reply, source } => ops.on_handle(cx, peer, [reply, source], payload)?,
             Frame::Atomic {
                 id,
                 data,

@@ -1,6 +1,6 @@
 //! The caller's receives.
 
-use weft_transport::{Buffers, LocalMemory, Span, Transports};
+use weft_transport::{Buffers, LocalMemory, Transports};
 
 use super::engine::Engine;
 use crate::keys::PeerId;
@@ -45,7 +45,7 @@ impl<T: Transports> Engine<T> {
         &mut self,
         queue: RxQueue,
         filter: Filter,
-        free: Span<'static>,
+        free: Buffers,
         minimum: usize,
         op: OpContext,
     ) {

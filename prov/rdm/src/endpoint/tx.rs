@@ -4,7 +4,8 @@
 //! queues, and [`Engine::progress_tx`] writes it when it can.
 
 use weft_transport::{
-    Buffers, Capabilities, ConnId, Link, LocalMemory, RingWrite, Span, Transports, UpdateFlags,
+    Buffers, Capabilities, ConnId, Host, Link, LocalMemory, RingWrite, Span, Transports,
+    UpdateFlags,
 };
 
 use super::engine::{Engine, Poller};
@@ -243,13 +244,23 @@ impl<T: Transports> Engine<T> {
 
     #[cold]
     #[inline(never)]
-    fn enqueue(&mut self, peer: PeerId, submission: Submission) -> Result<FollowUp, Error> {
+    fn enqueue(&mut self, peer: PeerId, mut submission: Submission) -> Result<FollowUp, Error> {
         let options = submission.options;
-        if self.is_full(peer, options.flags, submission.demand()) {
+        let is_fetched = submission.has_short_device_source();
+        let flags = if is_fetched {
+            TxFlags::INJECT
+        } else {
+            options.flags
+        };
+        if self.is_full(peer, flags, submission.demand()) {
             return Err(Error::Again);
         }
+        let mut failure = self.cx.peers[peer].dead;
+        if is_fetched && failure.is_none() {
+            failure = self.fetch(&mut submission.buffers).err();
+        }
         let Engine { cx, ops, cm, .. } = self;
-        if let Some(error) = cx.peers[peer].dead {
+        if let Some(error) = failure {
             if options.has(TxFlags::INJECT) && options.level == CompletionLevel::Silent {
                 return Err(error);
             }
@@ -273,6 +284,18 @@ impl<T: Transports> Engine<T> {
         Ok(self.schedule(peer, !options.has(TxFlags::MORE)))
     }
 
+    /// Replaces buffers in device memory with a copy, so that the operation goes on like an injected one.
+    #[cold]
+    fn fetch(&mut self, buffers: &mut Buffers) -> Result<(), Error> {
+        let mut copy = vec![0; buffers.len()];
+        if let Some(device) = buffers.device() {
+            self.cx
+                .copy(device, 0, Host::Sink(copy[..].as_mut().into()))?;
+            *buffers = copy.into();
+        }
+        Ok(())
+    }
+
     /// Gives each scheduled peer a turn, then hands out connection slots.
     #[cold]
     #[inline(never)]
@@ -280,6 +303,7 @@ impl<T: Transports> Engine<T> {
         if self.ops.responder.has_unanswered() {
             self.ops.responder.answer_again(&mut self.cx);
         }
+        self.ops.is_copying = false;
         for _ in 0..self.cx.schedule.peer_count() {
             if let Some(peer) = self.cx.schedule.pop() {
                 self.progress_tx(peer);
@@ -335,6 +359,9 @@ impl<T: Transports> Engine<T> {
 
     fn progress_queues(&mut self, peer: PeerId) {
         let Engine { cx, ops, cm, .. } = self;
+        if ops.has_pieces(peer) {
+            ops.progress_pieces(cx, peer);
+        }
         let is_waiting = ops.has_deferred(peer) || ops.has_zero_copy(peer);
         if !is_waiting && !ops.has_output(cx, peer) {
             return self.send_datagrams(peer, None);

@@ -28,7 +28,7 @@ struct Multi {
     queue: RxQueue,
     filter: Filter,
     op: OpContext,
-    free: Span<'static>,
+    free: Buffers,
     /// It retires when less than this is free.
     minimum: usize,
     used: bool,
@@ -87,7 +87,7 @@ impl Matcher {
         &mut self,
         queue: RxQueue,
         filter: Filter,
-        free: Span<'static>,
+        free: Buffers,
         minimum: usize,
         op: OpContext,
     ) -> Receive {
@@ -145,13 +145,16 @@ impl Matcher {
         let multi = &mut self.multis[id.0 as usize];
         let mut piece = None;
         if len <= multi.free.len() || !multi.used {
-            let room = multi.free.slice(0, len.min(multi.free.len()));
-            multi.free = multi.free.skip(room.len());
+            let (free, taken) = (&multi.free, len.min(multi.free.len()));
+            // SAFETY: the buffer is the application's.
+            let (room, rest) =
+                unsafe { (free.slice(0, taken), free.slice(taken, free.len() - taken)) };
+            multi.free = rest;
             multi.used = true;
             multi.pieces += 1;
             piece = Some(Receive {
                 multi: Some(id),
-                ..Receive::new(multi.filter, Buffers::One(room), multi.op)
+                ..Receive::new(multi.filter, room, multi.op)
             });
         }
         if piece.is_none() || multi.free.len() < multi.minimum.max(1) {

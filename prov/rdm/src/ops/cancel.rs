@@ -46,6 +46,9 @@ impl Job {
     fn pending(&self) -> Option<OpId> {
         match (self.frame, &self.then) {
             (Frame::Rts { id, .. }, _) => Some(OpId(id)),
+            (Frame::Write { id, .. }, _) if self.flags.contains(FrameFlags::PIECES) => {
+                Some(OpId(id))
+            }
             (_, Then::Await(id)) => Some(*id),
             _ => None,
         }
@@ -82,7 +85,8 @@ impl<T: Transports> Operations<T> {
                 return Some(peer);
             }
         }
-        let is_unmatched = |op: &&Pending<_>| matches!(op.stage, Stage::RtsSent);
+        let is_unmatched =
+            |op: &&Pending<_>| matches!((op.stage, &op.role), (Stage::RtsSent, Role::Caller));
         let mut unmatched = self.pending().filter(is_unmatched);
         let op = unmatched.find(|op| wanted(op.completion.op))?;
         self.withdraw(cx, op.id);
@@ -171,7 +175,11 @@ impl<T: Transports> Operations<T> {
     ) {
         let choice = Choice::Borrowing(wanted);
         while self.cancel_waiting(cx, peer, choice) {}
-        for job in std::mem::take(&mut self.queues(cx, peer).responses) {
+        for mut job in std::mem::take(&mut self.queues(cx, peer).responses) {
+            // A piece has no context of its own.
+            if let (Payload::Buffers(lent), Then::Nothing) = (&mut job.payload, &job.then) {
+                *lent = std::mem::replace(lent, Buffers::EMPTY).keep();
+            }
             match (job.frame, &job.then) {
                 (Frame::Data { id, .. }, &Then::Complete(op, _))
                     if self.picks_job(choice, &job) =>
@@ -220,8 +228,8 @@ impl<T: Transports> Operations<T> {
                     self.queues(cx, peer).zero_copy.retain(|other| *other != id);
                     self.finish(cx, id, CANCELLED);
                 }
-                // The reply finds no room, and is dropped.
-                Stage::Queued | Stage::Requested | Stage::Abandoned => {}
+                // The reply finds no room and is dropped, and pieces are lost.
+                _ => {}
             }
         }
     }

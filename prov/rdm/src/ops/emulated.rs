@@ -85,7 +85,9 @@ impl<T: Transports> Operations<T> {
         if at != op.moved || segment.len() > op.len - at {
             return Err(Malformed("data is outside its operation"));
         }
-        op.buffers.scatter(at, segment);
+        if let Err(error) = cx.store(&op.buffers, at, segment) {
+            op.fail(error);
+        }
         op.moved += segment.len();
         if op.moved == op.len {
             self.finish(cx, OpId(id), Ok(()));
@@ -98,16 +100,19 @@ impl<T: Transports> Operations<T> {
         cx: &mut Context<T>,
         peer: PeerId,
         id: u64,
-        status: u64,
+        outcome: Result<(), Error>,
     ) -> Result<(), Malformed> {
-        let outcome = match status {
-            0 => Ok(()),
-            code => Err(Error::from_code(code).ok_or(Malformed("a reply has an unknown status"))?),
-        };
         if id != NO_ID {
-            self.quoted(peer, OpId(id), |stage| {
-                matches!(stage, Stage::RtsSent | Stage::Abandoned | Stage::Requested)
+            let op = self.quoted(peer, OpId(id), |stage| {
+                use Stage::*;
+                matches!(
+                    stage,
+                    RtsSent | Abandoned | Requested | Offered | Sent | Exported { .. }
+                )
             })?;
+            if op.registration.is_some() && op.buffers.device().is_some() && outcome.is_ok() {
+                cx.stats.events.device_direct_bytes += op.len as u64;
+            }
             self.finish(cx, OpId(id), outcome);
         } else if let Err(error) = outcome {
             cx.completions

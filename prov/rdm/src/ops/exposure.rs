@@ -2,7 +2,7 @@
 
 use std::task::Poll;
 
-use weft_transport::{Access, ConnId, Link, RemoteAccess, RemoteBuffer, Transports};
+use weft_transport::{Access, ConnId, Link, RemoteAccess, RemoteBuffer, Route, Transports};
 
 use super::exposed::{Exposed, Wanted};
 use super::responder::{Remote, Responder};
@@ -82,7 +82,7 @@ impl<T: Transports> Responder<T> {
         let peer = cx.streams[conn].peer;
         let serial = cx.streams[peer].serial.into();
         let reply = match wanted {
-            Wanted::Region(key) => self.poll_region(cx, conn.link(), key, serial),
+            Wanted::Region(key) => self.poll_region(cx, cx.streams[conn].route, key, serial),
             Wanted::Range(id) => {
                 let range = self.exposed.ranges.get_mut(&(conn, id));
                 let remote = range.map(|(_, pinned)| cx.transports.poll_registration(pinned));
@@ -108,10 +108,11 @@ impl<T: Transports> Responder<T> {
     fn poll_region(
         &mut self,
         cx: &mut Context<T>,
-        link: Link,
+        route: Route,
         key: u64,
         serial: u64,
     ) -> Poll<Frame> {
+        let link = route.link;
         let reply = |base, len, access, remote| {
             Poll::Ready(Frame::RkeyReply {
                 key,
@@ -144,10 +145,15 @@ impl<T: Transports> Responder<T> {
             return reply(base, len, granted, none);
         }
         if exposed.is_none() {
-            // SAFETY: a region's memory is valid until `revoke`, which drops the registration.
+            // SAFETY: the route says whether its transport can take device memory. A region's memory is valid until
+            // `revoke`, which drops the registration.
             *exposed = unsafe {
-                cx.transports
-                    .register(link, region.memory, Access::Region(access), None)
+                let memory = region.memory.slice(0, region.memory.len());
+                let range = memory.range(cx.reaches_devices(route));
+                range.and_then(|(memory, extent)| {
+                    cx.transports
+                        .register(link, memory, Access::Region(access), extent)
+                })
             };
         }
         match exposed

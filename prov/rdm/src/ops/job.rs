@@ -3,14 +3,15 @@
 use std::ops::Range;
 use std::task::Poll;
 
-use weft_transport::{Buffers, RemoteBuffer, Rma};
+use weft_transport::{Buffers, DeviceSpan, RemoteBuffer, Rma};
 
 use crate::keys::PeerId;
 use crate::matching::{MultiId, Receive};
 use crate::op::{Completion, CompletionLevel, Demand, Error, OpContext, RxQueue, TxOptions};
 use crate::reduce::Reduction;
 use crate::region::Grant;
-use crate::wire::{Frame, FrameFlags, NO_ID, Target, Targets};
+use crate::staging::Slot;
+use crate::wire::{Frame, FrameFlags, MAX_PAYLOAD, NO_ID, Target, Targets};
 
 #[derive(Debug)]
 pub enum RmaRequest {
@@ -60,6 +61,12 @@ impl Submission {
         }
     }
 
+    /// Whether it sends at most a frame's worth of device memory. A longer source never reaches a job.
+    #[inline]
+    pub fn has_short_device_source(&self) -> bool {
+        self.buffers.device().is_some() && (1..=MAX_PAYLOAD).contains(&self.sent_len())
+    }
+
     pub fn sent_len(&self) -> usize {
         match &self.request {
             Request::Send { .. } => self.buffers.len(),
@@ -83,6 +90,8 @@ pub struct Job {
 pub enum Payload {
     Buffers(Buffers),
     Region(Box<Grant>),
+    /// A piece, with the slot that its bytes are in.
+    Staged(Box<(Buffers, Slot)>),
 }
 
 /// What follows a job's last frame.
@@ -143,14 +152,15 @@ impl Job {
         match &self.payload {
             Payload::Buffers(buffers) => Ok(buffers),
             Payload::Region(grant) => grant.buffers(),
+            Payload::Staged(staged) => Ok(&staged.0),
         }
     }
 
-    /// A copy of the next `len` bytes, if they are in a region that may have holes.
+    /// A copy of the next `len` bytes, if they are in a region that the CPU cannot simply read.
     #[inline]
     pub fn load(&self, len: usize) -> Result<Option<Buffers>, Error> {
         match &self.payload {
-            Payload::Buffers(_) => Ok(None),
+            Payload::Buffers(_) | Payload::Staged(_) => Ok(None),
             Payload::Region(grant) => grant.load(self.left.start, len),
         }
     }
@@ -187,9 +197,90 @@ pub struct Pending<R> {
     pub pinned_on: Option<u32>,
     pub origin: Origin,
     pub stage: Stage,
+    pub role: Role,
+}
+
+/// Whose a pending operation is.
+pub enum Role {
+    Caller,
+    /// A part of another, and has that one's context.
+    Piece(Box<Piece>),
+    /// A peer's read or write that goes in pieces.
+    Served(Box<Served>),
+}
+
+impl Role {
+    pub fn slot(&self) -> Option<&Slot> {
+        match self {
+            Role::Piece(piece) => piece.slot.as_ref(),
+            _ => None,
+        }
+    }
+}
+
+/// A range of an operation's bytes.
+pub struct Piece {
+    pub of: OpId,
+    pub at: usize,
+    pub len: usize,
+    /// Where they are staged, unless the operation lends its own buffer.
+    pub slot: Option<Slot>,
+}
+
+impl Piece {
+    pub fn new(of: OpId, at: usize, len: usize) -> Piece {
+        let slot = None;
+        Piece { of, at, len, slot }
+    }
+}
+
+/// A peer's one-sided operation, with the completion that it may yield here.
+pub struct Served {
+    pub grant: Grant,
+    pub envelope: Completion,
 }
 
 impl<R> Pending<R> {
+    /// It ends with this error, once the peer is done with it.
+    pub fn fail(&mut self, error: Error) {
+        if self
+            .completion
+            .error
+            .is_none_or(|first| first == Error::Truncated)
+        {
+            self.completion = self.completion.failed(error);
+        }
+    }
+
+    /// What its pieces come from or go to, or why they no longer do.
+    pub fn memory(&self) -> Result<&Buffers, Error> {
+        match (self.completion.error, &self.role) {
+            (Some(error), _) if error != Error::Truncated => Err(error),
+            (_, Role::Served(served)) => served.grant.buffers(),
+            _ if self.buffers.len() < self.len => Err(Error::Cancelled),
+            _ => Ok(&self.buffers),
+        }
+    }
+
+    /// Whether its pieces need no slots. A region's always do, since it may close at any time.
+    pub fn lends_pieces(&self) -> bool {
+        matches!((&self.role, &self.buffers), (Role::Caller, Buffers::One(_)))
+    }
+
+    /// The host memory that has a piece on its way.
+    pub fn buffers_of(&self, piece: &Piece) -> Result<Buffers, Error> {
+        match (&piece.slot, self.memory()?) {
+            (Some(slot), _) => Ok(slot.memory(piece.len).into()),
+            (None, Buffers::One(span)) => Ok(span.slice(piece.at, piece.len).into()),
+            (None, _) => unreachable!("only a lone buffer is lent"),
+        }
+    }
+
+    /// A part of its memory, if that is one range of device memory.
+    pub fn device_slice(&self, at: usize, len: usize) -> Option<DeviceSpan> {
+        Some(self.memory().ok()?.device()?.contiguous()?.slice(at, len))
+    }
+
     /// `None` if it has no registration, which includes one that has failed.
     pub fn poll_registration(
         &mut self,
@@ -227,8 +318,25 @@ pub enum Stage {
     Interrupted(Goal),
     /// Its request is in a queue.
     Queued,
-    /// Waits for `Data` or `Fin`.
+    /// Waits for `Data`, pieces or `Fin`.
     Requested,
+    /// A write that waits for `Cts` or `Fin`.
+    Offered,
+    /// Its bytes leave in pieces, for the peer's operation `reply`.
+    Sending {
+        reply: u64,
+    },
+    /// All pieces have been announced. Waits for `Fin`.
+    Sent,
+    /// The peer has an IPC handle to `len` bytes. Waits for `Fin`, or for another `Cts`.
+    Exported {
+        len: usize,
+    },
+    /// The peer's operation `source` has announced pieces up to `claimed`.
+    Taking {
+        source: u64,
+        claimed: usize,
+    },
 }
 
 /// What a zero-copy transfer is for.

@@ -1,8 +1,9 @@
 //! Operations: the protocols that turn the caller's requests into frames and zero-copy transfers, and frames into
 //! completions.
 //!
-//! Each file uses only those before it in this order: `job`, `protocol`, `rkeys`, `exposed`, `responder`, `exposure`,
-//! `table`, `emulated`, `pins`, `zero_copy`, `rendezvous`, `receive`, `segments`, `transmit`, `cancel`.
+//! Each file uses only those before it in this order: `job`, `pipeline`, `protocol`, `rkeys`, `exposed`, `responder`,
+//! `exposure`, `table`, `emulated`, `pins`, `staged_tx`, `staged_rx`, `zero_copy`, `rendezvous`, `receive`, `segments`,
+//! `transmit`, `cancel`.
 
 mod cancel;
 mod emulated;
@@ -10,12 +11,15 @@ mod exposed;
 mod exposure;
 mod job;
 mod pins;
+mod pipeline;
 mod protocol;
 mod receive;
 mod rendezvous;
 mod responder;
 mod rkeys;
 mod segments;
+mod staged_rx;
+mod staged_tx;
 mod table;
 mod transmit;
 mod zero_copy;

@@ -22,6 +22,9 @@ pub const WORTH_ORDERING: usize = 64 << 10;
 /// A shorter transfer is emulated sooner than the target could pin its range.
 pub const WORTH_PINNING: usize = 128 << 10;
 
+/// A longer write to memory that may be a device's is worth the round trip that starts its pieces.
+pub const WORTH_STAGING: usize = 64 << 10;
+
 /// A transfer this long is worth a connection's set-up even if datagrams could start at once.
 pub const WORTH_CONNECTING: usize = 1 << 20;
 
@@ -36,7 +39,8 @@ pub enum SendProtocol {
 impl SendProtocol {
     pub fn choose(buffers: &Buffers, level: CompletionLevel, eager_limit: usize) -> SendProtocol {
         let is_injected = (1..=MAX_PAYLOAD).contains(&buffers.kept_len());
-        if level == CompletionLevel::Match || buffers.len() > eager_limit && !is_injected {
+        let is_long = buffers.len() > eager_limit && !is_injected || buffers.device().is_some();
+        if level == CompletionLevel::Match || is_long {
             SendProtocol::Rendezvous
         } else if buffers.len() > MAX_PAYLOAD {
             SendProtocol::Segmented
@@ -98,7 +102,11 @@ impl RmaRequest {
         buffers: &Buffers,
         can: Capabilities,
     ) -> Option<Goal> {
-        let len = buffers.contiguous()?.len();
+        let len = match buffers.device() {
+            None => buffers.contiguous()?.len(),
+            Some(_) if can.contains(Capabilities::RKEYS) => buffers.len(),
+            Some(_) => return None,
+        };
         match self.goal(options)? {
             _ if len == 0 || options.has(TxFlags::FENCE) => None,
             goal if can.contains(Capabilities::LONG_RMA) => (len > MAX_PAYLOAD).then_some(goal),

@@ -11,8 +11,10 @@ use crate::wire::Frame;
 
 #[inline(always)]
 fn fill<T: Transports>(cx: &mut Context<T>, receive: Receive, envelope: Completion, bytes: View) {
-    receive.buffers.scatter(0, bytes);
-    cx.complete(receive.completion(envelope), receive.multi);
+    match cx.store(&receive.buffers, 0, bytes) {
+        Ok(()) => cx.complete(receive.completion(envelope), receive.multi),
+        Err(error) => cx.complete(receive.completion(envelope).failed(error), receive.multi),
+    }
 }
 
 #[inline]

@@ -45,13 +45,11 @@ impl<T: Transports> Operations<T> {
             }
             SendProtocol::Rendezvous => {}
         }
-        let link = match cx.streams[peer].conn {
-            Some(conn) => Some(conn.link()),
+        let route = match cx.streams.conn_of(peer) {
+            Some(conn) => Some(conn.route),
             None if outlet == Outlet::Datagrams && len >= WORTH_CONNECTING => {
                 let route = cx.next_route(peer);
-                route
-                    .filter(|route| !route.has(Capabilities::CONNECTIONLESS))
-                    .map(|route| route.link)
+                route.filter(|route| !route.has(Capabilities::CONNECTIONLESS))
             }
             None => None,
         };
@@ -61,16 +59,10 @@ impl<T: Transports> Operations<T> {
         queues.announced += 1;
         let buffers = std::mem::replace(buffers, Buffers::EMPTY);
         let id = self.add(cx, peer, op, level, buffers).id;
+        if let Some(route) = route.filter(|_| len > MAX_PAYLOAD) {
+            self.register(cx, id, route, Access::Rendezvous);
+        }
         let op = &mut self.pending[id.slot()];
-        let memory = op.buffers.contiguous().filter(|_| len > MAX_PAYLOAD);
-        op.registration = link.zip(memory).and_then(|(link, memory)| {
-            let extent = self.responder.regions.extent_around(memory);
-            // SAFETY: a pending operation drops its registration no later than its buffers.
-            unsafe {
-                cx.transports
-                    .register(link, memory, Access::Rendezvous, extent)
-            }
-        });
         op.stage = Stage::RtsSent;
         job.frame = Frame::Rts {
             tag,
@@ -111,13 +103,11 @@ impl<T: Transports> Operations<T> {
             return cx.complete(completion, receive.multi);
         }
         let level = CompletionLevel::Inject;
-        let op = self.add(cx, peer, receive.op, level, receive.buffers);
+        let op = self.add_incoming(cx, peer, receive.op, level, receive.buffers);
         op.completion = completion;
         op.len = completion.len;
         op.origin = Origin::Incoming(receive.multi);
         let id = op.id;
-        self.queues(cx, peer).outgoing -= 1;
-        self.incoming += 1;
         let (rts, remote) = (rts.id, rts.remote);
         self.queue_zero_copy(cx, id, Goal::Rendezvous { rts, remote });
         cx.schedule.push(peer);
@@ -128,12 +118,11 @@ impl<T: Transports> Operations<T> {
         &mut self,
         cx: &mut Context<T>,
         peer: PeerId,
-        id: u64,
-        reply: u64,
+        [id, reply]: [u64; 2],
         range: &Range<usize>,
+        expected: fn(Stage) -> bool,
     ) -> Result<Option<OpId>, Malformed> {
-        let awaits_cts = |stage| matches!(stage, Stage::RtsSent | Stage::Abandoned);
-        let op = self.quoted(peer, OpId(id), awaits_cts)?;
+        let op = self.quoted(peer, OpId(id), expected)?;
         if range.is_empty() || range.end > op.len {
             return Err(Malformed("a CTS is outside its message"));
         }
@@ -149,12 +138,14 @@ impl<T: Transports> Operations<T> {
         &mut self,
         cx: &mut Context<T>,
         peer: PeerId,
-        id: u64,
-        reply: u64,
+        [id, reply]: [u64; 2],
         left: Range<usize>,
+        flags: FrameFlags,
     ) -> Result<(), Malformed> {
-        if let Some(id) = self.asked_for(cx, peer, id, reply, &left)? {
-            self.stream_out(cx, id, reply, left);
+        use Stage::*;
+        let awaits_cts = |stage| matches!(stage, RtsSent | Abandoned | Offered | Exported { .. });
+        if let Some(id) = self.asked_for(cx, peer, [id, reply], &left, awaits_cts)? {
+            self.stream_out(cx, id, reply, left, flags);
         }
         Ok(())
     }
@@ -168,7 +159,8 @@ impl<T: Transports> Operations<T> {
         len: usize,
         remote: RemoteBuffer,
     ) -> Result<(), Malformed> {
-        if let Some(id) = self.asked_for(cx, peer, id, reply, &(0..len))? {
+        let is_announced = |stage| matches!(stage, Stage::RtsSent | Stage::Abandoned);
+        if let Some(id) = self.asked_for(cx, peer, [id, reply], &(0..len), is_announced)? {
             self.pending[id.slot()].len = len;
             self.queues(cx, peer).announced -= 1;
             self.queue_zero_copy(cx, id, Goal::Push { reply, remote });

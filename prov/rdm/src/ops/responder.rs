@@ -2,11 +2,11 @@
 
 use parking_lot::Mutex;
 use std::sync::Arc;
-use weft_transport::{Link, RemoteAccess, Transports, View};
+use weft_transport::{Host, Link, RemoteAccess, Span, Transports, View};
 
 use super::exposed::Exposed;
 
-use super::job::{Destination, Job, Payload, Reassembly, Then};
+use super::job::{Destination, Job, Payload, Reassembly, Served, Then};
 use crate::context::Context;
 use crate::keys::PeerId;
 use crate::op::{Cause, Completion, Error, OpContext};
@@ -65,6 +65,14 @@ fn finish<T: Transports>(cx: &mut Context<T>, peer: PeerId, id: u64, outcome: Re
     }
 }
 
+/// Counts the bytes of a write that came in frames, if they went to device memory.
+#[inline(always)]
+pub fn count_copied<T: Transports>(cx: &mut Context<T>, grant: &Result<Grant, Error>, len: usize) {
+    if grant.as_ref().is_ok_and(|grant| grant.device().is_some()) {
+        cx.stats.events.device_staged_bytes += len as u64;
+    }
+}
+
 impl<T: Transports> Responder<T> {
     /// `atomics` is held for each element that no CPU instruction covers.
     pub fn new(regions: Regions, atomics: Arc<Mutex<()>>) -> Self {
@@ -78,7 +86,7 @@ impl<T: Transports> Responder<T> {
 
     /// The completion that an operation yields here, if any.
     #[inline(always)]
-    fn report(&self, mut completion: Completion, grant: &Grant) -> Option<Completion> {
+    pub(super) fn report(&self, mut completion: Completion, grant: &Grant) -> Option<Completion> {
         completion.op.route |= u64::from(grant.counter) << 8;
         let is_counted = !self.counted.is_empty() || grant.counter != 0;
         (completion.data.is_some() || is_counted).then_some(completion)
@@ -100,6 +108,7 @@ impl<T: Transports> Responder<T> {
         }
         let grant = self.regions.grant(targets, access, Term::Call);
         let grant = grant.and_then(|grant| grant.store(0, write.payload).map(|()| grant));
+        count_copied(cx, &grant, write.payload.len());
         self.finish_write(cx, id, envelope, grant);
         None
     }
@@ -122,17 +131,39 @@ impl<T: Transports> Responder<T> {
         finish(cx, envelope.source, id, outcome);
     }
 
-    /// Returns the job that sends the data.
-    pub fn on_read(&mut self, cx: &mut Context<T>, read: &Remote) -> Option<Job> {
-        let completion = read.count(cx, Cause::Read);
-        let (id, access) = (read.id, RemoteAccess::READ);
-        let grant = self.regions.grant(read.targets, access, Term::Lasting);
-        let refuse = |error: &Error| finish(cx, read.peer, id, Err(*error));
+    /// Grants an operation that outlasts this call, or refuses it.
+    fn admit(
+        &mut self,
+        cx: &mut Context<T>,
+        op: &Remote,
+        access: RemoteAccess,
+        envelope: Completion,
+    ) -> Option<Served> {
+        let grant = self.regions.grant(op.targets, access, Term::Lasting);
+        let refuse = |error: &Error| finish(cx, op.peer, op.id, Err(*error));
         let grant = grant.inspect_err(refuse).ok()?;
-        let report = self.report(completion, &grant);
+        Some(Served { grant, envelope })
+    }
+
+    pub(super) fn admit_read(&mut self, cx: &mut Context<T>, read: &Remote) -> Option<Served> {
+        let envelope = read.count(cx, Cause::Read);
+        self.admit(cx, read, RemoteAccess::READ, envelope)
+    }
+
+    pub(super) fn admit_write(&mut self, cx: &mut Context<T>, write: &Remote) -> Option<Served> {
+        let envelope = Completion {
+            data: write.header.data(write.data),
+            ..write.count(cx, Cause::Written)
+        };
+        self.admit(cx, write, RemoteAccess::WRITE, envelope)
+    }
+
+    /// The job that sends a read's data in frames.
+    pub(super) fn reply_to_read(&self, read: &Remote, Served { grant, envelope }: Served) -> Job {
+        let report = self.report(envelope, &grant);
         let then = report.map_or(Then::Nothing, |completion| Then::Report(completion.into()));
         let (payload, queue) = (Payload::Region(grant.into()), read.header.queue());
-        Some(Job::data(id, payload, 0..completion.len, queue, then))
+        Job::data(read.id, payload, 0..envelope.len, queue, then)
     }
 
     pub fn on_atomic(
@@ -163,12 +194,19 @@ impl<T: Transports> Responder<T> {
         let mut old = Vec::with_capacity(completion.len);
         let grant = self.regions.grant(targets, access, Term::Call);
         let outcome = grant.and_then(|grant| {
-            reduction.execute(
-                grant.mapped(access)?.spans(),
-                payload,
-                &mut old,
-                &self.atomics,
-            );
+            if let Some(device) = grant.device() {
+                // Only a copy can be computed on, so all of the process's atomics on device memory take turns.
+                let (_turn, mut copy) = (self.atomics.lock(), vec![0; completion.len]);
+                let memory = Span::from(&mut copy[..]);
+                cx.copy(device, 0, Host::Sink(memory))?;
+                reduction.execute(&[memory], payload, &mut old, &Mutex::new(()));
+                if access.contains(RemoteAccess::WRITE) && copy != old {
+                    cx.copy(device, 0, Host::Source(copy[..].into()))?;
+                }
+            } else {
+                let spans = grant.mapped(access)?.spans();
+                reduction.execute(spans, payload, &mut old, &self.atomics);
+            }
             cx.completions.extend(self.report(completion, &grant));
             Ok(())
         });

@@ -3,6 +3,7 @@
 use weft_transport::{Transports, View};
 
 use super::job::{Destination, Reassembly};
+use super::responder::count_copied;
 use super::table::Operations;
 use crate::context::Context;
 use crate::keys::PeerId;
@@ -56,7 +57,10 @@ impl<T: Transports> Operations<T> {
             _ => return Err(Malformed("a segment belongs to no message")),
         };
         match &mut open.to {
-            Destination::Posted(receive) => receive.buffers.scatter(open.at, segment),
+            Destination::Posted(receive) => {
+                let stored = cx.store(&receive.buffers, open.at, segment);
+                open.envelope.error = open.envelope.error.or(stored.err());
+            }
             Destination::Heap(bytes) => segment.append_to(bytes),
             Destination::Region { grant, .. } => {
                 if let Ok(Err(error)) = grant.as_ref().map(|grant| grant.store(open.at, segment)) {
@@ -69,10 +73,13 @@ impl<T: Transports> Operations<T> {
             let (queue, envelope) = (whole.queue, whole.envelope);
             match whole.to {
                 Destination::Posted(receive) => {
-                    cx.complete(receive.completion(envelope), receive.multi)
+                    let completion = receive.completion(envelope);
+                    let failure = envelope.error.map(|error| completion.failed(error));
+                    cx.complete(failure.unwrap_or(completion), receive.multi)
                 }
                 Destination::Heap(bytes) => self.on_reassembled(cx, queue, envelope, bytes),
                 Destination::Region { id, grant } => {
+                    count_copied(cx, &grant, envelope.len);
                     self.responder.finish_write(cx, id, envelope, grant)
                 }
             }

@@ -3,14 +3,16 @@
 use std::collections::VecDeque;
 
 use slab::Slab;
-use weft_transport::{Buffers, ConnId, MAX_RMA_OPS, RemoteBuffer, Transports};
+use weft_transport::{Access, Buffers, ConnId, MAX_RMA_OPS, RemoteBuffer, Route, Transports};
 
 use super::job::*;
+use super::pipeline::{Copied, Copy, Pipeline};
 use super::responder::Responder;
 use super::rkeys::RkeyCache;
 use crate::context::Context;
 use crate::keys::{Freed, PeerId, SideTable};
 use crate::op::{Completion, CompletionLevel, Demand, Error, FollowUp, OpContext, TxFlags};
+use crate::staging::Slot;
 use crate::waits::Expected;
 use crate::wire::{Frame, Malformed, Order, Throttle};
 
@@ -50,6 +52,7 @@ pub(super) struct Queues {
     pub zero_copy: VecDeque<OpId>,
     pub unacked: VecDeque<Unacked>,
     pub reassembly: Option<Box<Reassembly>>,
+    pub pipeline: Option<Box<Pipeline>>,
     /// How many are [`Pending`], how many of those are outgoing, how many of those wait to be matched, and how
     /// many of those are abandoned.
     pub pending: usize,
@@ -58,6 +61,12 @@ pub(super) struct Queues {
     pub abandoned: usize,
     /// Bytes that were copied for injected operations in `deferred` and `jobs`.
     pub injected: usize,
+}
+
+impl Queues {
+    pub fn pipeline(&mut self) -> &mut Pipeline {
+        self.pipeline.get_or_insert_default()
+    }
 }
 
 /// A read or write that a transport has.
@@ -100,11 +109,13 @@ pub struct Operations<T: Transports> {
     pub(super) orders: SideTable<PeerId, Order>,
     pub(super) conns: SideTable<ConnId, RmaQueue>,
     pub(super) pending: Slab<Pending<T::Registration>>,
-    /// How many of those are receives.
+    /// How many of those a peer waits for: receives, and its own operations.
     pub(super) incoming: usize,
     serial: u32,
     /// No operation may overtake a write.
     pub(super) is_ordered: bool,
+    /// A peer's latest turn has left a copy running.
+    pub is_copying: bool,
     pub responder: Responder<T>,
 }
 
@@ -118,6 +129,7 @@ impl<T: Transports> Operations<T> {
             incoming: 0,
             serial: 0,
             is_ordered: false,
+            is_copying: false,
             responder,
         }
     }
@@ -171,7 +183,56 @@ impl<T: Transports> Operations<T> {
             pinned_on: None,
             origin: Origin::Outgoing,
             stage: Stage::Queued,
+            role: Role::Caller,
         })
+    }
+
+    /// The same for one that a peer waits for.
+    pub(super) fn add_incoming(
+        &mut self,
+        cx: &mut Context<T>,
+        peer: PeerId,
+        op: OpContext,
+        level: CompletionLevel,
+        buffers: Buffers,
+    ) -> &mut Pending<T::Registration> {
+        let id = self.add(cx, peer, op, level, buffers).id;
+        self.queues(cx, peer).outgoing -= 1;
+        self.incoming += 1;
+        let op = &mut self.pending[id.slot()];
+        op.origin = Origin::Incoming(None);
+        op
+    }
+
+    pub(super) fn add_served(&mut self, cx: &mut Context<T>, served: Served) -> OpId {
+        let (peer, level) = (served.envelope.source, CompletionLevel::Silent);
+        let op = self.add_incoming(cx, peer, OpContext::default(), level, Buffers::EMPTY);
+        op.len = served.envelope.len;
+        op.role = Role::Served(served.into());
+        op.id
+    }
+
+    pub(super) fn queue_zero_copy(&mut self, cx: &mut Context<T>, id: OpId, goal: Goal) {
+        let op = &mut self.pending[id.slot()];
+        op.stage = Stage::ZeroCopy { goal, started: 0 };
+        let peer = op.peer;
+        self.queues(cx, peer).zero_copy.push_back(id);
+    }
+
+    /// Begins to register the bytes of a pending operation, if a transport on that route can reach them.
+    pub(super) fn register(&mut self, cx: &mut Context<T>, id: OpId, route: Route, access: Access) {
+        let op = &mut self.pending[id.slot()];
+        // SAFETY: the route says whether its transport can take device memory. A pending operation drops its
+        // registration no later than its buffers.
+        op.registration = unsafe {
+            let range = op.buffers.range(cx.reaches_devices(route));
+            range.and_then(|(memory, extent)| {
+                let memory = memory.slice(0, op.len);
+                let extent = extent.or(op.role.slot().map(Slot::extent));
+                let extent = extent.or_else(|| self.responder.regions.extent_around(memory));
+                cx.transports.register(route.link, memory, access, extent)
+            })
+        };
     }
 
     /// The operation that the peer quotes, if it is at a stage that `expected` accepts.
@@ -212,17 +273,50 @@ impl<T: Transports> Operations<T> {
             completion,
             level,
             origin,
+            peer,
+            role,
             ..
         } = self.take(cx, id);
+        match role {
+            Role::Caller => {}
+            Role::Piece(piece) => return self.end_piece(cx, peer, origin, *piece, outcome),
+            Role::Served(_) if outcome.is_err() || completion.error.is_some() => return,
+            Role::Served(served) => {
+                return cx
+                    .completions
+                    .extend(self.responder.report(served.envelope, &served.grant));
+            }
+        }
         let multi = match origin {
             Origin::Incoming(multi) => multi,
             Origin::Outgoing => None,
         };
         match outcome {
             Err(error) => cx.complete(completion.failed(error), multi),
-            Ok(()) if level != CompletionLevel::Silent => cx.complete(completion, multi),
-            Ok(()) => {}
+            Ok(()) if level == CompletionLevel::Silent && completion.error.is_none() => {}
+            Ok(()) => cx.complete(completion, multi),
         }
+    }
+
+    /// Leaves a piece that is no longer pending to its peer's next turn.
+    #[cold]
+    pub(super) fn end_piece(
+        &mut self,
+        cx: &mut Context<T>,
+        peer: PeerId,
+        origin: Origin,
+        piece: Piece,
+        outcome: Result<(), Error>,
+    ) {
+        let pipeline = self.queues(cx, peer).pipeline();
+        if origin == Origin::Outgoing {
+            pipeline.offered -= 1;
+        } else {
+            let copy = outcome.map_or_else(|error| Copy::Ended(Err(error)), |()| Copy::Due);
+            pipeline.pulling -= 1;
+            pipeline.landing.push_back(Copied { copy, piece });
+        }
+        cx.schedule.push(peer);
     }
 
     /// Has the operation complete when the peer has consumed the stream so far.
@@ -355,6 +449,11 @@ impl<T: Transports> Operations<T> {
         self.test(peer, |queues| !queues.zero_copy.is_empty())
     }
 
+    #[inline]
+    pub fn has_pieces(&self, peer: PeerId) -> bool {
+        self.test(peer, |queues| queues.pipeline.is_some())
+    }
+
     pub fn has_jobs(&self, peer: PeerId) -> bool {
         self.test(peer, |queues| {
             !queues.jobs.is_empty() || !queues.responses.is_empty()
@@ -453,6 +552,7 @@ impl<T: Transports> Operations<T> {
                 + queues.zero_copy.len()
                 > 0
                 || queues.fence.is_some()
+                || queues.pipeline.is_some()
         })
     }
 }

@@ -4,6 +4,8 @@ use weft_transport::{Link, Transports};
 
 use super::job::{Goal, Job, Request, RmaRequest, Stage, Submission, Then, WriteEnd};
 use super::protocol::{WORTH_ORDERING, WORTH_PASSING, only_frame};
+use super::staged_rx::wishes;
+use super::staged_tx::writes_in_pieces;
 use super::table::{Operations, Queues};
 use crate::context::Context;
 use crate::keys::PeerId;
@@ -120,8 +122,7 @@ impl<T: Transports> Operations<T> {
         if self.is_ordered && (next.buffers.len() < WORTH_ORDERING || is_stopped) {
             return None;
         }
-        let route = cx.streams.conn_of(peer).map(|conn| conn.route);
-        let route = route.or_else(|| cx.next_route(peer))?;
+        let route = cx.route_to(peer)?;
         request.zero_copy_goal(&next.options, &next.buffers, route.capabilities)
     }
 
@@ -147,7 +148,21 @@ impl<T: Transports> Operations<T> {
                     }
                     return self.queue_zero_copy(cx, id, goal);
                 }
-                self.emulate(cx, peer, &options, request, buffers)
+                match request {
+                    RmaRequest::Write { targets } if writes_in_pieces(cx, &buffers) => {
+                        let id = self.add(cx, peer, op, level, buffers).id;
+                        if self.is_ordered {
+                            self.queues(cx, peer).ordered_write = Some(id);
+                        }
+                        self.offer_write(id, targets, options.queue, options.data)
+                    }
+                    request => {
+                        let flags = wishes(cx, peer, &buffers, buffers.len());
+                        let mut job = self.emulate(cx, peer, &options, request, buffers);
+                        job.flags |= flags;
+                        job
+                    }
+                }
             }
         };
         self.enqueue(cx, peer, job);
@@ -309,6 +324,9 @@ fn write_segment<T: Transports>(
     cx.stats.on(outlet.link()).count_sent(&job.frame, len);
     match job.frame {
         Frame::Rts { .. } => _ = cx.expect(peer, Expected::Answer),
+        Frame::Write { .. } if flags.contains(FrameFlags::PIECES) => {
+            _ = cx.expect(peer, Expected::Answer)
+        }
         Frame::Write { .. } | Frame::Atomic { .. } => _ = cx.expect(peer, Expected::Effect),
         _ => {}
     }

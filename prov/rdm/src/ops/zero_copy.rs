@@ -14,6 +14,8 @@ use weft_transport::{
 use super::job::*;
 use super::protocol::{BOUNCE_BELOW, CHECKED_FROM, RmaStart, WORTH_CONNECTING};
 use super::rkeys::{Lookup, RemoteRegion};
+use super::staged_rx::wishes;
+use super::staged_tx::writes_in_pieces;
 use super::table::{Operations, QUEUE_LIMIT, Transfer};
 use crate::context::{Context, Rendezvous, offer};
 use crate::keys::PeerId;
@@ -95,7 +97,8 @@ impl<T: Transports> Operations<T> {
         buffers: &Buffers,
     ) -> RmaStart {
         let len = buffers.len();
-        let is_one_frame = len <= MAX_PAYLOAD && !options.has(TxFlags::FENCE);
+        let is_one_frame =
+            len <= MAX_PAYLOAD && !options.has(TxFlags::FENCE) && buffers.device().is_none();
         let conn = cx.streams.conn_of(peer);
         let conn = conn.filter(|conn| conn.phase == Phase::Open(Path::Direct));
         let Some(conn) = conn.filter(|_| is_one_frame) else {
@@ -196,13 +199,6 @@ impl<T: Transports> Operations<T> {
         cx.schedule.push(peer);
     }
 
-    pub(super) fn queue_zero_copy(&mut self, cx: &mut Context<T>, id: OpId, goal: Goal) {
-        let op = &mut self.pending[id.slot()];
-        op.stage = Stage::ZeroCopy { goal, started: 0 };
-        let peer = op.peer;
-        self.queues(cx, peer).zero_copy.push_back(id);
-    }
-
     /// Starts the peer's pending transfers, in order.
     pub fn start_zero_copy(
         &mut self,
@@ -240,7 +236,16 @@ impl<T: Transports> Operations<T> {
             return Err(Obstacle::Emulate);
         };
         // Only a long transfer is worth waiting for a connection or for rkeys.
-        let is_long = op.len > MAX_PAYLOAD && op.buffers.contiguous().is_some();
+        let is_device = op.buffers.device().is_some();
+        let devices = is_device
+            && cx
+                .route_to(op.peer)
+                .is_some_and(|route| cx.reaches_devices(route));
+        // SAFETY: the range is not used.
+        let is_long = op.len > MAX_PAYLOAD && unsafe { op.buffers.range(devices) }.is_some();
+        if is_device && !is_long {
+            return Err(Obstacle::Emulate);
+        }
         let wait_if = |worth_it: bool| if worth_it { WAIT } else { Obstacle::Emulate };
         if matches!(goal, Goal::Rendezvous { remote, .. } | Goal::Push { remote, .. } if !is_long || remote.rkeys == [0; 3])
         {
@@ -313,6 +318,7 @@ impl<T: Transports> Operations<T> {
     ) -> Result<(), Obstacle> {
         if cx.rendezvous == Rendezvous::Write
             && cx.streams[conn].route.has(Capabilities::RKEYS)
+            && self.pending[id.slot()].buffers.device().is_none()
             && let Stage::ZeroCopy {
                 goal: Goal::Rendezvous { rts, .. },
                 started: 0,
@@ -327,28 +333,33 @@ impl<T: Transports> Operations<T> {
                 }
             };
         }
-        let op = &mut self.pending[id.slot()];
-        let queue = &mut self.conns[conn];
-        let limits = cx.transports.rma_limits(conn, &remote);
-        let (Stage::ZeroCopy { goal, started }, Some(memory), Some(limits)) =
-            (op.stage, op.buffers.contiguous(), limits)
+        let (op, route) = (&self.pending[id.slot()], cx.streams[conn].route);
+        let (limits, devices) = (
+            cx.transports.rma_limits(conn, &remote),
+            cx.reaches_devices(route),
+        );
+        // SAFETY: the route says whether its transport can take device memory, and that is never bounced.
+        let (Stage::ZeroCopy { goal, started }, Some((memory, _)), Some(limits)) =
+            (op.stage, unsafe { op.buffers.range(devices) }, limits)
         else {
             return Err(Obstacle::Emulate);
         };
         let (memory, kind) = (memory.slice(0, op.len), goal.kind(op.level));
-        let can_bounce = op.len < CHECKED_FROM || limits.max_unregistered >= limits.max_len;
-        if op.registration.is_none() && started == 0 && op.len >= BOUNCE_BELOW {
-            let extent = self.responder.regions.extent_around(memory);
+        let is_device = op.buffers.device().is_some();
+        let can_bounce =
+            !is_device && (op.len < CHECKED_FROM || limits.max_unregistered >= limits.max_len);
+        if op.registration.is_none()
+            && started == 0
+            && op.len >= BOUNCE_BELOW
+            && (!can_bounce || self.responder.regions.extent_around(memory).is_some())
+        {
             let access = match kind {
                 RmaKind::Read => Access::Sink,
                 _ => Access::Source,
             };
-            if extent.is_some() || !can_bounce {
-                // SAFETY: a pending operation drops its registration no later than its buffers.
-                op.registration =
-                    unsafe { cx.transports.register(conn.link(), memory, access, extent) };
-            }
+            self.register(cx, id, route, access);
         }
+        let (op, queue) = (&mut self.pending[id.slot()], &mut self.conns[conn]);
         let max_len = match op.poll_registration(&mut cx.transports) {
             Poll::Ready(Some(_)) => limits.max_len,
             Poll::Ready(None) if can_bounce => limits.max_len.min(limits.max_unregistered),
@@ -358,8 +369,9 @@ impl<T: Transports> Operations<T> {
                 return Err(WAIT);
             }
         };
-        let (Stage::ZeroCopy { started, .. }, Some(memory)) =
-            (&mut op.stage, op.buffers.contiguous())
+        // SAFETY: as above.
+        let (Stage::ZeroCopy { started, .. }, Some((memory, _))) =
+            (&mut op.stage, unsafe { op.buffers.range(devices) })
         else {
             unreachable!("polling its registration changes neither")
         };
@@ -367,7 +379,11 @@ impl<T: Transports> Operations<T> {
             if queue.in_flight.len() == MAX_RMA_OPS || queue.chunk_bytes >= limits.window {
                 return Err(WAIT);
             }
-            let len = max_len.min(op.len - *started);
+            let mut len = max_len.min(op.len - *started);
+            // The CPU would copy a short last chunk inline.
+            if is_device && (1..BOUNCE_BELOW).contains(&(op.len - *started - len)) {
+                len -= BOUNCE_BELOW;
+            }
             let chunk = RmaOp {
                 kind,
                 peer: &cx.peers[op.peer].name,
@@ -415,17 +431,38 @@ impl<T: Transports> Operations<T> {
         Poll::Ready(true)
     }
 
-    /// Ends the sender's side of a rendezvous by sending that part of its message as `Data`.
+    /// Sends the part of a message or a write that the peer has asked for with `flags`: as `Data`, which ends a
+    /// rendezvous, or in pieces.
     pub(super) fn stream_out(
         &mut self,
         cx: &mut Context<T>,
         id: OpId,
         reply: u64,
         left: Range<usize>,
+        flags: FrameFlags,
     ) {
+        let op = &self.pending[id.slot()];
+        let is_plain = matches!(op.stage, Stage::RtsSent | Stage::Queued)
+            && op.buffers.device().is_none()
+            && !flags.contains(FrameFlags::PIECES);
+        if !is_plain && !matches!(op.role, Role::Piece(_)) {
+            return self.send_pieces(cx, id, reply, left, flags);
+        }
         let op = self.take(cx, id);
-        let then = Then::Complete(op.completion.op, op.level);
-        let payload = Payload::Buffers(op.buffers);
+        let (payload, then) = match op.role {
+            Role::Piece(mut piece) => {
+                let payload = match piece.slot.take() {
+                    Some(slot) => Payload::Staged((op.buffers, slot).into()),
+                    None => Payload::Buffers(op.buffers),
+                };
+                self.end_piece(cx, op.peer, op.origin, *piece, Ok(()));
+                (payload, Then::Nothing)
+            }
+            _ => (
+                Payload::Buffers(op.buffers),
+                Then::Complete(op.completion.op, op.level),
+            ),
+        };
         let job = Job::data(reply, payload, left, RxQueue::default(), then);
         self.respond(cx, op.peer, job);
     }
@@ -442,18 +479,17 @@ impl<T: Transports> Operations<T> {
         match goal {
             Goal::Rendezvous { rts, .. } => {
                 op.stage = Stage::Requested;
-                let cts = Frame::Cts {
-                    id: rts,
-                    reply: id.0,
-                    from: op.moved as u64,
-                    to: op.len as u64,
-                };
-                cx.request(peer, cts, FrameFlags::empty(), &[]);
+                cx.request(
+                    peer,
+                    op.cts(rts),
+                    wishes(cx, peer, &op.buffers, op.len),
+                    &[],
+                );
             }
             // The receiver does not know how much was written.
             Goal::Push { reply, .. } => {
                 let len = op.len;
-                self.stream_out(cx, id, reply, 0..len);
+                self.stream_out(cx, id, reply, 0..len, FrameFlags::empty());
             }
             Goal::Write {
                 target,
@@ -461,12 +497,18 @@ impl<T: Transports> Operations<T> {
                 data,
                 ..
             } => {
-                let buffers = std::mem::replace(&mut op.buffers, Buffers::EMPTY);
-                let job = Job::write(Targets::one(target), queue, data, buffers, then);
+                let job = if writes_in_pieces(cx, &op.buffers) {
+                    self.offer_write(id, Targets::one(target), queue, data)
+                } else {
+                    let buffers = std::mem::replace(&mut op.buffers, Buffers::EMPTY);
+                    Job::write(Targets::one(target), queue, data, buffers, then)
+                };
                 self.enqueue(cx, peer, job);
             }
             Goal::Read { target, queue } => {
-                self.enqueue(cx, peer, Job::read(Targets::one(target), queue, then))
+                let mut job = Job::read(Targets::one(target), queue, then);
+                job.flags |= wishes(cx, peer, &op.buffers, op.len);
+                self.enqueue(cx, peer, job)
             }
         }
     }
@@ -510,10 +552,14 @@ impl<T: Transports> Operations<T> {
     }
 
     fn on_chunk_done(&mut self, cx: &mut Context<T>, conn: ConnId, id: OpId, len: usize) {
-        let (op, traffic) = (&mut self.pending[id.slot()], cx.stats.on(conn.link()));
+        let op = &mut self.pending[id.slot()];
+        let traffic = &mut cx.stats.links[conn.link() as usize];
         self.conns[conn].chunk_bytes -= len;
         op.moved += len;
         traffic.direct_bytes += len as u64;
+        if op.buffers.device().is_some() {
+            cx.stats.events.device_direct_bytes += len as u64;
+        }
         let (Stage::ZeroCopy { goal, .. }, true) = (op.stage, op.moved == op.len) else {
             return;
         };

@@ -27,6 +27,10 @@ bitflags::bitflags! {
         const WITHDRAW = 16;
         /// On an `Open`: some rendezvous buffers are gone, so none may be read on this connection.
         const STALE = 32;
+        /// On a `Cts` or a `Read`: answer with `Piece` frames. On a `Write`: the bytes wait for such a `Cts`.
+        const PIECES = 64;
+        /// Beside `PIECES`: a `Handle` will do too.
+        const HANDLE = 128;
     }
 }
 
@@ -327,6 +331,22 @@ frames! {
     /// No rkeys decline.
     22 => PinReply { id: u64, serial: u64, remote: RemoteBuffer },
     23 => Unpin { id: u64 },
+    /// The next `len` bytes for operation `reply` wait as the rendezvous `id`, or are lost if there is a `status`. Once
+    /// all have arrived, a `Fin` ends the sender's operation `source`.
+    24 => Piece { reply: u64, source: u64, len: u64, status: u64, id: u64, remote: RemoteBuffer },
+    /// In place of all pieces. The payload is an IPC handle. If it does not open, another `Cts` asks `source` again.
+    25 => Handle { reply: u64, source: u64 },
+}
+
+/// What a frame's `status` says.
+#[inline]
+pub fn outcome_of(status: u64) -> Result<Result<(), Error>, Malformed> {
+    match status {
+        0 => Ok(Ok(())),
+        code => Error::from_code(code)
+            .map(Err)
+            .ok_or(Malformed("a reply has an unknown status")),
+    }
 }
 
 impl Frame {

@@ -8,14 +8,16 @@ mod taking_back;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Range;
+use std::sync::Arc;
 use std::time::Duration;
 
 use weft_rdm::reduce::{Datatype, Operator, Reduction};
 use weft_rdm::wire::{Target, Targets};
 use weft_rdm::*;
+use weft_sim::device::Device;
 use weft_sim::routes::Condition;
 use weft_sim::{Block, MILLISECOND, World};
-use weft_transport::{Buffers, Instant, Name, RemoteAccess, Span};
+use weft_transport::{Buffers, Instant, Name, Part, RemoteAccess, Span};
 
 use crate::seeds::{Case, Fault};
 
@@ -106,6 +108,8 @@ pub struct Job {
     /// Dropped first, so that no engine outlives the blocks below.
     pub world: World,
     pub steps: u64,
+    /// If there is one, it has half of the buffers and regions.
+    pub device: Option<Arc<Device>>,
     /// Any operation may fail. If this is still set at the end, what is left is not compared with the model.
     pub lenient: bool,
     fault: Option<(u64, Fault)>,
@@ -126,6 +130,18 @@ pub struct Job {
 fn span(block: &Block) -> Span<'static> {
     // SAFETY: a job keeps all its blocks until its world is gone.
     unsafe { block.span() }
+}
+
+fn place(device: &Option<Arc<Device>>, spans: &[Span<'static>]) -> Buffers {
+    let part = |span: &Span<'static>| match device {
+        Some(device) if device.one_in(2) => Part::Device(device.span(*span)),
+        _ => Part::Host(*span),
+    };
+    spans
+        .iter()
+        .filter(|span| !span.is_empty())
+        .map(part)
+        .collect()
 }
 
 fn context(id: usize) -> OpContext {
@@ -161,6 +177,7 @@ impl Job {
         Job {
             world,
             steps: 0,
+            device: None,
             lenient: false,
             fault: case.fault,
             living: BTreeSet::new(),
@@ -263,7 +280,7 @@ impl Job {
         }
         (
             id,
-            [whole.slice(0, cut), whole.skip(cut)].into_iter().collect(),
+            place(&self.device, &[whole.slice(0, cut), whole.skip(cut)]),
         )
     }
 

@@ -1,7 +1,8 @@
 //! Random operations under random faults, against the reference model.
 
 use fastrand::Rng;
-use weft_rdm::{CompletionLevel, Policy, Rendezvous};
+use weft_rdm::{CompletionLevel, Policy, Rendezvous, Staging};
+use weft_sim::device::Device;
 use weft_sim::routes::{Condition, EVERY_ROUTE, RAILS, SHM, TCP};
 use weft_sim::{MICROSECOND, MILLISECOND, Profile, SECOND};
 use weft_transport::Route;
@@ -117,6 +118,8 @@ fn build(seed: u64, rng: &mut Rng) -> (Job, usize) {
         fault: None,
     });
     let (count, mut process) = (rng.usize(2..8), 0);
+    job.device = seed.is_multiple_of(3).then(|| Device::new(seed));
+    let staging = || Staging::with_pieces(9000, 1 + seed as usize % 11);
     for endpoint in 0..count {
         if endpoint == 0 || rng.u8(..4) > 0 {
             process = job.world.add_process(rng.choice([1, 1, 2, 8]).unwrap());
@@ -124,6 +127,7 @@ fn build(seed: u64, rng: &mut Rng) -> (Job, usize) {
         job.add(process, |config| {
             config.policy = rng.choice([Policy::Lru, Policy::LruM]).unwrap();
             config.rendezvous = rng.choice([Rendezvous::Read, Rendezvous::Write]).unwrap();
+            config.staging = staging();
             config.unexpected_limit = rng.choice([2000, 64 << 20]).unwrap();
         });
         // The last route always leads to the endpoint. A refusal on one that has worked would mean its death.

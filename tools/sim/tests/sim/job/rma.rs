@@ -21,7 +21,7 @@ impl Job {
             let block = Block::zeroed(LANE);
             self.regions[&pair.1].insert(
                 pair.0 as u64,
-                Region::new(span(&block), 0, RemoteAccess::all()),
+                Region::new(place(&self.device, &[span(&block)]), 0, RemoteAccess::all()),
                 Pages::Fixed,
             );
             Lane {
@@ -104,7 +104,7 @@ impl Job {
             let block = Block::zeroed(8);
             self.regions[&pair.1].insert(
                 COUNTER_KEY,
-                Region::new(span(&block), 0, RemoteAccess::all()),
+                Region::new(place(&self.device, &[span(&block)]), 0, RemoteAccess::all()),
                 Pages::Fixed,
             );
             Counter {
