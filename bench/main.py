@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import computing
+import gpu
 import measure
 import report
 import under_mpi
@@ -23,7 +24,9 @@ PARTS = (
     "mpi",
     "apps",
     "computing",
+    "gpu",
     "verbs",
+    "gpu-verbs",
     "computing-verbs",
     "cache",
     "peers",
@@ -69,6 +72,8 @@ def samples(part: str, args: argparse.Namespace) -> Iterator[measure.Sample]:
         print(f"{part}: repeat {repeat + 1} of {args.repeats}", flush=True)
         if part.startswith("computing"):
             yield from computing.on_one_host() if part == "computing" else computing.on_verbs()
+        elif part.startswith("gpu"):
+            yield from gpu.gpu(["shm", "tcp"] if part == "gpu" else ["verbs"])
         elif part in ("mpi", "apps"):
             yield from getattr(under_mpi, part)()
         else:
@@ -81,7 +86,7 @@ def surroundings(part: str) -> list[str]:
         return [*guest, "--pair", "--rails", "2"]
     if part == "guests":
         return [*guest, "--pair"]
-    if part in ("verbs", "computing-verbs", "cache", "peers"):
+    if part in ("verbs", "gpu-verbs", "computing-verbs", "cache", "peers"):
         return [] if HAS_RDMA else guest
     return ["bash", "-c", 'source "$0" && isolated "$@"', str(ROOT / "scripts/lib/common.sh")]
 

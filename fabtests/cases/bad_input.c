@@ -75,7 +75,7 @@ CASE(input_unsupported_hints, .ranks = 1, .links = "")
 	connected->ep_attr->type = FI_EP_MSG;
 	OK(ask(hints_for((struct wants){ 0 })));
 	EQUAL(ask(connected), -FI_ENODATA);
-	EQUAL(ask(hints_for((struct wants){ .caps = FI_HMEM })), -FI_ENODATA);
+	EQUAL(ask(hints_for((struct wants){ .caps = FI_MULTICAST })), -FI_ENODATA);
 	EQUAL(ask(hints_for((struct wants){ .caps = FI_MULTICAST })), -FI_ENODATA);
 }
 

@@ -1,15 +1,14 @@
 /*
  * A replay of each client of docs/clients.md: its API version, hints, room for a name, order of binds and
- * registrations, and then checked data in its manner. Where a client asks for GPU memory, that is refused.
- */
-#include "harness.h"
+ * registrations, and then checked data in its manner. */
+#include "gpu.h"
 #include <poll.h>
 #include <stddef.h>
 
 #define BASIC (FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY)
 #define ALL_ACCESS (FI_SEND | FI_RECV | FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE)
 /* Options that came after libfabric 1.17. */
-enum { CUDA_API_PERMITTED = 10, SHARED_MEMORY_PERMITTED = 11, MAX_MSG_SIZE = 12, INJECT_RMA_SIZE = 18 };
+enum { SHARED_MEMORY_PERMITTED = 11, MAX_MSG_SIZE = 12, INJECT_RMA_SIZE = 18 };
 enum { LONG = 200000 };
 
 struct client {
@@ -21,7 +20,7 @@ struct client {
 	enum fi_av_type av_type;
 	enum fi_wait_obj wait;
 	size_t cq_data, name_room;
-	bool asks_for_gpus, names_domain;
+	bool names_domain;
 	int context_bits;
 };
 static struct client client;
@@ -41,11 +40,6 @@ static void open_as(struct client given)
 						       .data_progress = client.progress, .cq_data_size = client.cq_data };
 	hints->fabric_attr->prov_name = strdup("weft");
 	uint32_t api = client.api ?: fi_version();
-	if (client.asks_for_gpus) {
-		hints->caps |= FI_HMEM;
-		EQUAL(fi_getinfo(api, NULL, NULL, 0, hints, &info), -FI_ENODATA);
-		hints->caps = client.caps;
-	}
 	OK(fi_getinfo(api, NULL, NULL, 0, hints, &info));
 	if (client.names_domain) {
 		while (info->next)
@@ -191,18 +185,48 @@ static size_t size_option(int option)
 	return value;
 }
 
-/* With shm as its only link, an endpoint keeps that. */
-static void start_nccl(uint64_t caps, enum fi_threading threading)
+/* As `write_with_data` and `read_peer`, between buffers on the GPU. */
+static void write_and_read_on_gpu(void)
 {
-	open_as((struct client){ .caps = caps | FI_LOCAL_COMM | FI_REMOTE_COMM, .mode = FI_CONTEXT | FI_CONTEXT2, .order = FI_ORDER_SAS,
+	struct buffer own = make_buffer(true, LONG), exposed = make_buffer(true, LONG);
+	struct remote_buffer mine = open_buffer(&exposed, 0), both[2];
+	size_t before = notice_count;
+	gather(&mine, sizeof mine, both);
+	put_pattern(own, 0, LONG, rank);
+	RUN(fi_writedata(net.ep, own.at, LONG, own.desc, 7, peers[!rank], both[!rank].address, both[!rank].key, &op));
+	while (notice_count == before)
+		progress();
+	HOLDS(exposed, 0, LONG, !rank);
+	/* NCCL flushes with a short read of its own memory. */
+	char self[NAME_ROOM];
+	name_of(net.ep, self);
+	RUN(fi_read(net.ep, local, 4, desc, insert(&net, self), mine.address, mine.key, &op));
+	VERIFY(local, 4, !rank);
+	put_pattern(own, 0, LONG, 9);
+	RUN(fi_read(net.ep, own.at, LONG, own.desc, peers[!rank], both[!rank].address, both[!rank].key, &op));
+	HOLDS(own, 0, LONG, rank);
+	barrier();
+	free_buffer(own), free_buffer(exposed);
+}
+
+/*
+ * With shm as its only link, an endpoint keeps that. Returns whether CUDA calls can be forbidden. If not, NCCL gives it
+ * only host memory.
+ */
+static bool start_nccl(uint64_t caps, enum fi_threading threading)
+{
+	load_cuda();
+	open_as((struct client){ .caps = caps | FI_HMEM | FI_LOCAL_COMM | FI_REMOTE_COMM, .mode = FI_CONTEXT | FI_CONTEXT2, .order = FI_ORDER_SAS,
 				 .mr_mode = FI_MR_LOCAL | FI_MR_HMEM | FI_MR_ENDPOINT | BASIC, .threading = threading, .cq_data = 4,
-				 .name_room = 56, .asks_for_gpus = true, .names_domain = true });
+				 .name_room = 56, .names_domain = true });
 	open_disabled(0);
 	OK(fi_setopt(&net.ep->fid, FI_OPT_ENDPOINT, SHARED_MEMORY_PERMITTED, &(bool){ false }, sizeof(bool)));
-	OK(fi_setopt(&net.ep->fid, FI_OPT_ENDPOINT, CUDA_API_PERMITTED, &(bool){ false }, sizeof(bool)));
+	int refusal = fi_setopt(&net.ep->fid, FI_OPT_ENDPOINT, CUDA_API_PERMITTED, &(bool){ false }, sizeof(bool));
+	CHECK(!refusal || refusal == -FI_EOPNOTSUPP);
 	OK(fi_enable(net.ep));
 	meet(net.ep);
 	register_both();
+	return !refusal;
 }
 
 CASE(client_aws_ofi_nccl_send_and_receive)
@@ -212,7 +236,7 @@ CASE(client_aws_ofi_nccl_send_and_receive)
 	read_peer();
 }
 
-CASE(client_aws_ofi_nccl_rdma_waiting_for_gpu_memory)
+CASE(client_aws_ofi_nccl_rdma)
 {
 	start_nccl(FI_MSG | FI_RMA, FI_THREAD_COMPLETION);
 	EQUAL(size_option(INJECT_RMA_SIZE), net.info->tx_attr->inject_size);
@@ -220,24 +244,47 @@ CASE(client_aws_ofi_nccl_rdma_waiting_for_gpu_memory)
 	write_with_data();
 }
 
-CASE(client_nixl)
+CASE(client_aws_ofi_nccl_with_gpudirect, .on = VERBS, .needs = RXE | STAND_IN, .env = "WEFT_STRICT=mlx5-ib,dmabuf")
 {
-	start((struct client){ .caps = FI_MSG | FI_RMA, .mode = FI_CONTEXT, .mr_mode = FI_MR_LOCAL | FI_MR_HMEM | BASIC,
-			       .threading = FI_THREAD_COMPLETION, .name_room = 56, .asks_for_gpus = true, .names_domain = true });
-	register_both();
-	write_with_data();
-	read_peer();
+	CHECK(start_nccl(FI_MSG | FI_RMA, FI_THREAD_COMPLETION));
+	stand_in->has_dmabuf = true, stand_in->calls = 0;
+	write_and_read_on_gpu();
+	EQUAL(stand_in->calls, 0);
 }
 
-CASE(client_nvshmem_waiting_for_gpu_memory)
+CASE(client_nixl_on_a_gpu)
 {
-	open_as((struct client){ .caps = FI_RMA | FI_ATOMIC, .mr_mode = BASIC, .op_flags = FI_DELIVERY_COMPLETE, .asks_for_gpus = true, .names_domain = true });
+	load_cuda();
+	start((struct client){ .caps = FI_MSG | FI_RMA | FI_HMEM, .mode = FI_CONTEXT, .mr_mode = FI_MR_LOCAL | FI_MR_HMEM | BASIC,
+			       .threading = FI_THREAD_COMPLETION, .name_room = 56, .names_domain = true });
+	register_both();
+	write_with_data();
+	write_and_read_on_gpu();
+}
+
+/* Its heap is on the GPU. A put is followed by an atomic signal, and a counter tells of both. */
+CASE(client_nvshmem_on_a_gpu)
+{
+	load_cuda();
+	open_as((struct client){ .caps = FI_RMA | FI_ATOMIC | FI_HMEM, .mr_mode = BASIC, .op_flags = FI_DELIVERY_COMPLETE, .threading = FI_THREAD_SAFE, .names_domain = true });
 	open_disabled(FI_SELECTIVE_COMPLETION);
 	struct fid_cntr *cntr = bind_counter(WRITTEN, FI_READ | FI_WRITE);
 	OK(fi_enable(net.ep));
 	meet(net.ep);
-	register_both();
-	put_and_add(cntr);
+	struct buffer heap = make_buffer(true, 2 * LONG + 8);
+	struct remote_buffer mine = open_buffer(&heap, 0), both[2];
+	uint64_t signal = 40;
+	put_pattern(heap, 0, LONG, rank);
+	put_bytes(heap, 2 * LONG, &signal, 8);
+	gather(&mine, sizeof mine, both);
+	POST(fi_write(net.ep, heap.at, LONG, heap.desc, peers[!rank], both[!rank].address + LONG, both[!rank].key, NULL));
+	OK(fi_cntr_wait(cntr, 1, -1));
+	POST(fi_inject_atomic(net.ep, &(uint64_t){ 2 }, 1, peers[!rank], both[!rank].address + 2 * LONG, both[!rank].key, FI_UINT64, FI_SUM));
+	OK(fi_cntr_wait(cntr, 2, -1));
+	barrier();
+	HOLDS(heap, LONG, LONG, !rank);
+	EQUAL(*(uint64_t *)get_bytes(heap, 2 * LONG, 8), 42);
+	free_buffer(heap);
 }
 
 CASE(client_lci)
@@ -288,6 +335,8 @@ CASE(client_sandia_openshmem)
 	OK(fi_mr_bind((struct fid_mr *)net.owned[net.owned_count - 1], &arrived->fid, FI_REMOTE_WRITE));
 	meet(net.ep);
 	put_and_add(bind_counter(WRITTEN, FI_WRITE));
+	/* The target may count an operation just after its initiator has been told. */
+	OK(fi_cntr_wait(arrived, 2, -1));
 	EQUAL(fi_cntr_read(arrived), 2);
 }
 

@@ -1,5 +1,5 @@
 /* Each collective against a serial computation, for groups of 1 to 9 with late members. */
-#include "harness.h"
+#include "gpu.h"
 
 enum { MEMBERS = 9, MOST = 3000 };
 static int64_t in[MEMBERS * MOST], out[MEMBERS * MOST];
@@ -59,7 +59,7 @@ static struct fid_mc *group;
 
 static void open_member(const char *service)
 {
-	open_port(&net, (struct wants){ .caps = FI_COLLECTIVE, .service = service, .disabled = true });
+	open_port(&net, (struct wants){ .caps = FI_COLLECTIVE | (cuda.init ? FI_HMEM : 0), .service = service, .disabled = true });
 	OK(fi_eq_open(net.fabric, &(struct fi_eq_attr){ .wait_obj = FI_WAIT_UNSPEC }, &eq, NULL));
 	OK(fi_ep_bind(net.ep, &eq->fid, 0));
 	OK(fi_enable(net.ep));
@@ -97,6 +97,19 @@ CASE(collectives_match_serial_results, .ranks = MEMBERS, .cap = 2, .seconds = 18
 		check_group(fi_mc_addr(group), size, size % 3 ? 37 : MOST);
 		OK(fi_close(&group->fid) || fi_close(&set->fid));
 	}
+	close_member();
+}
+
+CASE(gpu_memory_is_refused_in_collectives, .on = SHM)
+{
+	load_cuda();
+	open_member(NULL);
+	join_first(2);
+	struct buffer device = make_buffer(true, 8);
+	EQUAL(fi_allreduce(net.ep, device.at, 1, NULL, out, NULL, fi_mc_addr(group), FI_INT64, FI_SUM, 0, NULL), -FI_EOPNOTSUPP);
+	EQUAL(fi_allreduce(net.ep, in, 1, NULL, device.at, NULL, fi_mc_addr(group), FI_INT64, FI_SUM, 0, NULL), -FI_EOPNOTSUPP);
+	check_group(fi_mc_addr(group), 2, 37);
+	OK(fi_close(&group->fid) || fi_close(&set->fid));
 	close_member();
 }
 

@@ -122,10 +122,10 @@ CASE(gpu_injects_multi_receives_and_truncation, .except = QUICK_GUEST)
 	}
 }
 
-CASE(gpu_atomics_work_and_collectives_are_refused, .ranks = 3, .except = QUICK_GUEST)
+CASE(gpu_atomics, .ranks = 3, .except = QUICK_GUEST)
 {
 	enum { ROUNDS = 50 };
-	start((struct wants){ .caps = FI_COLLECTIVE });
+	start((struct wants){ 0 });
 	struct buffer cells = make_buffer(true, 24);
 	struct remote_buffer mine = open_buffer(&cells, 0), all[MAX_RANKS];
 	uint64_t latest = 0;
@@ -139,12 +139,6 @@ CASE(gpu_atomics_work_and_collectives_are_refused, .ranks = 3, .except = QUICK_G
 	}
 	barrier();
 	EQUAL(*(uint64_t *)get_bytes(cells, 0, 8), rank ? 0 : 3 * ROUNDS);
-	struct fid_av_set *set;
-	fi_addr_t everyone;
-	OK(fi_av_set(net.av, &(struct fi_av_set_attr){ .count = 3, .start_addr = peers[0], .end_addr = peers[2], .stride = 1 }, &set, NULL));
-	OK(fi_av_set_addr(set, &everyone));
-	EQUAL(fi_allreduce(net.ep, cells.at, 1, NULL, &latest, NULL, everyone, FI_UINT64, FI_SUM, 0, NULL), -FI_EOPNOTSUPP);
-	OK(fi_close(&set->fid));
 	free_buffer(cells);
 }
 

@@ -121,6 +121,12 @@ impl<T: Send> Copying for Event<T> {
         self.has_ended = true;
         Poll::Ready(outcome.map_err(failure))
     }
+
+    fn wait(&mut self) {
+        let wait = self.context.driver.await_event;
+        // SAFETY: this owns the event.
+        _ = self.context.enter(|| unsafe { wait(self.handle) }.check());
+    }
 }
 
 impl<T> Drop for Event<T> {

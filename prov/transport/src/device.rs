@@ -16,6 +16,8 @@ pub struct CopyFailed;
 /// A copy that is under way. Dropping it waits for its end.
 pub trait Copying: Send {
     fn poll(&mut self) -> Poll<Result<(), CopyFailed>>;
+    /// Returns once `poll` will be ready.
+    fn wait(&mut self);
 }
 
 /// A copy that has begun, or `None` if it has ended too.
@@ -186,6 +188,12 @@ impl Copying for Vec<Box<dyn Copying>> {
             self.pop();
         }
         Poll::Ready(Ok(()))
+    }
+
+    fn wait(&mut self) {
+        for copy in self {
+            copy.wait();
+        }
     }
 }
 

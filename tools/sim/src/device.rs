@@ -23,14 +23,19 @@ impl Copying for Late {
         if self.polls_left > 0 {
             return Poll::Pending;
         }
-        std::mem::replace(&mut self.to, Span::EMPTY).fill(self.from.view());
+        self.wait();
         Poll::Ready(Ok(()))
+    }
+
+    fn wait(&mut self) {
+        std::mem::replace(&mut self.to, Span::EMPTY).fill(self.from.view());
+        self.polls_left = 1;
     }
 }
 
 impl Drop for Late {
     fn drop(&mut self) {
-        self.to.fill(self.from.view());
+        self.wait();
     }
 }
 

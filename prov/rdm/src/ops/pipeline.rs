@@ -91,8 +91,8 @@ impl Pipeline {
     /// Returns once no copy is running.
     pub fn await_copies(&mut self) {
         for Copied { copy, .. } in self.filling.iter_mut().chain(&mut self.landing) {
-            while matches!(copy, Copy::Running(_)) {
-                _ = copy.poll();
+            if let Copy::Running(copying) = copy {
+                copying.wait();
             }
         }
     }
