@@ -13,29 +13,29 @@ use crate::wire::Frame;
 pub const WINDOW: usize = 8;
 
 /// A copy between a slot and the memory of an operation.
-pub enum Copy {
+pub enum CopyState {
     /// The piece has arrived, and the copy is next.
     Due,
     Running(Box<dyn Copying>),
     Ended(Result<(), Error>),
 }
 
-impl From<Started> for Copy {
-    fn from(started: Started) -> Copy {
+impl From<Started> for CopyState {
+    fn from(started: Started) -> CopyState {
         match started {
-            Ok(Some(copying)) => Copy::Running(copying),
-            ended => Copy::Ended(ended.map(drop).map_err(Error::from)),
+            Ok(Some(copying)) => CopyState::Running(copying),
+            ended => CopyState::Ended(ended.map(drop).map_err(Error::from)),
         }
     }
 }
 
-impl Copy {
+impl CopyState {
     pub fn poll(&mut self) -> Poll<Result<(), Error>> {
-        if let Copy::Running(copying) = self {
-            *self = Copy::Ended(std::task::ready!(copying.poll()).map_err(Error::from));
+        if let CopyState::Running(copying) = self {
+            *self = CopyState::Ended(std::task::ready!(copying.poll()).map_err(Error::from));
         }
         match self {
-            Copy::Ended(outcome) => Poll::Ready(*outcome),
+            CopyState::Ended(outcome) => Poll::Ready(*outcome),
             _ => Poll::Pending,
         }
     }
@@ -43,7 +43,7 @@ impl Copy {
 
 pub struct Copied {
     /// Dropped before the slot.
-    pub copy: Copy,
+    pub copy: CopyState,
     pub piece: Piece,
 }
 
@@ -91,7 +91,7 @@ impl Pipeline {
     /// Returns once no copy is running.
     pub fn await_copies(&mut self) {
         for Copied { copy, .. } in self.filling.iter_mut().chain(&mut self.landing) {
-            if let Copy::Running(copying) = copy {
+            if let CopyState::Running(copying) = copy {
                 copying.wait();
             }
         }

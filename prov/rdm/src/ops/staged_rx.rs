@@ -5,7 +5,7 @@ use std::task::Poll;
 use weft_transport::{Buffers, Capabilities, Host, Transports, View};
 
 use super::job::{Goal, OpId, Pending, Piece, Role, Stage};
-use super::pipeline::{Copied, Copy, Offer, Pipeline, WINDOW};
+use super::pipeline::{Copied, CopyState, Offer, Pipeline, WINDOW};
 use super::responder::Remote;
 use super::table::Operations;
 use crate::context::{Context, DeviceWays};
@@ -108,7 +108,7 @@ impl<T: Transports> Operations<T> {
             }
             Ok((rts, remote)) => pipeline.offers.push_back(Offer { piece, rts, remote }),
             Err(error) => {
-                let copy = Copy::Ended(Err(error));
+                let copy = CopyState::Ended(Err(error));
                 pipeline.landing.push_back(Copied { copy, piece });
             }
         }
@@ -172,7 +172,7 @@ impl<T: Transports> Operations<T> {
                 }
                 Err(error) => {
                     cx.control(peer, Frame::fin(rts, Ok(())));
-                    let copy = Copy::Ended(Err(error));
+                    let copy = CopyState::Ended(Err(error));
                     pipeline.landing.push_back(Copied { copy, piece });
                 }
             }
@@ -183,7 +183,7 @@ impl<T: Transports> Operations<T> {
     /// Copies on the pieces that have arrived, and ends the operations that have all of theirs.
     pub(super) fn land_pieces(&mut self, cx: &mut Context<T>, pipeline: &mut Pipeline) {
         for Copied { copy, piece } in &mut pipeline.landing {
-            if let Copy::Due = copy {
+            if let CopyState::Due = copy {
                 *copy = self.start_landing(cx, piece);
             }
         }
@@ -203,11 +203,11 @@ impl<T: Transports> Operations<T> {
         }
     }
 
-    fn start_landing(&self, cx: &mut Context<T>, piece: &mut Piece) -> Copy {
+    fn start_landing(&self, cx: &mut Context<T>, piece: &mut Piece) -> CopyState {
         let op = &self.pending[piece.of.slot()];
         let (memory, slot) = match (op.memory(), &mut piece.slot) {
             (Ok(memory), Some(slot)) => (memory, slot),
-            (memory, _) => return Copy::Ended(memory.map(drop)),
+            (memory, _) => return CopyState::Ended(memory.map(drop)),
         };
         let from = slot.memory(piece.len).view();
         match (memory.device(), &op.role) {
@@ -217,8 +217,8 @@ impl<T: Transports> Operations<T> {
                 // SAFETY: the copy ends before the slot is given back.
                 unsafe { device.start(piece.at, Host::Source(from)) }.into()
             }
-            (None, Role::Served(served)) => Copy::Ended(served.grant.store(piece.at, from)),
-            (None, _) => Copy::Ended(Ok(memory.scatter(piece.at, from))),
+            (None, Role::Served(served)) => CopyState::Ended(served.grant.store(piece.at, from)),
+            (None, _) => CopyState::Ended(Ok(memory.scatter(piece.at, from))),
         }
     }
 

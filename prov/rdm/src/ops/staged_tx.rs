@@ -9,7 +9,7 @@ use std::task::Poll;
 use weft_transport::{Access, Buffers, Host, Transports};
 
 use super::job::{Job, OpId, Piece, Role, Stage, Then};
-use super::pipeline::{Copied, Copy, Pipeline, WINDOW};
+use super::pipeline::{Copied, CopyState, Pipeline, WINDOW};
 use super::protocol::WORTH_STAGING;
 use super::responder::Remote;
 use super::table::Operations;
@@ -108,9 +108,9 @@ impl<T: Transports> Operations<T> {
             let copy = match op.memory() {
                 Err(error) => {
                     piece.len = op.len - op.moved;
-                    Copy::Ended(Err(error))
+                    CopyState::Ended(Err(error))
                 }
-                Ok(_) if op.lends_pieces() => Copy::Ended(Ok(())),
+                Ok(_) if op.lends_pieces() => CopyState::Ended(Ok(())),
                 Ok(memory) => {
                     let Some(slot) = cx.staging.take(Bound::Out, pipeline.outbound()) else {
                         return Poll::Pending;
@@ -125,9 +125,9 @@ impl<T: Transports> Operations<T> {
                             unsafe { device.start(piece.at, Host::Sink(to)) }.into()
                         }
                         (None, Role::Served(served)) => {
-                            Copy::Ended(served.grant.gather(piece.at, to))
+                            CopyState::Ended(served.grant.gather(piece.at, to))
                         }
-                        (None, _) => Copy::Ended(Ok(memory.gather(piece.at, to))),
+                        (None, _) => CopyState::Ended(Ok(memory.gather(piece.at, to))),
                     }
                 }
             };

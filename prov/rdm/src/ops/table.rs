@@ -6,7 +6,7 @@ use slab::Slab;
 use weft_transport::{Access, Buffers, ConnId, MAX_RMA_OPS, RemoteBuffer, Route, Transports};
 
 use super::job::*;
-use super::pipeline::{Copied, Copy, Pipeline};
+use super::pipeline::{Copied, CopyState, Pipeline};
 use super::responder::Responder;
 use super::rkeys::RkeyCache;
 use crate::context::Context;
@@ -312,7 +312,8 @@ impl<T: Transports> Operations<T> {
         if origin == Origin::Outgoing {
             pipeline.offered -= 1;
         } else {
-            let copy = outcome.map_or_else(|error| Copy::Ended(Err(error)), |()| Copy::Due);
+            let copy =
+                outcome.map_or_else(|error| CopyState::Ended(Err(error)), |()| CopyState::Due);
             pipeline.pulling -= 1;
             pipeline.landing.push_back(Copied { copy, piece });
         }
