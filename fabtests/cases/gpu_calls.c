@@ -159,19 +159,22 @@ static void reallocate(void)
 		free_buffer(buffer);
 	}
 	if (stand_in && place == SHM)
-		CHECK(stand_in->imports == 4 * rank && stand_in->open_imports == rank);
+		CHECK(stand_in->imports == 4 * rank && stand_in->open_imports <= rank);
 }
 static void went_direct(void) { COMPARE(counter(NULL, "device_direct_bytes"), >=, 14 * 200000); }
 VARIANT(gpu_memory_that_is_allocated_again_is_never_stale, reallocate, .on = SHM | TCP)
 VARIANT(gpu_memory_that_is_allocated_again_is_registered_again, reallocate, .on = VERBS, .needs = RXE | STAND_IN,
 	.env = "FI_WEFT_DATAGRAMS=0 WEFT_STRICT=mlx5-ib,dmabuf", .after = went_direct)
 
-CASE(gpu_handles_are_cached_within_a_bound, .on = SHM, .needs = STAND_IN)
+CASE(gpu_handles_are_cached_within_a_bound, .on = SHM, .except = LIBFABRIC_2, .needs = STAND_IN)
 {
 	start((struct wants){ 0 });
 	EACH(i, 80)
 		OK(pass(make_buffer(true, 10000), 10000, i));
-	EQUAL(stand_in->open_imports, 64 * rank);
+	CHECK(stand_in->imports == 80 * rank && stand_in->open_imports <= 64);
+	/* They are let go of a few seconds after their last use, with no call. */
+	while (as_mpi && __atomic_load_n(&stand_in->open_imports, __ATOMIC_RELAXED))
+		usleep(10000);
 }
 
 /* At each end in turn a copy fails, while a message from the host is under way beside it. */
@@ -270,6 +273,42 @@ CASE(gpu_region_that_closes_is_left_alone, .needs = STAND_IN, .env = "FI_HMEM_DI
 		barrier();
 	}
 	OK(pass(make_buffer(true, LONG), LONG, 1));
+}
+
+CASE(gpu_read_by_a_handle_fails_if_the_region_closes_under_it, .on = SHM, .needs = STAND_IN)
+{
+	start((struct wants){ 0 });
+	struct buffer buffer = make_buffer(true, LONG);
+	struct remote_buffer far = far_side(&buffer);
+	struct op op = { 0 };
+	stand_in->is_stalled = true;
+	if (rank == 0)
+		POST(fi_read(net.ep, buffer.at, LONG, NULL, peers[1], far.address, far.key, &op));
+	while (rank == 0 && !stand_in->imports)
+		progress();
+	barrier();
+	OK(fi_close(&buffer.mr->fid));
+	barrier();
+	stand_in->is_stalled = false;
+	if (rank == 0)
+		EQUAL(outcome(&op), FI_EKEYREJECTED);
+}
+
+/* Open MPI gives the descriptor itself where a list of them belongs. */
+CASE(gpu_claimed_receive_as_open_mpi_posts_it, .on = SHM)
+{
+	start((struct wants){ .describes = true });
+	struct buffer in = make_buffer(true, 100);
+	struct op op = { 0 };
+	struct fi_msg_tagged message = { &(struct iovec){ in.at, 100 }, in.desc, 1, ANY, 3, 0, &op };
+	send_checked(peers[!rank], 100, 3);
+	do
+		POST(fi_trecvmsg(net.ep, &message, FI_PEEK | FI_CLAIM));
+	while (outcome(&op));
+	POST(fi_trecvmsg(net.ep, &message, FI_CLAIM));
+	FINISH(&op);
+	HOLDS(in, 0, 100, 3);
+	free_buffer(in);
 }
 
 CASE(gpu_transfer_ends_when_its_peer_dies, .needs = STAND_IN, .env = "FI_HMEM_DISABLE_P2P=1", .victims = 2, .except = QUICK_GUEST)

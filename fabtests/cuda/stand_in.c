@@ -51,7 +51,7 @@ static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static uint64_t arena, ids;
 static struct allocation *granules[GRANULES];
 static char context;
-static __thread int depth;
+static __thread int depth, capture_mode;
 
 static void leave(int *unused)
 {
@@ -171,11 +171,23 @@ int cuPointerGetAttributes(unsigned count, const int *names, void **places, uint
 		case 6: *(unsigned *)places[i] = of->synchronous; break;
 		case 7: *(uint64_t *)places[i] = of->id; break;
 		case 8: case 9: *(int *)places[i] = 0; break;
-		case 11: *(uint64_t *)places[i] = of->base; break;
-		case 12: *(size_t *)places[i] = of->len; break;
 		default: return INVALID_VALUE;
 		}
 	return 0;
+}
+
+int cuMemGetAddressRange_v2(uint64_t *base, size_t *len, uint64_t address)
+{
+	IN_CONTEXT;
+	const struct allocation *found = find(address, 1);
+	return found ? (*base = found->base, *len = found->len, 0) : INVALID_VALUE;
+}
+
+int cuThreadExchangeStreamCaptureMode(int *mode)
+{
+	ENTER;
+	int former = capture_mode;
+	return capture_mode = *mode, *mode = former, 0;
 }
 
 int cuPointerSetAttribute(const int *value, int name, uint64_t address)
@@ -261,6 +273,7 @@ int cuMemcpyDtoDAsync_v2(uint64_t to, uint64_t from, size_t len, struct stream *
 /* Bytes move only once somebody asks whether they have, so code that does not ask finds none. */
 static int advance(struct stream *stream, long until, bool waits)
 {
+	RULE(capture_mode == 2, "this call would spoil a graph that another thread captures");
 	while (stream->ended < until) {
 		struct copy *copy = stream->first;
 		if (!waits && (stand_in.is_stalled || now() < copy->due))

@@ -14,6 +14,8 @@ void load_cuda(void)
 	CHECK(readlink("/proc/self/exe", program, sizeof program - 1) > 0);
 	if (!getenv("WEFT_TEST_GPU"))
 		snprintf(path, sizeof path, "%s/cuda/libcuda.so.1", dirname(program));
+	/* Whatever else this host has. */
+	setenv("FI_WEFT_HMEM", "yes", 1);
 	void *library = dlopen(path, RTLD_NOW | RTLD_GLOBAL);
 	if (!library)
 		FAIL("%s", dlerror());

@@ -64,6 +64,9 @@ impl Lone {
         unsafe {
             let desc = if descs.is_null() {
                 std::ptr::null_mut()
+            } else if descs.read().addr() == FI_CLASS_MR as usize {
+                // Open MPI's matched receive gives the descriptor in place of the list.
+                descs.cast()
             } else {
                 *descs.add(index)
             };

@@ -361,8 +361,8 @@ impl Message {
         let probes = pattern.map_or(0, |_| FI_PEEK | FI_CLAIM | FI_DISCARD);
         allow_flags(flags, RX_DEFAULTS | FI_TRIGGER | IDLE | probes, "a receive")?;
         let buffers = match flags & (FI_PEEK | FI_DISCARD) {
-            // SAFETY: as this function asks.
             0 => {
+                // SAFETY: as this function asks.
                 unsafe { Vector::new(given.msg_iov, given.desc, given.iov_count) }.buffers(hmem)?
             }
             _ => Buffers::EMPTY,

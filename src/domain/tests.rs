@@ -89,6 +89,7 @@ fn with_two_ports(test: fn(&Domain, [Port; 2])) {
     for model in [Model::Concurrent, Model::PerCompletion, Model::Serialised] {
         let (api_version, origin) = (version(1, 17), Origin::here());
         let config = DomainConfig {
+            hmem: None,
             fabric: Arc::new(Fabric {
                 api_version,
                 origin,

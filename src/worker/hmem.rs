@@ -5,27 +5,29 @@ use std::sync::{Arc, OnceLock};
 
 use libfabric_sys::{FI_HMEM_CUDA, FI_HMEM_SYSTEM};
 use weft_cuda::Cuda;
+use weft_os::unmapped;
 use weft_settings::Settings;
 use weft_transport::{Backing, Copier, DeviceSpan, Dmabuf, Extent, Span};
 use weft_verbs::{Devices, NicCopier};
 
 use super::process::Process;
-use crate::error::{Result, unusable};
+use crate::error::{Errno, Result, unusable};
 
-/// The nodes of accelerators for which weft has no copier: AMD's, AWS's and Habana's.
-const OTHER_VENDORS: [&str; 3] = ["/dev/kfd", "/dev/neuron0", "/dev/accel/accel0"];
+/// The nodes of accelerators for which weft has no copier: AMD's, Intel's, AWS's and Habana's.
+const OTHER_VENDORS: [&str; 4] = [
+    "/dev/kfd",
+    "/dev/dri/renderD128",
+    "/dev/neuron0",
+    "/dev/accel/accel0",
+];
 
 /// Whether to offer `FI_HMEM`. A client that is refused it stages memory itself, which serves other vendors better than
 /// a failed registration.
 pub fn offers_hmem(settings: &Settings) -> bool {
-    let is_foreign = || {
-        OTHER_VENDORS
-            .iter()
-            .any(|node| std::path::Path::new(node).exists())
-    };
+    let exists = |node| std::path::Path::new(node).exists();
     settings
         .hmem
-        .unwrap_or_else(|| !is_foreign() || Cuda::get().is_ok())
+        .unwrap_or_else(|| exists("/dev/nvidiactl") || !OTHER_VENDORS.into_iter().any(exists))
 }
 
 /// How the application describes a region's memory.
@@ -95,7 +97,9 @@ impl Hmem {
 
     /// Fails if device memory could then not be moved. `nics` says whether they may reach it.
     pub fn ban(&self, ban: Ban, settings: &Settings, nics: bool) -> Result {
-        if ban == Ban::Copies || self.own_copies.get().is_none() {
+        // Without descriptors, only CUDA can tell its memory from the host's.
+        let asks_cuda = !self.is_described && self.cuda.is_ok();
+        if ban == Ban::Copies || self.own_copies.get().is_none() || asks_cuda {
             let is_possible = self.bans(ban)
                 || nics
                     && self.is_described
@@ -152,59 +156,63 @@ impl Hmem {
         dmabuf: Option<Dmabuf>,
         settings: &Settings,
     ) -> Result<Option<DeviceSpan>> {
-        let has_address = memory.addr() != dmabuf.as_ref().map_or(0, |dmabuf| dmabuf.offset);
-        if memory.is_empty()
-            || interface.iface == FI_HMEM_SYSTEM && (has_address || dmabuf.is_none())
-        {
+        let has_address = dmabuf
+            .as_ref()
+            .is_none_or(|dmabuf| dmabuf.offset != memory.addr());
+        if memory.is_empty() || interface.iface == FI_HMEM_SYSTEM && has_address {
             return self.discover(memory);
         }
         let has_dmabuf = dmabuf.is_some();
-        let mut extent = Arc::new(Extent::new(memory, Backing::Device(dmabuf)));
+        let extent = Arc::new(Extent::new(memory, Backing::Device(dmabuf)));
         let cuda = self
             .cuda()
             .filter(|_| interface.iface == FI_HMEM_CUDA && has_address);
         let copied = match (self.own_copies.get(), cuda) {
             (Some(copies), _) => Some(served_by(copies(interface), memory)),
             (None, Some(cuda)) => match self.find(cuda, memory)? {
-                None if !has_dmabuf => return Ok(None),
+                // As cuMemAllocHost gives it.
+                None if unmapped::is_writable(memory.addr(), 1) => return Ok(None),
                 found => found,
             },
             (None, None) => None,
         };
-        self.has_given_copiers.store(true, Relaxed);
-        match copied {
-            Some(copied) if !self.bans(Ban::Copies) => {
-                return Ok(Some(if has_dmabuf {
-                    copied.inside(extent)
-                } else {
-                    copied
-                }));
-            }
-            // SAFETY: the range is not used.
+        let served = match copied {
+            Some(copied) if !self.bans(Ban::Copies) && has_dmabuf => copied.inside(extent),
+            Some(copied) if !self.bans(Ban::Copies) => copied,
             Some(copied) if !has_dmabuf => {
-                extent = unsafe { copied.for_nic() }.map_or(extent, |(_, own)| own.clone())
+                // SAFETY: the range is not used.
+                let own = unsafe { copied.for_nic() }.map(|(_, own)| own.clone());
+                by_nic(memory, own.unwrap_or(extent), settings)?
             }
-            None if !has_dmabuf && !self.has_only_nics() => {
-                let cause = match (interface.iface, self.cuda) {
-                    (FI_HMEM_CUDA, Err(cause)) => cause.into(),
-                    (iface, _) => {
-                        format!("only CUDA's is built in, and this is of interface {iface}")
-                    }
-                };
-                let way_out =
-                    "set FI_SET_OPS_HMEM_OVERRIDE, or FI_WEFT_HMEM=no for the program to stage it";
-                return Err(unusable(
-                    libc::ENOSYS,
-                    &format!("cannot copy device memory: {cause}; {way_out}"),
-                ));
-            }
-            _ => {}
-        }
-        let copier = reaching(settings).and_then(|devices| NicCopier::new(devices, &extent));
-        let cause = "no NIC can register device memory that only a NIC may reach; give a dmabuf or load a peer-memory module, and see weft doctor";
-        let copier = copier.ok_or_else(|| unusable(libc::EOPNOTSUPP, cause))?;
-        Ok(Some(served_by(Arc::new(copier), memory).inside(extent)))
+            None if !has_dmabuf && !self.has_only_nics() => return Err(self.refusal(interface)),
+            _ => by_nic(memory, extent, settings)?,
+        };
+        self.has_given_copiers.store(true, Relaxed);
+        Ok(Some(served))
     }
+
+    fn refusal(&self, Interface { iface, .. }: Interface) -> Errno {
+        let cause = match (iface, self.cuda) {
+            (FI_HMEM_CUDA, Err(cause)) => cause.into(),
+            (FI_HMEM_CUDA, Ok(_)) => {
+                return fault!(EINVAL, "CUDA has no memory at the start of the region");
+            }
+            _ => format!("only CUDA's is built in, and this is of interface {iface}"),
+        };
+        let way_out =
+            "set FI_SET_OPS_HMEM_OVERRIDE, or FI_WEFT_HMEM=no for the program to stage it";
+        unusable(
+            libc::ENOSYS,
+            &format!("cannot copy device memory: {cause}; {way_out}"),
+        )
+    }
+}
+
+fn by_nic(memory: Span<'static>, extent: Arc<Extent>, settings: &Settings) -> Result<DeviceSpan> {
+    let copier = reaching(settings).and_then(|devices| NicCopier::new(devices, &extent));
+    let cause = "no NIC can register device memory that only a NIC may reach; give a dmabuf or load a peer-memory module, and see weft doctor";
+    let copier = copier.ok_or_else(|| unusable(libc::EOPNOTSUPP, cause))?;
+    Ok(served_by(Arc::new(copier), memory).inside(extent))
 }
 
 fn served_by(copier: Arc<dyn Copier>, memory: Span<'static>) -> DeviceSpan {

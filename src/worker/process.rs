@@ -48,6 +48,7 @@ impl Process {
 
     /// Unpins the memory that the application has given back. No lock may be held.
     pub fn drop_stale() {
+        weft_cuda::Cuda::drop_stale();
         if let Some(Ok(devices)) = current().get().map(|process| &process.devices) {
             devices.drop_stale();
         }

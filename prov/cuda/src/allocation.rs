@@ -15,14 +15,13 @@ const SYNC_MEMOPS: c_int = 6;
 const BUFFER_ID: c_int = 7;
 const IS_MANAGED: c_int = 8;
 const DEVICE_ORDINAL: c_int = 9;
-const RANGE_START_ADDR: c_int = 11;
-const RANGE_SIZE: c_int = 12;
 
 const TYPE_DEVICE: u32 = 2;
 const HANDLE_DMA_BUF_FD: c_int = 1;
 
 #[derive(Clone, Debug, Default)]
 pub struct Allocation {
+    /// Empty unless it comes from `around`.
     pub range: Range<u64>,
     /// No other allocation of the process ever has it, even at the same address.
     pub id: u64,
@@ -37,20 +36,19 @@ impl Allocation {
     /// `None` if the CPU can use the address, or CUDA is not in use.
     pub fn at(driver: &Driver, addr: u64) -> Option<Allocation> {
         let mut found = Allocation::default();
-        let (mut kind, mut is_synchronous, mut is_managed, mut size) = (0u32, 0u32, 0u32, 0usize);
-        let fields: [(c_int, *mut c_void); 8] = [
+        let (mut kind, mut is_synchronous, mut is_managed) = (0u32, 0u32, 0u32);
+        let fields: [(c_int, *mut c_void); 6] = [
             (MEMORY_TYPE, (&raw mut kind).cast()),
             (SYNC_MEMOPS, (&raw mut is_synchronous).cast()),
             (IS_MANAGED, (&raw mut is_managed).cast()),
-            (RANGE_SIZE, (&raw mut size).cast()),
-            (RANGE_START_ADDR, (&raw mut found.range.start).cast()),
             (BUFFER_ID, (&raw mut found.id).cast()),
             (CONTEXT, (&raw mut found.context).cast()),
             (DEVICE_ORDINAL, (&raw mut found.ordinal).cast()),
         ];
         let (names, places) = (fields.map(|field| field.0), fields.map(|field| field.1));
         // SAFETY: each place has room for its attribute. Any address may be asked about.
-        let status = unsafe { (driver.attributes)(8, names.as_ptr(), places.as_ptr(), addr) };
+        let status =
+            unsafe { (driver.attributes)(names.len() as _, names.as_ptr(), places.as_ptr(), addr) };
         found.is_managed = is_managed != 0;
         if status.check().is_err() || kind != TYPE_DEVICE && !found.is_managed {
             return None;
@@ -62,14 +60,20 @@ impl Allocation {
                 (driver.set_attribute)(std::ptr::from_ref(&1u32).cast(), SYNC_MEMOPS, addr)
             };
         }
-        found.range.end = found.range.start + size as u64;
         Some(found)
     }
 
-    /// The one with fixed pages that holds the whole range.
-    pub(crate) fn around(driver: &Driver, addr: u64, len: usize) -> Option<Allocation> {
-        let holds = |found: &Allocation| !found.is_managed && addr + len as u64 <= found.range.end;
-        Allocation::at(driver, addr).filter(holds)
+    /// The one with fixed pages that holds the whole range. A context must be current.
+    pub fn around(driver: &Driver, addr: u64, len: usize) -> Option<Allocation> {
+        let (found, mut start, mut size) = (Allocation::at(driver, addr)?, 0, 0);
+        // The pointer's attributes would give the whole reservation, in which other mappings come and go.
+        // SAFETY: the call has places for its results, and checks the address.
+        unsafe { (driver.range)(&mut start, &mut size, addr) }
+            .check()
+            .ok()?;
+        let range = start..start + size as u64;
+        (!found.is_managed && addr + len as u64 <= range.end)
+            .then_some(Allocation { range, ..found })
     }
 
     /// `None` where the driver or the GPU exports none. A context must be current.

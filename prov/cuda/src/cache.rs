@@ -2,17 +2,22 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use crate::allocation::Allocation;
 
 /// Each entry keeps its memory from being reused, even once it has been freed.
 const MOST: usize = 64;
+/// An entry that has not been used for this long is idle.
+const IDLE: Duration = Duration::from_secs(3);
 
 struct Entry<T> {
     owner: u64,
     id: u64,
     range: Range<u64>,
     value: Arc<T>,
+    /// When it was last used, or found worth keeping.
+    seen: Instant,
 }
 
 /// The most recently used comes last.
@@ -51,12 +56,30 @@ impl<T> Cache<T> {
                     id,
                     range,
                     value,
+                    seen: Instant::now(),
                 }
             }
         };
         let value = entry.value.clone();
-        self.0.push(entry);
+        let seen = Instant::now();
+        self.0.push(Entry { seen, ..entry });
         Some(value)
+    }
+
+    /// Takes out the idle entries that `is_useless` picks by their address and id.
+    pub fn take_idle(&mut self, is_useless: impl Fn(u64, u64) -> bool) -> Vec<Arc<T>> {
+        let now = Instant::now();
+        let goes = |entry: &mut Entry<T>| {
+            let is_idle = now - entry.seen > IDLE;
+            if is_idle {
+                entry.seen = now;
+            }
+            is_idle && is_useless(entry.range.start, entry.id)
+        };
+        self.0
+            .extract_if(.., goes)
+            .map(|entry| entry.value)
+            .collect()
     }
 }
 

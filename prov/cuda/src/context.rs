@@ -9,6 +9,7 @@ use crate::driver::{Driver, Handle, Status};
 /// It does not wait for the default stream, on which a kernel may be waiting for this very transfer.
 const STREAM_NON_BLOCKING: u32 = 1;
 const EVENT_DISABLE_TIMING: u32 = 2;
+const CAPTURE_MODE_RELAXED: i32 = 2;
 
 /// Copies in one stream wait for each other, so each kind has its own.
 #[derive(Clone, Copy)]
@@ -61,9 +62,13 @@ impl Context {
     pub fn enter<R>(&self, act: impl FnOnce() -> Result<R, Status>) -> Result<R, Status> {
         // SAFETY: the program keeps a context for as long as it lends memory from it.
         unsafe { (self.driver.push_context)(self.handle) }.check()?;
+        // In any other mode, asking after a copy would spoil a graph that the program is capturing.
+        let (exchange, mut mode) = (self.driver.exchange_capture_mode, CAPTURE_MODE_RELAXED);
+        // SAFETY: the call has a place for the former mode.
+        _ = unsafe { exchange(&mut mode) };
         let result = act();
-        // SAFETY: the call has a place for its result.
-        _ = unsafe { (self.driver.pop_context)(&mut 0) };
+        // SAFETY: each call has a place for its result.
+        _ = unsafe { (exchange(&mut mode), (self.driver.pop_context)(&mut 0)) };
         result
     }
 
@@ -118,7 +123,7 @@ impl<T: Send> Copying for Event<T> {
         if outcome == Err(Status::NOT_READY) {
             return Poll::Pending;
         }
-        self.has_ended = true;
+        self.has_ended = outcome.is_ok();
         Poll::Ready(outcome.map_err(failure))
     }
 

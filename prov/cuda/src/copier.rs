@@ -1,6 +1,6 @@
 //! The three ways to CUDA memory: what a NIC registers, IPC handles, and copies.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 use weft_os::PerProcess;
@@ -59,6 +59,11 @@ impl std::fmt::Debug for Memory {
 }
 
 impl Memory {
+    fn around(&self, addr: u64, len: usize) -> Option<Allocation> {
+        let around = || Ok(Allocation::around(self.context.driver, addr, len));
+        self.context.enter(around).ok()?
+    }
+
     /// # Safety
     /// Both sides must stay valid until the stream has done the copy.
     unsafe fn enqueue(&self, addr: u64, host: Host, stream: Handle) -> Status {
@@ -105,7 +110,7 @@ impl Copier for Memory {
 
     fn extent(&self, addr: u64, len: usize) -> Option<Arc<Extent>> {
         let driver = self.context.driver;
-        let allocation = Allocation::around(driver, addr, len)?;
+        let allocation = self.around(addr, len)?;
         self.extents.lock().get(self.process, &allocation, || {
             let dmabuf = self.context.enter(|| Ok(allocation.dmabuf(driver))).ok()?;
             let (start, end) = (allocation.range.start, allocation.range.end);
@@ -117,7 +122,7 @@ impl Copier for Memory {
 
     fn export(&self, addr: u64, len: usize) -> Option<Vec<u8>> {
         let (driver, mut handle) = (self.context.driver, IpcHandle([0; 64]));
-        let Allocation { range, id, .. } = Allocation::around(driver, addr, len)?;
+        let Allocation { range, id, .. } = self.around(addr, len)?;
         // SAFETY: the call has a place for its result, and checks the address.
         let export = || unsafe { (driver.export)(&mut handle, range.start) }.check();
         self.context.enter(export).ok()?;
@@ -153,13 +158,9 @@ impl Copier for Memory {
             .lock()
             .get(export.process.get(), &allocation, || {
                 let mut base = 0;
+                let (open, flags) = (driver.import, IPC_LAZY_ENABLE_PEER_ACCESS);
                 // SAFETY: the call has a place for its result, and checks the handle.
-                let open = || {
-                    unsafe {
-                        (driver.import)(&mut base, export.handle, IPC_LAZY_ENABLE_PEER_ACCESS)
-                    }
-                    .check()
-                };
+                let open = || unsafe { open(&mut base, export.handle, flags) }.check();
                 let refusal =
                     |status: &Status| log::info!("staging, since an IPC handle gives {status}");
                 context.enter(open).inspect_err(refusal).ok()?;
@@ -182,16 +183,33 @@ pub struct Cuda {
     contexts: Mutex<Vec<(u64, Arc<Memory>)>>,
 }
 
+fn current() -> &'static OnceLock<Cuda> {
+    static CUDA: PerProcess<OnceLock<Cuda>> = PerProcess::new();
+    CUDA.get(OnceLock::new)
+}
+
 impl Cuda {
     /// The error says what is missing.
     pub fn get() -> Result<&'static Cuda, &'static str> {
-        static CUDA: PerProcess<Cuda> = PerProcess::new();
         let driver = driver()?;
-        Ok(CUDA.get(|| Cuda {
+        Ok(current().get_or_init(|| Cuda {
             driver,
             id: weft_os::random().unwrap_or(std::process::id().into()),
             contexts: Mutex::default(),
         }))
+    }
+
+    /// Lets go of memory that has been freed, or may have been by another process. Call it about once a second.
+    pub fn drop_stale() {
+        let contexts = current().get().map(|cuda| cuda.contexts.lock().clone());
+        for (_, memory) in contexts.into_iter().flatten() {
+            let is_freed = |addr, id| {
+                Allocation::at(memory.context.driver, addr).is_none_or(|now| now.id != id)
+            };
+            let extents = memory.extents.lock().take_idle(is_freed);
+            let imports = memory.imports.lock().take_idle(|_, _| true);
+            drop((extents, imports));
+        }
     }
 
     /// This does initialise CUDA.

@@ -78,6 +78,8 @@ driver! {
     pop_context = c"cuCtxPopCurrent_v2"(*mut Handle);
     attributes = c"cuPointerGetAttributes"(c_uint, *const c_int, *const *mut c_void, u64);
     set_attribute = c"cuPointerSetAttribute"(*const c_void, c_int, u64);
+    range = c"cuMemGetAddressRange_v2"(*mut u64, *mut usize, u64);
+    exchange_capture_mode = c"cuThreadExchangeStreamCaptureMode"(*mut c_int);
     allocate = c"cuMemAlloc_v2"(*mut u64, usize);
     free = c"cuMemFree_v2"(u64);
     pin = c"cuMemHostRegister_v2"(*mut u8, usize, c_uint);

@@ -66,7 +66,7 @@ pub const HELP: [(&str, &str); 24] = [
     ),
     (
         "hmem",
-        "Whether FI_HMEM is offered to programs that ask for it (default: yes, unless the host has another vendor's accelerator and no CUDA driver)",
+        "Whether FI_HMEM is offered to programs that ask for it (default: yes, unless the host has another vendor's accelerator and none of NVIDIA's)",
     ),
     (
         "staging",

@@ -103,6 +103,8 @@ impl Buffers {
     pub unsafe fn slice(&self, at: usize, len: usize) -> Buffers {
         match self {
             Buffers::One(span) => Buffers::One(span.slice(at, len)),
+            // SAFETY: it has no bytes, and only keeps its address for a completion.
+            _ if len == 0 => Buffers::One(unsafe { Span::new((self.addr() + at as u64) as _, 0) }),
             // SAFETY: the caller's promise.
             _ => unsafe { self.parts(at, len) }.into_iter().collect(),
         }

@@ -135,6 +135,9 @@ impl Registrar {
             return None;
         };
         let at = memory.start - extent.memory.addr();
+        let has_address = dmabuf
+            .as_ref()
+            .is_none_or(|dmabuf| dmabuf.offset != extent.memory.addr());
         let dmabuf = dmabuf
             .as_ref()
             .map(|dmabuf| (dmabuf.fd.as_fd(), dmabuf.offset + at));
@@ -144,7 +147,7 @@ impl Registrar {
         let register = |dmabuf| unsafe { self.register_as(memory, access, Owner::Device(dmabuf)) };
         dmabuf
             .and_then(|dmabuf| register(Some(dmabuf)))
-            .or_else(|| register(None))
+            .or_else(|| has_address.then(|| register(None))?)
     }
 
     /// # Safety

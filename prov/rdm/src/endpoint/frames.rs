@@ -185,6 +185,7 @@ impl<T: Transports> Engine<T> {
                 let rendezvous = outcome_of(status)?.map(|()| (id, remote));
                 ops.on_piece(cx, peer, [reply, source, len], rendezvous)?
             }
+            Frame::Copied { source, reply } => ops.on_copied(cx, peer, source, reply)?,
             Frame::Handle { reply, source } => ops.on_handle(cx, peer, [reply, source], payload)?,
             Frame::Atomic {
                 id,

@@ -105,10 +105,7 @@ impl<T: Transports> Operations<T> {
         if id != NO_ID {
             let op = self.quoted(peer, OpId(id), |stage| {
                 use Stage::*;
-                matches!(
-                    stage,
-                    RtsSent | Abandoned | Requested | Offered | Sent | Exported { .. }
-                )
+                matches!(stage, RtsSent | Abandoned | Requested | Offered | Sent)
             })?;
             if op.registration.is_some() && op.buffers.device().is_some() && outcome.is_ok() {
                 cx.stats.events.device_direct_bytes += op.len as u64;

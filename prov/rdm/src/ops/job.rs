@@ -328,7 +328,7 @@ pub enum Stage {
     },
     /// All pieces have been announced. Waits for `Fin`.
     Sent,
-    /// The peer has an IPC handle to `len` bytes. Waits for `Fin`, or for another `Cts`.
+    /// The peer has an IPC handle to `len` bytes. Waits for `Copied`, or for another `Cts`.
     Exported {
         len: usize,
     },

@@ -12,7 +12,7 @@ use crate::context::{Context, DeviceWays};
 use crate::keys::PeerId;
 use crate::op::{CompletionLevel, Error};
 use crate::staging::Bound;
-use crate::wire::{Frame, FrameFlags, MAX_PAYLOAD, Malformed};
+use crate::wire::{Frame, FrameFlags, MAX_PAYLOAD, Malformed, NO_ID};
 
 /// The flags with which to ask a peer for `len` bytes for these buffers.
 pub fn wishes<T: Transports>(
@@ -103,6 +103,10 @@ impl<T: Transports> Operations<T> {
         let piece = self.sink(peer, reply)?.claim(source, len as usize)?;
         let pipeline = self.queues(cx, peer).pipeline();
         match rendezvous {
+            Ok((NO_ID, _)) => {
+                let copy = CopyState::Ended(Ok(()));
+                pipeline.landing.push_back(Copied { copy, piece });
+            }
             Ok(_) if piece.len > cx.staging.piece() || pipeline.offers.len() == WINDOW => {
                 return Err(Malformed("pieces are too long or too many"));
             }
@@ -125,13 +129,21 @@ impl<T: Transports> Operations<T> {
     ) -> Result<(), Malformed> {
         let op = self.sink(peer, reply)?;
         let (at, len) = (op.claimed(), op.len - op.claimed());
+        if len == 0 {
+            return Err(Malformed("a handle has no bytes left to bring"));
+        }
         let rest = op.device_slice(at, len);
         let rest = rest.filter(|_| cx.device_ways.contains(DeviceWays::PEER_TO_PEER));
         let Some(started) = rest.and_then(|rest| rest.import(&handle.to_vec())) else {
             cx.request(peer, op.cts(source), FrameFlags::PIECES, &[]);
             return Ok(());
         };
-        let (copy, piece) = (started.into(), op.claim(source, len)?);
+        // The bytes count only once the source has confirmed them, so this piece is empty.
+        op.stage = Stage::Taking {
+            source,
+            claimed: at,
+        };
+        let (copy, piece) = (started.into(), Piece::new(op.id, at, 0));
         cx.stats.events.device_ipc_bytes += len as u64;
         let landing = &mut self.queues(cx, peer).pipeline().landing;
         landing.push_back(Copied { copy, piece });
@@ -194,11 +206,21 @@ impl<T: Transports> Operations<T> {
             if let Err(error) = outcome {
                 op.fail(error);
             }
-            op.moved += first.piece.len;
+            let (id, len) = (op.id, first.piece.len);
+            op.moved += len;
             pipeline.landing.pop_front();
-            if let (Stage::Taking { source, .. }, true) = (op.stage, op.moved == op.len) {
-                let id = op.id;
-                self.finish_sink(cx, id, source);
+            match op.stage {
+                Stage::Taking { source, .. } if len == 0 => {
+                    let copied = Frame::Copied {
+                        source,
+                        reply: id.0,
+                    };
+                    cx.request(op.peer, copied, FrameFlags::empty(), &[]);
+                }
+                Stage::Taking { source, .. } if op.moved == op.len => {
+                    self.finish_sink(cx, id, source)
+                }
+                _ => {}
             }
         }
     }

@@ -17,12 +17,19 @@ use crate::context::{Context, DeviceWays};
 use crate::keys::PeerId;
 use crate::op::{CompletionLevel, RxQueue};
 use crate::staging::Bound;
-use crate::wire::{Frame, FrameFlags, MAX_PAYLOAD, Targets};
+use crate::wire::{Frame, FrameFlags, MAX_PAYLOAD, Malformed, NO_ID, Targets};
 
 /// Whether a write that no NIC carries out goes in pieces. A target's device memory takes frames only slowly.
-pub fn writes_in_pieces<T: Transports>(cx: &Context<T>, buffers: &Buffers) -> bool {
+/// A silent one from the host keeps to frames, since closing the endpoint waits for those.
+pub fn writes_in_pieces<T: Transports>(
+    cx: &Context<T>,
+    buffers: &Buffers,
+    level: CompletionLevel,
+) -> bool {
     buffers.device().is_some()
-        || cx.device_ways.contains(DeviceWays::EXPECTED) && buffers.len() > WORTH_STAGING
+        || cx.device_ways.contains(DeviceWays::EXPECTED)
+            && buffers.len() > WORTH_STAGING
+            && level != CompletionLevel::Silent
 }
 
 impl<T: Transports> Operations<T> {
@@ -96,6 +103,33 @@ impl<T: Transports> Operations<T> {
         }
         queues.pipeline().sources.push_back(id);
         cx.schedule.push(peer);
+    }
+
+    /// The peer has copied by a handle, which nothing can take back. It learns here whether the bytes were still lent.
+    pub fn on_copied(
+        &mut self,
+        cx: &mut Context<T>,
+        peer: PeerId,
+        source: u64,
+        reply: u64,
+    ) -> Result<(), Malformed> {
+        let op = self.quoted(peer, OpId(source), |stage| {
+            matches!(stage, Stage::Exported { .. })
+        })?;
+        let error = op.memory().err();
+        if let Some(error) = error {
+            op.fail(error);
+        }
+        op.stage = Stage::Sent;
+        let verdict = Frame::Piece {
+            reply,
+            source,
+            len: (op.len - op.moved) as u64,
+            status: error.map_or(0, |error| error as u64),
+            id: NO_ID,
+            remote: Default::default(),
+        };
+        Ok(cx.request(peer, verdict, FrameFlags::empty(), &[]))
     }
 
     /// Starts copies as far as the window allows. `Pending` if it lacks a slot.

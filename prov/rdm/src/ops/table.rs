@@ -316,6 +316,10 @@ impl<T: Transports> Operations<T> {
                 outcome.map_or_else(|error| CopyState::Ended(Err(error)), |()| CopyState::Due);
             pipeline.pulling -= 1;
             pipeline.landing.push_back(Copied { copy, piece });
+            // The source cuts its next piece only if it runs, so it is woken if it does not.
+            if outcome.is_ok() {
+                cx.request_ack(peer);
+            }
         }
         cx.schedule.push(peer);
     }

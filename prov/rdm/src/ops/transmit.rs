@@ -149,7 +149,7 @@ impl<T: Transports> Operations<T> {
                     return self.queue_zero_copy(cx, id, goal);
                 }
                 match request {
-                    RmaRequest::Write { targets } if writes_in_pieces(cx, &buffers) => {
+                    RmaRequest::Write { targets } if writes_in_pieces(cx, &buffers, level) => {
                         let id = self.add(cx, peer, op, level, buffers).id;
                         if self.is_ordered {
                             self.queues(cx, peer).ordered_write = Some(id);

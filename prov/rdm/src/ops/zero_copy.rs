@@ -497,7 +497,7 @@ impl<T: Transports> Operations<T> {
                 data,
                 ..
             } => {
-                let job = if writes_in_pieces(cx, &op.buffers) {
+                let job = if writes_in_pieces(cx, &op.buffers, op.level) {
                     self.offer_write(id, Targets::one(target), queue, data)
                 } else {
                     let buffers = std::mem::replace(&mut op.buffers, Buffers::EMPTY);

@@ -336,6 +336,8 @@ frames! {
     24 => Piece { reply: u64, source: u64, len: u64, status: u64, id: u64, remote: RemoteBuffer },
     /// In place of all pieces. The payload is an IPC handle. If it does not open, another `Cts` asks `source` again.
     25 => Handle { reply: u64, source: u64 },
+    /// The copy by a `Handle` has ended. A `Piece` with no id answers whether its source was valid until now.
+    26 => Copied { source: u64, reply: u64 },
 }
 
 /// What a frame's `status` says.
