@@ -128,6 +128,8 @@ static void supervise(const struct test *test)
 	snprintf(text, sizeof text, "%s/stats", folder);
 	OK(mkdir(text, 0700));
 	setenv("FI_WEFT_STATS", text, 1);
+	/* Cases count their threads and descriptors, and a save briefly has one of each. */
+	setenv("FI_WEFT_STATS_INTERVAL", "no", 0);
 	ranks = test->ranks ? test->ranks : 2;
 	open_board();
 

@@ -1,15 +1,15 @@
 //! The provider's description, and what it borrows from libfabric: the log and the parameters.
 
 use std::ffi::{CStr, CString, c_char};
-use std::sync::OnceLock;
+use std::sync::{Once, OnceLock};
 
 use libfabric_sys::*;
 use parking_lot::Mutex;
 use weft_os::PerProcess;
-use weft_settings::{HELP, Settings};
+use weft_settings::{HELP, Launch, Misspelt, Settings};
 
 use crate::error::{Result, unusable};
-use crate::worker::print_error;
+use crate::worker::{Identity, print_error};
 
 const NEWEST_TESTED: u32 = version(2, 6);
 
@@ -78,8 +78,25 @@ pub fn c_string(text: &str) -> CString {
     CString::new(text.replace('\0', " ")).unwrap_or_default()
 }
 
+/// A job's ranks have the same variables, so the others leave standard error to the first.
+fn warn_of_misspelt() {
+    let level = if Launch::from_environment().speaks_for_job() {
+        log::Level::Error
+    } else {
+        log::Level::Warn
+    };
+    for Misspelt { name, nearest } in weft_settings::misspelt() {
+        log::log!(
+            level,
+            "{name} is not a setting, and has no effect; did you mean {nearest}?"
+        );
+    }
+}
+
 /// Through libfabric, which also reads its configuration file.
 pub fn settings() -> Result<Settings> {
+    static SPELLING: Once = Once::new();
+    SPELLING.call_once(warn_of_misspelt);
     let get = |name: &str| {
         let (provider, mut value) = (PROVIDER.get()?, std::ptr::null::<c_char>());
         // SAFETY: a string parameter is returned as a borrowed C string.
@@ -112,7 +129,8 @@ fn level_of(level: log::Level) -> u32 {
     }
 }
 
-/// libfabric's log is silent by default, so each distinct error also goes to standard error, once.
+/// libfabric's log is silent by default, so each distinct error also goes to standard error, once. An error ends
+/// with the process that has it, since a job's lines all land in one file.
 impl log::Log for Provider {
     fn enabled(&self, metadata: &log::Metadata) -> bool {
         // SAFETY: the description is valid for ever.
@@ -123,9 +141,13 @@ impl log::Log for Provider {
 
     fn log(&self, record: &log::Record) {
         static SHOWN: PerProcess<Mutex<Vec<String>>> = PerProcess::new();
+        let signed = || format!("{} [{}]", record.args(), Identity::current());
         if self.enabled(record.metadata()) {
             let place = c_string(record.target());
-            let text = c_string(&record.args().to_string());
+            let text = c_string(&match record.level() {
+                log::Level::Error => signed(),
+                _ => record.args().to_string(),
+            });
             let (level, line) = (level_of(record.level()), record.line().unwrap_or(0) as _);
             // SAFETY: the format takes one C string.
             unsafe {
@@ -140,7 +162,7 @@ impl log::Log for Provider {
                 )
             };
         } else if record.level() == log::Level::Error {
-            let text = format!("weft: {}\n", record.args());
+            let text = format!("weft: {}\n", signed());
             let mut shown = SHOWN.get(Mutex::default).lock();
             if shown.len() < 64 && !shown.contains(&text) {
                 print_error(&text);

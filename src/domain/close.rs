@@ -41,9 +41,9 @@ fn begin_close(running: &mut Running) {
 /// Waits, for a bounded time, until a worker that is closing has delivered what was injected or
 /// reported complete. Then reports its counters.
 fn linger(domain: &Domain, worker: &SharedWorker, start: Instant, patience: Duration) {
-    let settings = &domain.config().settings;
-    let limit = LINGER.min(settings.timeout);
-    let poll = |Running { worker, .. }: &mut Running| {
+    let limit = LINGER.min(domain.config().settings.timeout);
+    let mut report = None;
+    let mut poll = |Running { worker, .. }: &mut Running| {
         let (is_closed, is_late) = (worker.poll_closed(), now() - start > limit);
         if is_late && !is_closed {
             let seconds = limit.as_secs();
@@ -52,13 +52,16 @@ fn linger(domain: &Domain, worker: &SharedWorker, start: Instant, patience: Dura
             );
         }
         if is_closed || is_late {
-            worker.finish_reports(settings);
+            report = worker.finish_reports();
         }
         is_closed || is_late
     };
-    while step(worker, patience, poll) == Some(false) {
+    while step(worker, patience, &mut poll) == Some(false) {
         let (least, most) = (Duration::from_micros(20), Duration::from_millis(2));
         std::thread::sleep(((now() - start) / 8).clamp(least, most));
+    }
+    if let Some(report) = report {
+        report.write();
     }
 }
 

@@ -207,9 +207,14 @@ impl Domain {
 
     fn serve(&self) {
         self.thread.serve(&self.signals, &self.workers, |worker| {
-            _ = self.run(worker, Caller::Other, Worker::keep_pace_asleep, |running| {
-                running.worker.visit()
-            });
+            let visit = |running: &mut Running| {
+                running.worker.visit();
+                running.worker.due_save()
+            };
+            let due = self.run(worker, Caller::Other, Worker::keep_pace_asleep, visit);
+            if let Ok(Some(Some(save))) = due {
+                save.start();
+            }
         });
     }
 

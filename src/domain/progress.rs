@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use super::shared::{Caller, SharedWorker};
 use super::visitor::Directory;
 use crate::error::Result;
-use crate::worker::{Monitor, Process, Signals, Source};
+use crate::worker::{Gathered, Monitor, Process, Signals, Source};
 
 #[derive(Default)]
 pub struct Thread {
@@ -18,19 +18,13 @@ pub struct Thread {
     handle: Mutex<Option<JoinHandle<()>>>,
 }
 
-fn reports(workers: &Directory) -> String {
-    let report = |id| {
-        Some(
-            workers
-                .get(id)?
-                .lock(Caller::Other)
-                .ok()?
-                .as_ref()?
-                .worker
-                .report(),
-        )
+fn gather(workers: &Directory) -> Vec<Gathered> {
+    let of_one = |id| {
+        let worker = workers.get(id)?;
+        let guard = worker.lock(Caller::Other).ok()?;
+        Some(guard.as_ref()?.worker.gather())
     };
-    workers.ids().into_iter().filter_map(report).collect()
+    workers.ids().into_iter().filter_map(of_one).collect()
 }
 
 impl Thread {
@@ -56,7 +50,7 @@ impl Thread {
         let monitor = Monitor::open().filter(|own| signals.watch(own, Source::Monitor).is_ok());
         let answer = |source| match (source, &monitor) {
             (Source::Worker(id), _) => _ = workers.get(id).map(|worker| visit(&worker)),
-            (Source::Monitor, Some(monitor)) => monitor.answer(&reports(workers)),
+            (Source::Monitor, Some(monitor)) => monitor.answer(|| gather(workers)),
             _ => {}
         };
         while !self.stop.load(SeqCst) {

@@ -9,7 +9,8 @@ use weft_transport::{Chore, Name};
 use super::pace::Pace;
 use super::peer_map::PeerMap;
 use super::process::Process;
-use super::reports;
+use super::reports::Gathered;
+use super::saving::{LastReport, Recorder, Save};
 use super::signals::{Signals, Source};
 use super::trace::Trace;
 use super::transports::{AllTransports, Listen};
@@ -88,6 +89,7 @@ pub struct Worker {
     /// A shared receive context takes its messages.
     pub shares_receives: bool,
     pub(super) trace: Option<Trace>,
+    recorder: Option<Box<Recorder>>,
     process: &'static Process,
 }
 
@@ -180,7 +182,7 @@ impl Worker {
         };
         let create = |folder| Trace::create(folder, process.id, &config);
         let trace = settings.trace.as_deref().map(create).transpose()?;
-        reports::prepare(settings)?;
+        let recorder = Recorder::open(settings, &name, &process.identity.launch)?.map(Box::new);
         let for_quota = signals.clone();
         let wake = Box::new(move || for_quota.summon(id));
         let mut engine = Engine::new(config, transports, wake);
@@ -202,6 +204,7 @@ impl Worker {
             contexts: Default::default(),
             shares_receives: false,
             trace,
+            recorder,
             process,
         })
     }
@@ -258,21 +261,21 @@ impl Worker {
         self.engine.poll_closed()
     }
 
-    /// Its statistics, as a line of JSON.
-    pub fn report(&self) -> String {
-        reports::line(&reports::gather(&self.engine, self.process))
+    pub fn gather(&self) -> Gathered {
+        Gathered::new(&self.engine, self.process)
     }
 
-    pub fn finish_reports(&mut self, settings: &Settings) {
+    /// Its counters, if it is time to save them. The result is for after the lock is left.
+    pub fn due_save(&mut self) -> Option<Save> {
+        let file = self.recorder.as_mut()?.take_turn(now())?;
+        Some(Save::new(file, self.gather()))
+    }
+
+    /// The result is for after the lock is left.
+    pub fn finish_reports(&mut self) -> Option<LastReport> {
         if let Some(trace) = &mut self.trace {
             trace.flush();
         }
-        if let Some(output) = &settings.stats {
-            reports::write(
-                reports::gather(&self.engine, self.process),
-                self.engine.name(),
-                output,
-            );
-        }
+        Some(self.recorder.take()?.finish(self.gather()))
     }
 }

@@ -3,20 +3,25 @@
 mod addresses;
 mod completions;
 mod driving;
+mod identity;
 mod instance;
+mod monitor;
 mod offers;
 mod pace;
 mod peer_map;
 mod process;
 mod reports;
+mod saving;
 mod signals;
 mod trace;
 mod transports;
 mod verdicts;
 mod yielding;
 
+pub use self::identity::Identity;
 pub use self::instance::{DomainConfig, Worker, WorkerSpec, Workers};
+pub use self::monitor::Monitor;
 pub use self::offers::{Offer, home_of, offers};
 pub use self::process::Process;
-pub use self::reports::{Monitor, print_error};
+pub use self::reports::{Gathered, print_error};
 pub use self::signals::{Signals, Source};

@@ -9,6 +9,8 @@ use weft_rdm::{Budget, Quota, RESERVE};
 use weft_settings::{Settings, Transport};
 use weft_verbs::Devices;
 
+use super::identity::Identity;
+
 const DEFAULT_CAP: usize = 1024;
 const DEFAULT_CAP_WITH_DATAGRAMS: usize = 128;
 /// Unless it is set, the bound on unexpected messages is the lower of this and a part of the process's memory.
@@ -20,7 +22,10 @@ const SPARE_DESCRIPTORS: usize = 20;
 pub struct Process {
     /// Random, to tell this process's traces from those of others.
     pub id: u64,
+    pub identity: Identity,
     pub quota: Arc<Quota>,
+    /// The cap before the system's limits lowered it.
+    pub wanted_conns: usize,
     pub budget: Arc<Budget>,
     pub atomics: Arc<Mutex<()>>,
     /// The RDMA devices, or why there are none.
@@ -59,13 +64,14 @@ impl Process {
         } else {
             Err("FI_WEFT_LINKS leaves it out".into())
         };
-        let mut cap = match settings.max_conns {
+        let wanted_conns = match settings.max_conns {
             Some(cap) => cap,
             None if devices.as_ref().is_ok_and(Devices::has_datagrams) => {
                 DEFAULT_CAP_WITH_DATAGRAMS
             }
             None => DEFAULT_CAP,
         };
+        let mut cap = wanted_conns;
         if let Ok((most, reason)) = devices.as_ref().map(|devices| devices.max_conns(RESERVE))
             && most < cap
         {
@@ -80,7 +86,9 @@ impl Process {
         }
         Process {
             id: weft_os::random().unwrap_or(1),
+            identity: Identity::current(),
             quota: Quota::new(cap),
+            wanted_conns,
             budget: Budget::new(settings.max_unexpected.unwrap_or_else(by_default)),
             atomics: Arc::default(),
             devices,

@@ -1,30 +1,15 @@
-//! An endpoint's statistics: at close, and live for `weft top`.
+//! An endpoint's statistics, as a report.
 
 use std::io::{self, Write};
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::os::linux::net::SocketAddrExt;
-use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 use std::path::Path;
-use std::time::Duration;
+use std::time::UNIX_EPOCH;
 
-use rustix::net::{SendFlags, SocketFlags, accept_with};
-use weft_os::Fd;
 use weft_rdm::Engine;
-use weft_rdm::stats::{LIVE_PREFIX, Report};
-use weft_settings::{Output, Settings};
-use weft_transport::{Name, Transports};
+use weft_rdm::stats::Report;
+use weft_transport::Transports;
 
 use super::process::Process;
 use crate::error::{Result, unusable};
-
-/// A line on standard error must be short enough for launchers to pass it on whole.
-const PEERS_ON_A_LINE: usize = 16;
-const RANK_VARIABLES: [&str; 4] = [
-    "OMPI_COMM_WORLD_RANK",
-    "PMI_RANK",
-    "PMIX_RANK",
-    "SLURM_PROCID",
-];
 
 /// In one write, so that ranks do not mix their lines.
 pub fn print_error(text: &str) {
@@ -39,79 +24,54 @@ pub fn make_folder(setting: &str, folder: &Path) -> Result {
     })
 }
 
-/// Fails now rather than lose the statistics at the end of the job.
-pub fn prepare(settings: &Settings) -> Result {
-    match &settings.stats {
-        Some(Output::Folder(folder)) => make_folder("STATS", folder),
-        _ => Ok(()),
+/// What was taken from an engine under its worker's lock. The rest of the work needs no lock.
+pub struct Gathered {
+    report: Report,
+    process: &'static Process,
+}
+
+impl Gathered {
+    pub fn new(engine: &Engine<impl Transports>, process: &'static Process) -> Gathered {
+        let report = engine.report();
+        Gathered { report, process }
     }
-}
 
-pub fn gather(engine: &Engine<impl Transports>, process: &Process) -> Report {
-    let program = std::fs::read_to_string("/proc/self/comm").unwrap_or_default();
-    let rank = |name| std::env::var(name).ok()?.parse().ok();
-    let mut report = Report {
-        program: program.trim().into(),
-        pid: std::process::id(),
-        rank: RANK_VARIABLES.into_iter().find_map(rank),
-        ..engine.report()
-    };
-    if let Ok(devices) = &process.devices {
-        report.pinned_bytes = devices.pinned_bytes();
-        report.peak_pinned_bytes = devices.peak_pinned_bytes();
-        report.registrations = devices.registrations();
-    }
-    let Report { links, peers, .. } = &mut report;
-    links.retain(|_, traffic| *traffic != Default::default());
-    peers.retain(|peer| peer.bytes_sent > 0 || !peer.waiting.is_empty() || !peer.link.is_empty());
-    peers.sort_by_key(|peer| std::cmp::Reverse(peer.bytes_sent));
-    report
-}
-
-pub fn line(report: &Report) -> String {
-    serde_json::to_string(report).unwrap_or_default() + "\n"
-}
-
-pub fn write(mut report: Report, name: &Name, output: &Output) {
-    match output {
-        Output::StandardError => {
-            report.peers.truncate(PEERS_ON_A_LINE);
-            print_error(&format!("weft: {}", line(&report)));
+    /// The report of an endpoint that is open. It has no time yet, so equal counters give equal reports.
+    pub fn complete(self) -> Report {
+        let Process {
+            identity, devices, ..
+        } = self.process;
+        let program = std::fs::read_to_string("/proc/self/comm").unwrap_or_default();
+        let mut report = Report {
+            program: program.trim().into(),
+            pid: identity.pid,
+            rank: identity.launch.rank,
+            ranks: identity.launch.ranks,
+            job: identity.launch.job.clone(),
+            host: identity.host.clone(),
+            uid: Some(rustix::process::geteuid().as_raw()),
+            open: true,
+            rails: Some(devices.as_ref().map_or(0, |all| all.rails().len())),
+            wanted_conns: self.process.wanted_conns,
+            ..self.report
+        };
+        if let Ok(devices) = devices {
+            report.pinned_bytes = devices.pinned_bytes();
+            report.peak_pinned_bytes = devices.peak_pinned_bytes();
+            report.registrations = devices.registrations();
         }
-        Output::Folder(folder) => {
-            let path = folder.join(format!("{:016x}.json", name.id()));
-            if let Err(error) = std::fs::write(&path, line(&report)) {
-                log::error!("cannot write {path:?}: {error}");
-            }
-        }
+        let Report { links, peers, .. } = &mut report;
+        links.retain(|_, traffic| *traffic != Default::default());
+        peers.retain(|peer| {
+            peer.bytes_sent > 0 || !peer.waiting.is_empty() || !peer.link.is_empty()
+        });
+        peers.sort_by_key(|peer| std::cmp::Reverse(peer.bytes_sent));
+        report
     }
 }
 
-/// A socket that gives the domain's reports to any process of the same user that connects.
-pub struct Monitor(Fd);
-
-impl Monitor {
-    pub fn open() -> Option<Monitor> {
-        let name = format!("{LIVE_PREFIX}{:016x}", weft_os::random().ok()?);
-        let listener = UnixListener::bind_addr(&SocketAddr::from_abstract_name(name).ok()?).ok()?;
-        listener.set_nonblocking(true).ok()?;
-        Some(Monitor(OwnedFd::from(listener).into()))
-    }
-
-    pub fn answer(&self, reports: &str) {
-        let patience = Some(Duration::from_millis(50));
-        while let Ok(socket) = accept_with(&self.0, SocketFlags::CLOEXEC).map(UnixStream::from) {
-            if weft_os::own_users_pid(&socket).is_some()
-                && socket.set_write_timeout(patience).is_ok()
-            {
-                _ = rustix::net::send(&socket, reports.as_bytes(), SendFlags::NOSIGNAL);
-            }
-        }
-    }
-}
-
-impl AsFd for Monitor {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
-    }
+/// Dates the report, and makes a line of JSON of it.
+pub fn line(mut report: Report) -> String {
+    report.time = UNIX_EPOCH.elapsed().ok().map(|since| since.as_secs());
+    serde_json::to_string(&report).unwrap_or_default() + "\n"
 }

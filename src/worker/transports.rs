@@ -9,7 +9,7 @@ use arrayvec::ArrayVec;
 use weft_os::{Interest, Poller};
 use weft_settings::{Settings, Transport};
 use weft_shm::Shm;
-use weft_tcp::{Inquiry, Role, Tcp};
+use weft_tcp::{Inquiry, Ports, Role, Tcp};
 use weft_transport::*;
 use weft_verbs::sysfs::PortStatus;
 use weft_verbs::{Devices, Notify, Options, Rail, Verbs};
@@ -146,9 +146,10 @@ impl Listen<'_> {
         // iWARP takes its ports from TCP's, and a witness needs no particular one while rdma_cm has the service.
         let is_iwarp = self.usable_devices().is_some_and(Devices::is_iwarp);
         let may_move = is_iwarp || role == Role::Witness && verbs.is_some_and(Verbs::is_listening);
-        match Tcp::open(name, place, role) {
+        let ports = Ports::new(self.settings);
+        match Tcp::open(name, place, role, &ports) {
             Err(error) if error.kind() == ErrorKind::AddrInUse && may_move => {
-                Tcp::open(name, SocketAddr::new(wanted.ip(), 0), role)
+                Tcp::open(name, SocketAddr::new(wanted.ip(), 0), role, &ports)
             }
             other => other,
         }
@@ -164,17 +165,25 @@ impl Listen<'_> {
         })
     }
 
-    fn open_at(&self, ip: Option<IpAddr>, port: u16) -> io::Result<(AllTransports, Name)> {
+    /// `port` is the one that the application asked for, and `picked` one from the range of ports. Either may be 0.
+    fn open_at(
+        &self,
+        ip: Option<IpAddr>,
+        port: u16,
+        picked: u16,
+    ) -> io::Result<(AllTransports, Name)> {
         let main = ip.unwrap_or(Ipv4Addr::LOCALHOST.into());
         let random = weft_os::random()?;
-        let mut name = Name::new(self.shard_id.unwrap_or(random), main, port);
+        let mut name = Name::new(self.shard_id.unwrap_or(random), main, port.max(picked));
         if self.shard_id.is_some() {
             name.mark_as_shard();
         }
         let any_port = (EPHEMERAL.start + (random % EPHEMERAL.len() as u64) as u16).into();
         if ip.is_some() && self.source_ip() == ip {
             name.bind();
-            name.port = if port == 0 { any_port } else { name.port };
+            if name.port == 0 {
+                name.port = any_port;
+            }
         }
         name.host = weft_shm::host_id().into();
         name.tcp_port = 0.into();
@@ -256,13 +265,18 @@ impl AllTransports {
         listen.check_devices()?;
         let ip = listen.main_ip()?;
         let port = listen.source.map_or(0, |name| name.place().port());
+        let listens = listen.settings.allows(Transport::Tcp) || listen.usable_devices().is_some();
+        if let (Some(ip), Some(_), 0, true) = (ip, &listen.settings.port_range, port, listens) {
+            let open = |picked| listen.open_at(Some(ip), 0, picked);
+            return Ok(Ports::new(listen.settings).take_unbound(ip, open)?);
+        }
         for _ in 0..PORT_TRIES {
-            match listen.open_at(ip, port) {
+            match listen.open_at(ip, port, 0) {
                 Err(error) if port == 0 && error.kind() == ErrorKind::AddrInUse => {}
                 other => return Ok(other?),
             }
         }
-        Ok(listen.open_at(ip, port)?)
+        Ok(listen.open_at(ip, port, 0)?)
     }
 
     /// Has `poller` report `key` for connection set-up and wake-ups, and for data once the transports are armed.

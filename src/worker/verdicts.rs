@@ -9,6 +9,8 @@ use weft_os::PerProcess;
 use weft_rdm::{Engine, Error, PeerId};
 use weft_transport::{Name, Transports};
 
+use super::identity::own_host;
+
 /// The most lines from one process. When a host fails, every rank of the job has the same to say about each of its.
 const MAX_LINES: usize = 8;
 /// How long the endpoint waits for the name of the peer's host.
@@ -44,14 +46,12 @@ pub fn explain(engine: &Engine<impl Transports>, peer: PeerId, error: Error) {
     };
     drop(said);
 
-    let (system, ip) = (rustix::system::uname(), name.target().ip());
-    let own = system.nodename().to_string_lossy();
+    let ip = name.target().ip();
     let may_be_local = name.is_unresolved() || name.host == engine.name().host;
     let host = if may_be_local && weft_os::is_own_address(ip) {
-        own.to_string()
+        own_host()
     } else {
         host_name(ip).unwrap_or_else(|| ip.to_string())
     };
-    let pid = std::process::id();
-    log::error!("process {pid} on {own}: operations with {name} on {host} failed: {error}{last}");
+    log::error!("operations with {name} on {host} failed: {error}{last}");
 }

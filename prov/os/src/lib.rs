@@ -15,5 +15,5 @@ pub use fork::{CloseOnFork, Fd, PerProcess, generation};
 pub use interfaces::{Interface, host_name, interfaces, is_own_address, service_port};
 pub use mapping::Mapping;
 pub use poll::{EventFd, Interest, Poller, Timer, Wake, wait_hung_up, wait_readable};
-pub use process::{memory_limit, own_users_pid, random, spawn, survive_sigpipe};
+pub use process::{Credentials, memory_limit, own_users_pid, random, spawn, survive_sigpipe};
 pub use scheduling::{preemptions, prefer_latency};

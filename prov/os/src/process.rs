@@ -74,17 +74,39 @@ pub fn survive_sigpipe() {
     }
 }
 
-/// The process id at the other end of a Unix socket, if it is our own user's. The id is 0 across
-/// PID namespaces, which rustix's type cannot hold.
+/// The process at the other end of a Unix socket, as the kernel knows it.
+#[derive(Clone, Copy)]
+pub struct Credentials {
+    /// It is 0 across PID namespaces, which rustix's type cannot hold.
+    pub pid: libc::pid_t,
+    pub uid: libc::uid_t,
+}
+
+impl Credentials {
+    /// If the kernel does not say, the user is one that no process has.
+    pub fn of_peer(socket: impl AsFd) -> Credentials {
+        let mut peer = libc::ucred {
+            pid: 0,
+            uid: !0,
+            gid: !0,
+        };
+        let mut len = size_of_val(&peer) as libc::socklen_t;
+        let (socket, out) = (socket.as_fd().as_raw_fd(), (&raw mut peer).cast());
+        // SAFETY: the output has the length that is passed.
+        unsafe { libc::getsockopt(socket, libc::SOL_SOCKET, libc::SO_PEERCRED, out, &mut len) };
+        Credentials {
+            pid: peer.pid,
+            uid: peer.uid,
+        }
+    }
+
+    pub fn is_own_user(self) -> bool {
+        self.uid == rustix::process::geteuid().as_raw()
+    }
+}
+
+/// The process id at the other end of a Unix socket, if it is our own user's.
 pub fn own_users_pid(socket: impl AsFd) -> Option<libc::pid_t> {
-    let mut peer = libc::ucred {
-        pid: 0,
-        uid: !0,
-        gid: !0,
-    };
-    let mut len = size_of_val(&peer) as libc::socklen_t;
-    let (socket, out) = (socket.as_fd().as_raw_fd(), (&raw mut peer).cast());
-    // SAFETY: the output has the length that is passed.
-    unsafe { libc::getsockopt(socket, libc::SOL_SOCKET, libc::SO_PEERCRED, out, &mut len) };
-    (peer.uid == rustix::process::geteuid().as_raw()).then_some(peer.pid)
+    let peer = Credentials::of_peer(socket);
+    peer.is_own_user().then_some(peer.pid)
 }

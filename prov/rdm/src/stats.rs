@@ -20,16 +20,22 @@ pub const TRACE_FORMAT: u64 = 2;
 /// line that is cut does not read as a whole one.
 pub const TRACE_DATAGRAMS: &str = "datagram+verbs";
 
+/// The extension of the file in which an open endpoint's counters are saved. Its last report has `json`.
+pub const PARTIAL_EXTENSION: &str = "partial";
+
 macro_rules! counters {
-    ($(#[$about:meta])* $name:ident { $($(#[doc = $doc:literal])* $field:ident,)* }) => {
+    ($(#[$about:meta])* $name:ident { $(#[doc = $doc:literal] $field:ident,)* }) => {
         $(#[$about])*
-        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
         #[serde(default)]
         pub struct $name {
-            $($(#[doc = $doc])* pub $field: u64,)*
+            $(#[doc = $doc] pub $field: u64,)*
         }
 
         impl $name {
+            /// Each counter's name and meaning.
+            pub const HELP: &[(&str, &str)] = &[$((stringify!($field), $doc.trim_ascii())),*];
+
             /// Each counter's name and value.
             pub fn fields(&self) -> Vec<(&'static str, u64)> {
                 vec![$((stringify!($field), self.$field)),*]
@@ -47,13 +53,19 @@ macro_rules! counters {
 counters! {
     /// What one link carried.
     Traffic {
+        /// Messages sent.
         messages_sent,
+        /// Messages received.
         messages_received,
         /// Payload of messages, writes and replies, counted on the link that took each piece.
         bytes_sent,
+        /// Payload received.
         bytes_received,
+        /// One-sided writes started.
         writes,
+        /// One-sided reads started.
         reads,
+        /// Atomic operations started.
         atomics,
         /// Payload that this end moved by zero-copy reads and writes.
         direct_bytes,
@@ -83,21 +95,29 @@ counters! {
     Events {
         /// Capped connections that this end asked for. The sum over a job counts each connection once.
         connections_opened,
+        /// Capped connections that a peer asked for.
         connections_accepted,
+        /// Connections closed to make room for others.
         connections_evicted,
         /// Connections that the link reported as failed.
         connections_broken,
+        /// Connections on shm, which do not count against the cap.
         shm_connections,
         /// Operations to a peer that had no connection at the time.
         cache_misses,
-        /// Nanoseconds from needing a connection to having it.
+        /// Time from needing a connection to having it.
         connecting_ns,
-        /// Nanoseconds from evicting a connection to freeing its slot.
+        /// Time from evicting a connection to freeing its slot.
         draining_ns,
+        /// Verbs datagrams sent.
         datagrams_sent,
+        /// Verbs datagrams received.
         datagrams_received,
+        /// Datagrams sent again.
         retransmissions,
+        /// Requests and datagrams turned away, as those of another job are.
         strangers,
+        /// Times that the operations with a peer have been failed.
         peers_failed,
         /// Times that this end has woken a peer whose CPU it needed.
         wake_ups_sent,
@@ -125,7 +145,7 @@ impl Stats {
 }
 
 /// One peer, as a report shows it.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Hash, Serialize, Deserialize)]
 #[serde(default)]
 pub struct PeerLine {
     pub name: String,
@@ -137,7 +157,7 @@ pub struct PeerLine {
 }
 
 /// Everything that one endpoint says about itself.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Hash, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Report {
     pub weft_stats: u32,
@@ -145,6 +165,20 @@ pub struct Report {
     pub program: String,
     pub pid: u32,
     pub rank: Option<u32>,
+    /// How many ranks were started together with this one.
+    pub ranks: Option<u32>,
+    /// The scheduler's id of the job.
+    pub job: Option<String>,
+    pub host: String,
+    pub uid: Option<u32>,
+    /// When it was made, in seconds since 1970.
+    pub time: Option<u64>,
+    /// The endpoint had not closed by then.
+    pub open: bool,
+    /// How many RDMA ports the process uses.
+    pub rails: Option<usize>,
+    /// The cap before the system's limits lowered it.
+    pub wanted_conns: usize,
     pub max_conns: usize,
     pub peak_conns: usize,
     pub pinned_bytes: usize,

@@ -2,12 +2,19 @@
 //!
 //! Only their text is checked here. Each transport checks what they name on this host.
 
+mod launch;
+mod misspelt;
+
+use std::ffi::OsString;
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
 
+pub use crate::launch::Launch;
+pub use crate::misspelt::Misspelt;
+
 /// Each setting's name after `FI_WEFT_`, and its help text.
-pub const HELP: [(&str, &str); 22] = [
+pub const HELP: [(&str, &str); 24] = [
     (
         "links",
         "Links that may be used, from shm, verbs and tcp, separated by commas (default: all)",
@@ -23,6 +30,10 @@ pub const HELP: [(&str, &str); 22] = [
     (
         "iface",
         "Interfaces for tcp, by name, address or subnet such as 10.1.0.0/16, best first (default: the first that is up, container bridges last)",
+    ),
+    (
+        "port_range",
+        "The TCP and UDP ports on which endpoints listen, for a firewall, such as 50000-50999 (default: any that the system picks)",
     ),
     (
         "max_conns",
@@ -87,6 +98,10 @@ pub const HELP: [(&str, &str); 22] = [
     (
         "stats",
         "Report counters when an endpoint closes: yes for standard error, or a folder with a slash in it, such as ./stats (default: no)",
+    ),
+    (
+        "stats_interval",
+        "Seconds between saves of the counters to the FI_WEFT_STATS folder, which a killed job leaves behind, or no (default: 10, or 1 for every 100 ranks if that is more)",
     ),
     (
         "trace",
@@ -172,12 +187,22 @@ pub enum Output {
     Folder(PathBuf),
 }
 
+/// How often the counters of an open endpoint are saved.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Saving {
+    #[default]
+    ByJobSize,
+    Every(Duration),
+    Never,
+}
+
 #[derive(Clone, Debug)]
 pub struct Settings {
     /// `None` allows all.
     pub links: Option<Vec<Transport>>,
     pub list_devices: bool,
     pub iface: Vec<String>,
+    pub port_range: Option<RangeInclusive<u16>>,
     pub max_conns: Option<usize>,
     pub policy: Policy,
     pub timeout: Duration,
@@ -191,6 +216,7 @@ pub struct Settings {
     pub rendezvous_by_write: bool,
     pub shm_dir: Option<PathBuf>,
     pub stats: Option<Output>,
+    pub saving: Saving,
     pub trace: Option<PathBuf>,
     pub verbs: VerbsSettings,
 }
@@ -317,6 +343,34 @@ fn output(text: &str) -> Result<Option<Output>, String> {
     }
 }
 
+fn saving(text: &str) -> Result<Saving, String> {
+    match (duration(text), switch(text)) {
+        (Ok(interval), _) if interval >= Duration::from_secs(1) => Ok(Saving::Every(interval)),
+        (_, Ok(false)) => Ok(Saving::Never),
+        _ => Err("it takes no, or from 1 to 10000000 seconds, or a time such as 90s or 5m".into()),
+    }
+}
+
+/// With a hyphen, or with a colon as iptables writes it.
+fn port_range(text: &str) -> Result<RangeInclusive<u16>, String> {
+    let (first, last) = text.split_once(['-', ':', '–']).unwrap_or((text, text));
+    match [first, last].map(|port| port.trim().parse()) {
+        [Ok(first @ 1024..), Ok(last)] if first <= last => Ok(first..=last),
+        _ => {
+            Err("it takes the first and last port, from 1024 to 65535, such as 50000-50999".into())
+        }
+    }
+}
+
+/// The variables of the environment that look like settings and are none, by name.
+pub fn misspelt() -> Vec<Misspelt> {
+    let known = HELP.map(|(name, _)| name);
+    let check = |(name, _): (OsString, _)| Misspelt::check(&name.to_string_lossy(), &known);
+    let mut all: Vec<_> = std::env::vars_os().filter_map(check).collect();
+    all.sort_by(|a, b| a.name.cmp(&b.name));
+    all
+}
+
 #[derive(Default)]
 struct Imitation {
     profile: Profile,
@@ -371,6 +425,7 @@ impl Settings {
             links: source.parse("links", links)?,
             list_devices: source.parse("list_devices", switch)?.unwrap_or(true),
             iface: list(&source.text("iface")),
+            port_range: source.parse("port_range", port_range)?,
             max_conns: source.parse("max_conns", |text| count(text, 1..=1 << 16))?,
             policy: source.parse("policy", policy)?.unwrap_or_default(),
             timeout: source
@@ -383,6 +438,7 @@ impl Settings {
             rendezvous_by_write: source.parse("rendezvous", by_write)?.unwrap_or(false),
             shm_dir: source.parse("shm_dir", path)?,
             stats: source.parse("stats", output)?.flatten(),
+            saving: source.parse("stats_interval", saving)?.unwrap_or_default(),
             trace: source.parse("trace", path)?,
             verbs: VerbsSettings {
                 devices: list(&source.text("devices")),
@@ -455,6 +511,20 @@ mod tests {
         }
         assert!(with("rendezvous", "Write ").unwrap().rendezvous_by_write);
         assert_eq!(with("stats", "off").unwrap().stats, None);
+        for text in ["5000-5009", " 5000 - 5009\r\n", "5000:5009"] {
+            assert_eq!(
+                with("port_range", text).unwrap().port_range,
+                Some(5000..=5009)
+            );
+        }
+        for (text, saving) in [
+            ("1", Saving::Every(Duration::from_secs(1))),
+            ("2 Min", Saving::Every(Duration::from_secs(120))),
+            ("Off", Saving::Never),
+            ("0", Saving::Never),
+        ] {
+            assert_eq!(with("stats_interval", text).unwrap().saving, saving);
+        }
         for text in ["1536M", " 1.5 GiB\r\n", "1572864k", "1.5gb", "1610612736"] {
             assert_eq!(
                 with("max_unexpected", text).unwrap().max_unexpected,
@@ -462,6 +532,27 @@ mod tests {
                 "{text}"
             );
         }
+    }
+
+    #[test]
+    fn a_misspelt_name_leads_to_the_one_that_was_meant() {
+        let known = HELP.map(|(name, _)| name);
+        let nearest = |name: &str| Misspelt::check(name, &known).map(|found| found.nearest);
+        for (typed, meant) in [
+            ("FI_WEFT_MAX_CONN", "MAX_CONNS"),
+            ("FI_WEFT_MAX_CONNECTIONS", "MAX_CONNS"),
+            ("FI_WEFT_DEVICE", "DEVICES"),
+            ("FI_WEFT_LNIKS", "LINKS"),
+            ("FI_WEFT_KEY", "JOB_KEY"),
+            ("FI_WEFT_PORTS", "PORT_RANGE"),
+            ("fi_weft_stats", "STATS"),
+        ] {
+            assert_eq!(nearest(typed), Some(format!("FI_WEFT_{meant}")));
+        }
+        for name in known {
+            assert_eq!(nearest(&format!("FI_WEFT_{}", name.to_uppercase())), None);
+        }
+        assert_eq!(nearest("FI_VERBS_IFACE"), None);
     }
 
     #[test]
@@ -487,6 +578,11 @@ mod tests {
             ("pkey", "0x8000"),
             ("pkey", "default"),
             ("rendezvous", "push"),
+            ("port_range", "5009-5000"),
+            ("port_range", "80-90"),
+            ("port_range", "60000-70000"),
+            ("stats_interval", "0.5"),
+            ("stats_interval", "yes"),
         ];
         for (name, value) in bad.into_iter().chain(more) {
             let error = with(name, value).unwrap_err();

@@ -8,6 +8,8 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use rustix::net::{self, RecvFlags, SendFlags};
 use weft_os::Fd;
 
+use crate::ports::Ports;
+
 /// How many datagrams one visit takes. Each new one causes another.
 const BATCH: usize = 256;
 
@@ -17,8 +19,8 @@ pub struct Bell {
 }
 
 impl Bell {
-    pub fn open(ip: IpAddr) -> io::Result<Bell> {
-        let socket = UdpSocket::bind((ip, 0))?;
+    pub fn open(ip: IpAddr, ports: &Ports) -> io::Result<Bell> {
+        let socket = ports.take(|port| UdpSocket::bind((ip, port)))?;
         socket.set_nonblocking(true)?;
         Ok(Bell {
             port: socket.local_addr()?.port(),

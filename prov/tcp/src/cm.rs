@@ -18,6 +18,7 @@ use weft_transport::*;
 
 use crate::bell::Bell;
 use crate::conn::Connections;
+use crate::ports::Ports;
 use crate::socket;
 
 const ROUTE: Route = Route {
@@ -170,11 +171,17 @@ pub struct Tcp {
 
 impl Tcp {
     /// Listens at `place`, whose port may be 0, and adds itself to `name`.
-    pub fn open(name: &mut Name, place: SocketAddr, role: Role) -> io::Result<Tcp> {
-        let listener = socket::open(place.ip())?;
+    pub fn open(name: &mut Name, place: SocketAddr, role: Role, ports: &Ports) -> io::Result<Tcp> {
+        let listen = |port| {
+            let listener = socket::bound(SocketAddr::new(place.ip(), port))?;
+            net::listen(&listener, 4096)?;
+            Ok(listener)
+        };
+        let listener = match place.port() {
+            0 => ports.take(listen)?,
+            port => listen(port)?,
+        };
         let poller = Poller::new()?;
-        net::bind(&listener, &place)?;
-        net::listen(&listener, 4096)?;
         poller.add(&listener, LISTENER, Interest::IN | Interest::ET)?;
         let bound = SocketAddr::try_from(net::getsockname(&listener)?)?;
         name.tcp_port = bound.port().into();
@@ -182,7 +189,7 @@ impl Tcp {
         if role == Role::Link {
             name.add_link(Link::Tcp);
             poller.add(
-                &*bell.insert(Bell::open(place.ip())?),
+                &*bell.insert(Bell::open(place.ip(), ports)?),
                 BELL,
                 Interest::IN | Interest::ET,
             )?;

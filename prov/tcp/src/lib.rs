@@ -6,6 +6,7 @@ mod bell;
 mod cm;
 mod conn;
 mod interface;
+mod ports;
 mod registry;
 mod socket;
 
@@ -16,6 +17,7 @@ use weft_transport::*;
 
 pub use crate::cm::{Inquiry, Role, Tcp};
 pub use crate::interface::interface;
+pub use crate::ports::Ports;
 pub use crate::registry::Registration;
 
 // SAFETY: tcp has no datagrams.

@@ -29,6 +29,12 @@ pub fn open(ip: IpAddr) -> io::Result<Fd> {
     Ok(socket.into())
 }
 
+pub fn bound(place: SocketAddr) -> io::Result<Fd> {
+    let socket = open(place.ip())?;
+    net::bind(&socket, &place)?;
+    Ok(socket)
+}
+
 pub fn remote_ip(socket: &Fd) -> Option<IpAddr> {
     let remote = SocketAddr::try_from(net::getpeername(socket).ok()??).ok()?;
     Some(remote.ip().to_canonical())

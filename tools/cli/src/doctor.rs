@@ -6,7 +6,7 @@ use std::process::Stdio;
 use anyhow::Result;
 use rustix::process::{Resource, getrlimit};
 use serde::Serialize;
-use weft_settings::{HELP, Settings, Transport};
+use weft_settings::{Misspelt, Settings, Transport};
 use weft_transport::Fabric;
 use weft_verbs::Devices;
 use weft_verbs::sysfs::PortStatus;
@@ -14,13 +14,14 @@ use weft_verbs::sysfs::PortStatus;
 use crate::libfabric::{Libfabric, PLUGIN};
 use crate::mpi::{self, Family};
 use crate::probe::{self, Role};
+use crate::slurm;
 use crate::text::{print, print_json, printable, size};
 
 /// The plugin's default cap with datagrams. A host that cannot hold it has too little locked memory.
 const USUAL_CAP: usize = 128;
 const RAISE_MEMLOCK: &str = "run ulimit -l unlimited; if that is refused, add \"* - memlock unlimited\" to /etc/security/limits.conf and log in again";
 
-/// Check that weft can run on this host, and print the fix for each problem and the mpirun line
+/// Check that weft can run on this host, and print the fix for each problem and the mpirun and srun lines
 #[derive(clap::Args)]
 pub struct Args {
     /// Print one JSON object
@@ -53,8 +54,12 @@ struct Findings {
     links: Vec<&'static str>,
     /// One command line for each MPI.
     mpirun: Vec<String>,
+    /// The same for Slurm.
+    srun: Vec<String>,
     /// The library that each of those lines is for.
     libraries: Vec<String>,
+    #[serde(rename = "slurm")]
+    has_slurm: bool,
 }
 
 impl Findings {
@@ -140,17 +145,12 @@ impl Findings {
     }
 
     fn settings(&mut self) -> Option<(Settings, Vec<PortStatus>)> {
-        for (name, _) in std::env::vars_os() {
-            let name = name.to_string_lossy();
-            let is_unknown =
-                |rest: &str| !HELP.iter().any(|(known, _)| known.to_uppercase() == rest);
-            if name.strip_prefix("FI_WEFT_").is_some_and(is_unknown) {
-                self.warn(
-                    "settings",
-                    format!("{name} is not a setting, and has no effect"),
-                    "see man 7 fi_weft for the names",
-                );
-            }
+        for Misspelt { name, nearest } in weft_settings::misspelt() {
+            self.warn(
+                "settings",
+                format!("{name} is not a setting, and has no effect"),
+                &format!("did you mean {nearest}? man 7 fi_weft has the names"),
+            );
         }
         let settings = Settings::from_environment().and_then(|settings| {
             settings.check_shm_dir()?;
@@ -232,6 +232,7 @@ impl Findings {
         for port in ports {
             self.port(port, devices.as_ref().ok());
         }
+        let raise_memlock = slurm::task_of().map_or(RAISE_MEMLOCK, |_| slurm::RAISE_MEMLOCK);
         let wanted = settings.max_conns.unwrap_or(USUAL_CAP);
         match devices.as_ref().map(|all| all.max_conns(weft_rdm::RESERVE)) {
             Ok((usize::MAX, _)) => self.pass(
@@ -247,7 +248,7 @@ impl Findings {
                 format!(
                     "locked memory is too low for {wanted} connections, and holds {most}: {cause}"
                 ),
-                RAISE_MEMLOCK,
+                raise_memlock,
             ),
             Ok((most, cause)) => self.warn(
                 "rdma",
@@ -257,7 +258,7 @@ impl Findings {
             Err(cause) if cause.contains("RLIMIT_MEMLOCK") => self.warn(
                 "memory",
                 format!("locked memory is too low for RDMA: {cause}"),
-                RAISE_MEMLOCK,
+                raise_memlock,
             ),
             // Each port has had its own explanation.
             Err(_) if self.checks.len() - before == ports.len() => {}
@@ -351,6 +352,23 @@ impl Findings {
         }
     }
 
+    fn slurm(&mut self) {
+        self.has_slurm = true;
+        for (detail, fix) in slurm::check(getrlimit(Resource::Memlock).current.map(size)) {
+            match fix {
+                Some(fix) => self.warn("slurm", detail, fix),
+                None => self.pass("slurm", detail),
+            }
+        }
+    }
+
+    fn add_lines(&mut self, library: &str, family: Family, launcher: &str, folder: Option<&Path>) {
+        self.libraries.push(library.into());
+        self.mpirun
+            .push(mpi::command_line(family, launcher, folder));
+        self.srun.push(mpi::srun_line(family, folder));
+    }
+
     fn mpi(&mut self, folder: Option<&Path>) {
         let installed = mpi::installed();
         for mpi in &installed {
@@ -360,9 +378,7 @@ impl Findings {
                     format!("{}: {}", mpi.title, mpi.bypass),
                     "start jobs with the line below",
                 );
-                self.mpirun
-                    .push(mpi::command_line(mpi.family, &mpi.launcher, folder));
-                self.libraries.push(mpi.title.clone());
+                self.add_lines(&mpi.title, mpi.family, &mpi.launcher, folder);
             } else {
                 self.warn(
                     "mpi",
@@ -377,10 +393,8 @@ impl Findings {
                 "no MPI that weft knows is on the PATH; the lines below are for Open MPI and MPICH"
                     .into(),
             );
-            self.mpirun = [Family::OpenMpi, Family::Mpich]
-                .map(|family| mpi::command_line(family, "mpirun", folder))
-                .into();
-            self.libraries = vec!["Open MPI".into(), "MPICH".into()];
+            self.add_lines("Open MPI", Family::OpenMpi, "mpirun", folder);
+            self.add_lines("MPICH", Family::Mpich, "mpirun", folder);
         }
     }
 
@@ -403,12 +417,14 @@ impl Findings {
         } else {
             "weft cannot run as this host is set up.".into()
         };
-        let lines: String = self
-            .mpirun
-            .iter()
-            .zip(&self.libraries)
-            .map(|(line, library)| format!("  # {}\n  {}\n", printable(library), printable(line)))
-            .collect();
+        let srun = |at: usize| self.srun.get(at).filter(|_| self.has_slurm);
+        let mut lines = String::new();
+        for (at, library) in self.libraries.iter().enumerate() {
+            lines += &format!("  # {}\n", printable(library));
+            for line in [&self.mpirun[at]].into_iter().chain(srun(at)) {
+                lines += &format!("  {}\n", printable(line));
+            }
+        }
         let advice = if lines.is_empty() {
             ""
         } else {
@@ -442,6 +458,9 @@ pub fn run(args: &Args) -> Result<bool> {
                     .filter(|transport| usable[*transport as usize]),
             );
         }
+    }
+    if slurm::is_present() {
+        findings.slurm();
     }
     findings.mpi(folder.as_deref());
     findings.ok = findings

@@ -30,8 +30,8 @@ pub fn name(path: &Path) -> String {
     }
 }
 
-/// The folder's files with this extension, by name. `setting` is what fills such a folder.
-pub fn files(folder: &Path, extension: &str, setting: &str) -> Result<Vec<PathBuf>> {
+/// The folder's files with these extensions, by name. `setting` is what fills such a folder.
+pub fn files(folder: &Path, extensions: &[&str], setting: &str) -> Result<Vec<PathBuf>> {
     let list = || {
         folder
             .read_dir()?
@@ -39,12 +39,17 @@ pub fn files(folder: &Path, extension: &str, setting: &str) -> Result<Vec<PathBu
             .collect::<std::io::Result<Vec<_>>>()
     };
     let mut files = list().with_context(|| format!("cannot read {}", folder.display()))?;
-    files.retain(|file| file.extension().is_some_and(|found| found == extension));
+    files.retain(|file| {
+        extensions
+            .iter()
+            .any(|one| file.extension() == Some(one.as_ref()))
+    });
     files.sort();
     if files.is_empty() {
         bail!(
-            "{} has no .{extension} files; run the job with {setting} set to this folder",
-            folder.display()
+            "{} has no .{} files; run the job with {setting} set to this folder",
+            folder.display(),
+            extensions[0]
         );
     }
     Ok(files)

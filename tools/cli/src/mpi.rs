@@ -34,7 +34,7 @@ pub struct Mpi {
     pub bypass: String,
 }
 
-fn folders_in(variable: &str) -> Vec<PathBuf> {
+pub fn folders_in(variable: &str) -> Vec<PathBuf> {
     std::env::var_os(variable)
         .map(|list| std::env::split_paths(&list).collect())
         .unwrap_or_default()
@@ -230,37 +230,62 @@ pub fn quote(word: &str) -> String {
     }
 }
 
+/// Open MPI's parameters that send messages and windows through libfabric.
+const MCA: [(&str, &str); 4] = [
+    ("pml", "cm"),
+    ("mtl", "ofi"),
+    ("btl", "self,ofi"),
+    ("osc", "rdma"),
+];
+const PROGRAM: &str = "-n 2 ./your-program";
+
 /// `folder` is where the plugin is. It is always named, since the MPI may bring a libfabric of its own.
-pub fn command_line(family: Family, launcher: &str, folder: Option<&Path>) -> String {
-    // Sites often set I_MPI_OFI_PROVIDER, which Intel MPI reads beside FI_PROVIDER.
-    const INTEL: &str = "I_MPI_FABRICS=ofi I_MPI_OFI_PROVIDER=weft";
+fn weft_variables(folder: Option<&Path>) -> Vec<String> {
     let path =
         folder.map(|folder| format!("FI_PROVIDER_PATH={}", quote(&folder.to_string_lossy())));
-    let launcher = quote(launcher);
-    let variables: Vec<String> = ["FI_PROVIDER=weft".into()]
-        .into_iter()
-        .chain(path)
-        .chain(["FI_WEFT_PRIVATE=yes".into()])
-        .collect();
-    let with_variables = |own: &str| format!("{} {own} {launcher}", variables.join(" "));
-    let start = match family {
-        Family::OpenMpi => {
-            let variables: String = variables
-                .iter()
-                .map(|variable| format!(" -x {variable}"))
-                .collect();
-            let root = if rustix::process::geteuid().is_root() {
-                " --allow-run-as-root"
-            } else {
-                ""
-            };
-            format!(
-                "{launcher}{root}{variables} --mca pml cm --mca mtl ofi --mca btl self,ofi --mca osc rdma"
-            )
-        }
-        Family::Mpich => with_variables("MPIR_CVAR_CH4_NETMOD=ofi MPIR_CVAR_NOLOCAL=1"),
-        Family::Intel => with_variables(INTEL),
-        Family::OneCcl => with_variables(&format!("{INTEL} CCL_ATL_TRANSPORT=ofi")),
+    let all = ["FI_PROVIDER=weft".into()].into_iter().chain(path);
+    all.chain(["FI_WEFT_PRIVATE=yes".into()]).collect()
+}
+
+/// All the variables that lead a library to weft, as a shell takes them before a command.
+fn variables(family: Family, folder: Option<&Path>) -> String {
+    // Sites often set I_MPI_OFI_PROVIDER, which Intel MPI reads beside FI_PROVIDER.
+    const INTEL: &str = "I_MPI_FABRICS=ofi I_MPI_OFI_PROVIDER=weft";
+    let own = match family {
+        Family::OpenMpi => MCA
+            .map(|(name, value)| format!("OMPI_MCA_{name}={value}"))
+            .join(" "),
+        Family::Mpich => "MPIR_CVAR_CH4_NETMOD=ofi MPIR_CVAR_NOLOCAL=1".into(),
+        Family::Intel => INTEL.into(),
+        Family::OneCcl => format!("{INTEL} CCL_ATL_TRANSPORT=ofi"),
     };
-    start + " -n 2 ./your-program"
+    format!("{} {own}", weft_variables(folder).join(" "))
+}
+
+pub fn command_line(family: Family, launcher: &str, folder: Option<&Path>) -> String {
+    let launcher = quote(launcher);
+    if family != Family::OpenMpi {
+        return format!("{} {launcher} {PROGRAM}", variables(family, folder));
+    }
+    let root = if rustix::process::geteuid().is_root() {
+        " --allow-run-as-root"
+    } else {
+        ""
+    };
+    let exports = weft_variables(folder).join(" -x ");
+    let options = MCA
+        .map(|(name, value)| format!("--mca {name} {value}"))
+        .join(" ");
+    format!("{launcher}{root} -x {exports} {options} {PROGRAM}")
+}
+
+/// The same under Slurm. `--export=ALL` undoes an `sbatch --export=NONE`, which `srun` would inherit.
+pub fn srun_line(family: Family, folder: Option<&Path>) -> String {
+    let (library, pmi) = match family {
+        Family::OpenMpi => ("", "pmix"),
+        Family::Mpich => ("", "pmi2"),
+        Family::Intel | Family::OneCcl => (" I_MPI_PMI_LIBRARY=libpmi2.so.0", "pmi2"),
+    };
+    let variables = variables(family, folder);
+    format!("{variables}{library} srun --mpi={pmi} --export=ALL {PROGRAM}")
 }

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Deserializer, Value};
-use weft_rdm::stats::{FORMAT, Report};
+use weft_rdm::stats::{FORMAT, PARTIAL_EXTENSION, Report};
 
 use crate::input;
 use crate::text::printable;
@@ -77,13 +77,24 @@ pub fn read(input: impl BufRead) -> Result<Vec<Report>> {
 /// The reports in a folder, a log or standard input.
 pub fn load(path: &Path) -> Result<Vec<Report>> {
     let files = if path.is_dir() {
-        input::files(path, "json", "FI_WEFT_STATS")?
+        input::files(path, &["json", PARTIAL_EXTENSION], "FI_WEFT_STATS")?
     } else {
         vec![path.into()]
     };
     let mut reports = Vec::new();
     for file in files {
-        let found = read(input::open(&file)?).with_context(|| input::name(&file))?;
+        let input = match input::open(&file) {
+            // The endpoint has closed since the folder was listed, and its last report has taken this one's place.
+            Err(_)
+                if file != path
+                    && file.extension() == Some(PARTIAL_EXTENSION.as_ref())
+                    && !file.exists() =>
+            {
+                input::open(&file.with_extension("json"))?
+            }
+            other => other?,
+        };
+        let found = read(input).with_context(|| input::name(&file))?;
         if found.is_empty() && file != path {
             eprintln!(
                 "weft: skipping {}, which has no report",
@@ -100,9 +111,28 @@ pub fn load(path: &Path) -> Result<Vec<Report>> {
     Ok(in_order(reports))
 }
 
-/// By rank, with each endpoint once.
+/// By user, job and rank, with each endpoint once. Its last report goes before one that it saved while it was open.
 pub fn in_order(mut reports: Vec<Report>) -> Vec<Report> {
-    reports.sort_by(|a, b| (a.rank, a.pid, &a.name).cmp(&(b.rank, b.pid, &b.name)));
-    reports.dedup_by(|a, b| a.name == b.name);
+    fn place(report: &Report) -> impl Ord {
+        // Shorter ids first, which puts numbers in their order.
+        let job = report.job.as_ref().map(|job| (job.len(), job));
+        (
+            report.uid,
+            job,
+            report.rank,
+            report.pid,
+            &report.name,
+            report.open,
+        )
+    }
+    reports.sort_by(|a, b| place(a).cmp(&place(b)));
+    reports.dedup_by(|a, b| (a.uid, &a.name) == (b.uid, &b.name));
     reports
+}
+
+/// Keeps the reports of one job, if one is named.
+pub fn keep_job(reports: &mut Vec<Report>, job: Option<&str>) {
+    if let Some(job) = job {
+        reports.retain(|report| report.job.as_deref() == Some(job.trim()));
+    }
 }

@@ -1,76 +1,164 @@
 //! `weft stats`: a job's counters, once.
 
-use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
+use serde::Serialize;
 use weft_rdm::stats::{Report, Traffic};
 
-use crate::summary::{Flow, Process, Summary};
+use crate::advice::{Advice, Origin, advise};
+use crate::live::{self, Snapshot};
+use crate::summary::{Flow, Job, Process, Summary};
 use crate::text::{percent, plural, print, print_json, printable, size, table};
-use crate::{live, reports, svg};
+use crate::{prometheus, reports, svg, totals};
 
 const MOST_PROCESSES: usize = 16;
 const MOST_FLOWS: usize = 8;
-pub const NOTHING_RUNS: &str = "No process of yours is using weft on this host.\n";
+const MOST_JOBS: usize = 64;
+const USUAL_STATE: &str = "/run/weft-totals.json";
 
-/// Merge a finished job's counters into one report, or read the running jobs once
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+enum Series {
+    Endpoints,
+    Totals,
+}
+
+/// Sum up a job's counters and say what to change, or read the running jobs once
 #[derive(clap::Args)]
 pub struct Args {
     /// The FI_WEFT_STATS folder, a log of the job's standard error, or - for standard input (default: running jobs)
     source: Option<PathBuf>,
+    /// Take only the job that has this id in the scheduler
+    #[arg(long, value_name = "ID")]
+    job: Option<String>,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
-    /// Print each endpoint's counters in Prometheus text format
-    #[arg(long, conflicts_with = "json")]
-    prometheus: bool,
+    /// Print Prometheus text format: each endpoint's counters, or with =totals those of the node and each job
+    #[arg(
+        long,
+        conflicts_with = "json",
+        value_name = "SERIES",
+        ignore_case = true
+    )]
+    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "endpoints")]
+    prometheus: Option<Series>,
+    /// Where --prometheus=totals keeps the counts of processes that have exited (default: /run/weft-totals.json)
+    #[arg(long, value_name = "FILE", conflicts_with = "source")]
+    state: Option<PathBuf>,
     /// Also draw who sent how much to whom, as SVG
     #[arg(long, value_name = "FILE")]
     matrix: Option<PathBuf>,
 }
 
-pub fn run(args: &Args) -> Result<()> {
-    let reports = match &args.source {
-        Some(path) => reports::load(path)?,
-        None => {
-            let snapshot = live::snapshot()?;
-            for pid in &snapshot.silent {
-                eprintln!("weft: process {pid} does not answer; is it stopped?");
-            }
-            snapshot.reports
-        }
+#[derive(Serialize)]
+struct Output<'a> {
+    #[serde(flatten)]
+    summary: &'a Summary,
+    advice: Vec<Advice>,
+}
+
+pub fn nothing_runs(job: Option<&str>) -> String {
+    let whose = match job {
+        Some(job) => format!(" of job {}", printable(job)),
+        None if rustix::process::geteuid().is_root() => String::new(),
+        None => " of yours".into(),
     };
-    let summary = Summary::of(&reports);
-    if let Some(path) = &args.matrix {
-        svg::save(path, &svg::matrix(&summary))?;
+    format!("No process{whose} is using weft on this host.\n")
+}
+
+fn answered(snapshot: Snapshot) -> Vec<Report> {
+    for problem in snapshot.problems() {
+        eprintln!("weft: {problem}");
     }
-    if args.json {
-        print_json(&summary)?
-    } else if args.prometheus {
-        print(&prometheus(&reports))?
-    } else if reports.is_empty() {
-        print(NOTHING_RUNS)?
-    } else {
-        print(&describe(&summary))?
+    snapshot.reports
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let (job, mut of_node) = (args.job.as_deref(), None);
+    let wants_totals = args.prometheus == Some(Series::Totals);
+    ensure!(
+        wants_totals || args.state.is_none(),
+        "--state is only for --prometheus=totals"
+    );
+    let (mut reports, origin) = match &args.source {
+        Some(path) => (reports::load(path)?, Origin::Files),
+        None if wants_totals => {
+            ensure!(
+                job.is_none(),
+                "a node's totals are of all its jobs; leave out --job, and select by the label job_id"
+            );
+            let state = args.state.as_deref().unwrap_or(USUAL_STATE.as_ref());
+            let (text, snapshot) = totals::of_node(state)?;
+            of_node = Some(text);
+            (answered(snapshot), Origin::Running)
+        }
+        None => (answered(live::snapshot()?), Origin::Running),
+    };
+    reports::keep_job(&mut reports, job);
+    ensure!(
+        origin == Origin::Running || !reports.is_empty(),
+        "no report is of job {}; leave out --job to see which jobs there are",
+        job.unwrap_or_default()
+    );
+    let summary = &Summary::of(&reports);
+    if let Some(path) = &args.matrix {
+        svg::save(path, &svg::matrix(summary))?;
+    }
+    match args.prometheus {
+        Some(Series::Endpoints) => print(&prometheus::of_endpoints(&reports))?,
+        Some(Series::Totals) => print(&of_node.unwrap_or_else(|| totals::of_reports(reports)))?,
+        None if args.json => {
+            let advice = advise(&reports, origin);
+            print_json(&Output { summary, advice })?
+        }
+        None if reports.is_empty() => print(&nothing_runs(job))?,
+        None => print(&(describe(summary) + &describe_advice(summary, &advise(&reports, origin))))?,
     }
     Ok(())
 }
 
-pub fn heading(all: &Summary) -> String {
-    let mut programs: Vec<_> = all
-        .processes
-        .iter()
-        .map(|process| printable(&process.program))
-        .collect();
-    programs.sort();
-    programs.dedup();
-    let processes = plural(all.processes.len(), "process", "processes");
-    format!(
-        "{}: {processes}, {}\n",
-        programs.join(", "),
+fn job_row(job: &Job) -> [String; 8] {
+    [
+        job.job.clone().unwrap_or("-".into()),
+        job.uid.map_or("-".into(), |uid| uid.to_string()),
+        Vec::from_iter(job.programs.iter().map(String::as_str)).join(", "),
+        job.processes.to_string(),
+        job.hosts.to_string(),
+        job.traffic.messages_sent.to_string(),
+        size(job.traffic.bytes_sent),
+        size(job.traffic.direct_bytes),
+    ]
+}
+
+/// What the processes are, with a row for each of up to `most` jobs unless they are all in none.
+pub fn heading(all: &Summary, most: usize) -> String {
+    let programs = BTreeSet::from_iter(all.processes.iter().map(|one| printable(&one.program)));
+    let mut text = format!(
+        "{}: {}, {}\n",
+        Vec::from_iter(programs).join(", "),
+        plural(all.processes.len(), "process", "processes"),
         plural(all.endpoints, "endpoint", "endpoints")
-    )
+    );
+    if all.jobs.len() > 1 || all.jobs.iter().any(|job| job.job.is_some()) {
+        let headings = [
+            "job",
+            "uid",
+            "programs",
+            ">processes",
+            ">hosts",
+            ">messages",
+            ">copied",
+            ">direct",
+        ];
+        text += "\n";
+        text += &table(headings, all.jobs.iter().take(most).map(job_row));
+    }
+    if all.jobs.len() > most {
+        text += &format!("and {} more, which --json lists\n", all.jobs.len() - most);
+    }
+    text
 }
 
 /// What ranks are waiting for, or nothing if none is.
@@ -82,7 +170,7 @@ pub fn waits(all: &Summary, most: usize) -> String {
     let receives = |process: &Process| {
         let (posted, early) = (process.posted_receives, process.unexpected_messages);
         [
-            process.label(),
+            all.label(process),
             "all peers".into(),
             format!("{posted} receives posted, {early} messages not yet received"),
         ]
@@ -132,7 +220,7 @@ fn describe(all: &Summary) -> String {
             ">writes",
             ">reads",
             ">atomics",
-            ">sent",
+            ">copied",
             ">direct",
         ],
         all.links.iter().map(link),
@@ -189,10 +277,11 @@ fn describe(all: &Summary) -> String {
             size(one.peak_pinned_bytes as u64),
         );
         [
-            one.label(),
-            one.address.clone(),
+            all.label(one),
+            one.place().into(),
             messages,
             sent,
+            size(one.traffic.direct_bytes),
             hits(one.hit_share()),
             opened,
             evicted,
@@ -201,9 +290,10 @@ fn describe(all: &Summary) -> String {
     };
     let headings = [
         "process",
-        "address",
+        "host",
         ">messages",
-        ">sent",
+        ">copied",
+        ">direct",
         ">hits",
         ">opened",
         ">evicted",
@@ -221,14 +311,14 @@ fn describe(all: &Summary) -> String {
     }
     let flow = |flow: &Flow| {
         let [from, to] = all.ends(flow);
-        [from, to, size(flow.bytes_sent)]
+        [from, to, size(flow.total_bytes)]
     };
     let flows = table(
-        ["busiest from", "to", ">sent"],
+        ["busiest from", "to", ">total"],
         all.flows.iter().take(MOST_FLOWS).map(flow),
     );
     [
-        heading(all),
+        heading(all, MOST_JOBS),
         links,
         totals.join("\n") + "\n",
         processes,
@@ -238,67 +328,19 @@ fn describe(all: &Summary) -> String {
         + &waits(all, MOST_FLOWS)
 }
 
-fn label(name: &str, value: &str) -> String {
-    format!(
-        "{name}=\"{}\"",
-        printable(value).replace('\\', "\\\\").replace('"', "\\\"")
-    )
-}
-
-fn prometheus(reports: &[Report]) -> String {
-    let mut families = BTreeMap::<String, String>::new();
-    let mut add = |name: String, labels: &str, value: String| {
-        let kind = if name.ends_with("_total") {
-            "counter"
-        } else {
-            "gauge"
-        };
-        let family = families
-            .entry(name.clone())
-            .or_insert_with(|| format!("# TYPE weft_{name} {kind}\n"));
-        *family += &format!("weft_{name}{{{labels}}} {value}\n");
+fn describe_advice(all: &Summary, advice: &[Advice]) -> String {
+    let item = |advice: &Advice| {
+        let job = advice.job.as_ref().filter(|_| all.jobs.len() > 1);
+        let job = job.map(|job| format!("job {job}: ")).unwrap_or_default();
+        let finding = printable(&(job + &advice.finding));
+        format!("- {finding}\n  fix: {}\n", printable(&advice.remedy))
     };
-    for report in reports {
-        let rank = report.rank.map(|rank| rank.to_string()).unwrap_or_default();
-        let own = [
-            ("program", &report.program),
-            ("pid", &report.pid.to_string()),
-            ("rank", &rank),
-            ("endpoint", &report.name),
-        ];
-        let own = own.map(|(name, value)| label(name, value)).join(",");
-        for (name, value) in report.events.fields() {
-            match name.strip_suffix("_ns") {
-                Some(name) => add(
-                    format!("{name}_seconds_total"),
-                    &own,
-                    (value as f64 / 1e9).to_string(),
-                ),
-                None => add(format!("{name}_total"), &own, value.to_string()),
-            }
-        }
-        for (link, traffic) in &report.links {
-            let labels = format!("{own},{}", label("link", link));
-            for (name, value) in traffic.fields() {
-                add(format!("{name}_total"), &labels, value.to_string());
-            }
-        }
-        add(
-            "registrations_total".into(),
-            &own,
-            report.registrations.to_string(),
-        );
-        let gauges = [
-            ("max_conns", report.max_conns),
-            ("peak_conns", report.peak_conns),
-            ("pinned_bytes", report.pinned_bytes),
-            ("peak_pinned_bytes", report.peak_pinned_bytes),
-            ("posted_receives", report.posted_receives),
-            ("unexpected_messages", report.unexpected_messages),
-        ];
-        for (name, value) in gauges {
-            add(name.to_string(), &own, value.to_string());
-        }
+    if advice.is_empty() {
+        "\nThe counters show nothing to change.\n".into()
+    } else {
+        format!(
+            "\nWhat to change:\n{}",
+            String::from_iter(advice.iter().map(item))
+        )
     }
-    families.into_values().collect()
 }

@@ -1,6 +1,6 @@
 //! Many endpoints' reports, merged into one.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use hashbrown::HashMap;
 use serde::Serialize;
@@ -12,6 +12,12 @@ pub struct Process {
     pub pid: u32,
     pub rank: Option<u32>,
     pub address: String,
+    pub job: Option<String>,
+    pub uid: Option<u32>,
+    pub host: String,
+    pub endpoints: usize,
+    /// One of them had not closed.
+    pub open: bool,
     pub max_conns: usize,
     pub peak_conns: usize,
     pub pinned_bytes: usize,
@@ -31,9 +37,23 @@ pub struct Flow {
     /// The same, if the peer's own report is among those merged.
     pub to: Option<usize>,
     pub peer: String,
+    /// Copied and zero-copy bytes together.
+    pub total_bytes: u64,
+    /// The same under its older name, which in [`Traffic`] stands for the copied bytes alone.
     pub bytes_sent: u64,
     pub link: String,
     pub waiting: String,
+}
+
+/// One user's processes in one job, or outside any.
+#[derive(Serialize)]
+pub struct Job {
+    pub job: Option<String>,
+    pub uid: Option<u32>,
+    pub programs: BTreeSet<String>,
+    pub processes: usize,
+    pub hosts: usize,
+    pub traffic: Traffic,
 }
 
 #[derive(Default, Serialize)]
@@ -41,6 +61,8 @@ pub struct Summary {
     pub weft_summary: u32,
     pub endpoints: usize,
     pub links: BTreeMap<String, Traffic>,
+    /// Of all links.
+    pub traffic: Traffic,
     #[serde(flatten)]
     pub events: Events,
     pub cache_hit_share: Option<f64>,
@@ -48,6 +70,7 @@ pub struct Summary {
     pub max_conns: usize,
     pub peak_conns: usize,
     pub peak_pinned_bytes: usize,
+    pub jobs: Vec<Job>,
     pub processes: Vec<Process>,
     /// Largest first.
     pub flows: Vec<Flow>,
@@ -73,7 +96,38 @@ fn hit_share(traffic: &Traffic, events: &Events) -> Option<f64> {
     (operations > 0.0).then(|| (1.0 - events.cache_misses as f64 / operations).max(0.0))
 }
 
+/// Splits reports that are [in order](crate::reports::in_order).
+pub fn by_job(reports: &[Report]) -> impl Iterator<Item = &[Report]> {
+    reports.chunk_by(|a, b| (a.uid, &a.job) == (b.uid, &b.job))
+}
+
+impl Job {
+    fn of(processes: &[Process]) -> Job {
+        let mut traffic = Traffic::default();
+        for process in processes {
+            traffic += process.traffic;
+        }
+        Job {
+            job: processes[0].job.clone(),
+            uid: processes[0].uid,
+            programs: processes.iter().map(|one| one.program.clone()).collect(),
+            processes: processes.len(),
+            hosts: BTreeSet::from_iter(processes.iter().map(Process::place)).len(),
+            traffic,
+        }
+    }
+}
+
 impl Process {
+    /// Its host's name, or its address if the report has none.
+    pub fn place(&self) -> &str {
+        if self.host.is_empty() {
+            &self.address
+        } else {
+            &self.host
+        }
+    }
+
     pub fn label(&self) -> String {
         self.rank
             .map_or(format!("pid {}", self.pid), |rank| format!("rank {rank}"))
@@ -90,6 +144,8 @@ impl Process {
 
     /// The cap and pinned memory are the process's own, so each of its endpoints repeats them.
     fn add(&mut self, report: &Report) {
+        self.endpoints += 1;
+        self.open |= report.open;
         self.max_conns = self.max_conns.max(report.max_conns);
         self.peak_conns = self.peak_conns.max(report.peak_conns);
         self.pinned_bytes = self.pinned_bytes.max(report.pinned_bytes);
@@ -113,17 +169,22 @@ impl Summary {
             ..Summary::default()
         };
         let (mut indices, mut owners) = (HashMap::new(), HashMap::new());
+        let mut senders = Vec::new();
         for report in reports {
-            let Report { pid, rank, .. } = *report;
+            let Report { pid, rank, uid, .. } = *report;
             let place = unresolved(&report.name).trim_start_matches("weft://");
             let address = place.rsplit_once(':').map_or(place, |(address, _)| address);
-            let index = *indices.entry((pid, rank, address)).or_insert_with(|| {
+            let key = (uid, &report.job, &report.host, pid, rank, address);
+            let index = *indices.entry(key).or_insert_with(|| {
                 let (program, address) = (report.program.clone(), address.into());
                 all.processes.push(Process {
                     program,
                     pid,
                     rank,
                     address,
+                    job: report.job.clone(),
+                    uid,
+                    host: report.host.clone(),
                     ..Process::default()
                 });
                 all.processes.len() - 1
@@ -132,6 +193,7 @@ impl Summary {
                 (report.name.as_str(), index),
                 (unresolved(&report.name), index),
             ]);
+            senders.push(index);
             all.processes[index].add(report);
             for (link, traffic) in &report.links {
                 *all.links.entry(link.clone()).or_default() += *traffic;
@@ -141,11 +203,12 @@ impl Summary {
             all.peak_conns = all.peak_conns.max(report.peak_conns);
             all.peak_pinned_bytes = all.peak_pinned_bytes.max(report.peak_pinned_bytes);
         }
-        for report in reports {
+        for (report, from) in reports.iter().zip(senders) {
             all.flows.extend(report.peers.iter().map(|peer| Flow {
-                from: owners[report.name.as_str()],
+                from,
                 to: owners.get(peer.name.as_str()).copied(),
                 peer: peer.name.clone(),
+                total_bytes: peer.bytes_sent,
                 bytes_sent: peer.bytes_sent,
                 link: peer.link.clone(),
                 waiting: peer.waiting.clone(),
@@ -157,17 +220,31 @@ impl Summary {
         for traffic in all.links.values() {
             total += *traffic;
         }
+        let jobs = all
+            .processes
+            .chunk_by(|a, b| (a.uid, &a.job) == (b.uid, &b.job));
         Summary {
+            traffic: total,
+            jobs: jobs.map(Job::of).collect(),
             cache_hit_share: hit_share(&total, &all.events),
             ..all
+        }
+    }
+
+    /// Among several jobs, a rank alone does not say which process is meant.
+    pub fn label(&self, process: &Process) -> String {
+        match &process.job {
+            _ if self.jobs.len() < 2 => process.label(),
+            Some(job) => format!("job {job} {}", process.label()),
+            None => format!("pid {}", process.pid),
         }
     }
 
     pub fn ends(&self, flow: &Flow) -> [String; 2] {
         let to = flow.to.map_or_else(
             || unresolved(&flow.peer).into(),
-            |to| self.processes[to].label(),
+            |to| self.label(&self.processes[to]),
         );
-        [self.processes[flow.from].label(), to]
+        [self.label(&self.processes[flow.from]), to]
     }
 }

@@ -9,7 +9,7 @@ use weft_rdm::stats::Traffic;
 
 use crate::summary::{Flow, Process, Summary};
 use crate::text::{percent, print, print_json, size, table};
-use crate::{live, stats};
+use crate::{live, reports, stats};
 
 /// Show this host's running jobs, live, until interrupted
 #[derive(clap::Args)]
@@ -20,6 +20,9 @@ pub struct Args {
     /// Stop after this many views
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
     count: Option<u64>,
+    /// Show only the job that has this id in the scheduler
+    #[arg(long, value_name = "ID")]
+    job: Option<String>,
     /// Print one JSON object per view, as weft stats does
     #[arg(long)]
     json: bool,
@@ -41,15 +44,16 @@ pub fn run(args: &Args) -> Result<()> {
         if round > 0 {
             std::thread::sleep(args.interval);
         }
-        let snapshot = live::snapshot()?;
+        let mut snapshot = live::snapshot()?;
+        reports::keep_job(&mut snapshot.reports, args.job.as_deref());
         let (now, seconds) = (Summary::of(&snapshot.reports), then.elapsed().as_secs_f64());
         then = Instant::now();
         let screen = rustix::termios::tcgetwinsize(std::io::stdout())
             .ok()
             .filter(|screen| screen.ws_row > 0);
-        // The three long tables share what the headings and the links leave.
+        // The four long tables share what the headings and the links leave.
         let rows = screen.map_or(64, |screen| {
-            (usize::from(screen.ws_row).saturating_sub(14) / 3).max(2)
+            (usize::from(screen.ws_row).saturating_sub(16) / 4).max(2)
         });
         if args.json {
             print_json(&now)?;
@@ -61,20 +65,15 @@ pub fn run(args: &Args) -> Result<()> {
             } else {
                 ""
             };
-            let silent = snapshot
-                .silent
-                .iter()
-                .map(|pid| format!("process {pid} does not answer; is it stopped?\n"));
-            let idle = now.processes.is_empty() && snapshot.silent.is_empty();
+            let problems =
+                String::from_iter(snapshot.problems().take(rows).map(|line| line + "\n"));
+            let idle = now.processes.is_empty() && problems.is_empty();
             let view = if idle {
-                stats::NOTHING_RUNS.into()
+                stats::nothing_runs(args.job.as_deref())
             } else {
                 view(&now, &before, seconds, rows)
             };
-            print(&format!(
-                "{start}{}{view}",
-                silent.take(rows).collect::<String>()
-            ))?;
+            print(&format!("{start}{problems}{view}"))?;
         }
         before = now;
     }
@@ -95,27 +94,41 @@ fn view(now: &Summary, before: &Summary, seconds: f64, rows: usize) -> String {
         [
             show(messages, |count| count.to_string()),
             show(rate(now.bytes_sent, before.map(|old| old.bytes_sent)), size),
+            show(
+                rate(now.direct_bytes, before.map(|old| old.direct_bytes)),
+                size,
+            ),
         ]
     };
 
     let link = |(name, traffic): (&String, &Traffic)| {
-        let [messages, bytes] = rates(traffic, before.links.get(name));
+        let [messages, copied, direct] = rates(traffic, before.links.get(name));
         [
             name.clone(),
             messages,
-            bytes,
+            copied,
+            direct,
             traffic.messages_sent.to_string(),
             size(traffic.bytes_sent),
+            size(traffic.direct_bytes),
         ]
     };
     let links = table(
-        ["link", ">messages/s", ">sent/s", ">messages", ">sent"],
+        [
+            "link",
+            ">messages/s",
+            ">copied/s",
+            ">direct/s",
+            ">messages",
+            ">copied",
+            ">direct",
+        ],
         now.links.iter().map(link),
     );
 
     let process = |one: &Process| {
         let old = before.processes.iter().find(|old| old.is(one));
-        let [messages, bytes] = rates(&one.traffic, old.map(|old| &old.traffic));
+        let [messages, copied, direct] = rates(&one.traffic, old.map(|old| &old.traffic));
         let [evicted, resent] = [one.events.connections_evicted, one.events.retransmissions]
             .map(|count| count.to_string());
         let (hits, conns) = (
@@ -123,10 +136,11 @@ fn view(now: &Summary, before: &Summary, seconds: f64, rows: usize) -> String {
             format!("{}/{}", one.peak_conns, one.max_conns),
         );
         [
-            one.label(),
+            now.label(one),
             one.program.clone(),
             messages,
-            bytes,
+            copied,
+            direct,
             hits,
             conns,
             evicted,
@@ -138,7 +152,8 @@ fn view(now: &Summary, before: &Summary, seconds: f64, rows: usize) -> String {
         "process",
         "program",
         ">messages/s",
-        ">sent/s",
+        ">copied/s",
+        ">direct/s",
         ">hits",
         ">peak/cap",
         ">evicted",
@@ -180,8 +195,8 @@ fn view(now: &Summary, before: &Summary, seconds: f64, rows: usize) -> String {
         ]
     };
     let flows = table(
-        ["from", "to", "connection", ">sent/s", ">sent"],
+        ["from", "to", "connection", ">total/s", ">total"],
         flows.into_iter().take(rows).map(flow),
     );
-    [stats::heading(now), links, processes, flows].join("\n") + &stats::waits(now, rows)
+    [stats::heading(now, rows), links, processes, flows].join("\n") + &stats::waits(now, rows)
 }

@@ -82,7 +82,7 @@ impl Trace {
     /// A recorded folder, a file, or `-` for standard input.
     pub fn load(path: &Path) -> Result<Trace> {
         let files = if path.is_dir() {
-            input::files(path, "trace", "FI_WEFT_TRACE")?
+            input::files(path, &["trace"], "FI_WEFT_TRACE")?
         } else {
             vec![path.into()]
         };

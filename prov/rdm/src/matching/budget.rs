@@ -118,9 +118,8 @@ impl Account {
     fn impose(&mut self, peer: PeerId, throttle: Throttle) -> Option<Order> {
         if throttle != Throttle::RENDEZVOUS && !self.budget.has_warned.swap(true, Relaxed) {
             log::error!(
-                "process {} holds back its senders: its unexpected messages and unread completions have reached \
+                "this process holds back its senders: its unexpected messages and unread completions have reached \
                  FI_WEFT_MAX_UNEXPECTED, {} KiB; receive them sooner, or raise the setting",
-                std::process::id(),
                 self.budget.limit >> 10
             );
         }

@@ -1,0 +1,201 @@
+//! Writing an endpoint's reports where `FI_WEFT_STATS` says: at close, and before that in case the process is killed.
+//!
+//! Saving has no timer. It rides on the progress thread's visits, of which the keep-alive causes one a second. A
+//! parallel file system can take seconds over a write, so that is left to a thread which lives only that long.
+
+use std::hash::BuildHasher;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use weft_rdm::stats::{PARTIAL_EXTENSION, Report};
+use weft_settings::{Launch, Output, Saving, Settings};
+use weft_transport::{Instant, Name};
+
+use super::reports::{Gathered, line, make_folder, print_error};
+use crate::error::Result;
+use crate::objects::now;
+
+/// A line on standard error must be short enough for launchers to pass it on whole.
+const PEERS_ON_A_LINE: usize = 16;
+const PEERS_IN_A_SAVE: usize = 256;
+const USUAL_INTERVAL: Duration = Duration::from_secs(10);
+/// A large job saves less often, so that its file system sees no more than this from all its ranks.
+const SAVES_PER_SECOND: u32 = 100;
+
+fn interval(saving: Saving, launch: &Launch) -> Option<Duration> {
+    let by_size = Duration::from_secs(launch.ranks.unwrap_or(1).into()) / SAVES_PER_SECOND;
+    match saving {
+        Saving::ByJobSize => Some(by_size.max(USUAL_INTERVAL)),
+        Saving::Every(interval) => Some(interval),
+        Saving::Never => None,
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Written {
+    Nothing,
+    /// It has the report's hash.
+    Partial(u64),
+    Last,
+}
+
+/// An endpoint's place in the folder.
+pub struct StatsFile {
+    /// With no extension.
+    stem: PathBuf,
+    /// It is held during a write. Nobody waits for it but the thread that closes the endpoint.
+    written: Mutex<Written>,
+}
+
+impl StatsFile {
+    /// A reader, or a kill, finds the old file or the new one and never a part.
+    fn replace(&self, extension: &str, report: Report) -> io::Result<()> {
+        let [draft, path] = ["draft", extension].map(|end| self.stem.with_extension(end));
+        let outcome =
+            std::fs::write(&draft, line(report)).and_then(|()| std::fs::rename(&draft, &path));
+        outcome.inspect_err(|error| {
+            _ = std::fs::remove_file(&draft);
+            log::error!("cannot write the counters to {path:?}: {error}");
+        })
+    }
+
+    fn write_partial(&self, report: Report, hash: u64) {
+        let mut written = self.written.lock();
+        if *written != Written::Last && self.replace(PARTIAL_EXTENSION, report).is_ok() {
+            *written = Written::Partial(hash);
+        }
+    }
+
+    fn write_last(&self, report: Report) {
+        let mut written = self.written.lock();
+        if self.replace("json", report).is_ok() && *written != Written::Nothing {
+            _ = std::fs::remove_file(self.stem.with_extension(PARTIAL_EXTENSION));
+        }
+        *written = Written::Last;
+    }
+}
+
+/// Where a worker's reports go, and when the next is due.
+pub struct Recorder {
+    /// `None` stands for standard error.
+    file: Option<Arc<StatsFile>>,
+    interval: Duration,
+    due: Instant,
+}
+
+impl Recorder {
+    /// Fails now rather than lose the statistics at the end of the job.
+    pub fn open(settings: &Settings, name: &Name, launch: &Launch) -> Result<Option<Recorder>> {
+        let file_in = |folder: &Path| -> Result<_> {
+            make_folder("STATS", folder)?;
+            // The program may change its directory between two saves.
+            let stem = std::path::absolute(folder)?.join(format!("{:016x}", name.id()));
+            let written = Mutex::new(Written::Nothing);
+            Ok(Arc::new(StatsFile { stem, written }))
+        };
+        let file = match &settings.stats {
+            None => return Ok(None),
+            Some(Output::StandardError) => None,
+            Some(Output::Folder(folder)) => Some(file_in(folder)?),
+        };
+        let interval = interval(settings.saving, launch);
+        // The ranks start together, and their random incarnations spread their saves over the interval.
+        let share = f64::from(name.id() as u16) / f64::from(u16::MAX);
+        Ok(Some(Recorder {
+            file,
+            interval: interval.unwrap_or_default(),
+            due: interval.map_or(Instant::NEVER, |interval| now() + interval.mul_f64(share)),
+        }))
+    }
+
+    /// The file, if a save is due and the last one has ended.
+    pub fn take_turn(&mut self, now: Instant) -> Option<Arc<StatsFile>> {
+        if now < self.due {
+            return None;
+        }
+        while self.due <= now {
+            self.due = self.due + self.interval;
+        }
+        let file = self.file.as_ref()?;
+        (Arc::strong_count(file) == 1).then(|| file.clone())
+    }
+
+    pub fn finish(self, gathered: Gathered) -> LastReport {
+        let file = self.file;
+        LastReport { file, gathered }
+    }
+}
+
+/// The counters of an open endpoint, on their way to its file.
+pub struct Save {
+    file: Arc<StatsFile>,
+    gathered: Gathered,
+}
+
+impl Save {
+    pub fn new(file: Arc<StatsFile>, gathered: Gathered) -> Save {
+        Save { file, gathered }
+    }
+
+    /// Does not wait for the file system, and leaves it alone if nothing has changed.
+    pub fn start(self) {
+        let mut report = self.gathered.complete();
+        // What a job was waiting for is the first question about one that ran out of time.
+        report.peers.sort_by_key(|peer| peer.waiting.is_empty());
+        report.peers.truncate(PEERS_IN_A_SAVE);
+        let hash = foldhash::quality::FixedState::default().hash_one(&report);
+        let written = self.file.written.try_lock().map(|written| *written);
+        if written.is_none_or(|written| written == Written::Partial(hash)) {
+            return;
+        }
+        let write = move || self.file.write_partial(report, hash);
+        if let Err(error) = weft_os::spawn("weft-stats", write) {
+            log::warn!("no thread to save the counters with: {error}");
+        }
+    }
+}
+
+/// The counters of an endpoint that has closed.
+pub struct LastReport {
+    file: Option<Arc<StatsFile>>,
+    gathered: Gathered,
+}
+
+impl LastReport {
+    pub fn write(self) {
+        let mut report = self.gathered.complete();
+        report.open = false;
+        match self.file {
+            Some(file) => file.write_last(report),
+            None => {
+                report.peers.truncate(PEERS_ON_A_LINE);
+                print_error(&format!("weft: {}", line(report)));
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_large_job_saves_less_often_unless_told_otherwise() {
+        let seconds = |saving, ranks| {
+            let launch = Launch {
+                ranks,
+                ..Launch::default()
+            };
+            interval(saving, &launch).map(|interval| interval.as_secs())
+        };
+        assert_eq!(seconds(Saving::ByJobSize, None), Some(10));
+        assert_eq!(seconds(Saving::ByJobSize, Some(1000)), Some(10));
+        assert_eq!(seconds(Saving::ByJobSize, Some(10_000)), Some(100));
+        let asked = Saving::Every(Duration::from_secs(3));
+        assert_eq!(seconds(asked, Some(10_000)), Some(3));
+        assert_eq!(seconds(Saving::Never, None), None);
+    }
+}
