@@ -137,7 +137,11 @@ pub fn finish_all() {
         let workers: Vec<_> = workers.collect();
         // All stop taking operations first, so that threads that still send cannot keep the earlier ones busy.
         for worker in &workers {
-            step(worker, EXIT_PATIENCE, begin_close);
+            step(worker, EXIT_PATIENCE, |running| {
+                running.settle();
+                running.worker.on_exit();
+                running.worker.begin_close();
+            });
         }
         for worker in &workers {
             linger(&domain, worker, now(), EXIT_PATIENCE);

@@ -271,6 +271,13 @@ impl Worker {
         Some(Save::new(file, self.gather()))
     }
 
+    /// Before `begin_close`, if it is the process's exit that closes it.
+    pub fn on_exit(&mut self) {
+        if let Some(recorder) = &mut self.recorder {
+            recorder.on_exit(self.engine.report());
+        }
+    }
+
     /// The result is for after the lock is left.
     pub fn finish_reports(&mut self) -> Option<LastReport> {
         if let Some(trace) = &mut self.trace {

@@ -4,6 +4,7 @@ use std::io::{self, Write};
 use std::path::Path;
 use std::time::UNIX_EPOCH;
 
+use hashbrown::HashMap;
 use weft_rdm::Engine;
 use weft_rdm::stats::Report;
 use weft_transport::Transports;
@@ -34,6 +35,20 @@ impl Gathered {
     pub fn new(engine: &Engine<impl Transports>, process: &'static Process) -> Gathered {
         let report = engine.report();
         Gathered { report, process }
+    }
+
+    /// Takes what was unmatched and awaited from an earlier report of the same engine.
+    pub fn restore_waits(&mut self, earlier: Report) {
+        self.report.posted_receives = earlier.posted_receives;
+        self.report.unexpected_messages = earlier.unexpected_messages;
+        let waits = earlier
+            .peers
+            .into_iter()
+            .map(|peer| (peer.name, peer.waiting));
+        let mut waits: HashMap<_, _> = waits.collect();
+        for peer in &mut self.report.peers {
+            peer.waiting = waits.remove(&peer.name).unwrap_or_default();
+        }
     }
 
     /// The report of an endpoint that is open. It has no time yet, so equal counters give equal reports.

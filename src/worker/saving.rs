@@ -84,6 +84,8 @@ pub struct Recorder {
     file: Option<Arc<StatsFile>>,
     interval: Duration,
     due: Instant,
+    /// What the endpoint was doing when the process began to exit, if it was waiting for a message.
+    at_exit: Option<Report>,
 }
 
 impl Recorder {
@@ -108,6 +110,7 @@ impl Recorder {
             file,
             interval: interval.unwrap_or_default(),
             due: interval.map_or(Instant::NEVER, |interval| now() + interval.mul_f64(share)),
+            at_exit: None,
         }))
     }
 
@@ -123,9 +126,17 @@ impl Recorder {
         (Arc::strong_count(file) == 1).then(|| file.clone())
     }
 
+    /// A signal handler may call `exit` in a job that hangs. Closing would then wipe out what it was waiting for.
+    pub fn on_exit(&mut self, report: Report) {
+        self.at_exit = Some(report).filter(|report| report.posted_receives > 0);
+    }
+
     pub fn finish(self, gathered: Gathered) -> LastReport {
-        let file = self.file;
-        LastReport { file, gathered }
+        LastReport {
+            file: self.file,
+            gathered,
+            at_exit: self.at_exit,
+        }
     }
 }
 
@@ -162,12 +173,20 @@ impl Save {
 pub struct LastReport {
     file: Option<Arc<StatsFile>>,
     gathered: Gathered,
+    at_exit: Option<Report>,
 }
 
 impl LastReport {
     pub fn write(self) {
-        let mut report = self.gathered.complete();
-        report.open = false;
+        let mut gathered = self.gathered;
+        let open = self.at_exit.is_some();
+        if let Some(earlier) = self.at_exit {
+            gathered.restore_waits(earlier);
+        }
+        let mut report = Report {
+            open,
+            ..gathered.complete()
+        };
         match self.file {
             Some(file) => file.write_last(report),
             None => {

@@ -173,7 +173,7 @@ pub struct Report {
     pub uid: Option<u32>,
     /// When it was made, in seconds since 1970.
     pub time: Option<u64>,
-    /// The endpoint had not closed by then.
+    /// The endpoint had not closed by then, or its process exited with receives posted.
     pub open: bool,
     /// How many RDMA ports the process uses.
     pub rails: Option<usize>,

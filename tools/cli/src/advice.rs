@@ -97,7 +97,7 @@ fn unfinished(job: &Job) -> Verdict {
     (job.origin == Origin::Files && open > 0).then(|| {
         let processes = plural(job.all.processes.len(), "process", "processes");
         (
-            format!("{open} of {processes} did not close their endpoints, so they were killed or still run, and their counters are those last saved"),
+            format!("{open} of {processes} did not close their endpoints, so they were killed, left with receives posted, or still run"),
             "if the job hung, start from the peers that they wait on, above; if it was only slow, raise its time limit".into(),
         )
     })

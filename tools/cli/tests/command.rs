@@ -386,3 +386,149 @@ fn pages_and_completions_follow_the_code() {
     let script = weft(&["completions", "bash"], "").unwrap();
     assert!(script.contains("--prometheus") && !script.contains("probe"));
 }
+
+/// Rank `rank` of a healthy job of two on RDMA, with `changes` laid over it.
+fn rank_report(rank: u32, changes: &Value) -> String {
+    let mut report = json!({
+        "weft_stats": 1, "name": format!("weft://10.0.0.{rank}:1/a"), "program": "app", "pid": 7, "uid": 1000,
+        "job": "42", "host": format!("node{rank}"), "rank": rank, "ranks": 2, "rails": 1,
+        "wanted_conns": 128, "max_conns": 128, "peak_conns": 1, "connections_opened": 1,
+        "links": {"verbs": {"messages_sent": 10, "bytes_sent": 1024, "direct_bytes": 2048}},
+        "peers": [{"name": format!("weft://10.0.0.{}:1/a", 1 - rank), "bytes_sent": 3072}]
+    });
+    for (field, value) in changes.as_object().unwrap() {
+        report[field] = value.clone();
+    }
+    format!("{report}\n")
+}
+
+#[test]
+fn a_job_is_summed_up_and_its_columns_have_their_own_names() {
+    let log = rank_report(0, &json!({})) + &rank_report(1, &json!({}));
+    let text = weft(&["stats", "-"], &log).unwrap();
+    let words = Vec::from_iter(text.split_whitespace()).join(" ");
+    for part in [
+        "messages copied direct 42 1000 app 2 2 20 2.0 KiB 4.0 KiB",
+        "to total rank 0 rank 1 3.0 KiB",
+        "nothing to change",
+    ] {
+        assert!(words.contains(part), "{text}");
+    }
+    let all = object(&["stats", "-"], &log);
+    assert_eq!(all["links"]["verbs"]["bytes_sent"], 2048);
+    assert_eq!(
+        [
+            &all["flows"][0]["bytes_sent"],
+            &all["flows"][0]["total_bytes"]
+        ],
+        [3072; 2]
+    );
+}
+
+#[test]
+fn each_fault_gets_its_own_advice() {
+    let thrashing = |cap: u32| json!({"max_conns": cap, "peak_conns": cap, "connections_opened": 900, "connections_evicted": 700});
+    let on_tcp = json!({"rails": 0, "links": {"tcp": {"bytes_sent": 8}}});
+    for (changes, topic, words) in [
+        (json!({"open": true}), "unfinished", "1 of 2 processes"),
+        (
+            json!({"ranks": 9}),
+            "missing_ranks",
+            "7 of 9 ranks left no report: 2, 3, 4, 5 and 3 more",
+        ),
+        (
+            json!({"peers_failed": 1, "connections_broken": 1}),
+            "failed_peers",
+            "standard error",
+        ),
+        (json!({"strangers": 3}), "strangers", "FI_WEFT_JOB_KEY"),
+        (on_tcp.clone(), "tcp", "inside a job on node1,"),
+        (thrashing(128), "cap", "FI_WEFT_MAX_CONNS=256"),
+        (
+            thrashing(20),
+            "cap",
+            "lowered the cap from 128; raise ulimit -l",
+        ),
+        (
+            json!({"peak_conns": 128, "links": {"datagram": {"bytes_sent": 1 << 30}}}),
+            "cap",
+            "went by datagram",
+        ),
+        (
+            json!({"connections_broken": 2}),
+            "broken_connections",
+            "cables",
+        ),
+        (
+            json!({"datagrams_sent": 2000, "retransmissions": 100}),
+            "retransmissions",
+            "5.0%",
+        ),
+        (
+            json!({"registrations": 50000}),
+            "registrations",
+            "50000 times",
+        ),
+        (
+            json!({"unexpected_messages": 20000}),
+            "unexpected_messages",
+            "rank 1 holds 20000",
+        ),
+    ] {
+        let log = rank_report(0, &json!({})) + &rank_report(1, &changes);
+        let advice = &object(&["stats", "-"], &log)["advice"];
+        assert!(
+            advice[0]["topic"] == topic && advice[1].is_null(),
+            "{advice}"
+        );
+        assert!(
+            weft(&["stats", "-"], &log).unwrap().contains(words),
+            "{advice}"
+        );
+    }
+    let without_rdma = rank_report(0, &on_tcp) + &rank_report(1, &on_tcp);
+    assert_eq!(object(&["stats", "-"], &without_rdma)["advice"], json!([]));
+}
+
+#[test]
+fn a_folder_gives_each_endpoint_s_latest_report_and_one_job_if_asked() {
+    let folder = format!("{}/jobs", env!("CARGO_TARGET_TMPDIR"));
+    std::fs::create_dir_all(&folder).unwrap();
+    let saved = json!({"open": true, "links": {"verbs": {"messages_sent": 3}}});
+    for (file, text) in [
+        ("0.json", rank_report(0, &json!({}))),
+        ("0.partial", rank_report(0, &saved)),
+        ("1.partial", rank_report(1, &saved)),
+        ("1.draft", "{\"weft_stats\":1,\"na".into()),
+        (
+            "2.json",
+            rank_report(0, &json!({"job": "100", "name": "other"})),
+        ),
+    ] {
+        std::fs::write(format!("{folder}/{file}"), text).unwrap();
+    }
+    let messages = |arguments: &[&str]| {
+        let jobs = object(arguments, "")["jobs"].take();
+        let jobs = jobs.as_array().unwrap().iter();
+        Value::from_iter(jobs.map(|job| json!([job["job"], job["traffic"]["messages_sent"]])))
+    };
+    assert_eq!(
+        messages(&["stats", &folder]),
+        json!([["42", 13], ["100", 10]])
+    );
+    assert_eq!(
+        messages(&["stats", &folder, "--job", " 42"]),
+        json!([["42", 13]])
+    );
+    let error = weft(&["stats", &folder, "--job", "9"], "").unwrap_err();
+    assert!(error.contains("no report is of job 9"), "{error}");
+}
+
+#[test]
+fn a_file_that_holds_no_totals_is_left_alone() {
+    let state = format!("{}/not-totals", env!("CARGO_TARGET_TMPDIR"));
+    std::fs::write(&state, "precious").unwrap();
+    let error = weft(&["stats", "--prometheus=Totals", "--state", &state], "").unwrap_err();
+    assert!(error.contains("does not hold weft's totals"), "{error}");
+    assert_eq!(std::fs::read_to_string(state).unwrap(), "precious");
+}

@@ -123,6 +123,87 @@ fn intel_mpi_behind_mpich_is_not_taken_for_it() {
     assert_line_ends(&findings, 1, &launcher);
 }
 
+/// What doctor says of a Slurm whose `scontrol` prints this configuration, each with whether it has a fix.
+fn slurm_checks(
+    name: &str,
+    configuration: &str,
+    variables: &[(&str, &Path)],
+) -> Vec<(String, bool)> {
+    let scontrol = format!("echo '{configuration}'");
+    let bin = install(name, &[("bin/srun", ""), ("bin/scontrol", &scontrol)]);
+    let findings = doctor(&[&bin], variables);
+    let checks = findings["checks"].as_array().unwrap().iter();
+    let note = |check: &Value| {
+        (
+            check["detail"].as_str().unwrap().into(),
+            check["fix"].is_string(),
+        )
+    };
+    checks
+        .filter(|check| check["check"] == "slurm")
+        .map(note)
+        .collect()
+}
+
+#[test]
+fn slurm_is_asked_whose_memory_limit_jobs_get() {
+    for (limits, except, whose) in [
+        ("ALL", "(null)", "this shell's"),
+        ("STACK,memlock", "(null)", "this shell's"),
+        ("(null)", "CORE", "this shell's"),
+        ("NONE", "(null)", "slurmd's"),
+        ("(null)", "CORE,MEMLOCK", "slurmd's"),
+    ] {
+        let configuration = format!(
+            "PropagateResourceLimits = {limits}\nPropagateResourceLimitsExcept = {except}\nTaskProlog = (null)"
+        );
+        let checks = slurm_checks("slurm-limits", &configuration, &[]);
+        assert!(
+            checks[0].0.starts_with(&format!("jobs get {whose}")),
+            "{checks:?}"
+        );
+        assert_eq!(
+            checks[1],
+            ("there is no TaskProlog, so jobs get no key".into(), true)
+        );
+    }
+}
+
+#[test]
+fn a_task_is_told_of_its_key_and_never_shown_it() {
+    for (key, state, has_fix) in [
+        ("", "no key, so", true),
+        ("slurm-missing-c0ffee", "no key from the Prolog", true),
+        ("slurm-c0ffee", "a key from the prolog", false),
+        ("c0ffee", "a key of your own", false),
+    ] {
+        let variables = [
+            ("SLURM_JOB_ID", "7"),
+            ("SLURM_TASK_PID", "1"),
+            ("FI_WEFT_JOB_KEY", key),
+        ];
+        let variables = variables.map(|(name, value)| (name, Path::new(value)));
+        let [(detail, found_fix)] = &slurm_checks("slurm-task", "", &variables)[..] else {
+            panic!("a task has one check of Slurm");
+        };
+        assert!(
+            detail.starts_with(&format!("job 7 has {state}")) && !detail.contains("c0ffee"),
+            "{detail}"
+        );
+        assert_eq!(*found_fix, has_fix);
+    }
+}
+
+#[test]
+fn a_misspelt_setting_gets_the_nearest_name() {
+    let findings = doctor(&[], &[("FI_WEFT_DEVICE", Path::new("mlx5_0"))]).to_string();
+    assert!(
+        findings.contains("FI_WEFT_DEVICE is not a setting")
+            && findings.contains("did you mean FI_WEFT_DEVICES?"),
+        "{findings}"
+    );
+}
+
 #[test]
 fn oneccl_is_found_by_its_library() {
     let header = "#define CCL_MAJOR_VERSION 2021\n#define CCL_MINOR_VERSION 16\n#define CCL_UPDATE_VERSION 2";
