@@ -29,13 +29,15 @@ pub fn is_present() -> bool {
 
 fn key_of_task(job: &str) -> Note {
     let key = std::env::var("FI_WEFT_JOB_KEY").unwrap_or_default();
+    let problem = std::env::var("WEFT_KEY_PROBLEM").unwrap_or_default();
+    let missing = format!("no key from the Prolog, so its ranks will refuse each other: {problem}");
     let (state, fix) = match key.trim() {
         "" => (
             "no key, so only FI_WEFT_PRIVATE keeps other jobs out",
             Some(INSTALL_PROLOGS),
         ),
         key if key.starts_with(MADE_UP_KEY) => (
-            "no key from the Prolog on this node, so its ranks will refuse each other",
+            missing.as_str(),
             Some(INSTALL_PROLOGS),
         ),
         key if key.starts_with(PROLOG_KEY) => ("a key from the prolog", None),

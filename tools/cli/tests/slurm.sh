@@ -76,11 +76,11 @@ say "all tasks of a job have one key, however they are started, and no other job
 show=(printenv FI_WEFT_JOB_KEY)
 as ada srun -N 2 -n 4 "${show[@]}" >keys-srun
 as ada salloc --quiet -N 2 sh -c "srun -n 2 ${show[*]} && srun -N 1 -n 1 -w node2 ${show[*]}" >keys-salloc
-as ada srun -w node1 "${show[@]}" : -w node2 "${show[@]}" >keys-heterogeneous 2>heterogeneous.log
+as ada salloc --quiet -w node1 : -w node2 sh -c "srun --het-group 1 ${show[*]} && srun ${show[*]} : ${show[*]}" >keys-heterogeneous
 # This job is submitted with another's key in its environment, as from inside that job.
 as ada env FI_WEFT_JOB_KEY="$(head -n 1 keys-srun)" sbatch --quiet --wait -N 2 --output keys-sbatch \
   --wrap "${show[*]} && srun ${show[*]} && mpirun.openmpi --bind-to none -n 2 --map-by node ${show[*]}"
-for case in srun:4 salloc:3 heterogeneous:2 sbatch:5; do
+for case in srun:4 salloc:3 heterogeneous:3 sbatch:5; do
   is "${case#*:}" grep -Ecx "$(grep -Ex -m 1 'slurm-[0-9a-f]{64}' "keys-${case%:*}")" "keys-${case%:*}"
 done
 is 4 grep -c . <(sort -u keys-*)
@@ -127,7 +127,7 @@ for pid in $(pgrep -x slurmd); do
   eventually is '' ls "/proc/$pid/root/run/weft"
   nsenter --target "$pid" --mount mount --bind "$work/etc/weft" /etc/weft
 done
-as ada srun -N 2 "${show[@]}" >keys 2>missing.log
-is 2 grep -c ^slurm-missing- <(sort -u keys)
-has missing.log '^weft: job [0-9]+ has no key on node2, .*slurm.secret must belong to root and have mode 600'
+as ada srun -N 2 sh -c "${show[*]} && weft doctor" >missing.log
+is 2 grep -c ^slurm-missing- <(sort -u missing.log)
+has missing.log '^warning +slurm +job [0-9]+ has no key from the Prolog, .*slurm.secret must belong to root and have mode 600'
 eventually is '2 idle' sinfo --noheader --format '%D %T'
