@@ -24,7 +24,9 @@ impl Ports {
         };
         let (first, last) = (*range.start(), *range.end());
         let start = first + (weft_os::random()? % range.len() as u64) as u16;
-        for port in (start..=last).chain(first..start) {
+        // Two processes that begin to listen on one port at once can both be refused, which leaves it free.
+        let round = (start..=last).chain(first..start);
+        for port in round.clone().chain(round) {
             match open(port) {
                 Err(error) if error.kind() == ErrorKind::AddrInUse => {}
                 other => return other,

@@ -36,10 +36,7 @@ fn key_of_task(job: &str) -> Note {
             "no key, so only FI_WEFT_PRIVATE keeps other jobs out",
             Some(INSTALL_PROLOGS),
         ),
-        key if key.starts_with(MADE_UP_KEY) => (
-            missing.as_str(),
-            Some(INSTALL_PROLOGS),
-        ),
+        key if key.starts_with(MADE_UP_KEY) => (missing.as_str(), Some(INSTALL_PROLOGS)),
         key if key.starts_with(PROLOG_KEY) => ("a key from the prolog", None),
         _ => ("a key of your own", None),
     };

@@ -532,3 +532,24 @@ fn a_file_that_holds_no_totals_is_left_alone() {
     assert!(error.contains("does not hold weft's totals"), "{error}");
     assert_eq!(std::fs::read_to_string(state).unwrap(), "precious");
 }
+
+/// That release's plugin wrote the folder, in `star 3 shm tcp`.
+#[test]
+fn the_first_release_s_reports_and_traces_still_open() {
+    const FOLDER: &str = "tests/samples/written-by-58ef27d";
+    let all = object(&["stats", FOLDER], "");
+    let links = &all["links"];
+    assert_eq!(
+        [&links["shm"]["bytes_sent"], &links["tcp"]["bytes_sent"]],
+        [48; 2]
+    );
+    assert_eq!(
+        (&all["jobs"][0]["processes"], &all["advice"]),
+        (&json!(3), &json!([]))
+    );
+    let replay = object(&["replay", FOLDER, "--max-conns", "2"], "");
+    assert_eq!(
+        [&replay["messages"], &replay["bytes"], &replay["pairs"]],
+        [12, 96, 2]
+    );
+}

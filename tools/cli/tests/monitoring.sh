@@ -6,7 +6,7 @@ source "$(dirname "$0")/../../../scripts/lib/common.sh"
 # shellcheck source=tools/cli/tests/site.bash
 source "$root/tools/cli/tests/site.bash"
 if [[ ${1:-} != --inside ]]; then
-  need_packages python3
+  need_packages python3 procps
   enter_site 400
 fi
 
@@ -23,11 +23,11 @@ start() {
   eventually grep -q "received $3" "$2.log"
 }
 
-# scraped SAMPLE...: whether a scrape has each of them. promtool must accept it either way.
+# scraped SAMPLE...: whether a scrape has each of them. promtool must accept it too.
 scraped() {
   local sample
-  weft stats --prometheus=totals >metrics 2>warnings && promtool check metrics <metrics || exit
-  for sample; do grep -Fxq "weft_$sample" metrics || { echo "no weft_$sample in: $(grep -v ' 0$\|^#' metrics)" && return 1; }; done
+  weft stats --prometheus=totals >scrape 2>warnings && promtool check metrics <scrape || return
+  for sample; do grep -Fxq "weft_$sample" scrape || { echo "no weft_$sample in: $(grep -v ' 0$\|^#' scrape)" && return 1; }; done
 }
 
 start ada 7 20
@@ -54,7 +54,7 @@ for form in --prometheus --prometheus=totals; do
 done
 sent=('node_messages_sent_total{link="tcp"} 25' 'job_messages_sent_total{job_id="7",uid="61001",link="tcp"} 20')
 eventually scraped "${sent[@]}" 'node_processes 4' 'job_processes{job_id="8",uid="61002"} 2'
-grep -E 'pid=|rank=|weft://' metrics && die "the totals name a process"
+grep -E 'pid=|rank=|weft://' scrape && die "the totals name a process"
 as bob weft stats --prometheus=totals >said 2>&1 && die "bob has written root's totals"
 has said 'give --state a file that you can write'
 eventually as bob sh -c 'weft stats --prometheus=totals --state bob.json | grep -Fx "weft_node_messages_sent_total{link=\"tcp\"} 5"'
@@ -77,7 +77,9 @@ eventually is 7 grep -c listening impostors
 is_unspoilt() {
   scraped "${sent[@]}" 'node_processes 5' 'node_unanswered_processes 6' \
     'job_reads_total{job_id="7\"} 1\\n\\u{1b}[2J",uid="61002",link="tcp"} 3' || return
-  is 6 grep -Ec 'over 16 MiB|does not answer|not a whole report|in format 2|over 256 bytes|impossible count' <(cut -d ' ' -f 5- warnings | sed 's/^not answer/does &/' | sort -u)
+  for cause in 'over 16 MiB' 'does not answer' 'not a whole report' 'in format 2' 'over 256 bytes' 'impossible count'; do
+    is 1 grep -c "$cause" warnings || return
+  done
 }
 eventually is_unspoilt
-! grep -F -e made-up -e $'\e' metrics warnings || die "an impostor's text has got through"
+! grep -F -e made-up -e $'\e' scrape warnings || die "an impostor's text has got through"

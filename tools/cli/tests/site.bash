@@ -21,7 +21,7 @@ enter_site() {
   need_packages iproute2 util-linux jq
   need_site_tools
   folder=$(mktemp -d -p /var/tmp)
-  as_root env -i PATH=/usr/sbin:/usr/bin HOME=/ CARGO_TARGET_DIR="${release%/*}" XDG_CACHE_HOME="${cache%/*}" \
+  as_root env -i PATH=/usr/sbin:/usr/bin HOME=/ CARGO_TARGET_DIR="$(dirname "${release:?}")" XDG_CACHE_HOME="${cache%/*}" \
     WEFT_TEST_FULL="${WEFT_TEST_FULL:-}" timeout --signal KILL "$1" \
     unshare --net --mount --uts --ipc --pid --mount-proc --kill-child "$0" --inside "$folder" || status=$?
   as_root rm -rf "$folder"

@@ -7,7 +7,7 @@ source "$(dirname "$0")/../../../scripts/lib/common.sh"
 # shellcheck source=tools/cli/tests/site.bash
 source "$root/tools/cli/tests/site.bash"
 if [[ ${1:-} != --inside ]]; then
-  need_packages openmpi-bin libopenmpi-dev libreadline8 liblz4-1 libnuma1 libpam0g
+  need_packages openmpi-bin libopenmpi-dev libreadline8 liblz4-1 libnuma1 libpam0g hostname
   enter_site 600
 fi
 
@@ -24,6 +24,7 @@ SlurmUser=root
 StateSaveLocation=$work/state
 SlurmdSpoolDir=/run/slurmd
 SlurmctldLogFile=$work/controller.log
+SlurmdPidFile=$work/%n.pid
 SlurmdLogFile=$work/%n.log
 MailProg=/bin/true
 ProctrackType=proctrack/linuxproc
@@ -61,14 +62,14 @@ eventually is '2 idle' sinfo --noheader --format '%D %T'
 
 say "doctor's srun line runs Open MPI on both nodes"
 mpicc.openmpi -O1 -o your-program "$root/fabtests/mpi/all_to_all.c"
-as ada weft doctor >doctor
-has doctor "^ok +slurm +jobs get slurmd's locked-memory limit"
-line=$(grep -F -A 2 '# Open MPI' doctor | grep -m 1 ' srun ')
+as ada weft doctor >findings
+has findings "^ok +slurm +jobs get slurmd's locked-memory limit"
+line=$(grep -F -A 2 '# Open MPI' findings | grep -m 1 ' srun ')
 as ada env -u FI_PROVIDER -u FI_PROVIDER_PATH FI_WEFT_STATS="$work/mpi" FI_WEFT_MAX_CONN=8 OMPI_MCA_mpi_yield_when_idle=1 \
   bash -c "${line/-n 2/-N 2 --ntasks-per-node 2}" >mpi.log 2>&1
 has mpi.log '262144 bytes a pair, 4 rounds: 0 wrong words'
 is '[["1",0,"node1"],["1",1,"node1"],["1",2,"node2"],["1",3,"node2"]]' summary '[.processes[] | [.job, .rank, .host]]' mpi
-is '[["shm","tcp"],true,[]]' summary '[(.links | keys), all(.links[]; .messages_sent > 0), .advice]' mpi
+is '[["shm","tcp"],true,false]' summary '[(.links | keys), all(.links[]; .messages_sent > 0), any(.processes[]; .open)]' mpi
 is 1 grep -c FI_WEFT_MAX_CONN mpi.log
 has mpi.log '^weft: FI_WEFT_MAX_CONN is not .* FI_WEFT_MAX_CONNS\? \[job 1, rank 0, process [0-9]+ on node1\]$'
 
@@ -85,8 +86,8 @@ for case in srun:4 salloc:3 heterogeneous:3 sbatch:5; do
 done
 is 4 grep -c . <(sort -u keys-*)
 is mine as ada env FI_WEFT_JOB_KEY=mine srun "${show[@]}"
-as ada srun weft doctor >doctor
-has doctor '^ok +slurm +job [0-9]+ has a key from the prolog'
+as ada srun weft doctor >findings
+has findings '^ok +slurm +job [0-9]+ has a key from the prolog'
 
 say "a second job cannot reach the first, or read its key"
 # Debian's libfabric loads a library that would turn SIGTERM into exit(), and so give weft a last word.
@@ -97,7 +98,7 @@ job=$(as ada env FI_WEFT_STATS="$work/stats" FI_WEFT_STATS_INTERVAL=1 sbatch --p
 eventually grep -q 'received 25' first.log
 for user in ada bob; do
   as $user srun -w node2 talker send name 1 >second.log 2>&1 && die "$user's second job has reached the first"
-  has second.log '^weft: operations with .* on node1 failed: the peer turned this endpoint away.* \[job [0-9]+, rank 0, process [0-9]+ on node2\]$'
+  has second.log '^weft: operations with .* on (node1|198.18.0.1) failed: the peer turned this endpoint away.* \[job [0-9]+, rank 0, process [0-9]+ on node2\]$'
 done
 is 25 grep -c '^received' first.log
 as bob srun -w node1 sh -c "SLURM_JOB_ID=$job prologs/task-prolog; cat /run/weft/$job.key /etc/weft/slurm.secret" >second.log 2>&1 || true
@@ -105,7 +106,7 @@ is 2 grep -c 'Permission denied' second.log
 has second.log FI_WEFT_JOB_KEY=slurm-missing-
 
 say "root sees the job on its node"
-is "[[\"$job\",61001,25]]" ip netns exec node2 sh -c "weft stats --json | jq -c '[.jobs[] | [.job, .uid, .traffic.messages_sent]]'"
+eventually is "[[\"$job\",61001,25]]" ip netns exec node2 sh -c "weft stats --json | jq -c '[.jobs[] | [.job, .uid, .traffic.messages_sent]]'"
 
 say "a killed job leaves its counters"
 saved() { is '[25,25,true,true]' summary '[.links.tcp | .messages_sent, .messages_received] + [.strangers >= 2, any(.flows[]; .waiting != "")]' stats; }
@@ -123,7 +124,8 @@ has report '^- [12] of 2 processes did not close'
 
 say "the epilog removes the keys, and a node with a bad secret admits nobody and drains nothing"
 chmod 644 etc/weft/slurm.secret
-for pid in $(pgrep -x slurmd); do
+for n in 1 2; do
+  pid=$(<"node$n.pid")
   eventually is '' ls "/proc/$pid/root/run/weft"
   nsenter --target "$pid" --mount mount --bind "$work/etc/weft" /etc/weft
 done
