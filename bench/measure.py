@@ -109,11 +109,16 @@ class Count(NamedTuple):
     allocations: float
 
 
+def reporting_to(folder: str) -> Settings:
+    """Only at close, since saves would be counted among the operations' instructions."""
+    return {"FI_WEFT_STATS": folder, "FI_WEFT_STATS_INTERVAL": "no"}
+
+
 def counted(settings: Settings, work: str, scale: int, rounds: int) -> Count:
     with tempfile.TemporaryDirectory() as folder:
         tool = ["valgrind", "-q", "--tool=callgrind", "--instr-atstart=no", "--separate-threads=yes"]
         words: list[str | Path] = [*tool, f"--callgrind-out-file={folder}/profile", PROGRAMS / "counted", work]
-        text = run(command(settings | {"FI_WEFT_STATS": folder}, *words, str(scale), str(rounds)))
+        text = run(command(settings | reporting_to(folder), *words, str(scale), str(rounds)))
         operations, allocations = map(int, text.split())
         total = sum(map(instructions_in, Path(folder).glob("profile*-[0-9]*")))
         if work == "datagram":
@@ -256,7 +261,7 @@ def cache() -> Iterator[Sample]:
         ("rxd", RXM | {"FI_PROVIDER": "verbs;ofi_rxd"}),
     ]:
         with tempfile.TemporaryDirectory() as folder:
-            text = run(command(settings | {"FI_WEFT_STATS": folder}, PROGRAMS / "exchange", "12", "3"))
+            text = run(command(settings | reporting_to(folder), PROGRAMS / "exchange", "12", "3"))
             reports = [json.loads(file.read_text()) for file in Path(folder).glob("*.json")]
         yield "all to all", who, float(text)
         if reports:
