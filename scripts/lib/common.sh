@@ -13,6 +13,9 @@ die() {
   exit 2
 }
 
+# Prints the comment at the top of the running script.
+usage() { sed -n '2,/^set /s/^# \?//p' "$0"; }
+
 as_root() {
   if ((EUID == 0)); then "$@"; else sudo "$@"; fi
 }
@@ -33,12 +36,22 @@ need_packages() {
   as_root env DEBIAN_FRONTEND=noninteractive apt-get -qq install --no-install-recommends "${missing[@]}" >/dev/null
 }
 
-# Builds the plugin and the command into $release.
-build() {
-  need_packages gcc libc6-dev libclang-dev libfabric-dev libibverbs-dev librdmacm-dev
+need_compilers() {
+  need_packages gcc libc6-dev
   command -v cargo >/dev/null || need_packages ca-certificates cargo-web
+}
+
+# Builds the plugin and the command into $release, and installs no package.
+cargo_build() {
   say "building weft"
   (cd "$root" && cargo build --quiet --locked --release --package weft --package weft-cli)
+}
+
+# Builds weft, and installs what the C programs that test it need.
+build() {
+  need_packages gcc libc6-dev libfabric-dev libibverbs-dev librdmacm-dev
+  need_compilers
+  cargo_build
 }
 
 # Creates the conda-forge environment $cache/NAME from the given packages, once.
@@ -70,6 +83,15 @@ isolated() {
   ((EUID == 0)) || user=(--user --map-root-user)
   unshare "${user[@]}" --net sh -c 'ip link set lo up && exec "$@"' sh "$@"
 }
+
+# glibc 2.28 to link against, and a libgcc_s that runs on it.
+need_old_glibc() {
+  local platform=64
+  [[ $(uname -m) == x86_64 ]] || platform=$(uname -m)
+  need_conda glibc-2.28 "sysroot_linux-$platform=2.28" libgcc
+}
+
+need_openmpi5() { need_conda openmpi openmpi=5.0 libfabric=2.6; }
 
 need_mvapich() { need_conda mvapich mvapich=4.1; }
 

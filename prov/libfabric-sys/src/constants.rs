@@ -1,5 +1,5 @@
 // Macros that bindgen omits or gives mixed types.
-// `build.rs` reads this list too, and has the C compiler check it against the installed headers.
+// `tests/headers.rs` reads this list too, and has the C compiler check it against the installed headers.
 constants! {
     FI_MSG: u64 = 1 << 1;
     FI_RMA: u64 = 1 << 2;

@@ -1,5 +1,5 @@
 // Structures that have grown since 1.17, as they were then. A caller's copy may be no longer than this.
-// `build.rs` reads this file too, and has the C compiler check each offset against the installed headers.
+// `tests/headers.rs` reads this file too, and has the C compiler check each offset against the installed headers.
 structures! {
     fi_domain_attr {
         domain: *mut c_void,

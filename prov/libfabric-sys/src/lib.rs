@@ -1,4 +1,4 @@
-//! libfabric's provider interface, the same whichever release's headers built it.
+//! libfabric's provider interface as 1.17 declares it, which later releases only extend.
 //!
 //! Nothing here links to libfabric: [`Library`] finds the functions in the copy that loaded the plugin.
 
@@ -13,11 +13,8 @@ use std::ffi::{CStr, c_char, c_int, c_void};
     clippy::all,
     clippy::restriction
 )]
-mod types {
-    use super::*;
-    include!(concat!(env!("OUT_DIR"), "/types.rs"));
-}
-pub use types::*;
+mod generated;
+pub use generated::*;
 
 macro_rules! constants {
     ($($name:ident: $type:ty = $value:expr;)*) => { $(pub const $name: $type = $value;)* };

@@ -12,10 +12,8 @@ use std::sync::OnceLock;
     clippy::all,
     clippy::restriction
 )]
-mod types {
-    include!(concat!(env!("OUT_DIR"), "/types.rs"));
-}
-pub use types::*;
+mod generated;
+pub use generated::*;
 
 /// Declares a table of a library's functions, and the function that loads it on its first call.
 macro_rules! functions {
