@@ -78,21 +78,24 @@ pub fn c_string(text: &str) -> CString {
     CString::new(text.replace('\0', " ")).unwrap_or_default()
 }
 
-/// Through libfabric, which also reads its configuration file.
+/// A string parameter of `owner`, or of libfabric itself if that is null. libfabric also reads its configuration file.
+fn parameter(owner: *const fi_provider, name: &str) -> Option<String> {
+    let mut value = std::ptr::null::<c_char>();
+    // SAFETY: a string parameter is returned as a borrowed C string.
+    unsafe {
+        let found =
+            (library().param_get)(owner, c_string(name).as_ptr(), (&raw mut value).cast()) == 0;
+        (found && !value.is_null()).then(|| CStr::from_ptr(value).to_string_lossy().into_owned())
+    }
+}
+
+/// `FI_PROVIDER`.
+pub fn provider_filter() -> Option<String> {
+    parameter(std::ptr::null(), "provider")
+}
+
 pub fn settings() -> Result<Settings> {
-    let get = |name: &str| {
-        let (provider, mut value) = (PROVIDER.get()?, std::ptr::null::<c_char>());
-        // SAFETY: a string parameter is returned as a borrowed C string.
-        unsafe {
-            let found = (provider.libfabric.param_get)(
-                provider.raw,
-                c_string(name).as_ptr(),
-                (&raw mut value).cast(),
-            ) == 0;
-            (found && !value.is_null())
-                .then(|| CStr::from_ptr(value).to_string_lossy().into_owned())
-        }
-    };
+    let get = |name: &str| parameter(PROVIDER.get()?.raw, name);
     // libfabric logs each value that it returns, which must not happen to the secret.
     let read = Settings::read(|name| {
         if name == "job_key" {

@@ -32,6 +32,7 @@ mod messages;
 mod mr;
 mod nic;
 mod object;
+mod pilot;
 mod poll_set;
 mod rma;
 mod trigger;
@@ -48,7 +49,7 @@ use self::entry::entry;
 #[unsafe(no_mangle)]
 pub extern "C" fn fi_prov_ini() -> *mut fi_provider {
     // SAFETY: each function is the call that its slot names.
-    let (getinfo, fabric) = unsafe { (entry(info::getinfo), entry(fabric::open)) };
+    let (getinfo, fabric) = unsafe { (entry(pilot::getinfo), entry(fabric::open)) };
     let calls = fi_provider {
         getinfo,
         fabric,
