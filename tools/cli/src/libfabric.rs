@@ -77,13 +77,13 @@ impl Libfabric {
         })
     }
 
-    /// The first folder with the plugin in it: of those searched, the default one, and those near this program.
+    /// The first folder with the plugin in it: of those searched, the default one, and this program's own.
     pub fn plugin_folder(&self) -> Option<PathBuf> {
         let own = std::env::current_exe().ok();
         let near = own
             .iter()
             .filter_map(|own| own.parent())
-            .flat_map(|bin| [bin.join("../lib/libfabric"), bin.into()]);
+            .flat_map(own_folders);
         let mut folders = self
             .searched()
             .into_iter()
@@ -94,4 +94,18 @@ impl Libfabric {
             .canonicalize()
             .ok()
     }
+}
+
+/// Where the plugin may be that was installed or built with the programs in `bin`.
+fn own_folders(bin: &Path) -> Vec<PathBuf> {
+    let prefix = bin.join("..");
+    // scripts/install writes a line for each --libdir, the latest first. A line may be an absolute path.
+    let record = std::fs::read(prefix.join("share/weft/libdirs")).unwrap_or_default();
+    record
+        .split(|byte| *byte == b'\n')
+        .filter(|line| !line.is_empty())
+        .chain([b"lib".as_slice()])
+        .map(|libdir| prefix.join(OsStr::from_bytes(libdir)).join("libfabric"))
+        .chain([bin.into()])
+        .collect()
 }

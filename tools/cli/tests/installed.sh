@@ -3,8 +3,10 @@
 set -euo pipefail
 # shellcheck source=scripts/lib/common.sh
 source "$(dirname "$0")/../../../scripts/lib/common.sh"
+# shellcheck source=tools/cli/tests/packages.bash
+source "$root/tools/cli/tests/packages.bash"
 if [[ ${1:-} != --inside ]]; then
-  need_packages iproute2 binutils openmpi-bin
+  need_packages iproute2 openmpi-bin
   isolated timeout 90 "$0" --inside
   exit
 fi
@@ -14,15 +16,6 @@ work=$(mktemp -d) pids=()
 trap 'kill "${pids[@]}" 2>/dev/null || true; rm -rf "$work"' EXIT
 prefix="$work/a prefix"
 weft=$prefix/bin/weft
-
-# expect STATUS PATTERN COMMAND...
-expect() {
-  local status=0
-  "${@:3}" >"$work/said" 2>&1 || status=$?
-  ((status == $1)) || die "${*:3} exited with $status: $(<"$work/said")"
-  also "$2"
-}
-also() { grep -Eq -- "$1" "$work/said" || die "'$1' is not in: $(<"$work/said")"; }
 
 listen() {
   "$@" "$weft" ping --listen 127.0.0.1 >"$work/listener" 2>&1 &
@@ -71,8 +64,3 @@ expect 1 'tcp .* failed: at the other end: FI_WEFT_LINKS leaves tcp out' "$weft"
 say "uninstall"
 "$root/scripts/install" --uninstall --prefix "$prefix"
 [[ -z $(find "$prefix" -type f) ]] || die "files are left in $prefix"
-
-if command -v dpkg-deb >/dev/null; then
-  say "package"
-  expect 0 'usr/lib/[^/]+/libfabric/libweft_fi.so$' dpkg-deb --contents "$("$root/scripts/package" --no-build "$work")"
-fi
