@@ -11,6 +11,9 @@ source "$root/tools/cli/tests/packages.bash"
 
 # shellcheck disable=SC2016  # these are a folder's name
 awkward='a $HOME [exit] {b "c" \d; & é'"'"
+# Debian's Environment Modules would remove its Lmod, so a host that has that keeps it.
+modules=/usr/share/lmod/lmod/init/bash
+[[ -e $modules ]] || modules=/usr/share/modules/init/bash
 
 test_libdirs() {
   local prefix=$work/prefix pair libdir folder
@@ -81,12 +84,12 @@ test_rpm() {
     cd /
     mount -t tmpfs none "$1"
     mount -t tmpfs none "$2"
-    source /usr/share/modules/init/bash
+    source "$3"
     module use /usr/share/modulefiles
     module load weft
     PATH=/nowhere FI_WEFT_LINKS=shm /usr/bin/weft doctor
     cat /usr/share/licenses/weft/NOTICES
-    "${@:3}"' bash "$release" "$root" "${launch[@]}"
+    "${@:4}"' bash "$release" "$root" "$modules" "${launch[@]}"
   took_weft
   also '^ok +plugin +/usr/lib(64)?/libfabric/libweft_fi.so'
   also '^==== .*hashbrown'
@@ -123,11 +126,12 @@ unset "${!FI_@}"
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 if [[ ${1:-} != --inside ]]; then
-  need_packages iproute2 binutils rpm environment-modules openmpi-bin libopenmpi-dev
+  need_packages iproute2 binutils rpm openmpi-bin libopenmpi-dev
+  [[ -e $modules ]] || need_packages environment-modules
   if [[ -z ${WEFT_TEST_FULL:-} ]]; then
     timeout 300 "$root/scripts/package" --rpm --no-build "$work" >/dev/null
   else
-    need_packages lmod
+    need_conda lmod lmod
     need_osu
     timeout 3600 "$root/scripts/package" --rpm "$work" >/dev/null
     timeout 3600 "$root/scripts/package" --binary "$work" >/dev/null
@@ -140,9 +144,9 @@ packages=$2 launch=(timeout --kill-after 5 60 "${open_mpi[@]}" -n 2 "$work/job")
 mpicc.openmpi -Wall -Werror -o "$work/job" "$root/fabtests/mpi/all_to_all.c"
 test_libdirs
 test_nothing_unasked
-test_module /usr/share/modules/init/bash
+test_module "$modules"
 test_rpm
 if [[ -n ${WEFT_TEST_FULL:-} ]]; then
-  test_module /usr/share/lmod/lmod/init/bash
+  test_module "$cache/lmod/lmod/lmod/init/bash"
   test_old_glibc
 fi
