@@ -51,6 +51,7 @@ scripts/install --no-build --destdir "$RPM_BUILD_ROOT" --prefix %{_prefix} --lib
 %{_libdir}/libfabric/libweft_fi.*
 %{_prefix}/share/weft
 %{_prefix}/share/modulefiles/weft
+%{_prefix}/share/modulefiles/weft.lua
 %{_prefix}/share/man/man1/weft.1*
 %{_prefix}/share/man/man7/fi_weft.7*
 %{_prefix}/share/bash-completion/completions/weft

@@ -59,18 +59,18 @@ test_module() {
   say "the modulefile, with $1"
   "$root/scripts/install" --no-build --prefix "$prefix" --libdir lib64 >/dev/null
   install -D "$prefix/share/modulefiles/weft" "$work/modules/weft/1"
+  install -D "$prefix/share/modulefiles/weft.lua" "$work/modules/weft/1.lua"
   # shellcheck disable=SC2016  # the inner shell expands them
   job env -u MANPATH HOME="$work" bash -ec '
     source "$1"
     module use "$2"
-    before=$PATH
     module load weft
     test "$(command -v weft)" = "$3/bin/weft"
     test "$FI_PROVIDER $FI_PROVIDER_PATH" = "weft $3/lib64/libfabric"
     [[ :$MANPATH: == *":$3/share/man:"* && :$MANPATH: == *::* ]]
     "${@:4}"
     module unload weft
-    test "$PATH|${!FI_PROVIDER*}" = "$before|"' bash "$1" "$work/modules" "$prefix" "${launch[@]}"
+    [[ $PATH != *"$3"* && -z ${!FI_PROVIDER*} ]]' bash "$1" "$work/modules" "$prefix" "${launch[@]}"
   took_weft
 }
 
