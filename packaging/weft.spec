@@ -43,6 +43,8 @@ cargo build --frozen --release --package weft --package weft-cli
 
 %install
 scripts/install --no-build --destdir "$RPM_BUILD_ROOT" --prefix %{_prefix} --libdir %{_libdir} %{?with_pilot:--pilot}
+# rpm strips only files that can be executed.
+%{__strip} --strip-debug "$RPM_BUILD_ROOT%{_libdir}/libfabric/libweft_fi.so"
 
 %files
 %license %{_prefix}/share/licenses/weft
