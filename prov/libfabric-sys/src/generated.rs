@@ -1,7 +1,7 @@
 // Written by scripts/bindings from the headers of libfabric 1.17.0. Do not edit.
 // ../LICENSE-headers has their copyright notices and licence.
 
-use crate::{fi_cq_err_entry, fi_domain_attr, fi_mr_attr};
+use crate::grown::{fi_cq_err_entry, fi_domain_attr, fi_mr_attr};
 
 pub const FI_SUCCESS: u32 = 0;
 pub const FI_EPERM: u32 = 1;

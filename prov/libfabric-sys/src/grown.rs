@@ -1,3 +1,5 @@
+use std::ffi::{c_char, c_void};
+
 // Structures that have grown since 1.17, as they were then. A caller's copy may be no longer than this.
 // `tests/headers.rs` reads this file too, and has the C compiler check each offset against the installed headers.
 structures! {

@@ -14,22 +14,15 @@ use std::ffi::{CStr, c_char, c_int, c_void};
     clippy::restriction
 )]
 mod generated;
+#[macro_use]
+mod lists;
+mod grown;
+
 pub use generated::*;
+pub use grown::*;
 
-macro_rules! constants {
-    ($($name:ident: $type:ty = $value:expr;)*) => { $(pub const $name: $type = $value;)* };
-}
-
-macro_rules! structures {
-    ($($name:ident { $($field:ident: $type:ty,)* })*) => {$(
-        #[derive(Clone, Copy, Debug, Default)]
-        #[repr(C)]
-        pub struct $name { $(pub $field: $type),* }
-    )*};
-}
-
+// Here and not in a module, so that these hide any generated enum values of the same names.
 include!("constants.rs");
-include!("grown.rs");
 
 /// What later releases have added. These names are ours, so that they cannot clash with newer headers.
 pub mod later {

@@ -1,6 +1,5 @@
 //! Has the C compiler hold what is not generated against the installed headers of libfabric.
 
-use std::ffi::{c_char, c_void};
 use std::path::Path;
 use std::process::Command;
 
