@@ -1,4 +1,4 @@
-//! libfabric's provider interface, the same whichever release's headers built it.
+//! libfabric's provider interface as 1.17 declares it, which later releases only extend.
 //!
 //! Nothing here links to libfabric: [`Library`] finds the functions in the copy that loaded the plugin.
 
@@ -13,26 +13,16 @@ use std::ffi::{CStr, c_char, c_int, c_void};
     clippy::all,
     clippy::restriction
 )]
-mod types {
-    use super::*;
-    include!(concat!(env!("OUT_DIR"), "/types.rs"));
-}
-pub use types::*;
+mod generated;
+#[macro_use]
+mod lists;
+mod grown;
 
-macro_rules! constants {
-    ($($name:ident: $type:ty = $value:expr;)*) => { $(pub const $name: $type = $value;)* };
-}
+pub use generated::*;
+pub use grown::*;
 
-macro_rules! structures {
-    ($($name:ident { $($field:ident: $type:ty,)* })*) => {$(
-        #[derive(Clone, Copy, Debug, Default)]
-        #[repr(C)]
-        pub struct $name { $(pub $field: $type),* }
-    )*};
-}
-
+// Here and not in a module, so that these hide any generated enum values of the same names.
 include!("constants.rs");
-include!("grown.rs");
 
 /// What later releases have added. These names are ours, so that they cannot clash with newer headers.
 pub mod later {
