@@ -1,7 +1,7 @@
 /* Work requests and their completions. */
 #include "card.h"
 
-enum { GRH = 40, MTU = 4096, WRONG_QKEY = 1, REORDERED = 32 };
+enum { GRH = 40, MTU = 4096, WRONG_QKEY = 1, REORDERED = 32, LONG_READ = 16 << 10 };
 static struct ibv_context_ops driver;
 
 /* Of its two ends, which is enough to catch a buffer that is reused. */
@@ -154,6 +154,17 @@ void discard_work(struct qp *qp)
 	qp->sends_stopped = qp->is_unflushed = false;
 }
 
+/* With the option `corrupt`, one bit of the process's first long read arrives wrong, and the read succeeds. */
+static void corrupt(const struct send *send)
+{
+	static bool is_done;
+	if (is_done || send->opcode != IBV_WR_RDMA_READ || send->source.length < LONG_READ)
+		return;
+	is_done = true;
+	if (has_option("corrupt"))
+		((unsigned char *)send->source.addr)[send->source.length / 2] ^= 0x10;
+}
+
 /* Frees the send's slot, and on an ordered queue those before it. */
 static void on_send(struct qp *qp, struct send *last, struct ibv_wc *entry)
 {
@@ -162,6 +173,7 @@ static void on_send(struct qp *qp, struct send *last, struct ibv_wc *entry)
 		entry->status = last->injected;
 	for (struct send *send = first; send <= last && !entry->status; send++) {
 		RULE(!send->is_watched || digest(send->source) == send->digest, "a send's source has changed before its completion");
+		corrupt(send);
 		if (send->opcode == IBV_WR_RDMA_READ || (send->opcode == IBV_WR_RDMA_WRITE && send->is_watched))
 			qp->is_unflushed = send->opcode == IBV_WR_RDMA_WRITE;
 	}

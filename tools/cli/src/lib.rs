@@ -10,6 +10,7 @@ pub mod manual;
 pub mod mpi;
 pub mod ping;
 pub mod probe;
+pub mod qualify;
 pub mod replay;
 pub mod reports;
 pub mod rows;

@@ -4,7 +4,7 @@ use std::io::ErrorKind;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
-use weft_cli::{doctor, manual, ping, probe, replay, stats, text, top};
+use weft_cli::{doctor, manual, ping, probe, qualify, replay, stats, text, top};
 
 /// Checks a host for the weft libfabric provider, and explains a job's traffic.
 #[derive(Parser)]
@@ -15,6 +15,7 @@ enum Command {
     Stats(stats::Args),
     Replay(replay::Args),
     Ping(ping::Args),
+    Qualify(qualify::Args),
     /// Print the script that completes weft's arguments in a shell
     Completions {
         /// The shell: bash, zsh, fish, elvish or powershell
@@ -31,6 +32,12 @@ enum Command {
     Probe {
         role: probe::Role,
     },
+    /// Carry out the orders on standard input, for qualify
+    #[command(hide = true)]
+    Member,
+    /// Be one side of an experiment, for qualify
+    #[command(hide = true)]
+    Trial,
 }
 
 /// Returns whether what was checked has passed.
@@ -38,6 +45,9 @@ fn run(command: Command) -> anyhow::Result<bool> {
     match command {
         Command::Doctor(args) => return doctor::run(&args),
         Command::Ping(args) => return ping::run(&args),
+        Command::Qualify(args) => return qualify::run(&args),
+        Command::Member => qualify::serve_parent()?,
+        Command::Trial => qualify::run_trial()?,
         Command::Replay(args) => replay::run(&args)?,
         Command::Probe { role } => probe::run(role)?,
         Command::Manual { page } => text::print(&manual::render(page, Command::command()))?,

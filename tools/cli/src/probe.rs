@@ -10,11 +10,12 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Error, Result, bail, ensure};
 use clap::ValueEnum;
+use libfabric_sys::{FI_MSG, fi_addr_t};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use weft_transport::Name;
 
-use crate::fabric::{Endpoint, LONGEST, WINDOW};
+use crate::fabric::{Buffer, Completion, Endpoint, Hints, Op};
 use crate::libfabric::Libfabric;
 
 pub const PATIENCE: Duration = Duration::from_secs(10);
@@ -22,6 +23,13 @@ pub const PATIENCE: Duration = Duration::from_secs(10);
 const SPAN: Duration = Duration::from_millis(500);
 const LONGEST_LINE: usize = 4096;
 const LAST: u64 = u64::MAX;
+/// The longest message, and how many can be under way in each direction.
+const LONGEST: usize = 1 << 20;
+const WINDOW: usize = 4;
+/// Every byte of a long message.
+const FILL: u8 = 0x5a;
+/// The memory has what long messages are sent from, a slot for each receive, and then what words are sent from.
+const WORD: usize = (1 + WINDOW) * LONGEST;
 
 /// Both ends of a ping have a socket to the other as standard input.
 #[derive(Clone, Copy, Debug, ValueEnum)]
@@ -96,10 +104,70 @@ pub fn receive_line<T: DeserializeOwned>(mut socket: impl Read) -> Result<T> {
         .context("the other end is not weft ping, or is from another release")
 }
 
+/// It has one peer, and keeps [`WINDOW`] receives posted.
+struct End {
+    endpoint: Endpoint,
+    peer: fi_addr_t,
+}
+
+impl End {
+    fn open(libfabric: &Libfabric) -> Result<End> {
+        let hints = Hints {
+            provider: c"weft",
+            caps: FI_MSG,
+        };
+        let mut memory = Buffer::allocate(WORD + 8);
+        memory.fill(0, &vec![FILL; LONGEST]);
+        let endpoint = Endpoint::open(libfabric, &hints, memory)?;
+        let mut end = End { endpoint, peer: 0 };
+        for slot in 1..=WINDOW {
+            end.post_receive(slot)?;
+        }
+        Ok(end)
+    }
+
+    fn post(&mut self, op: Op, context: usize) -> Result<()> {
+        let is_posted = self.endpoint.post(&op, self.peer, context)?;
+        ensure!(is_posted, "the endpoint's queue is full");
+        Ok(())
+    }
+
+    fn post_receive(&mut self, slot: usize) -> Result<()> {
+        self.post(Op::Receive(slot * LONGEST..(slot + 1) * LONGEST), slot)
+    }
+
+    fn send_word(&mut self, word: u64) -> Result<()> {
+        self.endpoint.fill(WORD, &word.to_le_bytes());
+        self.post(Op::Inject(WORD..WORD + 8), 0)
+    }
+
+    fn send_longest(&mut self) -> Result<()> {
+        self.post(Op::Send(0..LONGEST), 0)
+    }
+
+    /// The last eight bytes of a message that has arrived, if one has.
+    fn poll(&mut self) -> Result<Option<u64>> {
+        let Some(Completion {
+            context: slot,
+            received: Some(len),
+        }) = self.endpoint.poll()?
+        else {
+            return Ok(None);
+        };
+        ensure!(
+            (1..=WINDOW).contains(&slot) && (8..=LONGEST).contains(&len),
+            "a message has a wrong length"
+        );
+        let word = self.endpoint.memory().word(slot * LONGEST + len - 8);
+        self.post_receive(slot)?;
+        Ok(Some(u64::from_le(word)))
+    }
+}
+
 /// Opens an endpoint and swaps addresses, or the reasons for having none.
-fn meet(mut socket: impl Read + Write) -> Result<Endpoint> {
-    let opened = Libfabric::load().and_then(|libfabric| Endpoint::open(&libfabric));
-    let opened = opened.and_then(|endpoint| Ok((endpoint.name()?, endpoint)));
+fn meet(mut socket: impl Read + Write) -> Result<End> {
+    let opened = Libfabric::load().and_then(|libfabric| End::open(&libfabric));
+    let opened = opened.and_then(|end| Ok((end.endpoint.name()?, end)));
     let told = send_line(
         &mut socket,
         &opened
@@ -107,23 +175,22 @@ fn meet(mut socket: impl Read + Write) -> Result<Endpoint> {
             .map(|(name, _)| name)
             .map_err(|error| format!("{error:#}")),
     );
-    let (_, mut endpoint) = opened?;
+    let (_, mut end) = opened?;
     let theirs = receive_line::<Result<Vec<u8>, String>>(socket)?
         .map_err(Error::msg)
         .context("at the other end")?;
-    endpoint.set_peer(
-        &Name::parse(&theirs)
-            .map_err(|bad| Error::msg(bad.text()))
-            .context("the other end's address is unusable")?,
-    )?;
-    told.map(|()| endpoint)
+    let name = Name::parse(&theirs)
+        .map_err(|bad| Error::msg(bad.text()))
+        .context("the other end's address is unusable")?;
+    end.peer = end.endpoint.insert(name.bytes())?;
+    told.map(|()| end)
 }
 
-fn receive(endpoint: &mut Endpoint) -> Result<u64> {
+fn receive(end: &mut End) -> Result<u64> {
     let start = Instant::now();
     loop {
         for _ in 0..64 {
-            if let Some(word) = endpoint.poll()? {
+            if let Some(word) = end.poll()? {
                 return Ok(word);
             }
         }
@@ -138,34 +205,31 @@ fn receive(endpoint: &mut Endpoint) -> Result<u64> {
 }
 
 fn echo(mut socket: impl Read + Write) -> Result<()> {
-    let (mut endpoint, mut word) = (meet(&mut socket)?, 0);
+    let (mut end, mut word) = (meet(&mut socket)?, 0);
     while word != LAST {
-        word = receive(&mut endpoint)?;
-        endpoint.send_word(word)?;
+        word = receive(&mut end)?;
+        end.send_word(word)?;
     }
     receive_line(socket)
 }
 
-fn round_trip(endpoint: &mut Endpoint, word: u64) -> Result<Duration> {
+fn round_trip(end: &mut End, word: u64) -> Result<Duration> {
     let start = Instant::now();
-    endpoint.send_word(word)?;
-    ensure!(
-        receive(endpoint)? == word,
-        "a short message came back changed"
-    );
+    end.send_word(word)?;
+    ensure!(receive(end)? == word, "a short message came back changed");
     Ok(start.elapsed())
 }
 
 /// Streams long messages for `span`, or one window of them if that takes longer, and returns bytes per second.
-fn stream(endpoint: &mut Endpoint, span: Duration) -> Result<f64> {
+fn stream(end: &mut End, span: Duration) -> Result<f64> {
     let (start, mut sent, mut answered) = (Instant::now(), 0, 0);
     while answered < sent || sent == 0 {
         while sent < answered + WINDOW && (sent < WINDOW || start.elapsed() < span) {
-            endpoint.send_longest()?;
+            end.send_longest()?;
             sent += 1;
         }
         ensure!(
-            receive(endpoint)?.to_le_bytes() == [Endpoint::FILL; 8],
+            receive(end)?.to_le_bytes() == [FILL; 8],
             "a long message arrived changed"
         );
         answered += 1;
@@ -174,22 +238,22 @@ fn stream(endpoint: &mut Endpoint, span: Duration) -> Result<f64> {
 }
 
 fn measure(mut socket: impl Read + Write, span: Duration) -> Result<Figures> {
-    let mut endpoint = meet(&mut socket)?;
-    let first = round_trip(&mut endpoint, 0)?;
+    let mut end = meet(&mut socket)?;
+    let first = round_trip(&mut end, 0)?;
     let (start, mut trips) = (Instant::now(), Vec::new());
     while trips.len() < 3 || start.elapsed() < span {
-        trips.push(round_trip(&mut endpoint, trips.len() as u64 + 1)?);
+        trips.push(round_trip(&mut end, trips.len() as u64 + 1)?);
     }
     trips.sort();
     let median = trips[trips.len() / 2];
     // The first window pays for faulting in and registering the buffers.
-    let cold = stream(&mut endpoint, Duration::ZERO)?;
+    let cold = stream(&mut end, Duration::ZERO)?;
     let bytes_per_second = if span.is_zero() {
         cold
     } else {
-        stream(&mut endpoint, span)?
+        stream(&mut end, span)?
     };
-    round_trip(&mut endpoint, LAST)?;
+    round_trip(&mut end, LAST)?;
     send_line(socket, &())?;
     let microseconds = |time: Duration| time.as_nanos() as f64 / 1e3;
     Ok(Figures {

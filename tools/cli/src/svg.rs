@@ -1,11 +1,11 @@
-//! The command's pictures. They hold numbers and fixed words only, so nothing in them needs escaping.
+//! The command's pictures. Apart from a curve's name, they hold numbers and fixed words, which need no escaping.
 
 use std::path::Path;
 
 use anyhow::{Context, Result};
 
 use crate::summary::Summary;
-use crate::text::size;
+use crate::text::{magnitude, markup, size};
 
 /// A larger job has several processes to a row.
 const MOST_ROWS: usize = 128;
@@ -137,4 +137,92 @@ pub fn sweep(
         &format!("What each cap costs{advice}"),
         &body,
     )
+}
+
+pub struct Series {
+    pub name: String,
+    pub colour: &'static str,
+    /// A message's size, and the value there.
+    pub points: Vec<(u64, f64)>,
+}
+
+/// What an axis counts, and so where its lines are.
+#[derive(Clone, Copy)]
+pub enum Scale {
+    Count,
+    Bytes,
+}
+
+impl Scale {
+    fn base(self) -> f64 {
+        match self {
+            Scale::Count => 10.0,
+            Scale::Bytes => 16.0,
+        }
+    }
+
+    fn label(self, value: f64) -> String {
+        match self {
+            Scale::Count => magnitude(value),
+            Scale::Bytes => size(value.round() as u64).replace(".0 ", " "),
+        }
+    }
+}
+
+/// Values by message size, with both axes logarithmic.
+pub fn curves(title: &'static str, scale: Scale, all: &[Series]) -> String {
+    let (left, right, top, bottom) = (66.0, 384.0, 44.0, 284.0);
+    let drawn = |series: &Series| {
+        let mut points = series.points.clone();
+        points.retain(|(bytes, value)| *bytes > 0 && value.is_normal() && *value > 0.0);
+        points
+    };
+    let points: Vec<_> = all.iter().flat_map(drawn).collect();
+    let span = |value: &dyn Fn(&(u64, f64)) -> f64| {
+        let least = points.iter().map(value).reduce(f64::min).unwrap_or(0.0);
+        (least, points.iter().map(value).fold(least + 1.0, f64::max))
+    };
+    let (first, last) = span(&|(bytes, _)| (*bytes as f64).log2());
+    let (low, high) = span(&|(_, value)| value.log(scale.base()));
+    let (low, high) = (low.floor(), high.ceil());
+    let x = |bytes: f64| left + (right - left) * (bytes.log2() - first) / (last - first);
+    let y = |value: f64| bottom - (bottom - top) * (value.log(scale.base()) - low) / (high - low);
+
+    let mut body = String::new();
+    for value in (low as i32..=high as i32).map(|power| scale.base().powi(power)) {
+        body += &format!(
+            "<path d='M{left} {:.1}H{right}' stroke='#dde1e6'/>\n",
+            y(value)
+        );
+        body += &text(left - 6.0, y(value) + 4.0, "end", &scale.label(value));
+    }
+    for power in (first.ceil() as i32..=last as i32).filter(|power| power % 4 == 0) {
+        let bytes = 2f64.powi(power);
+        body += &format!(
+            "<path d='M{:.1} {top}V{bottom}' stroke='#dde1e6'/>\n",
+            x(bytes)
+        );
+        body += &text(
+            x(bytes),
+            bottom + 18.0,
+            "middle",
+            &Scale::Bytes.label(bytes),
+        );
+    }
+    for series in all {
+        let (name, colour, mut line) = (markup(&series.name), series.colour, String::new());
+        for (bytes, value) in drawn(series) {
+            let (x, y) = (x(bytes as f64), y(value));
+            line += &format!("{x:.1},{y:.1} ");
+            body += &format!(
+                "<circle cx='{x:.1}' cy='{y:.1}' r='3' fill='{colour}'><title>{name} at {}: {}</title></circle>\n",
+                size(bytes),
+                scale.label(value)
+            );
+        }
+        body += &format!(
+            "<polyline points='{line}' fill='none' stroke='{colour}' stroke-width='2' pointer-events='none'/>\n"
+        );
+    }
+    document(400, 312, title, &body)
 }

@@ -25,6 +25,16 @@ pub fn printable(text: &str) -> String {
         .collect()
 }
 
+/// Text for an element or a quoted attribute of a page or a picture.
+pub fn markup(text: &str) -> String {
+    printable(text)
+        .replace('&', "&amp;")
+        .replace('<', "&lt;")
+        .replace('>', "&gt;")
+        .replace('"', "&quot;")
+        .replace('\'', "&#39;")
+}
+
 pub fn size(bytes: u64) -> String {
     match bytes.max(1).ilog(1024) {
         0 => format!("{bytes} B"),
@@ -33,6 +43,23 @@ pub fn size(bytes: u64) -> String {
             format!("{:.1} {unit}", bytes as f64 / 1024f64.powi(power as i32))
         }
     }
+}
+
+/// To three figures, in thousands or millions.
+pub fn magnitude(value: f64) -> String {
+    let (value, unit) = match value {
+        1e6.. => (value / 1e6, "M"),
+        1e3.. => (value / 1e3, "k"),
+        _ => (value, ""),
+    };
+    let places = if value < 10.0 {
+        100.0
+    } else if value < 100.0 {
+        10.0
+    } else {
+        1.0
+    };
+    format!("{}{unit}", (value * places).round() / places)
 }
 
 pub fn percent(share: f64) -> String {
