@@ -30,6 +30,8 @@ const SIGNAL_TAG: u64 = 1 << 41;
 const SIGNAL: usize = usize::MAX;
 /// Lets the plugin's own timeout come first, since that names the peer and the cause.
 const GRACE: Duration = Duration::from_secs(3);
+/// A longer wait yields the core, which the other side may need. A card's round trip is shorter.
+const SPIN: Duration = Duration::from_micros(15);
 
 /// One of this side's endpoints, and one of the other's.
 #[derive(Clone, Copy, Default)]
@@ -185,14 +187,15 @@ impl Session {
                 (polls, quiet_since) = (0, None);
             }
             polls = polls.wrapping_add(1);
-            if polls % 256 == 0 {
+            if polls % 64 == 0 {
                 let quiet = quiet_since.get_or_insert_with(Instant::now).elapsed();
                 if quiet > self.trial.options.patience() + GRACE {
                     let detail = format!("nothing completed in {} seconds", quiet.as_secs());
                     bail!(Fault::new(self.silence, detail));
                 }
-                // The other side may need this core.
-                std::thread::yield_now();
+                if quiet > SPIN {
+                    std::thread::yield_now();
+                }
             }
         }
         Ok(())

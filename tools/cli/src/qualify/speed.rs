@@ -126,6 +126,11 @@ pub fn measure(session: &mut Session) -> Result<()> {
             .map(|power| 1 << power)
             .collect(),
     };
+    if session.trial.kind == Kind::Speed {
+        // A long message earns a connection, so that the first sizes are not timed on datagrams.
+        session.stage = "the warm-up".into();
+        round_trip(session, LONG)?;
+    }
     for len in sizes {
         if session.trial.kind == Kind::Reach && len == LONG {
             session.silence = Symptom::LongMessagesLost;
