@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 
 use crate::summary::Summary;
-use crate::text::{magnitude, markup, size};
+use crate::text::{magnitude, markup, microseconds, size};
 
 /// A larger job has several processes to a row.
 const MOST_ROWS: usize = 128;
@@ -150,13 +150,14 @@ pub struct Series {
 #[derive(Clone, Copy)]
 pub enum Scale {
     Count,
+    Microseconds,
     Bytes,
 }
 
 impl Scale {
     fn base(self) -> f64 {
         match self {
-            Scale::Count => 10.0,
+            Scale::Count | Scale::Microseconds => 10.0,
             Scale::Bytes => 16.0,
         }
     }
@@ -164,6 +165,7 @@ impl Scale {
     fn label(self, value: f64) -> String {
         match self {
             Scale::Count => magnitude(value),
+            Scale::Microseconds => microseconds(value),
             Scale::Bytes => size(value.round() as u64).replace(".0 ", " "),
         }
     }

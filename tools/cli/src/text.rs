@@ -45,21 +45,27 @@ pub fn size(bytes: u64) -> String {
     }
 }
 
-/// To three figures, in thousands or millions.
-pub fn magnitude(value: f64) -> String {
+/// To three figures, with the unit of its power of 1,000.
+fn scaled(value: f64, units: [&str; 3]) -> String {
     let (value, unit) = match value {
-        1e6.. => (value / 1e6, "M"),
-        1e3.. => (value / 1e3, "k"),
-        _ => (value, ""),
+        999_500.0.. => (value / 1e6, units[2]),
+        999.5.. => (value / 1e3, units[1]),
+        _ => (value, units[0]),
     };
-    let places = if value < 10.0 {
-        100.0
-    } else if value < 100.0 {
-        10.0
-    } else {
-        1.0
+    let places = match value {
+        ..10.0 => 100.0,
+        ..100.0 => 10.0,
+        _ => 1.0,
     };
     format!("{}{unit}", (value * places).round() / places)
+}
+
+pub fn magnitude(value: f64) -> String {
+    scaled(value, ["", "k", "M"])
+}
+
+pub fn microseconds(value: f64) -> String {
+    scaled(value, [" us", " ms", " s"])
 }
 
 pub fn percent(share: f64) -> String {

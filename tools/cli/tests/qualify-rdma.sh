@@ -17,7 +17,7 @@ if [[ -z ${GUEST_ID:-} ]]; then
     guests rxe 2 passes corruption cable mtu memlock
     if [[ -n ${WEFT_TEST_FULL:-} ]]; then
       guests rxe 1 passes_in_full
-      guests rxe 2 every_link job_keys silent_cable slow_rail efa
+      guests rxe 2 every_link job_keys silent_cable slow_rail efa usual_memlock
       guests siw 1 passes
     fi
   fi
@@ -54,7 +54,10 @@ check_pass() {
   holds 'all(.experiments[]; .status == "passed")'
   shown 'data on verbs connections' '(.counters.links | keys) == ["verbs"] and .counters.links.verbs.direct_bytes > 0'
   shown 'data on verbs rendezvous by write' '.counters.links.verbs.direct_bytes > 0'
-  [[ -e /sys/class/infiniband/siw0 ]] || shown 'data on verbs datagrams' '.counters.links.datagram.bytes_sent > 1e6'
+  if [[ ! -e /sys/class/infiniband/siw0 ]]; then
+    shown 'data on verbs datagrams' '.counters.links.datagram.bytes_sent > 1e6'
+    shown 'evict on verbs' '.counters.events.connections_evicted > 0 and .counters.links.datagram.messages_sent > 0'
+  fi
   shown 'evict on verbs connections' '.counters.events.connections_evicted > 0'
   shown 'break on verbs connections' '.counters.events.connections_broken > 0'
   shown 'kill on verbs' '.death != null'
@@ -138,6 +141,13 @@ memlock() {
   ((GUEST_ID == 0)) || limited=(prlimit --memlock=65536 setpriv --bounding-set -ipc_lock)
   run 1 env FI_WEFT_LINKS=verbs,tcp FI_WEFT_DEVICES=rxe0 "${limited[@]}" -- "${patient[@]}" || return 0
   fails_with memory guest1 'locked memory is too low.*64 KiB' 'memlock unlimited'
+}
+
+# Debian's default for a user is too little for a large job, but enough for two.
+usual_memlock() {
+  run 0 env FI_WEFT_LINKS=verbs FI_WEFT_DEVICES=rxe0 prlimit --memlock=8388608 setpriv --bounding-set -ipc_lock -- \
+    --quick --only data,evict,break,kill "${patient[@]}" || return 0
+  holds 'any(.findings[]; .check == "memory" and .severity == "warning")'
 }
 
 for scenario; do

@@ -13,7 +13,7 @@ fi
 
 work=$(mktemp -d) weft=$release/weft
 trap 'rm -rf "$work"' EXIT
-out=$work/result
+out=$work/result mock=$root/tools/cli/tests/qualify-mock.py
 export FI_PROVIDER_PATH=$release FI_WEFT_LINKS=shm,tcp
 qualify=("$weft" qualify --quick --output "$out" "${patient[@]}")
 
@@ -58,7 +58,7 @@ fails_with experiments '' 'none of the experiments' 'name others'
 
 say "mpirun"
 ends 0 mpirun.openmpi --allow-run-as-root --oversubscribe --bind-to none -n 2 "${qualify[@]}" --only ' Reach'
-holds '.passed and .launcher == "Open MPI" and (.hosts | length) == 1'
+holds '.passed and .launcher == "Open MPI" and (.hosts | length) == 1 and any(.findings[]; .check == "ranks")'
 
 mount -t tmpfs none /run
 ip link add switch up type bridge
@@ -120,23 +120,19 @@ shown 'reach on tcp' '.hosts == ["n1", "n3"]'
 say "a rank that dies, and one that never comes"
 lead "${qualify[@]}" --only reach
 rank 1 "${qualify[@]}" >/dev/null &
-# This stands for a rank that joins, and dies at its first order.
-rank 2 python3 -c 'import json, os, socket, sys, time
-while True:
-    try:
-        leader = socket.create_connection(("198.18.0.1", 18521))
-        break
-    except OSError:
-        time.sleep(0.1)
-hello = {"weft_qualify": sys.argv[1], "host": "n3", "machine": "", "rank": 2, "token": " 7 "}
-leader.sendall(json.dumps(hello).encode() + b"\n")
-leader.recv(1)' "$("$weft" --version | cut -d' ' -f2)" >/dev/null
+rank 2 python3 "$mock" dying-rank "$("$weft" --version | cut -d' ' -f2)" >/dev/null
 leader_ends 1
 fails_with host n3 'rank was lost' 'host is up'
 shown 'reach on tcp' '.hosts == ["n1", "n2"]'
 lead "$weft" qualify --output "$out" --wait 1
 leader_ends 1
 has 'rank 1, rank 2 did not join in 1 seconds'
+
+say "a rank takes no text from whoever holds the port"
+lead python3 "$mock" false-leader
+said=$(rank 1 "${qualify[@]}" 2>&1) && die "the order was taken"
+has 'not this release of weft qualify'
+leader_ends 0
 
 say "the time limit"
 ends 1 "$weft" qualify --output "$out" --time-limit 1

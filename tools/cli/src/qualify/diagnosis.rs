@@ -11,7 +11,7 @@ use super::pairs::{Pair, suspects};
 use super::schedule::OUT_OF_TIME;
 use super::survey::Host;
 use super::trial::{Kind, Symptom};
-use crate::text::{percent, plural, size};
+use crate::text::{microseconds, percent, plural, size};
 
 /// A pair is slow below this share of the usual bandwidth, or above this multiple of the usual latency.
 const SLOW_BANDWIDTH: f64 = 0.7;
@@ -132,7 +132,7 @@ impl Usual {
 }
 
 fn figures(latency: f64, bandwidth: f64) -> String {
-    format!("{latency:.2} us and {}/s", size(bandwidth as u64))
+    format!("{} and {}/s", microseconds(latency), size(bandwidth as u64))
 }
 
 fn slow_pairs(results: &Results, hosts: &[Host]) -> Vec<Finding> {

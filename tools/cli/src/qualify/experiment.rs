@@ -8,7 +8,7 @@ use weft_transport::Link;
 use super::pairs::Pair;
 use super::survey::Host;
 use super::trial::{Carrier, Counters, Fault, Kind, Measured, Outcome, Symptom};
-use crate::text::{plural, size};
+use crate::text::{microseconds, plural, size};
 
 /// The most that the plugin opens.
 const MOST_RAILS: usize = 4;
@@ -69,6 +69,7 @@ pub fn all(hosts: &[&Host]) -> Vec<Experiment> {
     let every = |holds: fn(&Host) -> bool| hosts.iter().all(|host| holds(host));
     let has = |link| hosts.iter().all(|host| host.has(link));
     let connects = every(|host| host.has_connections);
+    let has_both = connects && every(|host| host.has_datagrams);
     let rails = hosts
         .iter()
         .map(|host| host.rails.len().min(MOST_RAILS))
@@ -83,7 +84,7 @@ pub fn all(hosts: &[&Host]) -> Vec<Experiment> {
         let is_possible = match carrier {
             Carrier::Connections | Carrier::Writes | Carrier::Rxm => connects,
             // Where there are no connections, they carry a job's own choice.
-            Carrier::Datagrams => connects && every(|host| host.has_datagrams),
+            Carrier::Datagrams => has_both,
             _ => true,
         };
         if let Some(link) = carrier
@@ -119,6 +120,9 @@ pub fn all(hosts: &[&Host]) -> Vec<Experiment> {
         add(Kind::Data, carrier, None);
     }
     add(Kind::Evict, Carrier::Connections, None);
+    if has_both {
+        add(Kind::Evict, Carrier::Verbs, None);
+    }
     add(Kind::Evict, Carrier::Tcp, None);
     add(Kind::Break, Carrier::Connections, None);
     for carrier in [Carrier::Verbs, Carrier::Tcp, Carrier::Shm] {
@@ -256,8 +260,8 @@ impl Experiment {
         let count = |count: u64, one, many| plural(count as usize, one, many);
         match self.kind {
             Kind::Reach | Kind::Speed => format!(
-                "{:.2} us, {}/s",
-                median(|one| Some(one.points.first()?.latency_us)),
+                "{}, {}/s",
+                microseconds(median(|one| Some(one.points.first()?.latency_us))),
                 size(median(|one| Some(one.points.last()?.bytes_per_second)) as u64)
             ),
             Kind::Data => {

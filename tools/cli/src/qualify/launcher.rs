@@ -61,7 +61,7 @@ pub struct Place {
 /// `get` gives a variable's value. Without a launcher there is no place.
 pub fn place(args: &Args, get: impl Fn(&str) -> Option<String>) -> Result<Option<Place>> {
     let mut place = Place {
-        launcher: "--rank",
+        launcher: "hand",
         rank: args.rank.unwrap_or(0),
         size: args.size.unwrap_or(0),
         first: (args.first.as_ref()).map(|host| host.trim().trim_matches(['[', ']']).into()),

@@ -9,7 +9,7 @@ use anyhow::{Context, Error, Result, anyhow, bail};
 use serde::{Deserialize, Serialize};
 
 use super::survey::{Host, key_digest, survey};
-use super::trial::{Address, Counters, Fault, Measured, Outcome, Side, Symptom, Trial};
+use super::trial::{Address, Carrier, Counters, Fault, Measured, Outcome, Side, Symptom, Trial};
 use super::wire::{Hello, Note, Order, Said, read_line, receive};
 use crate::probe::send_line;
 
@@ -75,15 +75,15 @@ fn start(trial: &Trial, host: &Host, events: SyncSender<Event>) -> Result<Runnin
     let rail = trial
         .rail
         .map(|at| host.rails.get(at).context("there is no such rail"));
+    let folder = host
+        .plugin_folder
+        .as_ref()
+        .filter(|_| trial.carrier != Carrier::Rxm);
     let mut command = Command::new(std::env::current_exe()?);
     command
         .arg("trial")
         .envs(trial.variables(rail.transpose()?))
-        .envs(
-            host.plugin_folder
-                .iter()
-                .map(|folder| ("FI_PROVIDER_PATH", folder)),
-        )
+        .envs(folder.map(|folder| ("FI_PROVIDER_PATH", folder)))
         .env_remove("FI_WEFT_TRACE")
         .stdin(Stdio::piped())
         .stdout(Stdio::piped())

@@ -3,11 +3,11 @@
 use super::diagnosis::{Usual, bandwidth, latency};
 use super::experiment::{PairResult, Results, Status};
 use super::finding::{Finding, Severity};
-use super::report::{Curve, Report};
+use super::report::{Curve, Report, beside_rxm};
 use super::survey::{Host, Rail};
 use super::trial::{Carrier, Kind, Point};
 use crate::svg::{self, Scale, Series};
-use crate::text::{magnitude, markup, percent, plural, size};
+use crate::text::{magnitude, markup, microseconds, percent, plural, size};
 
 /// A path's table has this many pairs, the worst first.
 const MOST_PAIRS: usize = 40;
@@ -90,7 +90,7 @@ fn speed(curves: &[Curve]) -> String {
         svg::curves(title, scale, &Vec::from_iter(curves.iter().map(series)))
     };
     let charts = [
-        chart("Latency in µs (lower is better)", Scale::Count, |point| {
+        chart("Latency (lower is better)", Scale::Microseconds, |point| {
             point.latency_us
         }),
         chart("Messages a second", Scale::Count, |point| {
@@ -112,7 +112,7 @@ fn speed(curves: &[Curve]) -> String {
             let cells = [
                 curve.name.clone(),
                 size(point.bytes as u64),
-                format!("{:.2} us", point.latency_us),
+                microseconds(point.latency_us),
                 magnitude(point.messages_per_second) + "/s",
                 size(point.bytes_per_second as u64) + "/s",
             ];
@@ -122,20 +122,23 @@ fn speed(curves: &[Curve]) -> String {
     table(
         Curve::HEADINGS,
         curves.iter().filter_map(|curve| Some(("", curve.row()?))),
-    ) + &format!(
-        "<p class='legend'>{}</p>\n<div class='charts'>{}</div>\n",
-        String::from_iter(curves.iter().map(key)),
-        charts.concat()
-    ) + &note(
-        "Medians over the pairs of hosts, by message size, on logarithmic axes. Pinned memory is the kernel's count for one process with one peer.",
-    ) + &folded(
-        "Every figure",
-        false,
-        &table(
-            ["path", ">size", ">latency", ">rate", ">bandwidth"],
-            figures,
-        ),
-    )
+    ) + &beside_rxm(curves).as_deref().map(note).unwrap_or_default()
+        + &format!(
+            "<p class='legend'>{}</p>\n<div class='charts'>{}</div>\n",
+            String::from_iter(curves.iter().map(key)),
+            charts.concat()
+        )
+        + &note(
+            "Medians over the pairs of hosts, by message size, on logarithmic axes. Pinned memory is the kernel's count for one process with one peer.",
+        )
+        + &folded(
+            "Every figure",
+            false,
+            &table(
+                ["path", ">size", ">latency", ">rate", ">bandwidth"],
+                figures,
+            ),
+        )
 }
 
 fn experiments(all: &[Results]) -> String {
@@ -176,7 +179,7 @@ fn pairs(results: &Results) -> String {
         None => {
             let cells = [
                 one.label(),
-                format!("{:.2} us", latency(one)),
+                microseconds(latency(one)),
                 size(bandwidth(one) as u64) + "/s",
                 percent(bandwidth(one) / usual.bandwidth),
             ];

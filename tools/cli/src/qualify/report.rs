@@ -6,7 +6,7 @@ use super::experiment::{Results, Status, quantile};
 use super::finding::{Finding, Severity};
 use super::survey::Host;
 use super::trial::{Carrier, Kind, Options, Point};
-use crate::text::{plural, printable, size, table};
+use crate::text::{magnitude, microseconds, plural, printable, size, table};
 
 /// Fields may be added without changing it.
 pub const FORMAT: u32 = 1;
@@ -83,17 +83,36 @@ impl Curve {
         ">pinned memory",
     ];
 
+    fn best_bandwidth(&self) -> f64 {
+        quantile(self.points.iter().map(|point| point.bytes_per_second), 1.0)
+    }
+
     pub fn row(&self) -> Option<[String; 5]> {
         let first = self.points.first()?;
-        let best = quantile(self.points.iter().map(|point| point.bytes_per_second), 1.0);
         Some([
             self.name.clone(),
-            format!("{:.2} us", first.latency_us),
-            format!("{}/s", crate::text::magnitude(first.messages_per_second)),
-            format!("{}/s", size(best as u64)),
+            microseconds(first.latency_us),
+            format!("{}/s", magnitude(first.messages_per_second)),
+            format!("{}/s", size(self.best_bandwidth() as u64)),
             size(self.pinned_bytes),
         ])
     }
+}
+
+/// weft over rxm on one rail, in a sentence.
+pub fn beside_rxm(curves: &[Curve]) -> Option<String> {
+    let rxm = curves.iter().find(|curve| curve.carrier == Carrier::Rxm)?;
+    let on_verbs = curves
+        .iter()
+        .filter(|curve| curve.carrier == Carrier::Verbs);
+    let weft = on_verbs.max_by_key(|curve| curve.rail)?;
+    let (own, other) = (weft.points.first()?, rxm.points.first()?);
+    Some(format!(
+        "On one rail weft has {:.2} times rxm's latency, {:.2} times its rate and {:.2} times its bandwidth.",
+        own.latency_us / other.latency_us,
+        own.messages_per_second / other.messages_per_second,
+        weft.best_bandwidth() / rxm.best_bandwidth()
+    ))
 }
 
 #[derive(Serialize)]
@@ -147,6 +166,15 @@ impl Report {
             text += &format!(
                 "\n{}",
                 table(Curve::HEADINGS, self.curves.iter().filter_map(Curve::row))
+            );
+        }
+        if let Some(sentence) = beside_rxm(&self.curves) {
+            text += &format!("{sentence}\n");
+        }
+        if self.passed {
+            text += &format!(
+                "\nThe limits of this run:\n  {}\n",
+                self.limits.join("\n  ")
             );
         }
         for (severity, word) in [(Severity::Warning, "warning"), (Severity::Failed, "FAILED")] {

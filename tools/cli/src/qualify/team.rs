@@ -58,6 +58,13 @@ impl Team {
                 );
             }
             let identity = (hello.host.clone(), hello.machine);
+            if seen.contains(&identity) {
+                let cause = "several ranks share a host, and only the first of them was used";
+                let remedy = "start one on each host, with srun --ntasks-per-node=1, mpirun --map-by ppr:1:node or mpiexec -ppn 1";
+                findings.push(
+                    Finding::new(Severity::Warning, "ranks", cause, remedy).on([&hello.host]),
+                );
+            }
             if hello.weft_qualify != RELEASE || seen.contains(&identity) {
                 idle.push(arrival);
                 continue;

@@ -131,12 +131,12 @@ impl Checker<'_> {
     }
 
     /// Many messages with one tag, which fill the rings and must keep their order.
-    fn burst(&mut self, count: usize) -> Result<()> {
+    fn burst(&mut self, count: usize, spread: usize) -> Result<()> {
         let mut end = 0;
         let places: Vec<_> = (0..count)
             .map(|index| {
                 let start = end;
-                end += 8 + index * 397 % 3000;
+                end += 8 + index * 397 % spread;
                 start..end
             })
             .collect();
@@ -215,7 +215,7 @@ pub fn all(session: &mut Session) -> Result<()> {
         if trial.carrier == Carrier::Any {
             checker.transfer(Way::Expected, 2 << 20)?;
         }
-        checker.burst(100)?;
+        checker.burst(100, 3000)?;
         return checker.atomics(10);
     }
     checker.every_way(match trial.kind {
@@ -223,16 +223,21 @@ pub fn all(session: &mut Session) -> Result<()> {
         _ => &SIZES,
     })?;
     checker.transfer(Way::Expected, LONGEST)?;
-    checker.burst(1000)?;
+    checker.burst(1000, 3000)?;
     checker.atomics(200)
 }
 
 /// Visits each of the far side's endpoints in turn. The near side has room for a connection to only one.
 pub fn in_turn(session: &mut Session) -> Result<()> {
-    let passes = if session.trial.options.quick { 2 } else { 20 };
+    let has_datagrams = session.trial.carrier == Carrier::Verbs;
+    let visits = match (has_datagrams, session.trial.options.quick) {
+        (true, true) => 3,
+        (true, false) | (false, true) => 12,
+        (false, false) => 120,
+    };
     let routes = session.routes();
     let mut checker = Checker { session, count: 0 };
-    for visit in 0..passes * routes {
+    for visit in 0..visits {
         checker.session.take_route(visit % routes);
         // The far side speaks second, so that its next endpoint's message is not taken for this one's.
         checker.session.stage = "the first message after an eviction".into();
@@ -244,6 +249,11 @@ pub fn in_turn(session: &mut Session) -> Result<()> {
         checker.session.wait()?;
         let len = FEW_SIZES[(visit + visit / routes) % FEW_SIZES.len()];
         checker.transfer(Way::Unexpected, len)?;
+        if has_datagrams {
+            // The long message earns the slot. The short ones wear its score down, for the next peer to beat.
+            checker.transfer(Way::Expected, 1 << 20)?;
+            checker.burst(2100, 8)?;
+        }
     }
     Ok(())
 }
