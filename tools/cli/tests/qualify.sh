@@ -149,8 +149,10 @@ ip link set port3 master switch
 
 say "a switch port with a small MTU"
 ip link set port2 mtu 1000
+# A bridge passes on a batch of segments whatever their size.
+for n in 1 2; do ip -netns "n$n" link set eth0 gso_max_segs 1; done
 ends 1 "$weft" qualify --quick --output "$out" --remote-shell "$work/shell" --hosts n1,n2 --only reach
-fails_with 'reach on tcp' n1,n2 'long ones do not' MTU
+fails_with 'reach on tcp' n1,n2 'large ones do not' MTU
 ip link set port2 mtu 1500
 
 say "a host whose processes are stopped in mid-run"

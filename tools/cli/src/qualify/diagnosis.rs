@@ -47,8 +47,8 @@ fn explain(symptom: Symptom, link: Transport) -> (&'static str, &'static str) {
             "check the cable, the routes and the firewall, or name another interface in FI_WEFT_IFACE",
         ),
         (Symptom::LongMessagesLost, _) => (
-            "short messages get through, but long ones do not",
-            "check that every switch and router between the hosts carries their interfaces' MTU",
+            "small packets get through, but it seems that large ones do not",
+            "check that every switch and router between the hosts carries their interfaces' MTU, and then the cable",
         ),
         (Symptom::Stalled | Symptom::Stopped, _) => (
             "transfers stalled",
@@ -139,25 +139,34 @@ fn slow_pairs(results: &Results, hosts: &[Host]) -> Vec<Finding> {
     let (usual, path) = (Usual::of(results), results.experiment.path());
     let (mut slow, fast): (Vec<_>, Vec<_>) = results.passed().partition(|one| usual.is_slow(one));
     let beside = format!(
-        "where most pairs have {}",
+        "where the usual is {}",
         figures(usual.latency, usual.bandwidth)
     );
     let mut findings = Vec::new();
-    for host in suspects(&pairs_of(slow.clone()), &pairs_of(fast)) {
-        let own: Vec<_> = results
-            .passed()
-            .filter(|one| one.pair.contains(&host))
-            .collect();
-        let [latency, bandwidth] =
-            [latency, bandwidth].map(|value| quantile(own.iter().copied().map(value), 0.5));
+    let medians = |host: usize| {
+        let own = || results.passed().filter(|one| one.pair.contains(&host));
+        (
+            host,
+            quantile(own().map(latency), 0.5),
+            quantile(own().map(bandwidth), 0.5),
+        )
+    };
+    let suspects = suspects(&pairs_of(slow.clone()), &pairs_of(fast));
+    slow.retain(|one| !one.pair.iter().any(|host| suspects.contains(host)));
+    if !suspects.is_empty() {
+        let mut worst: Vec<_> = suspects.into_iter().map(medians).collect();
+        worst.sort_by(|a, b| a.2.total_cmp(&b.2));
+        let describe = |&(host, latency, bandwidth): &(usize, _, _)| {
+            format!("{} has {}", hosts[host].name, figures(latency, bandwidth))
+        };
+        let cases: Vec<_> = worst.iter().map(describe).collect();
         let cause = format!(
-            "on {path} it is slow with all {} of its partners: {}, {beside}",
-            own.len(),
-            figures(latency, bandwidth)
+            "on {path}, whatever the partner, {}, {beside}",
+            some_of(&cases)
         );
-        let remedy = "check its cable, its port's error counters, the width and speed of the card's PCIe link, and what else runs there";
-        findings.push(Finding::new(Warning, "slow host", cause, remedy).on([&hosts[host].name]));
-        slow.retain(|one| !one.pair.contains(&host));
+        let remedy = "check the host's cable, its port's error counters, the width and speed of the card's PCIe link, and what else runs there";
+        let names = worst.iter().map(|(host, ..)| &hosts[*host].name);
+        findings.push(Finding::new(Warning, "slow host", cause, remedy).on(names));
     }
     if !slow.is_empty() {
         slow.sort_by(|a, b| bandwidth(a).total_cmp(&bandwidth(b)));

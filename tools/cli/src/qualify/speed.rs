@@ -100,7 +100,9 @@ fn point(session: &mut Session, len: usize) -> Result<Point> {
     session.fill(SOURCE, &bytes);
     let trip = median_time(session, span, |session| round_trip(session, len))?;
     session.check(SINK, &bytes)?;
-    session.silence = Symptom::Stalled;
+    if len >= LONG {
+        session.silence = Symptom::Stalled;
+    }
 
     session.stage = format!("a stream of messages of {len} bytes");
     let bytes = pattern(!seed, len);
@@ -130,11 +132,11 @@ pub fn measure(session: &mut Session) -> Result<()> {
         // A long message earns a connection, so that the first sizes are not timed on datagrams.
         session.stage = "the warm-up".into();
         round_trip(session, LONG)?;
+    } else {
+        // Short messages that are sent together make a full packet too.
+        session.silence = Symptom::LongMessagesLost;
     }
     for len in sizes {
-        if session.trial.kind == Kind::Reach && len == LONG {
-            session.silence = Symptom::LongMessagesLost;
-        }
         let point = point(session, len)?;
         let measured = &mut session.measured;
         measured.points.push(point);

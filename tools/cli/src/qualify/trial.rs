@@ -193,7 +193,7 @@ pub enum Symptom {
     NoMemory,
     /// Nothing has ever arrived.
     Unreachable,
-    /// Short messages have arrived, and the first long one has not.
+    /// The first message has arrived, and no long one has.
     LongMessagesLost,
     Stalled,
     TransferFailed,
