@@ -1,9 +1,9 @@
 //! `weft qualify`: whether weft is right and fast on a cluster.
 //!
-//! The [`leader`] gathers one [`member`] for each host at a [`meeting`]. Each member makes a [`survey`], which the
-//! leader judges in [`setup`]. The leader then runs each [`experiment`] on [`pairs`] of hosts. A process's links are
-//! fixed, so each [`side`] of an experiment is a child of its member. A [`diagnosis`] of the results ends in the
-//! [`report`] and the [`page`].
+//! The `leader` gathers one `member` for each host at a `meeting`. Each member makes a `survey`, which the
+//! leader judges in `setup`. The leader then runs each `experiment` on `pairs` of hosts. A process's links are
+//! fixed, so each `side` of an experiment is a child of its member. A `diagnosis` of the results ends in the
+//! `report` and the `page`.
 
 mod args;
 mod diagnosis;

@@ -189,7 +189,7 @@ impl Session {
             polls = polls.wrapping_add(1);
             if polls % 64 == 0 {
                 let quiet = quiet_since.get_or_insert_with(Instant::now).elapsed();
-                if quiet > self.trial.options.patience() + GRACE {
+                if quiet > self.trial.patience() + GRACE {
                     let detail = format!("nothing completed in {} seconds", quiet.as_secs());
                     bail!(Fault::new(self.silence, detail));
                 }

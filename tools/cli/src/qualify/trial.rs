@@ -112,6 +112,11 @@ pub struct Trial {
 }
 
 impl Trial {
+    /// How long nothing may complete. A death may show only once a card's retries have run out.
+    pub fn patience(&self) -> Duration {
+        self.options.patience() * if self.kind == Kind::Kill { 3 } else { 1 }
+    }
+
     pub fn endpoints(&self) -> usize {
         match (self.kind, self.carrier, self.side) {
             (Kind::Evict, _, Side::Far) => 6,
@@ -139,7 +144,7 @@ impl Trial {
         }
         set("FI_PROVIDER", "weft");
         set("FI_WEFT_STATS", "yes");
-        set("FI_WEFT_TIMEOUT", &self.options.patience.to_string());
+        set("FI_WEFT_TIMEOUT", &self.patience().as_secs().to_string());
         if let Some(link) = self.carrier.link() {
             set("FI_WEFT_LINKS", link.label());
         }
