@@ -12,6 +12,7 @@ pub mod mpi;
 pub mod ping;
 pub mod probe;
 pub mod prometheus;
+pub mod qualify;
 pub mod replay;
 pub mod reports;
 pub mod rows;

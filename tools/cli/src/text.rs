@@ -25,6 +25,16 @@ pub fn printable(text: &str) -> String {
         .collect()
 }
 
+/// Text for an element or a quoted attribute of a page or a picture.
+pub fn markup(text: &str) -> String {
+    printable(text)
+        .replace('&', "&amp;")
+        .replace('<', "&lt;")
+        .replace('>', "&gt;")
+        .replace('"', "&quot;")
+        .replace('\'', "&#39;")
+}
+
 pub fn size(bytes: u64) -> String {
     match bytes.max(1).ilog(1024) {
         0 => format!("{bytes} B"),
@@ -33,6 +43,29 @@ pub fn size(bytes: u64) -> String {
             format!("{:.1} {unit}", bytes as f64 / 1024f64.powi(power as i32))
         }
     }
+}
+
+/// To three figures, with the unit of its power of 1,000.
+fn scaled(value: f64, units: [&str; 3]) -> String {
+    let (value, unit) = match value {
+        999_500.0.. => (value / 1e6, units[2]),
+        999.5.. => (value / 1e3, units[1]),
+        _ => (value, units[0]),
+    };
+    let places = match value {
+        ..10.0 => 100.0,
+        ..100.0 => 10.0,
+        _ => 1.0,
+    };
+    format!("{}{unit}", (value * places).round() / places)
+}
+
+pub fn magnitude(value: f64) -> String {
+    scaled(value, ["", "k", "M"])
+}
+
+pub fn microseconds(value: f64) -> String {
+    scaled(value, [" us", " ms", " s"])
 }
 
 pub fn percent(share: f64) -> String {
