@@ -6,7 +6,8 @@ mod allocation;
 mod cache;
 mod context;
 mod copier;
-pub mod driver;
+mod driver;
+mod owned;
 
-pub use allocation::Allocation;
 pub use copier::Cuda;
+pub use owned::OwnedMemory;

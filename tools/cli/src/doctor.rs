@@ -11,6 +11,7 @@ use weft_transport::Fabric;
 use weft_verbs::Devices;
 use weft_verbs::sysfs::PortStatus;
 
+use crate::buffer::Place;
 use crate::libfabric::{Libfabric, PLUGIN};
 use crate::mpi::{self, Family};
 use crate::probe::{self, Role};
@@ -314,6 +315,7 @@ impl Findings {
         for link in links.map(Transport::label) {
             match probe::spawn(
                 Role::Both,
+                Place::Host,
                 folder,
                 &[("FI_WEFT_LINKS", link.into())],
                 Stdio::null(),
@@ -339,7 +341,8 @@ impl Findings {
                 "no link carries messages".into(),
                 "mend the problems above, or allow more in FI_WEFT_LINKS",
             );
-        } else if let Err(error) = probe::spawn(Role::Both, folder, &[], Stdio::null()) {
+        } else if let Err(error) = probe::spawn(Role::Both, Place::Host, folder, &[], Stdio::null())
+        {
             let fix = format!(
                 "mend the problems above, or export FI_WEFT_LINKS={}",
                 self.links.join(",")
@@ -352,13 +355,51 @@ impl Findings {
         }
     }
 
+    fn note(&mut self, check: &'static str, notes: Vec<slurm::Note>) {
+        for (detail, fix) in notes {
+            match fix {
+                Some(fix) => self.warn(check, detail, fix),
+                None => self.pass(check, detail),
+            }
+        }
+    }
+
+    fn gpu(&mut self, settings: &Settings, folder: &Path) {
+        match crate::gpu::ways(settings, &self.links) {
+            Ok(ways) => self.note("gpu", ways),
+            Err(cause) => return self.pass("gpu", format!("not used: {cause}")),
+        }
+        if let Err(error) = probe::spawn(Role::Both, Place::Device, folder, &[], Stdio::null()) {
+            let fix = "set FI_WEFT_HMEM=no, so that MPI libraries stage GPU memory themselves";
+            self.warn(
+                "gpu",
+                format!("messages in GPU memory do not arrive: {error:#}"),
+                fix,
+            );
+        }
+    }
+
     fn slurm(&mut self) {
         self.has_slurm = true;
-        for (detail, fix) in slurm::check(getrlimit(Resource::Memlock).current.map(size)) {
-            match fix {
-                Some(fix) => self.warn("slurm", detail, fix),
-                None => self.pass("slurm", detail),
-            }
+        self.note(
+            "slurm",
+            slurm::check(getrlimit(Resource::Memlock).current.map(size)),
+        );
+    }
+
+    /// Whether the plugin in `folder` reaches jobs that do not name it.
+    fn pilot(&mut self, libfabric: &Libfabric, folder: &Path) {
+        if folder.join(PLUGIN).with_extension("pilot").exists() {
+            self.pass(
+                "plugin",
+                "it is a pilot: only jobs that name weft get it".into(),
+            );
+        } else if libfabric
+            .default_folder()
+            .canonicalize()
+            .is_ok_and(|own| own == folder)
+        {
+            self.pass("plugin", "every program is offered it, and Open MPI 5 takes it unasked; install with --pilot to prevent that".into());
         }
     }
 
@@ -444,6 +485,9 @@ pub fn run(args: &Args) -> Result<bool> {
     let folder = libfabric
         .as_ref()
         .and_then(|libfabric| findings.plugin(libfabric));
+    if let Some((libfabric, folder)) = libfabric.as_ref().zip(folder.as_ref()) {
+        findings.pilot(libfabric, folder);
+    }
     if let Some((settings, ports)) = findings.settings() {
         let usable = [
             settings.allows(Transport::Shm),
@@ -457,6 +501,7 @@ pub fn run(args: &Args) -> Result<bool> {
                     .into_iter()
                     .filter(|transport| usable[*transport as usize]),
             );
+            findings.gpu(&settings, folder);
         }
     }
     if slurm::is_present() {

@@ -1,6 +1,5 @@
 //! An endpoint, opened as any application opens one: through the system's libfabric and a provider.
 
-use std::cell::UnsafeCell;
 use std::ffi::{CStr, c_int, c_void};
 use std::ops::Range;
 use std::ptr::{null, null_mut};
@@ -9,6 +8,7 @@ use anyhow::{Context, Result, ensure};
 use libfabric_sys::*;
 use serde::{Deserialize, Serialize};
 
+use crate::buffer::{Buffer, Place};
 use crate::libfabric::Libfabric;
 
 /// Room for any provider's address.
@@ -44,41 +44,6 @@ macro_rules! call {
     ($table:expr, $slot:ident($($argument:expr),*)) => {
         (*$table).$slot.context(concat!("the provider lacks ", stringify!($slot)))?($($argument),*) as isize
     };
-}
-
-/// The memory that transfers use. It is only ever copied to and from, since a device may be writing other parts of it.
-pub struct Buffer(Box<[UnsafeCell<u8>]>);
-
-impl Buffer {
-    /// Of zeros.
-    pub fn allocate(len: usize) -> Buffer {
-        let bytes = Box::into_raw(vec![0u8; len].into_boxed_slice());
-        // SAFETY: a cell has the layout of its content, and the box is not used again.
-        Buffer(unsafe { Box::from_raw(bytes as *mut [UnsafeCell<u8>]) })
-    }
-
-    /// Panics unless the range is within the buffer.
-    fn pointer(&self, range: &Range<usize>) -> *mut c_void {
-        UnsafeCell::raw_get(self.0[range.clone()].as_ptr()).cast()
-    }
-
-    pub fn fill(&mut self, at: usize, bytes: &[u8]) {
-        let to = self.pointer(&(at..at + bytes.len()));
-        // SAFETY: the range has been checked, and no reference to its bytes exists.
-        unsafe { to.cast::<u8>().copy_from(bytes.as_ptr(), bytes.len()) }
-    }
-
-    pub fn read(&self, at: usize, bytes: &mut [u8]) {
-        let from = self.pointer(&(at..at + bytes.len()));
-        // SAFETY: the range has been checked, and all its bytes are initialised.
-        unsafe { from.cast::<u8>().copy_to(bytes.as_mut_ptr(), bytes.len()) }
-    }
-
-    pub fn word(&self, at: usize) -> u64 {
-        let mut bytes = [0; 8];
-        self.read(at, &mut bytes);
-        u64::from_ne_bytes(bytes)
-    }
 }
 
 /// What to ask `fi_getinfo` for.
@@ -157,7 +122,12 @@ impl Endpoint {
             let hints = (libfabric.core.dupinfo)(null())
                 .as_mut()
                 .context("out of memory")?;
-            hints.caps = wanted.caps;
+            hints.caps = wanted.caps
+                | if this.memory.place() == Place::Device {
+                    FI_HMEM
+                } else {
+                    0
+                };
             (*hints.ep_attr).type_ = FI_EP_RDM;
             (*hints.tx_attr).msg_order = FI_ORDER_SAS;
             (*hints.rx_attr).msg_order = FI_ORDER_SAS;

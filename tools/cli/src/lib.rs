@@ -1,9 +1,11 @@
 //! The parts of the `weft` command. `docs/command.md` describes them, and `docs/formats.md` what they read.
 
 pub mod advice;
+pub mod buffer;
 pub mod child;
 pub mod doctor;
 pub mod fabric;
+pub mod gpu;
 pub mod input;
 pub mod libfabric;
 pub mod live;

@@ -31,6 +31,7 @@ enum Command {
     #[command(hide = true)]
     Probe {
         role: probe::Role,
+        place: weft_cli::buffer::Place,
     },
     /// Carry out the orders on standard input, for qualify
     #[command(hide = true)]
@@ -49,7 +50,7 @@ fn run(command: Command) -> anyhow::Result<bool> {
         Command::Member => qualify::serve_parent()?,
         Command::Trial => qualify::run_trial()?,
         Command::Replay(args) => replay::run(&args)?,
-        Command::Probe { role } => probe::run(role)?,
+        Command::Probe { role, place } => probe::run(role, place)?,
         Command::Manual { page } => text::print(&manual::render(page, Command::command()))?,
         Command::Top(args) => top::run(&args)?,
         Command::Stats(args) => stats::run(&args)?,

@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use weft_settings::{Settings, Transport};
 use weft_verbs::Devices;
 
+use crate::buffer::Place;
 use crate::libfabric::Libfabric;
 use crate::probe::{self, Figures, PATIENCE, Role, receive_line, send_line};
 use crate::text::{print, print_json, printable, size, table};
@@ -28,6 +29,9 @@ pub struct Args {
     /// The TCP port on which the two ends meet
     #[arg(long, default_value_t = 18520, value_parser = clap::value_parser!(u16).range(1..))]
     port: u16,
+    /// Keep this end's buffers in the memory of the first GPU
+    #[arg(long)]
+    device: bool,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
@@ -57,6 +61,7 @@ struct Line {
 
 struct End<'a> {
     folder: &'a Path,
+    place: Place,
     settings: Settings,
     /// Or why there are none.
     devices: Result<Devices, String>,
@@ -119,7 +124,13 @@ impl End<'_> {
                     .into_iter()
                     .chain([("FI_WEFT_LINKS", link.into())])
                     .collect();
-                probe::spawn(role, self.folder, &settings, OwnedFd::from(socket).into())
+                probe::spawn(
+                    role,
+                    self.place,
+                    self.folder,
+                    &settings,
+                    OwnedFd::from(socket).into(),
+                )
             }
             Err(error) => {
                 // Reading the client's line keeps the close from resetting the connection.
@@ -242,6 +253,7 @@ pub fn run(args: &Args) -> Result<bool> {
     };
     let end = End {
         folder: &folder,
+        place: Place::of_flag(args.device),
         settings,
         devices,
     };

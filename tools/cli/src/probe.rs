@@ -15,7 +15,8 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use weft_transport::Name;
 
-use crate::fabric::{Buffer, Completion, Endpoint, Hints, Op};
+use crate::buffer::{Buffer, Place};
+use crate::fabric::{Completion, Endpoint, Hints, Op};
 use crate::libfabric::Libfabric;
 
 pub const PATIENCE: Duration = Duration::from_secs(10);
@@ -52,13 +53,18 @@ pub struct Figures {
 /// Runs a probe with these `FI_WEFT_*` settings. The plugin's own complaints become part of the error.
 pub fn spawn(
     role: Role,
+    place: Place,
     folder: &Path,
     settings: &[(&str, String)],
     input: Stdio,
 ) -> Result<Option<Figures>> {
     let mut command = Command::new(std::env::current_exe()?);
     command
-        .args(["probe", &format!("{role:?}").to_lowercase()])
+        .args([
+            "probe",
+            &format!("{role:?}").to_lowercase(),
+            &format!("{place:?}").to_lowercase(),
+        ])
         .stdin(input)
         .envs(settings.iter().cloned());
     command
@@ -111,12 +117,12 @@ struct End {
 }
 
 impl End {
-    fn open(libfabric: &Libfabric) -> Result<End> {
+    fn open(libfabric: &Libfabric, place: Place) -> Result<End> {
         let hints = Hints {
             provider: c"weft",
             caps: FI_MSG,
         };
-        let mut memory = Buffer::allocate(WORD + 8);
+        let mut memory = Buffer::allocate(WORD + 8, place)?;
         memory.fill(0, &vec![FILL; LONGEST]);
         let endpoint = Endpoint::open(libfabric, &hints, memory)?;
         let mut end = End { endpoint, peer: 0 };
@@ -165,8 +171,8 @@ impl End {
 }
 
 /// Opens an endpoint and swaps addresses, or the reasons for having none.
-fn meet(mut socket: impl Read + Write) -> Result<End> {
-    let opened = Libfabric::load().and_then(|libfabric| End::open(&libfabric));
+fn meet(mut socket: impl Read + Write, place: Place) -> Result<End> {
+    let opened = Libfabric::load().and_then(|libfabric| End::open(&libfabric, place));
     let opened = opened.and_then(|end| Ok((end.endpoint.name()?, end)));
     let told = send_line(
         &mut socket,
@@ -204,8 +210,8 @@ fn receive(end: &mut End) -> Result<u64> {
     }
 }
 
-fn echo(mut socket: impl Read + Write) -> Result<()> {
-    let (mut end, mut word) = (meet(&mut socket)?, 0);
+fn echo(mut socket: impl Read + Write, place: Place) -> Result<()> {
+    let (mut end, mut word) = (meet(&mut socket, place)?, 0);
     while word != LAST {
         word = receive(&mut end)?;
         end.send_word(word)?;
@@ -237,8 +243,8 @@ fn stream(end: &mut End, span: Duration) -> Result<f64> {
     Ok((sent * LONGEST) as f64 / start.elapsed().as_secs_f64())
 }
 
-fn measure(mut socket: impl Read + Write, span: Duration) -> Result<Figures> {
-    let mut end = meet(&mut socket)?;
+fn measure(mut socket: impl Read + Write, place: Place, span: Duration) -> Result<Figures> {
+    let mut end = meet(&mut socket, place)?;
     let first = round_trip(&mut end, 0)?;
     let (start, mut trips) = (Instant::now(), Vec::new());
     while trips.len() < 3 || start.elapsed() < span {
@@ -263,7 +269,7 @@ fn measure(mut socket: impl Read + Write, span: Duration) -> Result<Figures> {
     })
 }
 
-pub fn run(role: Role) -> Result<()> {
+pub fn run(role: Role, place: Place) -> Result<()> {
     let input = || {
         std::io::stdin()
             .as_fd()
@@ -271,12 +277,12 @@ pub fn run(role: Role) -> Result<()> {
             .map(TcpStream::from)
     };
     let figures = match role {
-        Role::Measure => Some(measure(input()?, SPAN)?),
-        Role::Echo => echo(input()?).map(|()| None)?,
+        Role::Measure => Some(measure(input()?, place, SPAN)?),
+        Role::Echo => echo(input()?, place).map(|()| None)?,
         Role::Both => {
             let (near, far) = UnixStream::pair()?;
-            let other = std::thread::spawn(|| echo(far));
-            let figures = measure(near, Duration::ZERO);
+            let other = std::thread::spawn(move || echo(far, place));
+            let figures = measure(near, place, Duration::ZERO);
             let echoed = other.join().ok().context("the receiving thread panicked")?;
             Some(figures.and_then(|figures| echoed.map(|()| figures))?)
         }

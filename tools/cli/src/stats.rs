@@ -229,7 +229,7 @@ fn describe(all: &Summary) -> String {
     let (events, hits) = (&all.events, |share: Option<f64>| {
         share.map_or("-".into(), percent)
     });
-    let totals = [
+    let mut totals = vec![
         format!(
             "cap          {} per process, at most {} open at once",
             all.max_conns, all.peak_conns
@@ -264,6 +264,17 @@ fn describe(all: &Summary) -> String {
             events.peers_failed, events.strangers
         ),
     ];
+    let ways = [
+        events.device_direct_bytes,
+        events.device_ipc_bytes,
+        events.device_staged_bytes,
+    ];
+    if ways != [0; 3] {
+        let [direct, ipc, staged] = ways.map(size);
+        totals.push(format!(
+            "gpu          {direct} straight to the NIC, {ipc} by IPC, {staged} staged"
+        ));
+    }
 
     let process = |one: &Process| {
         let [messages, opened, evicted] = [

@@ -6,6 +6,7 @@ use std::time::Duration;
 use clap::value_parser;
 
 use super::trial::{Kind, Options};
+use crate::buffer::Place;
 
 /// Prove weft on a cluster: start one on each host with srun or mpirun, or name the hosts
 #[derive(clap::Args)]
@@ -37,6 +38,9 @@ pub struct Args {
     /// Move less data and measure only briefly
     #[arg(long)]
     pub quick: bool,
+    /// Keep weft's buffers in the memory of each host's first GPU, and leave rxm out
+    #[arg(long)]
+    pub device: bool,
     /// After the set-up, run only these: reach, data, evict, break, kill or speed
     #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = kind)]
     pub only: Vec<Kind>,
@@ -63,6 +67,7 @@ impl Args {
     pub fn options(&self) -> Options {
         Options {
             quick: self.quick,
+            memory: Place::of_flag(self.device),
             patience: self.patience,
         }
     }

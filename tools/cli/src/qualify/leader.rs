@@ -102,6 +102,10 @@ fn limits(args: &Args, hosts: &[Host]) -> Vec<String> {
             "It used no RDMA.",
         ),
         (
+            args.device,
+            "With --device its buffers were in GPU memory, and none on the host.",
+        ),
+        (
             args.quick,
             "With --quick it moved little data, and its figures are rough.",
         ),

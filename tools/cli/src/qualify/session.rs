@@ -9,7 +9,8 @@ use libfabric_sys::{FI_ATOMIC, FI_MSG, FI_RMA, FI_TAGGED, fi_addr_t};
 
 use super::trial::{Address, Carrier, Fault, Kind, Measured, RXM, Symptom, Trial};
 use super::wire::Said;
-use crate::fabric::{Buffer, Endpoint, Hints, Op, RemoteBuffer};
+use crate::buffer::{Buffer, Place};
+use crate::fabric::{Endpoint, Hints, Op, RemoteBuffer};
 use crate::libfabric::Libfabric;
 use crate::text::print_json;
 
@@ -62,6 +63,10 @@ pub struct Session {
 impl Session {
     /// `shared` gives what the other side shares.
     pub fn open(trial: Trial, shared: Receiver<Vec<Address>>) -> Result<Session> {
+        anyhow::ensure!(
+            trial.carrier != Carrier::Rxm || trial.options.memory == Place::Host,
+            "it takes GPU memory only in regions, so it is measured only without --device"
+        );
         let libfabric = Libfabric::load()?;
         let is_one_sided = matches!(trial.kind, Kind::Data | Kind::Break);
         let hints = Hints {
@@ -73,7 +78,8 @@ impl Session {
         };
         let (mut endpoints, mut addresses) = (Vec::new(), Vec::new());
         for _ in 0..trial.endpoints() {
-            let mut endpoint = Endpoint::open(&libfabric, &hints, Buffer::allocate(MEMORY))?;
+            let memory = Buffer::allocate(MEMORY, trial.options.memory)?;
+            let mut endpoint = Endpoint::open(&libfabric, &hints, memory)?;
             let region = if is_one_sided {
                 endpoint.expose(REGION..REGION + AREA)?
             } else {

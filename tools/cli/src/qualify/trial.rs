@@ -18,6 +18,7 @@ pub const RXM: &std::ffi::CStr = c"verbs;ofi_rxm";
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Options {
     pub quick: bool,
+    pub memory: crate::buffer::Place,
     /// Seconds for which nothing may complete.
     pub patience: u16,
 }
