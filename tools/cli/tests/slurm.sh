@@ -73,6 +73,10 @@ is '[["shm","tcp"],true,false]' summary '[(.links | keys), all(.links[]; .messag
 is 1 grep -c FI_WEFT_MAX_CONN mpi.log
 has mpi.log '^weft: FI_WEFT_MAX_CONN is not .* FI_WEFT_MAX_CONNS\? \[job 1, rank 0, process [0-9]+ on node1\]$'
 
+say "srun starts weft qualify"
+as ada srun -N 2 --ntasks-per-node 1 weft qualify --quick --only reach --json --output /tmp/qualified >qualified.json
+is '[["node1","node2"],["passed"]]' jq -c '[[.hosts[].name], ([.experiments[].status] | unique)]' qualified.json
+
 say "all tasks of a job have one key, however they are started, and no other job has it"
 show=(printenv FI_WEFT_JOB_KEY)
 as ada srun -N 2 -n 4 "${show[@]}" >keys-srun
