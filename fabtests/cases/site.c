@@ -123,6 +123,15 @@ CASE(saved_counters_outlive_a_kill_and_rest_while_idle, .on = TCP, .victims = 2,
 	await_death(1);
 }
 
+CASE(saved_counters_keep_a_private_name_secret, .on = TCP, .env = "FI_WEFT_STATS_INTERVAL=1 FI_WEFT_PRIVATE=yes")
+{
+	JOIN();
+	(rank ? send_checked : receive_checked)(peers[!rank], 100, 0);
+	shell("until [ $(find %s/stats -name '*.partial' -perm 600 | wc -l) = 2 ]; do sleep 0.05; done", folder);
+	CHECK(access(own_file("partial"), F_OK));
+	barrier();
+}
+
 static void one_report_has_the_wait(void)
 {
 	EQUAL(counter(NULL, "posted_receives"), 1);
@@ -159,7 +168,16 @@ static bool is_saving(void)
 	return found;
 }
 
-/* Opening a pipe that nobody reads blocks as a file system that hangs would. */
+static _Atomic bool is_stuck;
+
+/* The plugin gets this in place of the C library's. It blocks as a file system that hangs would. */
+int rename(const char *from, const char *to)
+{
+	while (is_stuck)
+		usleep(20000);
+	return renameat(AT_FDCWD, from, AT_FDCWD, to);
+}
+
 CASE(saving_to_a_stuck_file_system_stops_no_traffic, .on = TCP, .env = "FI_WEFT_STATS_INTERVAL=1")
 {
 	static char memory[4 * KIB], copy[sizeof memory];
@@ -170,7 +188,7 @@ CASE(saving_to_a_stuck_file_system_stops_no_traffic, .on = TCP, .env = "FI_WEFT_
 		await_save_with("\"links\":{}");
 		while (is_saving())
 			usleep(20000);
-		OK(mkfifo(own_file("draft"), 0600));
+		is_stuck = true;
 	}
 	barrier();
 	warm_up();
@@ -186,6 +204,8 @@ CASE(saving_to_a_stuck_file_system_stops_no_traffic, .on = TCP, .env = "FI_WEFT_
 	warm_up();
 	if (rank == 1) {
 		CHECK(is_saving());
-		CHECK(file_has(own_file("draft"), "\"weft_stats\":1"));
+		CHECK(file_has(own_file("partial"), "\"links\":{}"));
+		is_stuck = false;
+		await_save_with("\"messages_sent\":");
 	}
 }

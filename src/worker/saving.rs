@@ -3,8 +3,10 @@
 //! Saving has no timer. It rides on the progress thread's visits, of which the keep-alive causes one a second. A
 //! parallel file system can take seconds over a write, so that is left to a thread which lives only that long.
 
+use std::fs::File;
 use std::hash::BuildHasher;
-use std::io;
+use std::io::{self, Write};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -24,6 +26,8 @@ const PEERS_IN_A_SAVE: usize = 256;
 const USUAL_INTERVAL: Duration = Duration::from_secs(10);
 /// A large job saves less often, so that its file system sees no more than this from all its ranks.
 const SAVES_PER_SECOND: u32 = 100;
+const USUAL_MODE: u32 = 0o666;
+const OWNER_ONLY: u32 = 0o600;
 
 fn interval(saving: Saving, launch: &Launch) -> Option<Duration> {
     let by_size = Duration::from_secs(launch.ranks.unwrap_or(1).into()) / SAVES_PER_SECOND;
@@ -44,35 +48,41 @@ enum Written {
 
 /// An endpoint's place in the folder.
 pub struct StatsFile {
-    /// With no extension.
-    stem: PathBuf,
+    /// Nobody else can know this name in advance.
+    draft: PathBuf,
+    /// While a private endpoint is open its name is a secret, which neither this path nor this mode gives away.
+    partial: (PathBuf, u32),
+    last: PathBuf,
     /// It is held during a write. Nobody waits for it but the thread that closes the endpoint.
     written: Mutex<Written>,
 }
 
 impl StatsFile {
     /// A reader, or a kill, finds the old file or the new one and never a part.
-    fn replace(&self, extension: &str, report: Report) -> io::Result<()> {
-        let [draft, path] = ["draft", extension].map(|end| self.stem.with_extension(end));
-        let outcome =
-            std::fs::write(&draft, line(report)).and_then(|()| std::fs::rename(&draft, &path));
+    fn replace(&self, path: &Path, mode: u32, report: Report) -> io::Result<()> {
+        let mut options = File::options();
+        let draft = options.write(true).create_new(true).mode(mode);
+        let outcome = (draft.open(&self.draft))
+            .and_then(|mut draft| draft.write_all(line(report).as_bytes()))
+            .and_then(|()| std::fs::rename(&self.draft, path));
         outcome.inspect_err(|error| {
-            _ = std::fs::remove_file(&draft);
+            _ = std::fs::remove_file(&self.draft);
             log::error!("cannot write the counters to {path:?}: {error}");
         })
     }
 
     fn write_partial(&self, report: Report, hash: u64) {
         let mut written = self.written.lock();
-        if *written != Written::Last && self.replace(PARTIAL_EXTENSION, report).is_ok() {
+        let (path, mode) = &self.partial;
+        if *written != Written::Last && self.replace(path, *mode, report).is_ok() {
             *written = Written::Partial(hash);
         }
     }
 
     fn write_last(&self, report: Report) {
         let mut written = self.written.lock();
-        if self.replace("json", report).is_ok() && *written != Written::Nothing {
-            _ = std::fs::remove_file(self.stem.with_extension(PARTIAL_EXTENSION));
+        if self.replace(&self.last, USUAL_MODE, report).is_ok() && *written != Written::Nothing {
+            _ = std::fs::remove_file(&self.partial.0);
         }
         *written = Written::Last;
     }
@@ -91,12 +101,22 @@ pub struct Recorder {
 impl Recorder {
     /// Fails now rather than lose the statistics at the end of the job.
     pub fn open(settings: &Settings, name: &Name, launch: &Launch) -> Result<Option<Recorder>> {
+        let random = weft_os::random()?;
         let file_in = |folder: &Path| -> Result<_> {
             make_folder("STATS", folder)?;
             // The program may change its directory between two saves.
-            let stem = std::path::absolute(folder)?.join(format!("{:016x}", name.id()));
-            let written = Mutex::new(Written::Nothing);
-            Ok(Arc::new(StatsFile { stem, written }))
+            let folder = std::path::absolute(folder)?;
+            let path = |stem: u64, extension| folder.join(format!("{stem:016x}.{extension}"));
+            Ok(Arc::new(StatsFile {
+                draft: path(weft_os::random()?, "draft"),
+                partial: if settings.is_private {
+                    (path(random, PARTIAL_EXTENSION), OWNER_ONLY)
+                } else {
+                    (path(name.id(), PARTIAL_EXTENSION), USUAL_MODE)
+                },
+                last: path(name.id(), "json"),
+                written: Mutex::new(Written::Nothing),
+            }))
         };
         let file = match &settings.stats {
             None => return Ok(None),
@@ -104,8 +124,8 @@ impl Recorder {
             Some(Output::Folder(folder)) => Some(file_in(folder)?),
         };
         let interval = interval(settings.saving, launch);
-        // The ranks start together, and their random incarnations spread their saves over the interval.
-        let share = f64::from(name.id() as u16) / f64::from(u16::MAX);
+        // The ranks start together, so their saves must be spread over the interval.
+        let share = f64::from(random as u16) / f64::from(u16::MAX);
         Ok(Some(Recorder {
             file,
             interval: interval.unwrap_or_default(),

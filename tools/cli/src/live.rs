@@ -36,6 +36,8 @@ pub struct Snapshot {
     pub reports: Vec<Report>,
     /// Processes that did not answer in time, as a stopped one does not.
     pub silent: BTreeSet<i32>,
+    /// How many more have been silent for so long that their sockets take no more questions. Their ids are unknown.
+    pub clogged: usize,
     /// Processes whose answers were left out, each with the reason.
     pub refused: BTreeMap<i32, String>,
 }
@@ -49,7 +51,11 @@ impl Snapshot {
             format!("leaving out process {pid}: {}", printable(&cause))
         };
         let refused = self.refused.iter().map(refused);
-        self.silent.iter().map(silent).chain(refused)
+        let clogged = (self.clogged > 0).then(|| {
+            let count = self.clogged;
+            format!("the sockets of {count} processes are full; have they long been stopped?")
+        });
+        self.silent.iter().map(silent).chain(clogged).chain(refused)
     }
 }
 
@@ -69,12 +75,14 @@ struct Question {
 
 impl Question {
     /// Passes over sockets that have gone, and those of other users unless this is root.
-    fn ask(name: &str) -> Option<Question> {
+    fn ask(name: &str, clogged: &mut usize) -> Option<Question> {
         let flags = SocketFlags::NONBLOCK | SocketFlags::CLOEXEC;
         let socket =
             rustix::net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None).ok()?;
         let address = SocketAddrUnix::new_abstract_name(name.as_bytes()).ok()?;
-        rustix::net::connect(&socket, &address).ok()?;
+        let outcome = rustix::net::connect(&socket, &address);
+        *clogged += usize::from(outcome == Err(rustix::io::Errno::AGAIN));
+        outcome.ok()?;
         let peer = Credentials::of_peer(&socket);
         (peer.is_own_user() || rustix::process::geteuid().is_root()).then(|| Question {
             socket: socket.into(),
@@ -188,7 +196,8 @@ impl Survey {
 
     /// Reads all the answers side by side, so that a slow one uses up nobody else's time.
     fn ask(&mut self, names: &[&str]) -> Result<()> {
-        let mut open = Vec::from_iter(names.iter().filter_map(|name| Question::ask(name)));
+        let clogged = &mut self.snapshot.clogged;
+        let mut open = Vec::from_iter(names.iter().filter_map(|name| Question::ask(name, clogged)));
         let deadline = Instant::now() + PATIENCE;
         loop {
             // The last round begins after the deadline, however long the one before it took.

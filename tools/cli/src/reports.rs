@@ -1,5 +1,6 @@
 //! Reads the reports that endpoints write under `FI_WEFT_STATS`.
 
+use std::collections::BTreeSet;
 use std::io::BufRead;
 use std::path::Path;
 
@@ -76,21 +77,28 @@ pub fn read(input: impl BufRead) -> Result<Vec<Report>> {
 
 /// The reports in a folder, a log or standard input.
 pub fn load(path: &Path) -> Result<Vec<Report>> {
-    let files = if path.is_dir() {
+    let mut files = if path.is_dir() {
         input::files(path, &["json", PARTIAL_EXTENSION], "FI_WEFT_STATS")?
     } else {
         vec![path.into()]
     };
     let mut reports = Vec::new();
-    for file in files {
+    let (mut listed, mut has_missed) = (BTreeSet::from_iter(files.clone()), false);
+    loop {
+        if files.is_empty() && std::mem::take(&mut has_missed) {
+            files = input::files(path, &["json"], "FI_WEFT_STATS")?;
+            files.retain(|file| listed.insert(file.clone()));
+        }
+        let Some(file) = files.pop() else { break };
         let input = match input::open(&file) {
-            // The endpoint has closed since the folder was listed, and its last report has taken this one's place.
+            // The endpoint has closed since the folder was listed, and has written its last report.
             Err(_)
                 if file != path
                     && file.extension() == Some(PARTIAL_EXTENSION.as_ref())
                     && !file.exists() =>
             {
-                input::open(&file.with_extension("json"))?
+                has_missed = true;
+                continue;
             }
             other => other?,
         };

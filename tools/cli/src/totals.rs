@@ -182,7 +182,10 @@ impl Ledger {
             // A suspended job may answer again days later, and must not be counted twice then.
             for source in sources.values_mut() {
                 let pid = source.pid as i32;
-                if snapshot.silent.contains(&pid) || snapshot.refused.contains_key(&pid) {
+                if snapshot.silent.contains(&pid)
+                    || snapshot.refused.contains_key(&pid)
+                    || snapshot.clogged > 0 && Path::new(&format!("/proc/{pid}")).exists()
+                {
                     source.entry.seen = now;
                     jobs.entry(source.job.clone()).or_default().seen = now;
                 }
@@ -201,7 +204,7 @@ impl Ledger {
         };
         self.node.export(&node, &mut metrics);
         export_gauges(&Vec::from_iter(&summary.processes), &node, &mut metrics);
-        let unanswered = snapshot.silent.len() + snapshot.refused.len();
+        let unanswered = snapshot.silent.len() + snapshot.clogged + snapshot.refused.len();
         metrics.gauge(&node, "unanswered_processes", unanswered);
         for (uid, user) in &self.users {
             let processes = summary.processes.iter();
@@ -346,8 +349,13 @@ mod tests {
             ..Snapshot::default()
         };
         assert_eq!(messages(&mut ledger, &suspended, 9 * MEMORY), [10, 10]);
+        let clogged = Snapshot {
+            clogged: 1,
+            ..Snapshot::default()
+        };
+        assert_eq!(messages(&mut ledger, &clogged, 99 * MEMORY), [10, 10]);
         let resumed = running(&[(1, "7", 12)]);
-        assert_eq!(messages(&mut ledger, &resumed, 9 * MEMORY + 15), [12, 12]);
+        assert_eq!(messages(&mut ledger, &resumed, 99 * MEMORY + 15), [12, 12]);
     }
 
     #[test]

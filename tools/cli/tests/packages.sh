@@ -32,6 +32,11 @@ test_libdirs() {
   "${staged[@]}" --libdir /usr/lib64
   expect 0 libweft_fi.so ls "$work/staged/usr/lib64/libfabric"
   also libweft_fi.pilot
+  "${staged[@]}" --no-pilot
+  echo older >"$work/staged/usr/lib64/libfabric/libweft_fi.so"
+  "${staged[@]}" --pilot
+  cmp "$release/libweft_fi.so" "$work/staged/usr/lib64/libfabric/libweft_fi.so"
+  expect 0 libweft_fi.pilot ls "$work/staged/usr/lib64/libfabric"
   "${staged[@]}" --uninstall --libdir /usr/lib64
   [[ -z $(find "$work/staged" -type f) ]] || die "two installations in one prefix leave files behind"
   expect 2 'cannot hold a colon' "$root/scripts/install" --no-build --prefix "$work/a:b"

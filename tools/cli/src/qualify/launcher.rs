@@ -75,6 +75,12 @@ pub fn place(args: &Args, get: impl Fn(&str) -> Option<String>) -> Result<Option
                 .all(Option::is_some)
         };
         let Some(launcher) = LAUNCHERS.iter().find(is_set) else {
+            // Each rank would test its own host, and pass.
+            let mut sizes = LAUNCHERS.iter().filter_map(|one| get(one.size));
+            ensure!(
+                sizes.all(|size| size.trim() == "1"),
+                "this is one of several ranks, from a launcher that weft qualify does not know; give each --rank, --size and --first"
+            );
             return Ok(None);
         };
         let number = |name| {
@@ -148,6 +154,13 @@ mod tests {
     #[test]
     fn a_batch_script_is_no_launcher() {
         assert_eq!(found("", "SLURM_PROCID=0 SLURM_NTASKS=4").unwrap(), None);
+    }
+
+    #[test]
+    fn the_ranks_of_an_unknown_launcher_do_not_each_run_alone() {
+        let error = found("", "PMI_RANK=0 PMI_SIZE=2").unwrap_err();
+        assert!(error.to_string().contains("--rank, --size and --first"));
+        assert_eq!(found("", "PMI_RANK=0 PMI_SIZE=1").unwrap(), None);
     }
 
     #[test]

@@ -9,7 +9,9 @@ use anyhow::{Context, Error, Result, anyhow, bail};
 use serde::{Deserialize, Serialize};
 
 use super::survey::{Host, key_digest, survey};
-use super::trial::{Address, Carrier, Counters, Fault, Measured, Outcome, Side, Symptom, Trial};
+use super::trial::{
+    Address, Carrier, Counters, Fault, Kind, Measured, Outcome, Side, Symptom, Trial,
+};
 use super::wire::{Hello, Note, Order, Said, read_line, receive};
 use crate::probe::send_line;
 
@@ -39,6 +41,8 @@ enum Event {
 struct Running {
     child: Child,
     is_stopped: bool,
+    /// The experiment has it kill itself.
+    is_victim: bool,
 }
 
 impl Drop for Running {
@@ -91,6 +95,7 @@ fn start(trial: &Trial, host: &Host, events: SyncSender<Event>) -> Result<Runnin
     let mut running = Running {
         child: command.spawn().context("cannot start a process")?,
         is_stopped: false,
+        is_victim: (trial.kind, trial.side) == (Kind::Kill, Side::Far),
     };
     running.tell(trial);
     watch(trial.side, &mut running.child, events).context("the process has no output")?;
@@ -108,12 +113,12 @@ impl Running {
     fn outcome(mut self, Ending { result, output }: Ending) -> Outcome {
         // Its input stays open meanwhile, since closing that kills it.
         let _input = self.child.stdin.take();
-        let status = self
-            .child
-            .wait()
-            .map_or_else(|error| error.to_string(), |status| status.to_string());
+        let status = self.child.wait();
+        // A job's processes would crash or hang in exiting too.
+        let has_exited = self.is_victim || status.as_ref().is_ok_and(|status| status.success());
+        let status = status.map_or_else(|error| error.to_string(), |status| status.to_string());
         let mut fault = match result {
-            Some(Ok(measured)) => {
+            Some(Ok(measured)) if has_exited => {
                 let mut counters = Counters::default();
                 for report in crate::reports::read(output.as_bytes()).unwrap_or_default() {
                     counters.add(&report.into());
@@ -121,8 +126,8 @@ impl Running {
                 return Ok((measured, counters));
             }
             Some(Err(fault)) => fault,
-            None if self.is_stopped => Fault::new(Symptom::Stopped, "it did not end in time"),
-            None => Fault::new(Symptom::Crashed, format!("the process ended with {status}")),
+            _ if self.is_stopped => Fault::new(Symptom::Stopped, "it did not end in time"),
+            _ => Fault::new(Symptom::Crashed, format!("the process ended with {status}")),
         };
         let lines = output.lines().map(str::trim);
         let complaints = lines.filter(|line| !line.is_empty() && !line.contains("weft_stats"));
@@ -147,6 +152,7 @@ pub fn serve(
         anyhow!("the first rank of weft qualify has gone; see what it printed ({error})")
     };
     let (mut host, mut running) = (Host::default(), [None::<Running>, None]);
+    let mut is_surveyed = false;
     loop {
         let note = match events
             .recv_timeout(longest_silence)
@@ -154,6 +160,9 @@ pub fn serve(
         {
             Event::Order(order) => match order.map_err(gone)? {
                 Order::Survey { salt, patience } => {
+                    // Digests with several salts would give the job key away.
+                    anyhow::ensure!(!is_surveyed, "the first rank's orders make no sense");
+                    is_surveyed = true;
                     host = survey(patience);
                     let (host, key_digest) = (Box::new(host.clone()), key_digest(salt));
                     Some(Note::Surveyed { host, key_digest })
@@ -209,4 +218,26 @@ pub fn serve_parent() -> Result<()> {
     println!();
     send_line(stdout(), &Hello::new(0, ""))?;
     serve(input, stdout(), welcome.longest_silence)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_trial_that_passes_and_then_crashes_has_failed() {
+        let symptom = |script, is_victim| {
+            let running = Running {
+                child: Command::new("sh").args(["-c", script]).spawn().unwrap(),
+                is_stopped: false,
+                is_victim,
+            };
+            let (result, output) = (Some(Ok(Measured::default())), String::new());
+            let outcome = running.outcome(Ending { result, output });
+            outcome.err().map(|fault| fault.symptom)
+        };
+        assert_eq!(symptom("exit 0", false), None);
+        assert_eq!(symptom("kill -KILL $$", false), Some(Symptom::Crashed));
+        assert_eq!(symptom("kill -KILL $$", true), None);
+    }
 }
