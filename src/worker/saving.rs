@@ -101,6 +101,9 @@ pub struct Recorder {
 impl Recorder {
     /// Fails now rather than lose the statistics at the end of the job.
     pub fn open(settings: &Settings, name: &Name, launch: &Launch) -> Result<Option<Recorder>> {
+        let Some(output) = &settings.stats else {
+            return Ok(None);
+        };
         let random = weft_os::random()?;
         let file_in = |folder: &Path| -> Result<_> {
             make_folder("STATS", folder)?;
@@ -118,10 +121,9 @@ impl Recorder {
                 written: Mutex::new(Written::Nothing),
             }))
         };
-        let file = match &settings.stats {
-            None => return Ok(None),
-            Some(Output::StandardError) => None,
-            Some(Output::Folder(folder)) => Some(file_in(folder)?),
+        let file = match output {
+            Output::StandardError => None,
+            Output::Folder(folder) => Some(file_in(folder)?),
         };
         let interval = interval(settings.saving, launch);
         // The ranks start together, so their saves must be spread over the interval.
