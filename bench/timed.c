@@ -12,6 +12,9 @@
 #define LATE_MICROSECONDS 2000
 
 static fi_addr_t group;
+/* How long a run must be. Between emulated hosts one round can take this long, so there it is more. */
+static double enough = 0.05;
+
 static long latency(size_t size)
 {
 	expect_one(size, 0);
@@ -216,7 +219,7 @@ static double measure(const struct work *work, size_t size)
 	long operations = 0;
 
 	memset(out, rand() % 255 + 1, size);
-	for (long rounds = 1, again = 0; again++ < 2 || seconds < 0.05; rounds *= seconds < 0.05 ? 2 : 1) {
+	for (long rounds = 1, again = 0; again++ < 2 || seconds < enough; rounds *= seconds < enough ? 2 : 1) {
 		swap(&seconds, &other, sizeof(other));
 		seconds = now();
 		operations = 0;
@@ -255,7 +258,8 @@ int main(int argc, char **argv)
 	uint64_t caps = FI_TAGGED | FI_MSG;
 
 	EXPECT(argc > 1);
-	argv++;
+	if (**++argv == '-')
+		enough = 0.3;
 	find_partner(&argv);
 	alarm(600);
 	for (char **item = argv; *item; item++) {

@@ -84,6 +84,11 @@ impl<T> Lock<T> {
         }
     }
 
+    /// Only a hint.
+    pub fn is_held(&self) -> bool {
+        self.inside.load(Relaxed) || self.mutex.is_locked()
+    }
+
     /// For every other thread. `None` if the lock is not free within `patience`.
     pub fn lock_revoking(&self, patience: Duration) -> Option<Guard<'_, T>> {
         let mutex = sync::lock_within(&self.mutex, patience)?;

@@ -2,7 +2,7 @@
 
 #[allow(
     dead_code,
-    reason = "`unbias` only takes the lock as any other thread does"
+    reason = "`unbias` only takes the lock as any other thread does, and `is_held` is only a hint"
 )]
 #[path = "../src/lock.rs"]
 mod lock;
@@ -31,6 +31,10 @@ mod sync {
 
         pub fn lock(&self) -> MutexGuard<'_, T> {
             self.0.lock().unwrap()
+        }
+
+        pub fn is_locked(&self) -> bool {
+            self.0.try_lock().is_err()
         }
     }
 

@@ -21,6 +21,14 @@ const RETRY: Duration = Duration::from_millis(1);
 /// The same for the end of a copy of device memory.
 const COPY_RETRY: Duration = Duration::from_micros(50);
 
+/// Where the progress thread has found the application.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Application {
+    /// So if it is late, it has been preempted or the call is long. It has not gone off to compute.
+    InCall,
+    Elsewhere,
+}
+
 /// The application's side.
 impl Worker {
     /// If it returns true, `handle` must be the next call.
@@ -239,17 +247,17 @@ impl Worker {
     }
 
     /// Does what the thread was woken for. It keeps the worker only if the application has stopped polling.
-    pub fn visit(&mut self) {
-        let now = now();
+    pub fn visit(&mut self, application: Application) {
+        let (now, is_away) = (now(), application == Application::Elsewhere);
         let takes_over = match (self.pace.driver(), self.pace.is_polled(self.engine.polls())) {
             (Driver::Thread | Driver::Armed, _) => true,
-            (_, true) => self.pace.has_run_out(now) && self.needs().leash.is_some(),
+            (_, true) => is_away && self.pace.has_run_out(now) && self.needs().leash.is_some(),
             // Under manual progress, a timer alone is no reason.
             (_, false) => {
                 self.is_automatic || !self.pace.has_rung(now) || self.pace.has_run_out(now)
             }
         };
-        if self.pace.driver() == Driver::Application {
+        if self.pace.driver() == Driver::Application && is_away {
             self.engine.set_poller(Poller::Background);
         }
         self.progress();

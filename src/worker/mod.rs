@@ -19,6 +19,7 @@ mod transports;
 mod verdicts;
 mod yielding;
 
+pub use self::driving::Application;
 pub use self::hmem::{Ban, Hmem, Interface, offers_hmem};
 pub use self::identity::Identity;
 pub use self::instance::{DomainConfig, Worker, WorkerSpec, Workers};

@@ -184,7 +184,7 @@ impl<T: Transports> Context<T> {
     }
 
     #[inline]
-    fn premises(&self, peer: PeerId) -> Premises {
+    pub fn premises(&self, peer: PeerId) -> Premises {
         Premises::new(&self.peers[peer], self.transports.paths_version())
     }
 
@@ -214,17 +214,12 @@ impl<T: Transports> Context<T> {
             }
     }
 
-    /// Has `ways` keep the way of the peer's datagrams, if there is one, under the premises that it returns.
-    /// Acknowledgements need one even where connections take another link.
-    #[inline]
-    pub fn keep_way(&mut self, peer: PeerId) -> Premises {
-        let premises = self.premises(peer);
-        if self.ways.get(peer, premises).is_none()
-            && let Some(way) = self.find_way(peer)
-        {
-            self.ways.put(peer, premises, way);
-        }
-        premises
+    /// Has `ways` keep the way of the peer's datagrams, and returns false if there is none. Acknowledgements need one
+    /// even where connections take another link.
+    #[cold]
+    pub fn keep_way(&mut self, peer: PeerId) -> bool {
+        let (way, premises) = (self.find_way(peer), self.premises(peer));
+        way.map(|way| self.ways.put(peer, premises, way)).is_some()
     }
 
     #[cold]
@@ -253,6 +248,7 @@ impl<T: Transports> Context<T> {
     }
 
     /// `None` if the peer's frames must wait for a connection.
+    #[inline(always)]
     pub fn outlet(&self, peer: PeerId) -> Option<Outlet> {
         match self.streams.conn_of(peer).map(|conn| (conn.id, conn.phase)) {
             Some((conn, Phase::Open(_))) => Some(Outlet::Ring(conn)),

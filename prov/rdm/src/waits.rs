@@ -168,10 +168,17 @@ impl Waits {
         wait.turn = wait.turn.wrapping_add(1);
         let due = now + round_trip.patience() * (1 << wait.asks);
         self.timed.push(Reverse((due, peer, wait.turn)));
-        let is_free = |(timed, since)| timed == peer || now - since > 4 * MOST_PATIENCE;
+        // A prompt does not start the measurement afresh, or the estimate would stay too low to avoid the next.
+        let is_free = |(_, since)| now - since > 4 * MOST_PATIENCE;
         if wait.asks == 0 && round_trip.probe.is_none_or(is_free) {
             round_trip.probe = Some((peer, now));
         }
+    }
+
+    /// Whether a peer that has owed an answer only `since` then still has time for it.
+    pub fn is_early(&self, peer: PeerId, link: Link, since: Instant, now: Instant) -> bool {
+        let wait = &self.peers[peer];
+        wait.asks == 0 && !wait.has_more && now - since < self.round_trips[link as usize].patience()
     }
 
     /// Takes a wait whose time is up. It ends unless it is stamped again.
@@ -236,7 +243,8 @@ impl Waits {
         self.timed.shrink_to(64);
     }
 
-    /// The peer's stream starts afresh.
+    /// The peer has nothing left to answer.
+    #[inline]
     pub fn reset(&mut self, peer: PeerId) {
         self.on_heard(peer, UpdateFlags::empty(), || true);
     }
@@ -281,6 +289,23 @@ mod tests {
             }
             assert!(patience(&mut waits, now).abs_diff(expected) < answer / 100);
         }
+    }
+
+    #[test]
+    fn patience_outgrows_a_round_trip_in_which_the_peer_is_prompted() {
+        let answer = Duration::from_micros(300);
+        let (mut waits, mut now) = (Waits::default(), Instant::ZERO);
+        for _ in 0..50 {
+            let prompt_at = now + patience(&mut waits, now);
+            now = now + answer;
+            if prompt_at < now {
+                assert_eq!(waits.pop_overdue(prompt_at), Some(PEER));
+                waits.stamp(PEER, Link::Verbs, prompt_at);
+            }
+            waits.measure(PEER, Link::Verbs, UpdateFlags::empty(), || now);
+            waits.on_heard(PEER, UpdateFlags::empty(), || true);
+        }
+        assert!(patience(&mut waits, now).abs_diff(2 * answer) < answer / 100);
     }
 
     #[test]

@@ -3,12 +3,11 @@
 use weft_transport::ConnId;
 
 use crate::rail::RailId;
-use crate::ud_pool::BufferId;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Deferred {
     /// The connection has a read to post or a failure to report.
     Flush(ConnId),
-    /// The engine may read this datagram until then.
-    Repost(RailId, BufferId),
+    /// The rail has a batch of buffers to repost. The engine may read their datagrams until then.
+    Repost(RailId),
 }

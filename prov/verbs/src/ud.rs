@@ -6,10 +6,11 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::task::Poll;
 
 use verbs_sys::*;
-use weft_transport::{Arrival, Chore, Fabric, Span, View};
+use weft_transport::{Arrival, Chore, Fabric, REPOST, Span, View};
 
 use crate::ah::AddressHandles;
 use crate::cq::CompletionQueue;
+use crate::deferred::Deferred;
 use crate::incidents::Flags;
 use crate::mr::{Charge, Registrar};
 use crate::paths::{Path, Paths};
@@ -62,6 +63,9 @@ pub struct Ud {
     /// Without a shared queue: which receive buffers the queue pair has, and how often it has been reset.
     posted: Vec<bool>,
     generation: u16,
+    /// Receive buffers that have been used, and how many of those make a batch.
+    spent: Vec<BufferId>,
+    batch: usize,
 }
 
 impl Ud {
@@ -123,6 +127,9 @@ impl Ud {
             post_send,
             post_recv,
             posted: vec![true; own_receives],
+            spent: Vec::new(),
+            // At most a sixteenth of them lie idle.
+            batch: (pool.receives().len() / 16).clamp(1, REPOST),
             max_inline,
             sends: Sends::new(pool),
             last_path: None,
@@ -162,11 +169,8 @@ impl Ud {
     fn start(&mut self) -> std::io::Result<()> {
         self.modify(IBV_QPS_INIT, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_QKEY)?;
         self.state = State::Running;
-        for (index, id) in self.sends.pool.receives().enumerate() {
-            if self.posted.get(index) == Some(&true) {
-                self.repost(id);
-            }
-        }
+        let own = self.sends.pool.receives().zip(&self.posted);
+        self.post_own(&Vec::from_iter(own.filter_map(|(id, is_posted)| is_posted.then_some(id))));
         self.modify(IBV_QPS_RTR, 0)?;
         if self.rail().fabric == Fabric::Srd
             && self
@@ -319,22 +323,27 @@ impl Ud {
         }
     }
 
-    /// The buffer that must be reposted, and the datagram in it, which is empty after an error.
-    pub fn on_receive(&mut self, completion: &ibv_wc) -> Option<(BufferId, Span<'_>)> {
+    /// The datagram, which is empty after an error. It lasts until `repost`.
+    #[inline]
+    pub fn on_receive(&mut self, completion: &ibv_wc, deferred: &mut Vec<Deferred>) -> Span<'_> {
         let wr_id = WrId::of(completion);
         let (id, pool) = (BufferId(wr_id.count), &self.sends.pool);
         if let Some(is_posted) = self.posted.get_mut(pool.receive_index(id)) {
             if wr_id.generation != self.generation {
-                return None;
+                return Span::EMPTY;
             }
             if completion.status == IBV_WC_WR_FLUSH_ERR {
                 if self.state != State::Closing {
                     self.state = State::Failed;
                     self.recover();
                 }
-                return None;
+                return Span::EMPTY;
             }
             *is_posted = false;
+        }
+        self.spent.push(id);
+        if self.spent.len() >= self.batch || self.is_sharing() {
+            deferred.push(Deferred::Repost(wr_id.rail()));
         }
         let prefix = if self.rail().fabric == Fabric::Srd {
             0
@@ -345,20 +354,31 @@ impl Ud {
             IBV_WC_SUCCESS => (completion.byte_len as usize).saturating_sub(prefix),
             _ => 0,
         };
-        Some((id, self.sends.pool.buffer(id).slice(prefix, len)))
+        self.sends.pool.buffer(id).slice(prefix, len)
     }
 
-    /// Gives a receive buffer to the device.
-    pub fn repost(&mut self, id: BufferId) {
-        let pool = &self.sends.pool;
-        let Some(is_posted) = self.posted.get_mut(pool.receive_index(id)) else {
-            return pool.post_shared(id);
-        };
-        *is_posted = true;
+    /// Gives the receive buffers that have been used back to the device.
+    pub fn repost(&mut self) {
+        if self.posted.is_empty() {
+            self.sends.pool.post_shared(&self.spent);
+        } else {
+            self.post_own(&self.spent);
+            for id in &self.spent {
+                self.posted[self.sends.pool.receive_index(*id)] = true;
+            }
+        }
+        self.spent.clear();
+    }
+
+    fn post_own(&self, ids: &[BufferId]) {
         // SAFETY: the queue pair is open, and its pool outlives it.
-        pool.post(id, self.generation, |request| unsafe {
-            (self.post_recv)(self.qp.get(), request, &mut null_mut())
-        });
+        let post = |chain| unsafe { (self.post_recv)(self.qp.get(), chain, &mut null_mut()) };
+        self.sends.pool.post(ids, self.generation, post);
+    }
+
+    /// Whether other endpoints use its pool.
+    fn is_sharing(&self) -> bool {
+        Arc::strong_count(&self.sends.pool) > 1
     }
 
     pub fn is_sending(&self) -> bool {
@@ -373,7 +393,6 @@ impl Ud {
 
     /// After `stop`: whether it may still take a buffer that other endpoints need. Software takes none once stopped.
     pub fn is_draining(&self) -> bool {
-        let is_shared = Arc::strong_count(&self.sends.pool) > 1;
-        is_shared && !self.rail().is_software() && !self.flags.drained.load(SeqCst)
+        self.is_sharing() && !self.rail().is_software() && !self.flags.drained.load(SeqCst)
     }
 }

@@ -4,9 +4,10 @@
 use std::ptr::null_mut;
 use std::sync::atomic::Ordering::SeqCst;
 
+use arrayvec::ArrayVec;
 use parking_lot::Mutex;
 use verbs_sys::*;
-use weft_transport::Span;
+use weft_transport::{REPOST, Span};
 
 use crate::incidents::Flags;
 use crate::mr::{Charge, OwnMemory, Registrar};
@@ -91,9 +92,7 @@ impl Pool {
             stride: stride(rail),
             memory,
         };
-        for id in pool.receives() {
-            pool.post_shared(id);
-        }
+        pool.post_shared(&Vec::from_iter(pool.receives()));
         Some(pool)
     }
 
@@ -132,23 +131,34 @@ impl Pool {
         self.free_sends.lock().push(id);
     }
 
-    /// Calls `post` with the request for a receive into the buffer.
-    pub fn post(&self, id: BufferId, generation: u16, post: impl FnOnce(&mut ibv_recv_wr) -> i32) {
-        let mut buffer = self.sge(id, self.stride);
-        post(&mut ibv_recv_wr {
-            wr_id: WrId::datagram(WorkQueue::UD_RECEIVE, self.rail.id, id.0, generation).pack(),
-            next: null_mut(),
-            sg_list: &mut buffer,
-            num_sge: 1,
-        });
+    /// Calls `post` with chains of requests for receives into the buffers.
+    pub fn post(&self, ids: &[BufferId], generation: u16, post: impl Fn(*mut ibv_recv_wr) -> i32) {
+        for batch in ids.chunks(REPOST) {
+            let mut chain = ArrayVec::<(ibv_recv_wr, ibv_sge), REPOST>::new();
+            for id in batch {
+                let wr_id = WrId::datagram(WorkQueue::UD_RECEIVE, self.rail.id, id.0, generation);
+                let request = ibv_recv_wr {
+                    wr_id: wr_id.pack(),
+                    num_sge: 1,
+                    ..Default::default()
+                };
+                chain.push((request, self.sge(*id, self.stride)));
+            }
+            let mut next = null_mut();
+            for (request, buffer) in chain.iter_mut().rev() {
+                request.sg_list = buffer;
+                request.next = next;
+                next = request;
+            }
+            post(next);
+        }
     }
 
-    /// Gives a receive buffer to the shared queue, if there is one.
-    #[inline(never)]
-    pub fn post_shared(&self, id: BufferId) {
+    /// Gives receive buffers to the shared queue, if there is one.
+    pub fn post_shared(&self, ids: &[BufferId]) {
         if let Some(((srq, _), post)) = self.srq.as_ref().zip(self.rail.ops().post_srq_recv) {
-            // SAFETY: the buffer is registered and outlives the queue, and drivers lock shared queues themselves.
-            self.post(id, 0, |request| unsafe {
+            // SAFETY: the buffers are registered and outlive the queue, and drivers lock shared queues themselves.
+            self.post(ids, 0, |request| unsafe {
                 post(srq.get(), request, &mut null_mut())
             });
         }

@@ -29,7 +29,8 @@ pub struct Sends {
     signalled: u64,
     /// Those since the last signalled one.
     unsignalled: u64,
-    signals_next: bool,
+    /// How many more may follow them.
+    unsignalled_left: u32,
     generation: u16,
 }
 
@@ -43,7 +44,7 @@ impl Sends {
             used: 0,
             signalled: 0,
             unsignalled: 0,
-            signals_next: false,
+            unsignalled_left: UNSIGNALLED,
             generation: 0,
         }
     }
@@ -62,7 +63,7 @@ impl Sends {
     }
 
     pub fn signal_next(&mut self) {
-        self.signals_next = true;
+        self.unsignalled_left = 0;
     }
 
     /// Takes a slot, of which there must be one. A send with a buffer is signalled, since others wait for that.
@@ -75,13 +76,14 @@ impl Sends {
             buffer,
             earlier: self.unsignalled,
         });
-        let is_asked = std::mem::take(&mut self.signals_next) || buffer.is_some();
-        if is_asked || self.unsignalled.count_ones() == UNSIGNALLED {
+        if buffer.is_some() || self.unsignalled_left == 0 {
             self.signalled |= 1 << slot;
             self.unsignalled = 0;
+            self.unsignalled_left = UNSIGNALLED;
             (slot as u16, Signal::Yes)
         } else {
             self.unsignalled |= 1 << slot;
+            self.unsignalled_left -= 1;
             (slot as u16, Signal::No)
         }
     }
@@ -90,6 +92,7 @@ impl Sends {
     pub fn undo(&mut self, slot: u16) {
         self.unsignalled = self.earlier(slot);
         self.free(1 << slot);
+        self.signal_next();
     }
 
     /// After a failure unsignalled sends complete too, so some of the earlier ones may be finished already. No slot is

@@ -83,7 +83,9 @@ impl<T: Transports> Engine<T> {
 
     /// If nothing is owed to the peer, the acknowledgement is a goodbye too.
     fn acknowledge_recent_datagrams(&mut self) {
-        for peer in self.cx.streams.resting() {
+        let mut peers = self.cx.streams.resting();
+        peers.extend(self.cx.streams.owed_acks());
+        for peer in peers {
             if self.cx.streams[peer].datagrams().is_some() {
                 self.cx.streams.start_datagrams(peer).acknowledge();
                 self.send_datagrams(peer, None);

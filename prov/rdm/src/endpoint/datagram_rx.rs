@@ -4,31 +4,26 @@ use weft_transport::{Capabilities, Link, Transports, UpdateFlags, View};
 
 use super::engine::Engine;
 use crate::keys::PeerId;
-use crate::op::CompletionSink;
+use crate::op::{CompletionSink, FollowUp};
 use crate::stream::Overtaking;
 use crate::wire::datagram::{self, Datagram, HeadFlags};
 use crate::wire::{Malformed, Order, Request, Stranger};
 
 impl<T: Transports> Engine<T> {
-    /// A fault comes with the peer whose stream must be reset.
     #[inline(never)]
-    pub(super) fn on_datagram(
-        &mut self,
-        bytes: View,
-        sink: &mut impl CompletionSink,
-    ) -> Result<(), (PeerId, Malformed)> {
+    pub(super) fn on_datagram(&mut self, bytes: View, sink: &mut impl CompletionSink) -> FollowUp {
         let Engine { cx, ops, cm, .. } = self;
         let datagram = match Datagram::parse(bytes, &cx.name) {
             Ok(Some(datagram)) => datagram,
-            Ok(None) => return Ok(()),
+            Ok(None) => return FollowUp::None,
             Err(stranger) => {
                 cm.on_stranger(cx, Link::Datagram, stranger);
-                return Ok(());
+                return FollowUp::Needed;
             }
         };
         let head = &datagram.head;
         let Ok(known) = cx.peers.find_unless_disowned(head.from.get()) else {
-            return Ok(());
+            return FollowUp::None;
         };
         let kept = known.and_then(|peer| cx.kept_way(peer));
         let signature = kept.map_or_else(
@@ -37,33 +32,36 @@ impl<T: Transports> Engine<T> {
         );
         if !head.is_signed(signature) {
             cm.on_stranger(cx, Link::Datagram, Stranger::Key);
-            return Ok(());
+            return FollowUp::Needed;
         }
         let Some(peer) = datagram
             .name()
             .map(|name| cm.introduce(cx, ops, &name))
             .or(known)
         else {
-            return Ok(());
+            return FollowUp::None;
         };
         cx.stats.events.datagrams_received += 1;
-        let resolved = cx.addresses.confirm(&cx.peers, peer);
-        if !resolved.0.is_empty() {
+        if cx.addresses.has_doubts() {
+            let resolved = cx.addresses.confirm(&cx.peers, peer);
             cm.on_resolved(cx, ops, resolved);
         }
         let is_current = cm.follow_epoch(cx, ops, peer, head.epoch.get()).is_ge();
         cm.on_heard(cx, peer);
-        let state = cx.streams.on_datagram(peer);
-        if !is_current {
-            state.acknowledge();
-        } else if !datagram.body.is_empty() || head.flags.contains(HeadFlags::PING) {
-            state.on_numbered(head.serial.get());
+        let handled = if is_current {
+            self.on_current_datagram(peer, &datagram, sink)
+        } else {
+            cx.streams.on_stale_datagram(peer);
+            Ok(FollowUp::Needed)
+        };
+        match handled {
+            Err(fault) => self.reset_stream(peer, fault),
+            Ok(follow_up) if !self.cx.streams[peer].is_busy() => follow_up,
+            Ok(_) => {
+                self.cx.schedule.push(peer);
+                FollowUp::Needed
+            }
         }
-        cx.schedule.push(peer);
-        if is_current && let Err(fault) = self.on_current_datagram(peer, &datagram, sink) {
-            return Err((peer, fault));
-        }
-        Ok(())
     }
 
     #[inline(always)]
@@ -72,18 +70,37 @@ impl<T: Transports> Engine<T> {
         peer: PeerId,
         datagram: &Datagram,
         sink: &mut impl CompletionSink,
-    ) -> Result<(), Malformed> {
-        let Datagram {
-            head,
-            troubles,
-            body,
-            ..
-        } = datagram;
+    ) -> Result<FollowUp, Malformed> {
+        let (head, throttle) = (&datagram.head, datagram.troubles.throttle.get());
         let Engine { cx, ops, .. } = self;
-        if troubles.throttle != 0 {
-            ops.on_throttle(cx, peer, Order(troubles.throttle.get()));
+        cx.streams.on_datagram(peer, datagram);
+        if throttle != 0 {
+            ops.on_throttle(cx, peer, Order(throttle));
         }
-        let stream = &cx.streams[peer];
+        // A peer at rest has nothing of ours to acknowledge.
+        if cx.streams[peer].is_busy() {
+            self.on_datagram_ack(peer, datagram)?;
+        } else {
+            cx.waits.reset(peer);
+        }
+        let mut follow_up = FollowUp::None;
+        if !datagram.body.is_empty() {
+            follow_up = self.on_stream_bytes(peer, head.offset.get(), datagram.body, sink)?;
+        }
+        if head.flags.contains(HeadFlags::GOODBYE) {
+            self.cx.on_goodbye(peer);
+        }
+        if head.flags.contains(HeadFlags::WILLING) && self.cm.admits(&self.cx, peer) {
+            self.cm
+                .want(&mut self.cx, &self.ops, peer, Request::Upgrade);
+        }
+        Ok(follow_up)
+    }
+
+    #[inline(never)]
+    fn on_datagram_ack(&mut self, peer: PeerId, datagram: &Datagram) -> Result<(), Malformed> {
+        let Engine { cx, ops, .. } = self;
+        let (head, stream) = (&datagram.head, &cx.streams[peer]);
         let is_behind = head.consumed.get() < cx.streams.produced(peer);
         let overtaking = if is_behind && cx.next_route_has(peer, Capabilities::UNORDERED) {
             Overtaking::IsUsual
@@ -103,40 +120,44 @@ impl<T: Transports> Engine<T> {
             flags.set(UpdateFlags::WOKEN, head.flags.contains(HeadFlags::WOKEN));
             self.on_heard(peer, Link::Datagram, flags);
         }
-        if !body.is_empty() {
-            self.on_stream_bytes(peer, head.offset.get(), *body, sink)?;
-        }
-        if head.flags.contains(HeadFlags::GOODBYE) {
-            self.cx.on_goodbye(peer);
-        }
-        if head.flags.contains(HeadFlags::WILLING) && self.cm.admits(&self.cx, peer) {
-            self.cm
-                .want(&mut self.cx, &self.ops, peer, Request::Upgrade);
-        }
         Ok(())
     }
 
+    #[inline(always)]
     fn on_stream_bytes(
         &mut self,
         peer: PeerId,
-        mut offset: u64,
-        mut bytes: View,
+        offset: u64,
+        bytes: View,
+        sink: &mut impl CompletionSink,
+    ) -> Result<FollowUp, Malformed> {
+        let (stream, mut used) = (&self.cx.streams[peer], 0);
+        if offset == stream.consumed && !stream.has_partial_frame() {
+            let follow_up;
+            (used, follow_up) = self.on_frames(peer, Link::Datagram, bytes, sink)?;
+            if used == bytes.len() {
+                return Ok(follow_up);
+            }
+        }
+        self.reorder(peer, offset + used as u64, bytes.skip(used), sink)?;
+        Ok(FollowUp::Needed)
+    }
+
+    /// Takes bytes that are out of order, or part of a frame.
+    #[inline(never)]
+    fn reorder(
+        &mut self,
+        peer: PeerId,
+        offset: u64,
+        bytes: View,
         sink: &mut impl CompletionSink,
     ) -> Result<(), Malformed> {
-        let stream = &self.cx.streams[peer];
-        if offset == stream.consumed && !stream.has_partial_frame() {
-            let used = self.on_frames(peer, Link::Datagram, bytes, sink)?;
-            offset += used as u64;
-            bytes = bytes.skip(used);
-        }
-        if !bytes.is_empty() {
-            let consumed = self.cx.streams[peer].consumed;
-            let mut reorder = self.cx.streams.start_datagrams(peer).lend_reorder_buffer();
-            reorder.receive(consumed, offset, bytes, |run| {
-                self.on_frames(peer, Link::Datagram, run, sink)
-            })?;
-            self.cx.streams.start_datagrams(peer).put_back(reorder);
-        }
+        let consumed = self.cx.streams[peer].consumed;
+        let mut reorder = self.cx.streams.start_datagrams(peer).lend_reorder_buffer();
+        reorder.receive(consumed, offset, bytes, |run| {
+            Ok(self.on_frames(peer, Link::Datagram, run, sink)?.0)
+        })?;
+        self.cx.streams.start_datagrams(peer).put_back(reorder);
         Ok(())
     }
 }

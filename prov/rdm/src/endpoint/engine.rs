@@ -17,6 +17,7 @@ use crate::region::Regions;
 use crate::staging::Staging;
 use crate::stats::Stats;
 use crate::wire::JobKey;
+use crate::wire::datagram::Front;
 
 #[derive(Clone)]
 pub struct Config {
@@ -85,6 +86,8 @@ pub struct Engine<T: Transports> {
     pub(super) cm: ConnectionManager<T>,
     /// Empty between calls.
     pub(super) events: Vec<Event>,
+    /// Reused, so that only the fields that change are written.
+    pub(super) front: Front,
     /// Wraps.
     pub(super) polls: u32,
     pub(super) poller: Poller,
@@ -125,6 +128,7 @@ impl<T: Transports> Engine<T> {
             ops,
             cm,
             events: Vec::new(),
+            front: Front::new(&config.name),
             polls: 0,
             poller: Poller::Application,
         }

@@ -70,26 +70,31 @@ pub(super) fn receive_plain(
 
 impl<T: Transports> Engine<T> {
     /// Handles the whole frames at the start of `bytes`, which is at the consumed offset, and returns their length.
+    #[inline(always)]
     pub(super) fn on_frames(
         &mut self,
         peer: PeerId,
         link: Link,
         bytes: View,
         sink: &mut impl CompletionSink,
-    ) -> Result<usize, Malformed> {
-        let mut rest = bytes;
+    ) -> Result<(usize, FollowUp), Malformed> {
+        let (mut rest, mut follow_up) = (bytes, FollowUp::None);
         while let Some(header) = Header::whole(rest)? {
             self.cx.streams.consume(peer, header.size());
             let cx = &mut self.cx;
             let fields = (&mut cx.matcher, cx.stats.on(link), &mut cx.completions);
             let av_index = || cx.addresses.av_index(&cx.peers, peer);
             let count_use = |len| cx.streams.count_use(peer, len);
-            if receive_plain(fields, (peer, header, rest), sink, count_use, av_index).is_none() {
-                self.on_frame(peer, link, header, rest)?;
-            }
+            follow_up |= match receive_plain(fields, (peer, header, rest), sink, count_use, av_index) {
+                Some(follow_up) => follow_up,
+                None => {
+                    self.on_frame(peer, link, header, rest)?;
+                    FollowUp::Needed
+                }
+            };
             rest = rest.skip(header.size());
         }
-        Ok(bytes.len() - rest.len())
+        Ok((bytes.len() - rest.len(), follow_up))
     }
 
     #[cold]

@@ -78,13 +78,8 @@ impl<T: Transports> Engine<T> {
                 Event::RmaDone(conn) => self.ops.on_rma_done(&mut self.cx, conn, sink),
                 Event::Broken(conn) => self.on_broken(conn),
                 Event::Chores => FollowUp::Needed,
-                Event::Datagram(bytes) => {
-                    // SAFETY: the events are those of the latest poll, and no handler polls.
-                    match self.on_datagram(unsafe { bytes.span() }.view(), sink) {
-                        Ok(()) => FollowUp::Needed,
-                        Err((peer, fault)) => self.reset_stream(peer, fault),
-                    }
-                }
+                // SAFETY: the events are those of the latest poll, and no handler polls.
+                Event::Datagram(bytes) => self.on_datagram(unsafe { bytes.span() }.view(), sink),
             };
         }
         follow_up
@@ -205,7 +200,7 @@ impl<T: Transports> Engine<T> {
 
     /// Replaying the stream would repeat the fault, so it starts afresh.
     #[cold]
-    fn reset_stream(&mut self, peer: PeerId, fault: Malformed) -> FollowUp {
+    pub(super) fn reset_stream(&mut self, peer: PeerId, fault: Malformed) -> FollowUp {
         log::warn!("{} broke the protocol: {fault}", self.cx.peers[peer].name);
         self.cm
             .fail(&mut self.cx, &mut self.ops, peer, Error::Reset);

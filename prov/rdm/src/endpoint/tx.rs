@@ -80,15 +80,12 @@ impl<T: Transports> Engine<T> {
                 return Err(Error::Again);
             }
             Err(_) => {
-                let (request, buffers) = (Request::Send { tag }, buffers.into());
-                return self.enqueue(
-                    peer,
-                    Submission {
-                        options,
-                        request,
-                        buffers,
-                    },
-                );
+                let submission = Submission {
+                    options,
+                    request: Request::Send { tag },
+                    buffers: buffers.into(),
+                };
+                return self.send_without_ring(peer, submission);
             }
         };
         let mut follow_up = FollowUp::None;
@@ -220,7 +217,7 @@ impl<T: Transports> Engine<T> {
 
     #[cold]
     #[inline(never)]
-    fn schedule(&mut self, peer: PeerId, at_once: bool) -> FollowUp {
+    pub(super) fn schedule(&mut self, peer: PeerId, at_once: bool) -> FollowUp {
         self.cx.schedule.push(peer);
         if at_once {
             self.catch_up();
@@ -275,13 +272,17 @@ impl<T: Transports> Engine<T> {
         }
         cx.streams
             .count_posted(peer, submission.buffers.len(), submission.sent_len());
-        if !ops.append_for_datagram(cx, peer, &submission) {
-            ops.submit(cx, peer, submission);
-        } else if !options.has(TxFlags::MORE) && !cx.schedule.has_backlog() {
-            self.send_datagrams(peer, Some(Outlet::Datagrams));
-            return Ok(FollowUp::Needed);
-        }
+        ops.submit(cx, peer, submission);
         Ok(self.schedule(peer, !options.has(TxFlags::MORE)))
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn send_without_ring(&mut self, peer: PeerId, message: Submission) -> Result<FollowUp, Error> {
+        match self.send_by_datagram(peer, &message) {
+            Some(follow_up) => Ok(follow_up),
+            None => self.enqueue(peer, message),
+        }
     }
 
     /// Replaces buffers in device memory with a copy, so that the operation goes on like an injected one.
@@ -451,6 +452,7 @@ impl<T: Transports> Engine<T> {
             return;
         }
         let consumed = self.on_frames(peer, Link::Loop, frames.view(), &mut NoSink);
+        let consumed = consumed.map(|(len, _)| len);
         assert_eq!(consumed, Ok(frames.len()), "our own frames are well formed");
         self.ops.on_ack(&mut self.cx, peer);
         self.cx.schedule.push(peer);

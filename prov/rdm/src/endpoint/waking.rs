@@ -1,9 +1,10 @@
 //! Whoever waits asks: a peer whose CPU this end needs, and that has been silent for two round trips, is woken.
 
-use weft_transport::{Instant, Link, Transports, UpdateFlags};
+use weft_transport::{Arrival, Instant, Link, Transports, UpdateFlags};
 
 use super::engine::Engine;
 use crate::keys::PeerId;
+use crate::stream::DatagramState;
 use crate::waits::Expected;
 
 /// Why an engine must be run again soon, whether or not the application comes back.
@@ -31,9 +32,15 @@ impl<T: Transports> Engine<T> {
     /// After a poll: wakes the peers that have been silent for too long.
     pub fn ask(&mut self, now: Instant) {
         while let Some(peer) = self.cx.waits.pop_overdue(now) {
-            if let Some(link) = self.awaited_on(peer)
-                && self.prompt(peer)
-            {
+            let Some(link) = self.awaited_on(peer) else {
+                continue;
+            };
+            // In a run of datagrams the peer may have been told to keep silent.
+            let datagrams = self.cx.streams[peer].datagrams();
+            let since = datagrams.and_then(DatagramState::awaits_since);
+            if let Some(since) = since.filter(|since| self.cx.waits.is_early(peer, link, *since, now)) {
+                self.cx.waits.stamp(peer, link, since);
+            } else if self.prompt(peer) {
                 self.cx.waits.stamp(peer, link, now);
             }
         }
@@ -64,9 +71,8 @@ impl<T: Transports> Engine<T> {
             }
             Some(conn) => cx.transports.wake(conn, &cx.peers[peer].name),
             None if cx.has_datagrams(peer) => {
-                cx.streams.start_datagrams(peer).ping();
                 cx.schedule.push(peer);
-                true
+                cx.streams.start_datagrams(peer).prompt() == Arrival::Wakes
             }
             None => return false,
         };

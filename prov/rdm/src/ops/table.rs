@@ -332,10 +332,16 @@ impl<T: Transports> Operations<T> {
         op: OpContext,
         level: CompletionLevel,
     ) -> FollowUp {
-        let offset = cx.streams.produced(peer);
-        let unacked = Unacked { offset, op, level };
-        self.queues(cx, peer).unacked.push_back(unacked);
+        cx.streams.activate(peer);
+        self.complete_at(peer, cx.streams.produced(peer), op, level);
         cx.expect(peer, Expected::Answer)
+    }
+
+    /// Has the operation complete when a busy peer has consumed the stream up to `offset`.
+    #[inline(always)]
+    pub fn complete_at(&mut self, peer: PeerId, offset: u64, op: OpContext, level: CompletionLevel) {
+        let queues = self.peers[peer].get_or_insert_default();
+        queues.unacked.push_back(Unacked { offset, op, level });
     }
 
     /// The peer may have consumed more of the stream.
@@ -490,6 +496,7 @@ impl<T: Transports> Operations<T> {
     }
 
     /// Whether a new operation must go through the queues.
+    #[inline]
     pub fn must_queue(&self, peer: PeerId) -> bool {
         let has_queued = |queues: &Queues| {
             !queues.jobs.is_empty() || !queues.deferred.is_empty() || queues.ordered_write.is_some()

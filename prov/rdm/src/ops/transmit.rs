@@ -1,9 +1,9 @@
 //! The queues of outgoing operations: fences, and turning jobs into frames of the stream.
 
-use weft_transport::{Link, Transports};
+use weft_transport::Transports;
 
 use super::job::{Goal, Job, Request, RmaRequest, Stage, Submission, Then, WriteEnd};
-use super::protocol::{WORTH_ORDERING, WORTH_PASSING, only_frame};
+use super::protocol::{WORTH_ORDERING, WORTH_PASSING};
 use super::staged_rx::wishes;
 use super::staged_tx::writes_in_pieces;
 use super::table::{Operations, Queues};
@@ -67,34 +67,6 @@ impl<T: Transports> Operations<T> {
         } else {
             self.start(cx, peer, submission);
         }
-    }
-
-    /// Puts a message of one frame straight into a stream that datagrams carry. Returns false if it must queue.
-    #[inline]
-    pub fn append_for_datagram(
-        &mut self,
-        cx: &mut Context<T>,
-        peer: PeerId,
-        submission: &Submission,
-    ) -> bool {
-        let Submission {
-            options,
-            request,
-            buffers,
-        } = submission;
-        if let (Request::Send { tag }, Some(buffer)) = (request, buffers.contiguous())
-            && let Some((header, frame)) = only_frame(options, *tag, buffer.len())
-            && cx.outlet(peer) == Some(Outlet::Datagrams)
-            && !self.must_queue(peer)
-            && !cx.streams[peer].has_control()
-            && let Some(room) = cx.streams.reserve(peer, Outlet::Datagrams, header.size())
-        {
-            header.write(&frame, room).fill(buffer.view());
-            cx.stats.on(Link::Datagram).count_sent(&frame, buffer.len());
-            _ = self.await_ack(cx, peer, options.op, options.level);
-            return true;
-        }
-        false
     }
 
     /// Whether no operation to the peer may start.

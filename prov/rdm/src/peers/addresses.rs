@@ -60,6 +60,11 @@ impl Addresses {
         }
     }
 
+    #[inline]
+    pub fn has_doubts(&self) -> bool {
+        !self.doubted.is_empty()
+    }
+
     /// An index under which the caller holds the peer, by its name or by an address.
     #[inline]
     pub fn av_index(&self, peers: &Peers, id: PeerId) -> Option<u32> {
@@ -169,7 +174,7 @@ impl Addresses {
     /// A datagram has come from the peer, so it has not been replaced.
     #[inline]
     pub fn confirm(&mut self, peers: &Peers, peer: PeerId) -> Resolved {
-        if self.doubted.is_empty() || !self.doubted.remove(&peer) {
+        if !self.doubted.remove(&peer) {
             return Resolved::default();
         }
         self.resolve_to(peer, self.records_of(peers, peer).collect())

@@ -90,6 +90,7 @@ impl Peers {
         records.map(|(index, peer)| (PeerId::new(index), peer))
     }
 
+    #[inline(always)]
     pub fn find(&self, incarnation: u64) -> Option<PeerId> {
         let is_it = |id: &PeerId| self[*id].name.id() == incarnation;
         self.by_incarnation.find(hash(incarnation), is_it).copied()
@@ -100,7 +101,7 @@ impl Peers {
         self.find_unless_disowned(incarnation).is_err()
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn find_unless_disowned(&self, incarnation: u64) -> Result<Option<PeerId>, Error> {
         match self.find(incarnation) {
             Some(id) => self[id].dead.map_or(Ok(Some(id)), Err),

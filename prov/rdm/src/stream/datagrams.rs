@@ -5,7 +5,7 @@ use std::time::Duration;
 use weft_transport::{Arrival, Instant, View};
 
 use super::reorder::ReorderBuffer;
-use super::sender::{FIRST_WINDOW, Overtaking, Sender, WINDOW};
+use super::sender::{Ack, FIRST_WINDOW, Overtaking, Sender, WINDOW};
 use crate::wire::datagram::{Datagram, Front, HeadFlags};
 
 /// How many probes with a reply it takes to conclude that datagrams do not reach the peer.
@@ -22,13 +22,26 @@ pub struct Sent {
     pub timer: Option<Instant>,
 }
 
+/// What a turn to send is given.
+#[derive(Clone, Copy)]
+pub struct Turn {
+    /// The longest datagram.
+    pub max_len: usize,
+    /// Needed only if there is data to send, or in flight.
+    pub now: Instant,
+    /// Nothing waits for the acknowledgement of this many bytes at the stream's end.
+    pub unawaited: usize,
+}
+
 #[derive(Default)]
 pub struct DatagramState {
     sender: Sender,
     pub(super) reorder: ReorderBuffer,
     echo: u32,
     pub(super) ack_due: bool,
-    ping_due: bool,
+    /// One that may be delayed has yet to leave.
+    owes_ack: bool,
+    ping_due: Option<Arrival>,
     /// When the earliest retransmit timer fires.
     timer: Option<Instant>,
     /// Probes that had a reply while datagrams had none.
@@ -55,7 +68,26 @@ impl DatagramState {
 
     /// Asks for an acknowledgement, and wakes the peer for it.
     pub fn ping(&mut self) {
-        self.ping_due = true;
+        self.ping_due = Some(Arrival::Wakes);
+    }
+
+    /// As `ping`, but a peer that has been allowed to keep silent is not woken. Returns whether it is.
+    pub fn prompt(&mut self) -> Arrival {
+        let is_excused = self.has_unacknowledged() && !self.sender.is_owed_ack();
+        *self.ping_due.insert(match self.ping_due {
+            None if is_excused => Arrival::Quiet,
+            _ => Arrival::Wakes,
+        })
+    }
+
+    /// From when on the peer's silence means something, if data is in flight.
+    pub fn awaits_since(&self) -> Option<Instant> {
+        self.has_unacknowledged()
+            .then(|| self.sender.awaits_since())
+    }
+
+    pub fn owes_ack(&self) -> bool {
+        self.owes_ack
     }
 
     pub fn acknowledge(&mut self) {
@@ -63,22 +95,21 @@ impl DatagramState {
     }
 
     pub(super) fn is_due(&self) -> bool {
-        self.ack_due || self.ping_due
+        self.ack_due || self.ping_due.is_some()
     }
 
     pub(super) fn abandon(&mut self) {
         self.sender.abandon();
     }
 
-    /// Hands `send` an acknowledgement or a ping if one is due, and as much of `unacked` as the window allows,
-    /// in datagrams of up to `max_len` bytes. `front` has the offset of `unacked`.
+    /// Hands `send` an acknowledgement or a ping if one is due, and as much of `unacked` as the window allows.
+    /// `front` has the offset of `unacked`.
     #[inline(always)]
     pub(super) fn send(
         &mut self,
         front: &mut Front,
         unacked: Option<View>,
-        max_len: usize,
-        now: Instant,
+        turn: Turn,
         mut send: impl FnMut(&[u8], View, Arrival) -> bool,
     ) -> Sent {
         front.head.echo = self.echo.into();
@@ -86,9 +117,10 @@ impl DatagramState {
             self.reorder.advance(front.head.consumed.get());
             front.set_ranges(self.reorder.ranges());
         }
+        let flags = front.head.flags;
         let (start, room, mut sent) = (
             front.head.offset.get(),
-            front.room(max_len),
+            front.room(turn.max_len),
             Sent::default(),
         );
         loop {
@@ -101,7 +133,6 @@ impl DatagramState {
             let (head, serial) = (&mut front.head, self.sender.next_serial());
             head.offset = range.start.into();
             head.serial = serial.into();
-            head.flags.set(HeadFlags::PING, self.ping_due);
             let body = unacked
                 .unwrap_or(View::EMPTY)
                 .skip((range.start - start) as usize);
@@ -111,25 +142,35 @@ impl DatagramState {
             let may_hold = unacked.is_some_and(|bytes| {
                 sent_end < start + bytes.len() as u64 || self.sender.is_full_after(len)
             });
-            head.flags.set(HeadFlags::MORE, may_hold);
             let is_repeat = due.as_ref().is_some_and(|due| due.repeats.is_some());
-            let arrival = if self.ping_due || is_repeat {
-                Arrival::Wakes
-            } else {
-                Arrival::Quiet
+            let arrival = match self.ping_due {
+                _ if is_repeat => Arrival::Wakes,
+                ping => ping.unwrap_or(Arrival::Quiet),
             };
+            let is_awaited = may_hold || is_repeat || self.ping_due.is_some();
+            let ack = if !is_awaited && (1..=turn.unawaited).contains(&len) {
+                self.sender.least_ack(turn.now)
+            } else {
+                Ack::AtOnce
+            };
+            let when = |is_set, flag| if is_set { flag } else { HeadFlags::empty() };
+            head.flags = flags
+                | when(self.ping_due.is_some(), HeadFlags::PING)
+                | when(may_hold, HeadFlags::MORE)
+                | when(ack == Ack::Delayed, HeadFlags::DELAY_ACK);
             sent.stalled = !send(front.bytes(), body.slice(0, len), arrival);
             if sent.stalled {
                 break;
             }
             self.ack_due = false;
-            if std::mem::take(&mut self.ping_due) {
-                self.sender.on_ping_sent(serial);
+            self.owes_ack = false;
+            if self.ping_due.take().is_some() {
+                self.sender.on_ping_sent(serial, turn.now);
             }
             sent.datagrams += 1;
             if let Some(due) = due {
                 sent.retransmissions += u64::from(is_repeat);
-                self.sender.on_sent(due, now);
+                self.sender.on_sent(due, ack, turn.now);
             }
             if !may_hold && !is_repeat {
                 break;
@@ -159,8 +200,10 @@ impl DatagramState {
     }
 
     /// A ping or a datagram with data has come, and must be acknowledged.
-    pub fn on_numbered(&mut self, serial: u32) {
-        self.ack_due = true;
+    #[inline]
+    pub fn on_numbered(&mut self, serial: u32, ack: Ack) {
+        self.owes_ack = true;
+        self.ack_due |= ack == Ack::AtOnce || !self.reorder.is_empty();
         // Either end may have dropped its counters while idle, so a serial far behind starts them anew.
         if !(1..1024).contains(&self.echo.wrapping_sub(serial)) || self.reorder.is_empty() {
             self.echo = serial;

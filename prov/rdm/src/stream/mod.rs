@@ -13,7 +13,7 @@ mod streams;
 mod usage;
 
 pub use connection::{Carrier, Connection, Incoming, Path, Phase};
-pub use datagrams::DatagramState;
+pub use datagrams::{DatagramState, Turn};
 pub use ring::{Departure, Ring};
 pub use sender::Overtaking;
 pub use sizing::Resizing;

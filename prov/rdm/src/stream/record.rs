@@ -105,11 +105,6 @@ impl Stream {
         })
     }
 
-    pub fn has_control(&self) -> bool {
-        self.buffered()
-            .is_some_and(|buffered| !buffered.control.is_empty())
-    }
-
     pub fn datagrams(&self) -> Option<&DatagramState> {
         self.buffered()?.datagrams.as_deref()
     }

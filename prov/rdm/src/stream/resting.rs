@@ -6,7 +6,8 @@ use crate::keys::{Freed, PeerId, SideTable};
 
 /// How many keep all that they have.
 pub const RECENT: usize = 16;
-/// How many more keep enough for short messages, until a keep-alive period passes in which they are not used.
+/// How many more keep enough for short messages, until a keep-alive period passes in which they are not used and no
+/// other is trimmed. So a round over them allocates nothing, however long it takes.
 pub const TRIMMED: usize = 1024;
 
 /// Which of the two lists have a peer. It stays in them while it is busy.
@@ -22,6 +23,8 @@ pub struct Resting {
     recent: VecDeque<PeerId>,
     trimmed: VecDeque<PeerId>,
     listed: SideTable<PeerId, Listed>,
+    /// In this keep-alive period.
+    has_trimmed: bool,
 }
 
 impl Resting {
@@ -41,6 +44,7 @@ impl Resting {
         }
         let oldest = self.recent.pop_front()?;
         self.listed[oldest].recent = false;
+        self.has_trimmed = true;
         if !std::mem::replace(&mut self.listed[oldest].trimmed, true) {
             self.trimmed.push_back(oldest);
         }
@@ -57,8 +61,11 @@ impl Resting {
         (!self.listed[oldest].recent).then_some(oldest)
     }
 
-    /// Returns the trimmed peers that `is_used` denies.
+    /// Ends a keep-alive period. Returns the trimmed peers that `is_used` denies.
     pub fn take_unused(&mut self, is_used: impl Fn(PeerId) -> bool) -> Vec<PeerId> {
+        if std::mem::take(&mut self.has_trimmed) {
+            return Vec::new();
+        }
         let (used, mut unused): (Vec<_>, Vec<_>) =
             self.trimmed.iter().partition(|peer| is_used(**peer));
         self.trimmed = used.into();
@@ -92,6 +99,7 @@ mod tests {
             (TRIMMED + 2, [0, 1].map(PeerId::new).to_vec())
         );
         resting.push(PeerId::new(5));
+        assert_eq!(resting.take_unused(|_| false), [], "the round goes on");
         let unused = resting.take_unused(|peer| peer > PeerId::new(6));
         assert_eq!(
             unused,

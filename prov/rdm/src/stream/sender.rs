@@ -15,6 +15,19 @@ const REORDERING: u32 = 3;
 /// The congestion window's start and floor, in bytes.
 pub const FIRST_WINDOW: usize = 16 << 10;
 const MIN_WINDOW: usize = 1;
+/// A run is datagrams that each leave within two round trips of the last. Only one in `ACK_EVERY` of them asks for an
+/// acknowledgement, provided that runs have lately been longer than this. A shorter one would not earn the ping that
+/// its end may need.
+const RUN: u8 = 4;
+const ACK_EVERY: u8 = 16;
+
+/// When the receiver acknowledges a datagram.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Ack {
+    AtOnce,
+    /// With a later datagram of either end.
+    Delayed,
+}
 
 /// What it means that later datagrams have arrived before one.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -47,10 +60,11 @@ impl Rtt {
     }
 
     /// `jitter` adds up to a half.
-    fn timeout(&self, backoff: u32, jitter: u8) -> Duration {
+    #[inline]
+    fn deadline(&self, now: Instant, backoff: u32, jitter: u8) -> Instant {
         let measured = self.smoothed + 4 * self.variation;
         let nanos = (measured.max(Self::MIN_TIMEOUT) << backoff.min(7)).min(Self::MAX_TIMEOUT);
-        Duration::from_nanos(nanos + nanos * u64::from(jitter) / 512)
+        Instant::from_nanos(now.as_nanos() + nanos + nanos * u64::from(jitter) / 512)
     }
 }
 
@@ -101,6 +115,15 @@ pub struct Sender {
     /// The last sign of progress.
     heard_at: Instant,
     retry_at: Instant,
+    /// When the latest data left.
+    sent_at: Instant,
+    /// Gains one for each datagram of a run, and loses [`RUN`] at its end.
+    run: u8,
+    /// How many in a row have had [`Ack::Delayed`].
+    delayed: u8,
+    /// How far an acknowledgement has been asked for, and since when one is owed.
+    asked_end: u64,
+    asked_at: Instant,
 }
 
 impl Sender {
@@ -142,12 +165,64 @@ impl Sender {
         self.segments.back().map(|last| last.bytes.end)
     }
 
+    /// Whether the receiver has been asked for an acknowledgement that has not come.
+    #[inline]
+    pub fn is_owed_ack(&self) -> bool {
+        let first = self.segments.front();
+        first.is_some_and(|first| first.bytes.start < self.asked_end)
+    }
+
+    /// From when on the receiver's silence means something.
+    pub fn awaits_since(&self) -> Instant {
+        if self.is_owed_ack() {
+            self.asked_at
+        } else {
+            self.sent_at
+        }
+    }
+
+    #[inline]
+    fn continues_run(&self, now: Instant) -> bool {
+        now.as_nanos().wrapping_sub(self.sent_at.as_nanos()) < 2 * self.rtt.smoothed
+    }
+
+    /// What to ask for with new data for whose acknowledgement nothing waits.
+    #[inline]
+    pub fn least_ack(&self, now: Instant) -> Ack {
+        let is_due = self.delayed >= ACK_EVERY - 1 && !self.segments.is_empty();
+        if self.run >= RUN && self.continues_run(now) && !is_due {
+            Ack::Delayed
+        } else {
+            Ack::AtOnce
+        }
+    }
+
+    /// The datagram that is about to be counted ends at `end`.
+    #[inline]
+    fn expect(&mut self, ack: Ack, end: u64, now: Instant) {
+        if !self.is_owed_ack() {
+            self.asked_at = now;
+            self.restart_timer(now);
+        }
+        if self.segments.is_empty() {
+            self.delayed = 0;
+        }
+        if ack == Ack::Delayed {
+            self.delayed += 1;
+        } else {
+            self.delayed = 0;
+            self.asked_end = self.asked_end.max(end);
+        }
+    }
+
+    #[inline]
     fn restart_timer(&mut self, now: Instant) {
         self.heard_at = now;
-        self.retry_at = now + self.rtt.timeout(self.timeouts, 0);
+        self.retry_at = self.rtt.deadline(now, self.timeouts, 0);
     }
 
     /// The next datagram of at most `room` bytes, if the window allows one.
+    #[inline]
     pub fn due(&self, unacked: Range<u64>, room: usize) -> Option<Due> {
         let serial = self.next_serial();
         let probing = self.timeouts > 0 && self.lost > 0;
@@ -178,10 +253,15 @@ impl Sender {
         })
     }
 
-    pub fn on_sent(&mut self, due: Due, now: Instant) {
-        if self.segments.is_empty() {
-            self.restart_timer(now);
-        }
+    #[inline]
+    pub fn on_sent(&mut self, due: Due, ack: Ack, now: Instant) {
+        self.expect(ack, due.bytes.end, now);
+        self.run = if self.continues_run(now) {
+            (2 * RUN).min(self.run + 1)
+        } else {
+            self.run.saturating_sub(RUN)
+        };
+        self.sent_at = now;
         let segment = Segment {
             bytes: due.bytes,
             serial: due.serial,
@@ -202,7 +282,10 @@ impl Sender {
     }
 
     /// A ping leaves long after the data before it, so its echo shows that what has not arrived is lost.
-    pub fn on_ping_sent(&mut self, serial: u32) {
+    pub fn on_ping_sent(&mut self, serial: u32, now: Instant) {
+        if let Some(end) = self.sent_end() {
+            self.expect(Ack::AtOnce, end, now);
+        }
         self.serial = serial;
         self.ping = Some(serial);
     }
@@ -290,6 +373,8 @@ impl Sender {
     /// Returns how long the peer has been silent.
     pub fn on_timeout(&mut self, now: Instant, jitter: u8) -> Duration {
         self.timeouts += 1;
+        // Or else the repeat would start the timer afresh.
+        self.asked_end = self.sent_end().unwrap_or(0);
         // The first timeout mostly means that the peer was not scheduled.
         if self.timeouts > 1 {
             self.shrink();
@@ -313,7 +398,7 @@ impl Sender {
                 self.lost = self.segments.len();
             }
         }
-        self.retry_at = now + self.rtt.timeout(self.timeouts, jitter);
+        self.retry_at = self.rtt.deadline(now, self.timeouts, jitter);
         now - self.heard_at
     }
 }

@@ -9,17 +9,16 @@ use weft_transport::{
 
 use super::bytes::ByteQueue;
 use super::connection::{Carrier, Connection, OPEN_LEN, Path, Phase};
-use super::datagrams::{DatagramState, Sent};
+use super::datagrams::{DatagramState, Sent, Turn};
 use super::record::{Activity, Buffered, Stream};
 use super::resting::Resting;
 use super::ring::Ring;
-use super::sender::Overtaking;
-use super::sender::WINDOW;
+use super::sender::{Ack, Overtaking, WINDOW};
 use super::sizing::Sizing;
 use super::usage::Usage;
 use crate::keys::{Freed, PeerId, SideTable};
 use crate::op::RxQueue;
-use crate::wire::datagram::{Datagram, Front};
+use crate::wire::datagram::{Datagram, Front, HeadFlags};
 use crate::wire::{Frame, FrameFlags, MAX_PAYLOAD, Malformed};
 
 /// Where a peer's new frames go.
@@ -39,6 +38,18 @@ impl Outlet {
             Outlet::Datagrams => Link::Datagram,
             Outlet::Loopback => Link::Loop,
         }
+    }
+}
+
+impl Buffered {
+    /// Whether the retransmit buffer takes another frame.
+    #[inline]
+    fn has_room(&self, outlet: Outlet) -> bool {
+        let most = match outlet {
+            Outlet::Datagrams => DatagramState::backlog(self.datagrams.as_deref()),
+            _ => WINDOW,
+        };
+        self.retransmit.len() < most
     }
 }
 
@@ -120,7 +131,7 @@ impl Streams {
     }
 
     /// Counts one operation to or from the peer.
-    #[inline]
+    #[inline(always)]
     pub fn count_use(&mut self, peer: PeerId, bytes: usize) {
         match self.carrier_of(peer) {
             Some(mut carrier) => carrier.count_use(bytes),
@@ -175,7 +186,8 @@ impl Streams {
         self.free_unless_busy(peer).then_some(peer)
     }
 
-    /// The same for those that have not been used in this keep-alive period.
+    /// The same for those that have not been used in this keep-alive period, unless the endpoint is still going round
+    /// its peers.
     pub fn free_unused(&mut self) -> Vec<PeerId> {
         let is_used = |peer| self.usage.is_recent(&self.streams[peer].usage);
         let mut unused = self.resting.take_unused(is_used);
@@ -387,11 +399,9 @@ impl Streams {
             return self.conns[conn.index()].ring.reserve_any(len);
         }
         let buffered = self.streams[peer].activate();
-        let most = match outlet {
-            Outlet::Datagrams => DatagramState::backlog(buffered.datagrams.as_deref()),
-            _ => WINDOW,
-        };
-        (buffered.retransmit.len() < most).then(|| buffered.retransmit.reserve(len))
+        buffered
+            .has_room(outlet)
+            .then(|| buffered.retransmit.reserve(len))
     }
 
     /// Takes what the endpoint has sent to itself, which is thereby acknowledged.
@@ -402,6 +412,7 @@ impl Streams {
     }
 
     /// Counts a frame that came by another way than a ring.
+    #[inline]
     pub fn consume(&mut self, peer: PeerId, len: usize) {
         self.streams[peer].consumed += len as u64;
     }
@@ -473,19 +484,46 @@ impl Streams {
         }
     }
 
-    /// Completes `front` and gives it to `send` with each body, together at most `max_len` bytes. The stream's data
-    /// goes only if datagrams are its `outlet`.
+    /// Room for a message of `len` bytes in a frame of `size`, and where that ends in a stream that no connection
+    /// carries. `None` if it would overtake a control frame, or too much is unacknowledged.
+    #[inline(always)]
+    pub fn append_message(
+        &mut self,
+        peer: PeerId,
+        size: usize,
+        len: usize,
+    ) -> Option<(Span<'_>, u64)> {
+        let stream = &mut self.streams[peer];
+        let buffered = stream.activate();
+        if !buffered.control.is_empty() || !buffered.has_room(Outlet::Datagrams) {
+            return None;
+        }
+        let end = (buffered.retransmit.len() + size) as u64 + stream.acked;
+        stream.bytes_sent += len as u64;
+        self.usage.count(&mut stream.usage, len);
+        Some((stream.activate().retransmit.reserve(size), end))
+    }
+
+    /// The peers that have yet to get an acknowledgement which they allowed to be delayed.
+    pub fn owed_acks(&self) -> impl Iterator<Item = PeerId> {
+        let is_owed = |stream: &Stream| stream.datagrams().is_some_and(DatagramState::owes_ack);
+        let owed = self.streams.iter().filter(move |(_, stream)| is_owed(stream));
+        owed.map(|(peer, _)| peer)
+    }
+
+    /// Completes `front` and gives it to `send` with each body. The stream's data goes only if datagrams are its
+    /// `outlet`.
     #[inline(always)]
     pub fn send_datagrams(
         &mut self,
         peer: PeerId,
         outlet: Option<Outlet>,
         front: &mut Front,
-        max_len: usize,
-        now: Instant,
+        turn: Turn,
         send: impl FnMut(&[u8], View, Arrival) -> bool,
     ) -> Sent {
         let stream = &mut self.streams[peer];
+        front.head.flags.set(HeadFlags::NAMED, !stream.knows_us);
         front.head.epoch = stream.epoch.into();
         front.head.offset = stream.acked.into();
         front.head.consumed = stream.consumed.into();
@@ -493,21 +531,34 @@ impl Streams {
         let (retransmit, datagrams) = (&buffered.retransmit, &mut buffered.datagrams);
         let has_data = outlet == Some(Outlet::Datagrams) && !retransmit.is_empty();
         let state = datagrams.get_or_insert_with(DatagramState::new);
-        state.send(
-            front,
-            has_data.then(|| retransmit.view()),
-            max_len,
-            now,
-            send,
-        )
+        state.send(front, has_data.then(|| retransmit.view()), turn, send)
     }
 
-    pub fn on_datagram(&mut self, peer: PeerId) -> &mut DatagramState {
+    /// Notes what a datagram of the current epoch is owed. A resting peer stays at rest if that can wait.
+    #[inline(always)]
+    pub fn on_datagram(&mut self, peer: PeerId, Datagram { head, body, .. }: &Datagram) {
+        let stream = &mut self.streams[peer];
+        stream.knows_us = true;
+        let may_wait = head.flags.contains(HeadFlags::DELAY_ACK) && head.offset == stream.consumed;
+        let ack = if may_wait { Ack::Delayed } else { Ack::AtOnce };
+        let state = match &mut stream.activity {
+            Activity::Resting(buffered) if may_wait && buffered.datagrams.is_some() => buffered,
+            _ => stream.activate(),
+        };
+        let state = state.datagrams.get_or_insert_with(DatagramState::new);
+        if !body.is_empty() || head.flags.contains(HeadFlags::PING) {
+            state.on_numbered(head.serial.get(), ack);
+        }
+    }
+
+    /// The peer has yet to learn that the stream has started afresh.
+    pub fn on_stale_datagram(&mut self, peer: PeerId) {
         self.streams[peer].knows_us = true;
-        self.start_datagrams(peer)
+        self.start_datagrams(peer).acknowledge();
     }
 
-    /// Takes a datagram's acknowledgement, and says whether it counted. A connection does its own accounting.
+    /// Takes the acknowledgement in a busy peer's datagram, and says whether it counted. A connection does its own
+    /// accounting.
     #[inline(always)]
     pub fn on_datagram_ack(
         &mut self,

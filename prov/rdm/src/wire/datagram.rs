@@ -32,6 +32,8 @@ bitflags::bitflags! {
         const WOKEN = 32;
         /// [`Troubles`] follow the header.
         const TROUBLED = 64;
+        /// If this comes in order, its acknowledgement may wait for a later one.
+        const DELAY_ACK = 128;
     }
 }
 
@@ -85,19 +87,21 @@ pub struct Front {
 }
 
 impl Front {
-    #[inline]
-    pub fn new(from: &Name, to: &Name, signature: u32) -> Front {
+    pub fn new(from: &Name) -> Front {
         let mut front = Front::new_zeroed();
         front.head.version = WIRE_VERSION;
         front.head.from = from.incarnation;
-        front.head.to = to.incarnation;
-        front.head.signature = signature.into();
+        front.name.copy_from_slice(from.bytes());
         front
     }
 
-    pub fn set_name(&mut self, name: &Name) {
-        self.head.flags.insert(HeadFlags::NAMED);
-        self.name.copy_from_slice(name.bytes());
+    /// Begins the next peer's datagrams.
+    #[inline]
+    pub fn address(&mut self, to: u64, signature: u32, flags: HeadFlags) {
+        self.head.to = to.into();
+        self.head.signature = signature.into();
+        self.head.flags = flags;
+        self.troubles.zero();
     }
 
     #[inline]

@@ -241,6 +241,9 @@ impl Drop for Verbs {
             self.poll(&mut Vec::new());
         }
         self.run_deferred(&mut Vec::new());
+        for ud in &mut self.uds {
+            ud.repost();
+        }
         for cq in &self.setup.cqs {
             while self.setup.devices.spares.take(cq).is_some() {}
         }

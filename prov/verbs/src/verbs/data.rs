@@ -78,10 +78,7 @@ impl Verbs {
 
     fn on_datagram(&mut self, completion: &ibv_wc, events: &mut Vec<Event>) {
         let rail = WrId::of(completion).rail();
-        let Some((id, bytes)) = self.uds[rail.index()].on_receive(completion) else {
-            return;
-        };
-        self.deferred.push(Deferred::Repost(rail, id));
+        let bytes = self.uds[rail.index()].on_receive(completion, &mut self.deferred);
         if bytes.is_empty() {
             return;
         }
@@ -109,7 +106,7 @@ impl Verbs {
         while let Some(deferred) = self.deferred.pop() {
             match deferred {
                 Deferred::Flush(id) => self.setup.conns.flush(id, events),
-                Deferred::Repost(rail, id) => self.uds[rail.index()].repost(id),
+                Deferred::Repost(rail) => self.uds[rail.index()].repost(),
             }
         }
     }
@@ -131,7 +128,7 @@ impl Verbs {
     }
 }
 
-// SAFETY: a datagram's buffer goes back to the device only at the start of the next poll.
+// SAFETY: a datagram's buffer goes back to the device only at the start of a later poll.
 unsafe impl WriteRing for Verbs {
     #[inline(always)]
     fn write_ring(&mut self, id: ConnId, write: RingWrite) -> bool {
@@ -249,6 +246,7 @@ impl Datagrams for Verbs {
         self.setup.paths.version()
     }
 
+    #[inline(always)]
     fn send_datagram(&mut self, path: &Path, head: &[u8], body: View, arrival: Arrival) -> bool {
         let (ud, setup) = (&mut self.uds[path.rail.index()], &mut self.setup);
         let sent = ud.send(
