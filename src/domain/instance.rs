@@ -12,7 +12,7 @@ use super::visitor::{Directory, Visitor};
 use crate::error::Result;
 use crate::objects::address::Format;
 use crate::objects::{EndpointId, MemoryRegions, Origin, OutputId, WorkerId};
-use crate::worker::{Application, DomainConfig, Signals, Worker, Workers};
+use crate::worker::{DomainConfig, Signals, Worker, Workers};
 
 /// What the application has promised about its calls.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -207,10 +207,7 @@ impl Domain {
 
     fn serve(&self) {
         self.thread.serve(&self.signals, &self.workers, |worker| {
-            let application = match worker.lock.is_held() {
-                true => Application::InCall,
-                false => Application::Elsewhere,
-            };
+            let application = worker.find_application();
             let visit = |running: &mut Running| {
                 running.worker.visit(application);
                 running.worker.due_save()

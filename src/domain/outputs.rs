@@ -152,19 +152,17 @@ impl<K, T> Output<K, T> {
                     return Ok(Waited::Interrupted);
                 }
             } else if pass.should_yield {
-                std::thread::yield_now();
+                self.yield_core();
             }
             time = now();
         }
     }
-}
 
-/// Leaves the lock, and offers the core to other ranks.
-#[cold]
-fn yield_after(guard: WorkerGuard) -> Errno {
-    drop(guard);
-    std::thread::yield_now();
-    Errno::AGAIN
+    #[cold]
+    #[inline(never)]
+    fn yield_core(&self) {
+        SharedWorker::yield_core(self.members.all().iter().map(|(_, worker)| &**worker));
+    }
 }
 
 /// What came of polling a queue's only worker.
@@ -243,7 +241,11 @@ impl CqHandle {
         match polled {
             Some(Polled::Empty) => Err(Errno::AGAIN),
             Some(Polled::Done) => Ok(array.filled()),
-            Some(Polled::Yield) => Err(yield_after(guard)),
+            Some(Polled::Yield) => {
+                drop(guard);
+                self.yield_core();
+                Err(Errno::AGAIN)
+            }
             Some(Polled::Unsettled) | None => match self.settle(worker, guard, &mut array) {
                 Some(left) => left.answer(array.filled()),
                 None => self.read_all(&mut array),
@@ -271,7 +273,7 @@ impl CqHandle {
             }
         }
         if should_yield && array.filled() == 0 {
-            std::thread::yield_now();
+            self.yield_core();
         }
         left.answer(array.filled())
     }
@@ -343,7 +345,7 @@ impl CntrHandle {
 
     pub fn read(&self, value: impl FnOnce(&Cntr) -> u64) -> Result<u64> {
         if self.pass(Caller::Owner, Purpose::Poll, None)?.should_yield {
-            std::thread::yield_now();
+            self.yield_core();
         }
         Ok(value(&self.object))
     }

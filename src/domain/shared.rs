@@ -1,6 +1,8 @@
 //! A worker behind its lock, and how each use of it ends.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use weft_transport::Chore;
@@ -9,7 +11,7 @@ use crate::error::{Errno, Result};
 use crate::lock::{Guard, Lock};
 use crate::objects::{CntrId, Origin, Parting};
 use crate::offload::{Collectives, Groups};
-use crate::worker::Worker;
+use crate::worker::{Application, Worker};
 
 /// How long any thread but that of the process's exit waits for a lock.
 pub const FOR_EVER: Duration = Duration::from_secs(1 << 30);
@@ -87,6 +89,8 @@ impl Running {
 pub struct SharedWorker {
     pub(super) lock: Lock<Option<Running>>,
     origin: Origin,
+    /// How many polls have left the lock to offer their core to others.
+    yielders: AtomicU32,
 }
 
 pub type WorkerGuard<'a> = Guard<'a, Option<Running>>;
@@ -130,6 +134,26 @@ impl SharedWorker {
         SharedWorker {
             lock: Lock::new(Some(running)),
             origin: Origin::here(),
+            yielders: AtomicU32::new(0),
+        }
+    }
+
+    /// Offers the core to other ranks, after a poll of these workers.
+    pub fn yield_core<'a>(workers: impl Iterator<Item = &'a SharedWorker> + Clone) {
+        for worker in workers.clone() {
+            worker.yielders.fetch_add(1, Relaxed);
+        }
+        std::thread::yield_now();
+        for worker in workers {
+            worker.yielders.fetch_sub(1, Relaxed);
+        }
+    }
+
+    /// For the progress thread, before it takes the lock.
+    pub fn find_application(&self) -> Application {
+        match self.lock.is_held() || self.yielders.load(Relaxed) != 0 {
+            true => Application::InCall,
+            false => Application::Elsewhere,
         }
     }
 

@@ -10,7 +10,7 @@ use weft_transport::Instant;
 
 use super::completions::flush_completions;
 use super::instance::{BURST, Worker};
-use super::pace::{Driver, LONG_LEASH, Needs, SHORT_LEASH};
+use super::pace::{Driver, LONG_LEASH, Needs, SHORT_LEASH, short_leash};
 use super::signals::Source;
 use super::verdicts::explain;
 use crate::objects::{Attention, EntryArray, NoArray, Reader, Sink, now};
@@ -175,7 +175,9 @@ impl Worker {
 
     fn needs(&self) -> Needs {
         let leash = match self.outputs.attention() {
-            _ if self.needs_leash(self.engine.unfinished()) => Some(SHORT_LEASH),
+            _ if self.needs_leash(self.engine.unfinished()) => {
+                Some(short_leash(self.engine.round_trip()))
+            }
             Attention::Certain => Some(SHORT_LEASH),
             Attention::Possible => Some(LONG_LEASH),
             Attention::None => self
@@ -251,7 +253,8 @@ impl Worker {
         let (now, is_away) = (now(), application == Application::Elsewhere);
         let takes_over = match (self.pace.driver(), self.pace.is_polled(self.engine.polls())) {
             (Driver::Thread | Driver::Armed, _) => true,
-            (_, true) => is_away && self.pace.has_run_out(now) && self.needs().leash.is_some(),
+            _ if !is_away => false,
+            (_, true) => self.pace.has_run_out(now) && self.needs().leash.is_some(),
             // Under manual progress, a timer alone is no reason.
             (_, false) => {
                 self.is_automatic || !self.pace.has_rung(now) || self.pace.has_run_out(now)

@@ -20,6 +20,11 @@ const LAG: Duration = Duration::from_millis(1);
 const POLLS_PER_LOOK: u32 = 8;
 const NO_LOOK: u32 = 1 << 30;
 
+/// On a slow path, taking over within a few round trips gains less than it costs to keep putting the alarm off.
+pub fn short_leash(round_trip: Duration) -> Duration {
+    (8 * round_trip).clamp(SHORT_LEASH, LONG_LEASH / 2)
+}
+
 /// Who makes a worker's progress.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Driver {
@@ -106,7 +111,7 @@ impl Pace {
     /// Whether the alarm is set for what a call has left: work that `is_unfinished`, and a `deadline`.
     #[inline]
     pub fn covers(&self, is_unfinished: bool, deadline: Instant) -> bool {
-        (!is_unfinished || self.leash == Some(SHORT_LEASH))
+        (!is_unfinished || self.leash.is_some_and(|leash| leash < LONG_LEASH))
             && (deadline >= self.alarm || deadline + LAG >= self.alarm)
     }
 

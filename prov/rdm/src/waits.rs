@@ -198,6 +198,11 @@ impl Waits {
         None
     }
 
+    pub fn longest_round_trip(&self) -> Duration {
+        let estimates = self.round_trips.iter().map(|link| link.estimate);
+        estimates.max().unwrap_or_default()
+    }
+
     pub fn on_woken(&mut self, peer: PeerId) {
         self.peers[peer].asks += 1;
     }

@@ -1,5 +1,7 @@
 //! Whoever waits asks: a peer whose CPU this end needs, and that has been silent for two round trips, is woken.
 
+use std::time::Duration;
+
 use weft_transport::{Arrival, Instant, Link, Transports, UpdateFlags};
 
 use super::engine::Engine;
@@ -81,6 +83,11 @@ impl<T: Transports> Engine<T> {
             cx.waits.on_woken(peer);
         }
         true
+    }
+
+    /// How long polling peers take to answer, on the slowest link in use.
+    pub fn round_trip(&self) -> Duration {
+        self.cx.waits.longest_round_trip()
     }
 
     /// When [`ask`](Self::ask) next has something to do.
