@@ -14,7 +14,7 @@ use crate::op::FollowUp;
 
 /// How long a peer has to answer is twice the link's round trip, within these.
 const LEAST_PATIENCE: Duration = Duration::from_micros(40);
-const MOST_PATIENCE: Duration = Duration::from_millis(2);
+const MOST_PATIENCE: Duration = Duration::from_millis(4);
 /// How often a silent peer is woken, each time after twice as long. A wake-up can be lost, or come too early.
 const MAX_ASKS: u8 = 5;
 
@@ -60,9 +60,11 @@ impl RoundTrip {
         (2 * self.estimate).clamp(LEAST_PATIENCE, MOST_PATIENCE)
     }
 
-    /// One late answer must not make the next computing peer wait long, so a sample counts only up to a point.
+    /// One late answer must not make the next computing peer wait long, so a sample counts only up to a point. An early
+    /// one counts for little: it may be the answer to a needless prompt, and would cause the next.
     fn add(&mut self, sample: Duration) {
-        self.estimate = (3 * self.estimate + sample.min(2 * self.patience())) / 4;
+        let weight = if sample < self.estimate { 15 } else { 3 };
+        self.estimate = (weight * self.estimate + sample.min(2 * self.patience())) / (weight + 1);
         self.is_recent = true;
     }
 }

@@ -170,7 +170,9 @@ impl Ud {
         self.modify(IBV_QPS_INIT, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_QKEY)?;
         self.state = State::Running;
         let own = self.sends.pool.receives().zip(&self.posted);
-        self.post_own(&Vec::from_iter(own.filter_map(|(id, is_posted)| is_posted.then_some(id))));
+        self.post_own(&Vec::from_iter(
+            own.filter_map(|(id, is_posted)| is_posted.then_some(id)),
+        ));
         self.modify(IBV_QPS_RTR, 0)?;
         if self.rail().fabric == Fabric::Srd
             && self

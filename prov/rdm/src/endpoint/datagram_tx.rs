@@ -74,7 +74,10 @@ impl<T: Transports> Engine<T> {
         let premises = cx.premises(peer);
         let way = match cx.ways.get(peer, premises) {
             Some(way) => Some(way),
-            None => cx.keep_way(peer).then(|| cx.ways.get(peer, premises)).flatten(),
+            None => cx
+                .keep_way(peer)
+                .then(|| cx.ways.get(peer, premises))
+                .flatten(),
         };
         let Some(way) = way else {
             cx.streams.stop_datagrams(peer);
@@ -89,10 +92,15 @@ impl<T: Transports> Engine<T> {
         front.set_throttle(cx.matcher.account.order(peer));
         // An acknowledgement alone starts no timer.
         let in_flight = || cx.streams[peer].datagrams();
-        let is_timed = outlet.is_some() || in_flight().is_some_and(DatagramState::has_unacknowledged);
+        let is_timed =
+            outlet.is_some() || in_flight().is_some_and(DatagramState::has_unacknowledged);
         let turn = Turn {
             max_len: way.max_len,
-            now: if is_timed { cx.transports.now() } else { Instant::ZERO },
+            now: if is_timed {
+                cx.transports.now()
+            } else {
+                Instant::ZERO
+            },
             unawaited,
         };
         let send = |front: &[u8], body: View, arrival| {

@@ -85,13 +85,14 @@ impl<T: Transports> Engine<T> {
             let fields = (&mut cx.matcher, cx.stats.on(link), &mut cx.completions);
             let av_index = || cx.addresses.av_index(&cx.peers, peer);
             let count_use = |len| cx.streams.count_use(peer, len);
-            follow_up |= match receive_plain(fields, (peer, header, rest), sink, count_use, av_index) {
-                Some(follow_up) => follow_up,
-                None => {
-                    self.on_frame(peer, link, header, rest)?;
-                    FollowUp::Needed
-                }
-            };
+            follow_up |=
+                match receive_plain(fields, (peer, header, rest), sink, count_use, av_index) {
+                    Some(follow_up) => follow_up,
+                    None => {
+                        self.on_frame(peer, link, header, rest)?;
+                        FollowUp::Needed
+                    }
+                };
             rest = rest.skip(header.size());
         }
         Ok((bytes.len() - rest.len(), follow_up))

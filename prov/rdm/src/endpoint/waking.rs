@@ -40,7 +40,9 @@ impl<T: Transports> Engine<T> {
             // In a run of datagrams the peer may have been told to keep silent.
             let datagrams = self.cx.streams[peer].datagrams();
             let since = datagrams.and_then(DatagramState::awaits_since);
-            if let Some(since) = since.filter(|since| self.cx.waits.is_early(peer, link, *since, now)) {
+            if let Some(since) =
+                since.filter(|since| self.cx.waits.is_early(peer, link, *since, now))
+            {
                 self.cx.waits.stamp(peer, link, since);
             } else if self.prompt(peer) {
                 self.cx.waits.stamp(peer, link, now);

@@ -339,7 +339,13 @@ impl<T: Transports> Operations<T> {
 
     /// Has the operation complete when a busy peer has consumed the stream up to `offset`.
     #[inline(always)]
-    pub fn complete_at(&mut self, peer: PeerId, offset: u64, op: OpContext, level: CompletionLevel) {
+    pub fn complete_at(
+        &mut self,
+        peer: PeerId,
+        offset: u64,
+        op: OpContext,
+        level: CompletionLevel,
+    ) {
         let queues = self.peers[peer].get_or_insert_default();
         queues.unacked.push_back(Unacked { offset, op, level });
     }

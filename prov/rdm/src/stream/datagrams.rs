@@ -139,17 +139,20 @@ impl DatagramState {
             let len = (range.end - range.start) as usize;
             let sent_end = self.sender.sent_end().unwrap_or(start).max(range.end);
             // Unless it is set, nothing new is left to send after this.
-            let may_hold = unacked.is_some_and(|bytes| {
-                sent_end < start + bytes.len() as u64 || self.sender.is_full_after(len)
-            });
+            let is_full = unacked.is_some() && self.sender.is_full_after(len);
+            let has_more = unacked.is_some_and(|bytes| sent_end < start + bytes.len() as u64);
+            let may_hold = has_more || is_full;
             let is_repeat = due.as_ref().is_some_and(|due| due.repeats.is_some());
             let arrival = match self.ping_due {
                 _ if is_repeat => Arrival::Wakes,
                 ping => ping.unwrap_or(Arrival::Quiet),
             };
-            let is_awaited = may_hold || is_repeat || self.ping_due.is_some();
-            let ack = if !is_awaited && (1..=turn.unawaited).contains(&len) {
-                self.sender.least_ack(turn.now)
+            let ack = if len == 0 || is_full || is_repeat || self.ping_due.is_some() {
+                Ack::AtOnce
+            } else if has_more && sent_end < start + WINDOW as u64 {
+                self.sender.ack_within_burst(len)
+            } else if len <= turn.unawaited {
+                self.sender.ack_within_run(turn.now)
             } else {
                 Ack::AtOnce
             };
@@ -203,7 +206,7 @@ impl DatagramState {
     #[inline]
     pub fn on_numbered(&mut self, serial: u32, ack: Ack) {
         self.owes_ack = true;
-        self.ack_due |= ack == Ack::AtOnce || !self.reorder.is_empty();
+        self.ack_due |= ack == Ack::AtOnce;
         // Either end may have dropped its counters while idle, so a serial far behind starts them anew.
         if !(1..1024).contains(&self.echo.wrapping_sub(serial)) || self.reorder.is_empty() {
             self.echo = serial;

@@ -30,6 +30,16 @@ impl ReorderBuffer {
         self.ranges.is_empty()
     }
 
+    /// Whether bytes at `offset` follow all that has come, with no gap.
+    #[inline]
+    pub fn is_next(&self, consumed: u64, offset: u64) -> bool {
+        match &self.ranges[..] {
+            [] => offset == consumed,
+            [only] => only.start <= consumed && only.end == offset,
+            _ => false,
+        }
+    }
+
     /// Drops everything before `consumed`.
     pub fn advance(&mut self, consumed: u64) {
         self.bytes.pop((consumed - self.base) as usize);

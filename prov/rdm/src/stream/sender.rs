@@ -186,9 +186,18 @@ impl Sender {
         now.as_nanos().wrapping_sub(self.sent_at.as_nanos()) < 2 * self.rtt.smoothed
     }
 
+    /// What to ask for with `len` new bytes that others follow at once. Two acknowledgements keep a window moving.
+    pub fn ack_within_burst(&self, len: usize) -> Ack {
+        if self.delayed < ACK_EVERY - 1 && usize::from(self.delayed + 1) * len < self.window / 2 {
+            Ack::Delayed
+        } else {
+            Ack::AtOnce
+        }
+    }
+
     /// What to ask for with new data for whose acknowledgement nothing waits.
     #[inline]
-    pub fn least_ack(&self, now: Instant) -> Ack {
+    pub fn ack_within_run(&self, now: Instant) -> Ack {
         let is_due = self.delayed >= ACK_EVERY - 1 && !self.segments.is_empty();
         if self.run >= RUN && self.continues_run(now) && !is_due {
             Ack::Delayed

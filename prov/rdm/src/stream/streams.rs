@@ -507,7 +507,10 @@ impl Streams {
     /// The peers that have yet to get an acknowledgement which they allowed to be delayed.
     pub fn owed_acks(&self) -> impl Iterator<Item = PeerId> {
         let is_owed = |stream: &Stream| stream.datagrams().is_some_and(DatagramState::owes_ack);
-        let owed = self.streams.iter().filter(move |(_, stream)| is_owed(stream));
+        let owed = self
+            .streams
+            .iter()
+            .filter(move |(_, stream)| is_owed(stream));
         owed.map(|(peer, _)| peer)
     }
 
@@ -539,15 +542,19 @@ impl Streams {
     pub fn on_datagram(&mut self, peer: PeerId, Datagram { head, body, .. }: &Datagram) {
         let stream = &mut self.streams[peer];
         stream.knows_us = true;
-        let may_wait = head.flags.contains(HeadFlags::DELAY_ACK) && head.offset == stream.consumed;
-        let ack = if may_wait { Ack::Delayed } else { Ack::AtOnce };
-        let state = match &mut stream.activity {
-            Activity::Resting(buffered) if may_wait && buffered.datagrams.is_some() => buffered,
+        let (consumed, offset) = (stream.consumed, head.offset.get());
+        let is_plain = head.flags.contains(HeadFlags::DELAY_ACK)
+            && !head.flags.contains(HeadFlags::MORE)
+            && offset == consumed;
+        let buffered = match &mut stream.activity {
+            Activity::Resting(buffered) if is_plain && buffered.datagrams.is_some() => buffered,
             _ => stream.activate(),
         };
-        let state = state.datagrams.get_or_insert_with(DatagramState::new);
-        if !body.is_empty() || head.flags.contains(HeadFlags::PING) {
-            state.on_numbered(head.serial.get(), ack);
+        let state = buffered.datagrams.get_or_insert_with(DatagramState::new);
+        if head.flags.contains(HeadFlags::DELAY_ACK) && state.reorder.is_next(consumed, offset) {
+            state.on_numbered(head.serial.get(), Ack::Delayed);
+        } else if !body.is_empty() || head.flags.contains(HeadFlags::PING) {
+            state.on_numbered(head.serial.get(), Ack::AtOnce);
         }
     }
 

@@ -72,6 +72,70 @@ fn a_lost_last_datagram_is_repeated_long_before_its_timer() {
     });
 }
 
+/// Injects messages from endpoint 0 to 1, each a little less than a round trip after the last.
+fn inject_a_run(job: &mut Job, count: usize) {
+    for _ in 0..count {
+        job.message((0, 1), 8, INJECTED);
+        job.run_for(Profile::ROCE.latency);
+    }
+}
+
+fn datagrams_sent(job: &Job, endpoint: usize) -> u64 {
+    job.world.engine(endpoint).stats().events.datagrams_sent
+}
+
+#[test]
+fn a_run_and_a_long_message_need_few_acknowledgements_and_wake_nobody() {
+    undisturbed(5, &[Profile::ROCE], |case| {
+        let mut job = with_a_full_cache(case, 3);
+        job.message((0, 1), 8, DELIVERED);
+        job.settle();
+        let before = (datagrams_sent(&job, 1), job.world.events().wake_ups_sent);
+        inject_a_run(&mut job, 60);
+        job.run_for(MILLISECOND);
+        assert_eq!(job.world.engine(0).busy_peers().count(), 0);
+        let acks = datagrams_sent(&job, 1) - before.0;
+        assert!(acks <= 15, "{acks} acknowledgements for 60 messages");
+        assert_eq!(job.world.events().wake_ups_sent, before.1);
+
+        let before = [0, 1].map(|endpoint| datagrams_sent(&job, endpoint));
+        job.message((0, 1), 60_000, DELIVERED);
+        job.settle();
+        let [data, acks] = [0, 1].map(|endpoint| datagrams_sent(&job, endpoint) - before[endpoint]);
+        assert!(2 * acks <= data, "{acks} acknowledgements for {data}");
+        assert_eq!(job.world.events().retransmissions, 0);
+        job
+    });
+}
+
+#[test]
+fn the_lost_end_of_a_run_is_repeated_long_before_its_timer() {
+    undisturbed(5, &[Profile::ROCE], |case| {
+        let mut job = with_a_full_cache(case, 3);
+        job.message((0, 1), 8, DELIVERED);
+        job.settle();
+        inject_a_run(&mut job, 25);
+        job.world.adjust(|profile| profile.loss = 1.0);
+        job.message((0, 1), 8, INJECTED);
+        job.world.adjust(|profile| profile.loss = 0.0);
+        job.run_until(MILLISECOND / 5, |job| {
+            job.world.engine(1).stats().links[Link::Datagram as usize].messages_received == 27
+        });
+        job
+    });
+}
+
+#[test]
+fn a_run_survives_a_fault_at_any_step() {
+    with_faults(2, &[Profile::ROCE, Profile::LOSSY], &FAULTS, |case| {
+        let mut job = with_a_full_cache(case, 3);
+        job.message((0, 1), 8, DELIVERED);
+        job.settle();
+        inject_a_run(&mut job, 25);
+        job
+    });
+}
+
 #[test]
 fn every_operation_survives_a_fault_at_any_step() {
     with_faults(2, &[Profile::ROCE, Profile::LOSSY], &FAULTS, |case| {
