@@ -18,7 +18,7 @@ use crate::socket;
 const RING: usize = 256 << 10;
 const RING_LEN: usize = RING + RING_SLACK;
 /// Small records are read many at a time into this much, and then copied.
-const STAGE: usize = 8 << 10;
+const STAGE: usize = 32 << 10;
 /// A small window makes a burst of messages leave in few system calls.
 const WINDOW: u8 = 4;
 const EAGER: u32 = 64 << 10;

@@ -116,6 +116,17 @@ impl View<'_> {
         }
     }
 
+    /// Starts to take the line at `at` from other processors' caches, so that a store to it will not wait.
+    #[inline(always)]
+    pub fn prefetch_for_write(self, at: usize) {
+        let _byte = self.ptr.wrapping_add(at);
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: as above. A 64-bit processor that does not know this one ignores it.
+        unsafe {
+            std::arch::asm!("prefetchw [{}]", in(reg) _byte, options(nostack, readonly, preserves_flags))
+        }
+    }
+
     pub fn append_to(self, vec: &mut Vec<u8>) {
         vec.reserve(self.len);
         // SAFETY: the view is readable, the room was just reserved, and the copy fills all of it.

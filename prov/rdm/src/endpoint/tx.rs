@@ -20,7 +20,7 @@ use crate::ops::{
 };
 use crate::stream::{Carrier, Connection, Departure, Outlet, Path, Phase, Resizing};
 use crate::waits::Expected;
-use crate::wire::{Frame, Header};
+use crate::wire::{Frame, FrameFlags, Header, MAX_FRAME, MAX_PAYLOAD};
 
 /// A longer injected message that finds the ring full is refused: waiting for room is quicker than an extra copy.
 const KEEP_LIMIT: usize = 1024;
@@ -85,7 +85,7 @@ impl<T: Transports> Engine<T> {
                     request: Request::Send { tag },
                     buffers: buffers.into(),
                 };
-                return self.send_without_ring(peer, submission);
+                return self.send_otherwise(peer, submission);
             }
         };
         let mut follow_up = FollowUp::None;
@@ -278,11 +278,56 @@ impl<T: Transports> Engine<T> {
 
     #[cold]
     #[inline(never)]
-    fn send_without_ring(&mut self, peer: PeerId, message: Submission) -> Result<FollowUp, Error> {
-        match self.send_by_datagram(peer, &message) {
+    fn send_otherwise(&mut self, peer: PeerId, message: Submission) -> Result<FollowUp, Error> {
+        let sent = self.send_by_datagram(peer, &message);
+        match sent.or_else(|| self.send_in_segments(peer, &message)) {
             Some(follow_up) => Ok(follow_up),
             None => self.enqueue(peer, message),
         }
+    }
+
+    /// Writes an eager message of several frames straight into a shared ring, where the way through the queues would
+    /// take as long as copying a frame. `None` if it must queue.
+    #[inline(never)]
+    fn send_in_segments(&mut self, peer: PeerId, message: &Submission) -> Option<FollowUp> {
+        let (&Request::Send { tag }, options) = (&message.request, &message.options) else {
+            return None;
+        };
+        let (bytes, conn) = (
+            message.buffers.contiguous()?.view(),
+            self.cx.streams.conn_of(peer)?,
+        );
+        let (len, most) = (bytes.len(), conn.ring.max_payload());
+        let is_direct = conn.phase == Phase::Open(Path::Direct)
+            && conn.route.has(Capabilities::SHARED_RING)
+            && options.level == CompletionLevel::Inject
+            && !options.has(TxFlags::FENCE)
+            && (most + 1..=conn.ring.eager_limit()).contains(&len)
+            && conn
+                .ring
+                .has_room(len + len.div_ceil(most) * (MAX_FRAME - MAX_PAYLOAD));
+        if !is_direct {
+            return None;
+        }
+        let (data, total) = (options.data.unwrap_or(0), len as u64);
+        let (mut frame, mut last) = (Frame::Begin { tag, data, total }, Written::Done);
+        for at in (0..len).step_by(most) {
+            let segment = bytes.slice(at, most.min(len - at));
+            let header = frame.header(
+                FrameFlags::for_data(options.data),
+                options.queue,
+                segment.len(),
+            );
+            let fill = |room: Span| _ = room.fill(segment);
+            let Ok(written) = self.write_frame(peer, options.flags, header, &frame, fill, 0) else {
+                unreachable!("the ring is open and has room")
+            };
+            last = written;
+            frame = Frame::More {};
+        }
+        self.cx.complete(Completion::success(options.op), None);
+        _ = self.finish_write(peer, last);
+        Some(FollowUp::Needed)
     }
 
     /// Replaces buffers in device memory with a copy, so that the operation goes on like an injected one.
