@@ -27,6 +27,8 @@ pub struct Registration {
     pub(crate) key: u64,
     pub(crate) remote: RemoteBuffer,
     pub(crate) is_ready: bool,
+    /// How many more polls it takes. A real one that no cache has is a chore, whose end no event tells of.
+    pub(crate) polls_left: u8,
     table: Registrations,
 }
 
@@ -68,6 +70,7 @@ impl Registrations {
             key,
             remote,
             is_ready: false,
+            polls_left: (key % 4 * 3) as u8,
             table: self.clone(),
         }
     }

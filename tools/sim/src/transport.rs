@@ -356,7 +356,10 @@ impl Rma for SimTransport {
 
     fn poll_registration(&mut self, registration: &mut Registration) -> Poll<Option<RemoteBuffer>> {
         let net = &mut *self.net.borrow_mut();
-        if !registration.is_ready && net.is_full() {
+        registration.polls_left = registration.polls_left.saturating_sub(1);
+        // Whoever does a chore then runs the engine, even if the application computes.
+        net.devices[self.endpoint].is_interrupted |= registration.polls_left > 0;
+        if !registration.is_ready && (registration.polls_left > 0 || net.is_full()) {
             return Poll::Pending;
         }
         registration.is_ready =

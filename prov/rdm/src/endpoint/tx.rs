@@ -355,6 +355,7 @@ impl<T: Transports> Engine<T> {
                 self.progress_tx(peer);
             }
         }
+        self.ops.responder.schedule_unanswered(&mut self.cx);
         while self.cx.schedule.pop_slots() {
             self.cm.serve_round(&mut self.cx, &mut self.ops);
             while let Some(peer) = self.cm.pop_evicted() {

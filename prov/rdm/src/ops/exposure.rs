@@ -78,6 +78,14 @@ impl<T: Transports> Responder<T> {
         }
     }
 
+    /// After the peers' turns. No event tells of a registration's end, so those that wait for one stay in the backlog.
+    #[inline]
+    pub fn schedule_unanswered(&self, cx: &mut Context<T>) {
+        for (conn, _) in &self.exposed.unanswered {
+            cx.schedule.push(cx.streams[*conn].peer);
+        }
+    }
+
     fn answer(&mut self, cx: &mut Context<T>, conn: ConnId, wanted: Wanted) {
         let peer = cx.streams[conn].peer;
         let serial = cx.streams[peer].serial.into();

@@ -55,6 +55,18 @@ fn each_way(scenario: impl Fn(&mut Job, &mut fastrand::Rng)) {
 }
 
 #[test]
+fn a_long_first_access_to_a_region_waits_for_no_timer() {
+    each_way(|job, rng| {
+        job.world.set_computing(1, rng.bool());
+        let access = match rng.bool() {
+            true => job.read((0, 1), 0..LANE, SENT),
+            false => job.write((0, 1), 0..LANE, SENT),
+        };
+        arrive(job, &[access]);
+    });
+}
+
+#[test]
 fn what_a_computing_sender_has_left_arrives_with_no_timer() {
     each_way(|job, rng| {
         job.world.set_computing(0, true);
