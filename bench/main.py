@@ -26,6 +26,7 @@ PARTS = (
     "computing",
     "gpu",
     "verbs",
+    "curves-verbs",
     "gpu-verbs",
     "computing-verbs",
     "cache",
@@ -74,6 +75,8 @@ def samples(part: str, args: argparse.Namespace) -> Iterator[measure.Sample]:
             yield from computing.on_one_host() if part == "computing" else computing.on_verbs()
         elif part.startswith("gpu"):
             yield from gpu.gpu(["shm", "tcp"] if part == "gpu" else ["verbs"])
+        elif part == "curves-verbs":
+            yield from measure.verbs_curves(args.peer)
         elif part in ("mpi", "apps"):
             yield from getattr(under_mpi, part)()
         else:
@@ -86,7 +89,7 @@ def surroundings(part: str) -> list[str]:
         return [*guest, "--pair", "--rails", "2"]
     if part == "guests":
         return [*guest, "--pair"]
-    if part in ("verbs", "gpu-verbs", "computing-verbs", "cache", "peers"):
+    if part.endswith("verbs") or part in ("cache", "peers"):
         return [] if HAS_RDMA else guest
     return ["bash", "-c", 'source "$0" && isolated "$@"', str(ROOT / "scripts/lib/common.sh")]
 
@@ -155,7 +158,10 @@ def main() -> None:
     (args.out / "results.json").write_text(json.dumps({"weft_bench": 1, "results": results}, indent=1))
     if "shm" in results:
         (args.out / "latency.svg").write_text(report.curve(results["shm"], "latency", "Latency on one host, µs"))
-        (args.out / "bandwidth.svg").write_text(report.curve(results["shm"], "stream", "Bandwidth on one host, MB/s"))
+    for part, (file, place) in report.CURVES.items():
+        if part in results:
+            (args.out / file).write_text(report.curve(results[part], "stream", f"Bandwidth {place}, MB/s"))
+            print(report.deepest_dip(results[part], place))
     print(f"wrote {args.out}", file=sys.stderr)
 
 

@@ -27,7 +27,8 @@ PORT = "47611"
 WARM_UP = 601
 # Other ways to pass a small message, which take the same path through weft.
 VARIANTS = ("sockaddr", "counter", "readfrom", "untagged", "tsendmsg")
-SIZES = [size for bit in range(27) for size in (1 << bit, 3 << bit >> 1) if size <= 64 << 20]
+SIZES = sorted({size for bit in range(27) for size in (1 << bit, 3 << bit >> 1) if size <= 64 << 20})
+CURVES = [f"{work}:{size}" for size in SIZES for work in ("latency", "stream")]
 # rxm gets its collectives from the off_coll provider.
 RXM: Settings = {"FI_PROVIDER": "verbs;ofi_rxm,off_coll", "FI_UNIVERSE_SIZE": "16"}
 OFI: Settings = {"MPIR_CVAR_CH4_NETMOD": "ofi", "MPIR_CVAR_NOLOCAL": "1"}
@@ -164,7 +165,7 @@ def during(who: str, settings: Settings, size: int, peer: str | None = None) -> 
 
 
 def shm() -> Iterator[Sample]:
-    works = ["match:8", *(f"{work}:{size}" for size in sorted(set(SIZES)) for work in ("latency", "stream"))]
+    works = ["match:8", *CURVES]
     works += [f"{work}:{size}" for size in (8, 1 << 20, 256 << 20) for work in ("put", "get")]
     yield from timed("weft", weft("shm"), works)
     yield from timed("shm", {"FI_PROVIDER": "shm"}, works)
@@ -172,9 +173,8 @@ def shm() -> Iterator[Sample]:
 
 
 def tcp() -> Iterator[Sample]:
-    works = ["latency:8", "stream:8", "stream:1048576"]
-    yield from timed("weft", weft("tcp"), works)
-    yield from timed("tcp", {"FI_PROVIDER": "tcp", "FI_TCP_IFACE": "lo"}, works)
+    yield from timed("weft", weft("tcp"), CURVES)
+    yield from timed("tcp", {"FI_PROVIDER": "tcp", "FI_TCP_IFACE": "lo"}, CURVES)
     yield from during("tcp", weft("tcp"), 256 << 20)
 
 
@@ -240,11 +240,18 @@ def verbs(peer: str | None) -> Iterator[Sample]:
             before = packets()
             yield "partitioned", who, float(mpiexec(settings | OFI, PROGRAMS / "partitioned"))
             yield "packets:partitioned", who, packets() - before
+            yield "partitioned, 64 KiB", who, float(mpiexec(settings | OFI, PROGRAMS / "partitioned", "32"))
     # Where userfaultfd is not allowed, each transfer is registered as with no cache.
     for who, cached in [("no cache", "no"), ("cache", "yes")]:
         yield from timed(who, weft("verbs") | {"FI_WEFT_MR_CACHE": cached}, ["unregistered:1048576"], peer)
     yield "latency:8", "ib_send_lat", perftest(peer, "ib_send_lat", 8, 1000)[5] / 1e6
     yield "few:1048576", "ib_read_bw", 1 / perftest(peer, "ib_read_bw", 1 << 20, 16)[3]
+
+
+def verbs_curves(peer: str | None) -> Iterator[Sample]:
+    for who, settings in [("weft", weft("verbs")), ("rxm", RXM)]:
+        # The long messages wait for the connection.
+        yield from timed(who, settings, ["few:1048576", *CURVES], peer)
 
 
 def cache() -> Iterator[Sample]:

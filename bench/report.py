@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from itertools import pairwise
 from statistics import median
 
 # By part, then row, then who. Times are seconds per operation, so lower is better everywhere.
@@ -10,6 +11,12 @@ Results = dict[str, dict[str, dict[str, list[float]]]]
 
 HEADLINE_SIZES = ("8", "8192", "1048576")
 COLOURS = ("#0b6e99", "#d9730d")
+# The parts that go through all sizes, with the file and the title of each one's bandwidth.
+CURVES = {
+    "shm": ("bandwidth.svg", "on one host"),
+    "tcp": ("bandwidth-tcp.svg", "on tcp"),
+    "curves-verbs": ("bandwidth-verbs.svg", "on verbs"),
+}
 
 
 def show(row: str, value: float) -> str:
@@ -36,7 +43,7 @@ def table(results: Results) -> str:
     for part, rows in results.items():
         for row, samples in rows.items():
             work, _, size = row.partition(":")
-            if part == "shm" and work in ("latency", "stream") and size not in HEADLINE_SIZES:
+            if part in CURVES and work in ("latency", "stream") and size not in HEADLINE_SIZES:
                 continue
             (own, ours), *peers = samples.items()
             start = f"| {part} | {row} | {own} {cell(row, ours)} |"
@@ -46,6 +53,14 @@ def table(results: Results) -> str:
             ]
             lines += [] if peers else [f"{start} | |"]
     return "\n".join(lines)
+
+
+def deepest_dip(rows: dict[str, dict[str, list[float]]], place: str) -> str:
+    """Says where weft's bandwidth falls most from one size to the next."""
+    times = {int(row.partition(":")[2]): median(rows[row]["weft"]) for row in rows if row.startswith("stream:")}
+    steps = [(size / times[size] / (last / times[last]), last, size) for last, size in pairwise(sorted(times))]
+    ratio, last, size = min(steps)
+    return f"The worst step {place} is from {last} to {size} bytes, which get {ratio:.2f} of the bandwidth."
 
 
 def curve(rows: dict[str, dict[str, list[float]]], work: str, title: str) -> str:
