@@ -175,10 +175,10 @@ impl Worker {
 
     fn needs(&self) -> Needs {
         let leash = match self.outputs.attention() {
+            Attention::Certain => Some(SHORT_LEASH),
             _ if self.needs_leash(self.engine.unfinished()) => {
                 Some(short_leash(self.engine.round_trip()))
             }
-            Attention::Certain => Some(SHORT_LEASH),
             Attention::Possible => Some(LONG_LEASH),
             Attention::None => self
                 .engine

@@ -47,11 +47,20 @@ struct Wait {
     is_parked: bool,
 }
 
+/// A wait that is being measured.
+#[derive(Clone, Copy)]
+struct Probe {
+    peer: PeerId,
+    since: Instant,
+    /// When the peer was last prompted, and how long the stream then was. An answer that falls short of that has come
+    /// by itself.
+    prompted: (Instant, u64),
+}
+
 #[derive(Clone, Copy, Default)]
 struct RoundTrip {
     estimate: Duration,
-    /// The one wait that is being measured.
-    probe: Option<(PeerId, Instant)>,
+    probe: Option<Probe>,
     is_recent: bool,
 }
 
@@ -136,20 +145,28 @@ impl Waits {
         }
     }
 
-    /// Measures the round trip, if this is the answer that is being timed and the peer was polling.
+    /// Measures the round trip, if this is the answer that is being timed and the peer was polling. `answer` gives its
+    /// time, and how much of the stream is now acknowledged.
     #[inline]
     pub fn measure(
         &mut self,
         peer: PeerId,
         link: Link,
         flags: UpdateFlags,
-        now: impl FnOnce() -> Instant,
+        answer: impl FnOnce() -> (Instant, u64),
     ) {
         let round_trip = &mut self.round_trips[link as usize];
-        if let Some((_, since)) = round_trip.probe.take_if(|(timed, _)| *timed == peer)
+        if let Some(probe) = round_trip.probe.take_if(|probe| probe.peer == peer)
             && !flags.contains(UpdateFlags::WOKEN)
         {
-            round_trip.add(now() - since);
+            let ((now, acked), (prompted_at, produced)) = (answer(), probe.prompted);
+            round_trip.add(
+                now - if acked < produced {
+                    probe.since
+                } else {
+                    prompted_at
+                },
+            );
         }
     }
 
@@ -162,7 +179,7 @@ impl Waits {
 
     /// Starts the time that the peer has to answer on `link`.
     pub fn stamp(&mut self, peer: PeerId, link: Link, now: Instant) {
-        let (wait, round_trip) = (&mut self.peers[peer], &mut self.round_trips[link as usize]);
+        let (wait, round_trip) = (&mut self.peers[peer], &self.round_trips[link as usize]);
         if wait.stage != Stage::None || wait.asks == MAX_ASKS {
             return;
         }
@@ -170,10 +187,18 @@ impl Waits {
         wait.turn = wait.turn.wrapping_add(1);
         let due = now + round_trip.patience() * (1 << wait.asks);
         self.timed.push(Reverse((due, peer, wait.turn)));
-        // A prompt does not start the measurement afresh, or the estimate would stay too low to avoid the next.
-        let is_free = |(_, since)| now - since > 4 * MOST_PATIENCE;
-        if wait.asks == 0 && round_trip.probe.is_none_or(is_free) {
-            round_trip.probe = Some((peer, now));
+    }
+
+    /// Times the answer to a stream that is `produced` bytes long, unless the peer has been woken or another is timed.
+    pub fn time_answer(&mut self, peer: PeerId, link: Link, now: Instant, produced: u64) {
+        let slot = &mut self.round_trips[link as usize].probe;
+        let running = slot.filter(|probe| now - probe.since <= 4 * MOST_PATIENCE);
+        if self.peers[peer].asks == 0 && running.is_none_or(|probe| probe.peer == peer) {
+            *slot = Some(Probe {
+                peer,
+                since: running.map_or(now, |probe| probe.since),
+                prompted: (now, produced),
+            });
         }
     }
 
@@ -276,6 +301,7 @@ mod tests {
         _ = waits.expect(PEER, Expected::Answer);
         assert_eq!(waits.pop_fresh(), Some(PEER));
         waits.stamp(PEER, Link::Verbs, start);
+        waits.time_answer(PEER, Link::Verbs, start, 0);
         assert_eq!(waits.pop_overdue(start), None);
         waits.next_due() - start
     }
@@ -291,7 +317,7 @@ mod tests {
             for _ in 0..50 {
                 patience(&mut waits, now);
                 now = now + answer;
-                waits.measure(PEER, Link::Verbs, flags, || now);
+                waits.measure(PEER, Link::Verbs, flags, || (now, 0));
                 waits.on_heard(PEER, flags, || true);
             }
             assert!(patience(&mut waits, now).abs_diff(expected) < answer / 100);
@@ -299,20 +325,25 @@ mod tests {
     }
 
     #[test]
-    fn patience_outgrows_a_round_trip_in_which_the_peer_is_prompted() {
-        let answer = Duration::from_micros(300);
-        let (mut waits, mut now) = (Waits::default(), Instant::ZERO);
-        for _ in 0..50 {
-            let prompt_at = now + patience(&mut waits, now);
-            now = now + answer;
-            if prompt_at < now {
-                assert_eq!(waits.pop_overdue(prompt_at), Some(PEER));
-                waits.stamp(PEER, Link::Verbs, prompt_at);
+    fn patience_is_two_round_trips_whether_a_prompted_peer_answers_the_prompt_or_the_frame() {
+        let round_trip = Duration::from_micros(300);
+        for speaks_unasked in [true, false] {
+            let (mut waits, mut now) = (Waits::default(), Instant::ZERO);
+            for _ in 0..80 {
+                let prompt_at = now + patience(&mut waits, now);
+                let answered = if speaks_unasked { now } else { prompt_at };
+                now = answered + round_trip;
+                if prompt_at < now {
+                    assert_eq!(waits.pop_overdue(prompt_at), Some(PEER));
+                    waits.stamp(PEER, Link::Verbs, prompt_at);
+                    waits.time_answer(PEER, Link::Verbs, prompt_at, 8);
+                }
+                let acked = if speaks_unasked { 0 } else { 8 };
+                waits.measure(PEER, Link::Verbs, UpdateFlags::empty(), || (now, acked));
+                waits.on_heard(PEER, UpdateFlags::empty(), || true);
             }
-            waits.measure(PEER, Link::Verbs, UpdateFlags::empty(), || now);
-            waits.on_heard(PEER, UpdateFlags::empty(), || true);
+            assert!(patience(&mut waits, now).abs_diff(2 * round_trip) < round_trip / 100);
         }
-        assert!(patience(&mut waits, now).abs_diff(2 * answer) < answer / 100);
     }
 
     #[test]

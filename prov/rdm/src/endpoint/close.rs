@@ -76,16 +76,16 @@ impl<T: Transports> Engine<T> {
             self.cx.streams.set_path(peer, Path::Queued);
         }
         // The last acknowledgement by datagram may have been lost, and nobody will be here to repeat it.
-        for _ in 0..3 {
-            self.acknowledge_recent_datagrams();
-        }
+        self.acknowledge_recent_datagrams(3);
     }
 
     /// If nothing is owed to the peer, the acknowledgement is a goodbye too.
-    fn acknowledge_recent_datagrams(&mut self) {
+    fn acknowledge_recent_datagrams(&mut self, copies: usize) {
         let mut peers = self.cx.streams.resting();
         peers.extend(self.cx.streams.owed_acks());
-        for peer in peers {
+        peers.sort_unstable();
+        peers.dedup();
+        for peer in peers.repeat(copies) {
             if self.cx.streams[peer].datagrams().is_some() {
                 self.cx.streams.start_datagrams(peer).acknowledge();
                 self.send_datagrams(peer, None);
@@ -123,7 +123,7 @@ impl<T: Transports> Engine<T> {
         let closed = self.cx.streams.conns().all(|conn| !conn.carries())
             && !self.cx.peers.iter().any(|(peer, _)| is_open(peer));
         if closed {
-            self.acknowledge_recent_datagrams();
+            self.acknowledge_recent_datagrams(1);
         }
         closed
     }

@@ -80,7 +80,7 @@ impl<T: Transports> Engine<T> {
         // A peer at rest has nothing of ours to acknowledge.
         if cx.streams[peer].is_busy() {
             self.on_datagram_ack(peer, datagram)?;
-        } else {
+        } else if cx.streams[peer].conn.is_none() {
             cx.waits.reset(peer);
         }
         let mut follow_up = FollowUp::None;

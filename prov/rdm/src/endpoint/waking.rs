@@ -23,7 +23,8 @@ impl<T: Transports> Engine<T> {
     /// The peer has sent a ring update or a datagram. Its next turn to send begins a new wait, if one is needed.
     pub(super) fn on_heard(&mut self, peer: PeerId, link: Link, flags: UpdateFlags) {
         let Engine { cx, ops, .. } = self;
-        cx.waits.measure(peer, link, flags, || cx.transports.now());
+        let answer = || (cx.transports.now(), cx.streams.acked(peer));
+        cx.waits.measure(peer, link, flags, answer);
         cx.waits.on_heard(peer, flags, || {
             cx.streams.acked(peer) == cx.streams.produced(peer)
                 && cx.streams[peer].buffered_len() == 0
@@ -46,6 +47,7 @@ impl<T: Transports> Engine<T> {
                 self.cx.waits.stamp(peer, link, since);
             } else if self.prompt(peer) {
                 self.cx.waits.stamp(peer, link, now);
+                self.time_answer(peer, link, now);
             }
         }
         if self.has_backlog() {
@@ -54,6 +56,10 @@ impl<T: Transports> Engine<T> {
         while let Some(peer) = self.cx.waits.pop_fresh() {
             if let Some(link) = self.awaited_on(peer) {
                 self.cx.waits.stamp(peer, link, now);
+                let datagrams = self.cx.streams[peer].datagrams();
+                if !datagrams.is_some_and(DatagramState::is_excused) {
+                    self.time_answer(peer, link, now);
+                }
             }
         }
         while let Some(peer) = self.cx.waits.last_parked()
@@ -61,6 +67,11 @@ impl<T: Transports> Engine<T> {
         {
             self.cx.waits.unpark_last();
         }
+    }
+
+    fn time_answer(&mut self, peer: PeerId, link: Link, now: Instant) {
+        let produced = self.cx.streams.produced(peer);
+        self.cx.waits.time_answer(peer, link, now, produced);
     }
 
     /// Returns false if there is no way to the peer.

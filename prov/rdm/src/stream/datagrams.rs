@@ -38,7 +38,7 @@ pub struct DatagramState {
     sender: Sender,
     pub(super) reorder: ReorderBuffer,
     echo: u32,
-    pub(super) ack_due: bool,
+    ack_due: bool,
     /// One that may be delayed has yet to leave.
     owes_ack: bool,
     ping_due: Option<Arrival>,
@@ -73,11 +73,16 @@ impl DatagramState {
 
     /// As `ping`, but a peer that has been allowed to keep silent is not woken. Returns whether it is.
     pub fn prompt(&mut self) -> Arrival {
-        let is_excused = self.has_unacknowledged() && !self.sender.is_owed_ack();
+        let is_excused = self.is_excused();
         *self.ping_due.insert(match self.ping_due {
             None if is_excused => Arrival::Quiet,
             _ => Arrival::Wakes,
         })
+    }
+
+    /// Whether all that is in flight has allowed the peer to keep silent.
+    pub fn is_excused(&self) -> bool {
+        self.has_unacknowledged() && !self.sender.is_owed_ack()
     }
 
     /// From when on the peer's silence means something, if data is in flight.
@@ -235,6 +240,10 @@ impl DatagramState {
         }
         self.timer = None;
         if self.sender.deadline()? > now {
+            return Some(Duration::ZERO);
+        }
+        if self.is_excused() && self.ping_due.is_none() {
+            self.prompt();
             return Some(Duration::ZERO);
         }
         Some(self.sender.on_timeout(now, rng.u8(..)))

@@ -114,6 +114,10 @@ impl Stream {
         self.datagrams().is_some_and(DatagramState::is_due)
     }
 
+    pub fn owes_delayed_ack(&self) -> bool {
+        self.datagrams().is_some_and(DatagramState::owes_ack)
+    }
+
     pub fn has_partial_frame(&self) -> bool {
         self.datagrams()
             .is_some_and(|state| !state.reorder.is_empty())
@@ -124,6 +128,6 @@ impl Stream {
         self.buffered_len() == 0
             && self
                 .datagrams()
-                .is_none_or(|state| state.reorder.is_empty() && !state.ack_due)
+                .is_none_or(|state| state.reorder.is_empty() && !state.is_due())
     }
 }

@@ -196,7 +196,7 @@ impl Streams {
     }
 
     fn free_unless_busy(&mut self, peer: PeerId) -> bool {
-        let is_idle = !self[peer].is_busy();
+        let is_idle = !self[peer].is_busy() && !self[peer].owes_delayed_ack();
         if is_idle {
             self.streams[peer].activity = Activity::Idle;
         }
@@ -506,11 +506,10 @@ impl Streams {
 
     /// The peers that have yet to get an acknowledgement which they allowed to be delayed.
     pub fn owed_acks(&self) -> impl Iterator<Item = PeerId> {
-        let is_owed = |stream: &Stream| stream.datagrams().is_some_and(DatagramState::owes_ack);
         let owed = self
             .streams
             .iter()
-            .filter(move |(_, stream)| is_owed(stream));
+            .filter(|(_, stream)| stream.owes_delayed_ack());
         owed.map(|(peer, _)| peer)
     }
 

@@ -126,6 +126,22 @@ fn the_lost_end_of_a_run_is_repeated_long_before_its_timer() {
 }
 
 #[test]
+fn a_sender_that_computes_after_a_run_repeats_nothing() {
+    undisturbed(5, &[Profile::ROCE], |case| {
+        let mut job = with_a_full_cache(case, 3);
+        job.message((0, 1), 8, DELIVERED);
+        job.settle();
+        inject_a_run(&mut job, 25);
+        job.world.set_computing(0, true);
+        job.run_for(100 * MILLISECOND);
+        assert_eq!(job.world.engine(0).busy_peers().count(), 0);
+        assert_eq!(job.world.events().retransmissions, 0);
+        job.world.set_computing(0, false);
+        job
+    });
+}
+
+#[test]
 fn a_run_survives_a_fault_at_any_step() {
     with_faults(2, &[Profile::ROCE, Profile::LOSSY], &FAULTS, |case| {
         let mut job = with_a_full_cache(case, 3);
