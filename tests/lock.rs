@@ -44,3 +44,16 @@ fn the_application_cannot_restore_a_bias_that_has_ended() {
     drop(lock.lock());
     assert!(lock.try_lock_biased().is_none());
 }
+
+#[test]
+fn it_shows_as_held_however_the_application_has_entered() {
+    let lock = Lock::new(());
+    // SAFETY: only this thread takes the application's side.
+    unsafe { lock.bias() };
+    // The first entry takes the mutex, and opens the way for the second.
+    for _ in 0..2 {
+        assert!(!lock.is_held());
+        let _guard = lock.try_lock_biased().unwrap_or_else(|| lock.lock());
+        assert!(lock.is_held());
+    }
+}

@@ -10,20 +10,25 @@ use crate::wire::datagram::{self, Datagram, HeadFlags};
 use crate::wire::{Malformed, Order, Request, Stranger};
 
 impl<T: Transports> Engine<T> {
+    /// A fault comes with the peer whose stream must be reset.
     #[inline(never)]
-    pub(super) fn on_datagram(&mut self, bytes: View, sink: &mut impl CompletionSink) -> FollowUp {
+    pub(super) fn on_datagram(
+        &mut self,
+        bytes: View,
+        sink: &mut impl CompletionSink,
+    ) -> Result<FollowUp, (PeerId, Malformed)> {
         let Engine { cx, ops, cm, .. } = self;
         let datagram = match Datagram::parse(bytes, &cx.name) {
             Ok(Some(datagram)) => datagram,
-            Ok(None) => return FollowUp::None,
+            Ok(None) => return Ok(FollowUp::None),
             Err(stranger) => {
                 cm.on_stranger(cx, Link::Datagram, stranger);
-                return FollowUp::Needed;
+                return Ok(FollowUp::Needed);
             }
         };
         let head = &datagram.head;
         let Ok(known) = cx.peers.find_unless_disowned(head.from.get()) else {
-            return FollowUp::None;
+            return Ok(FollowUp::None);
         };
         let kept = known.and_then(|peer| cx.kept_way(peer));
         let signature = kept.map_or_else(
@@ -32,14 +37,14 @@ impl<T: Transports> Engine<T> {
         );
         if !head.is_signed(signature) {
             cm.on_stranger(cx, Link::Datagram, Stranger::Key);
-            return FollowUp::Needed;
+            return Ok(FollowUp::Needed);
         }
         let Some(peer) = datagram
             .name()
             .map(|name| cm.introduce(cx, ops, &name))
             .or(known)
         else {
-            return FollowUp::None;
+            return Ok(FollowUp::None);
         };
         cx.stats.events.datagrams_received += 1;
         if cx.addresses.has_doubts() {
@@ -55,11 +60,11 @@ impl<T: Transports> Engine<T> {
             Ok(FollowUp::Needed)
         };
         match handled {
-            Err(fault) => self.reset_stream(peer, fault),
-            Ok(follow_up) if !self.cx.streams[peer].is_busy() => follow_up,
+            Err(fault) => Err((peer, fault)),
+            Ok(follow_up) if !self.cx.streams[peer].is_busy() => Ok(follow_up),
             Ok(_) => {
                 self.cx.schedule.push(peer);
-                FollowUp::Needed
+                Ok(FollowUp::Needed)
             }
         }
     }

@@ -12,7 +12,8 @@ use crate::waits::Expected;
 use crate::wire::datagram::HeadFlags;
 
 impl<T: Transports> Engine<T> {
-    /// Puts a message of one frame straight into a stream that datagrams carry. `None` if it must queue.
+    /// Puts a message of one frame straight into a stream that datagrams carry. It leaves at once, unless more is to
+    /// follow or there is a backlog, which it then joins. `None` if it must queue.
     #[inline(always)]
     pub(super) fn send_by_datagram(
         &mut self,
@@ -37,7 +38,8 @@ impl<T: Transports> Engine<T> {
         ops.complete_at(peer, end, options.op, options.level);
         let mut follow_up = cx.waits.expect(peer, Expected::Answer);
         if options.has(TxFlags::MORE) || self.has_backlog() {
-            return Some(self.schedule(peer, !options.has(TxFlags::MORE)));
+            self.cx.schedule.push(peer);
+            return Some(FollowUp::Needed);
         }
         let unawaited = match options.level {
             CompletionLevel::Silent => header.size(),

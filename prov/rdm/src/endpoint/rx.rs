@@ -79,7 +79,9 @@ impl<T: Transports> Engine<T> {
                 Event::Broken(conn) => self.on_broken(conn),
                 Event::Chores => FollowUp::Needed,
                 // SAFETY: the events are those of the latest poll, and no handler polls.
-                Event::Datagram(bytes) => self.on_datagram(unsafe { bytes.span() }.view(), sink),
+                Event::Datagram(bytes) => self
+                    .on_datagram(unsafe { bytes.span() }.view(), sink)
+                    .unwrap_or_else(|(peer, fault)| self.reset_stream(peer, fault)),
             };
         }
         follow_up
@@ -200,7 +202,7 @@ impl<T: Transports> Engine<T> {
 
     /// Replaying the stream would repeat the fault, so it starts afresh.
     #[cold]
-    pub(super) fn reset_stream(&mut self, peer: PeerId, fault: Malformed) -> FollowUp {
+    fn reset_stream(&mut self, peer: PeerId, fault: Malformed) -> FollowUp {
         log::warn!("{} broke the protocol: {fault}", self.cx.peers[peer].name);
         self.cm
             .fail(&mut self.cx, &mut self.ops, peer, Error::Reset);

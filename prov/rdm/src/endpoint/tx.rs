@@ -217,7 +217,7 @@ impl<T: Transports> Engine<T> {
 
     #[cold]
     #[inline(never)]
-    pub(super) fn schedule(&mut self, peer: PeerId, at_once: bool) -> FollowUp {
+    fn schedule(&mut self, peer: PeerId, at_once: bool) -> FollowUp {
         self.cx.schedule.push(peer);
         if at_once {
             self.catch_up();
@@ -280,6 +280,12 @@ impl<T: Transports> Engine<T> {
     #[inline(never)]
     fn send_otherwise(&mut self, peer: PeerId, message: Submission) -> Result<FollowUp, Error> {
         let sent = self.send_by_datagram(peer, &message);
+        if sent == Some(FollowUp::Needed)
+            && self.has_backlog()
+            && !message.options.has(TxFlags::MORE)
+        {
+            self.catch_up();
+        }
         match sent.or_else(|| self.send_in_segments(peer, &message)) {
             Some(follow_up) => Ok(follow_up),
             None => self.enqueue(peer, message),

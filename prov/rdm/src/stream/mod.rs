@@ -10,6 +10,7 @@ mod ring;
 mod sender;
 mod sizing;
 mod streams;
+mod unconnected;
 mod usage;
 
 pub use connection::{Carrier, Connection, Incoming, Path, Phase};

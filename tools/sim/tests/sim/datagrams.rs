@@ -72,6 +72,14 @@ fn a_lost_last_datagram_is_repeated_long_before_its_timer() {
     });
 }
 
+/// From endpoint 0 to 1, by datagram.
+fn with_a_known_round_trip(case: &Case) -> Job {
+    let mut job = with_a_full_cache(case, 3);
+    job.message((0, 1), 8, DELIVERED);
+    job.settle();
+    job
+}
+
 /// Injects messages from endpoint 0 to 1, each a little less than a round trip after the last.
 fn inject_a_run(job: &mut Job, count: usize) {
     for _ in 0..count {
@@ -87,9 +95,7 @@ fn datagrams_sent(job: &Job, endpoint: usize) -> u64 {
 #[test]
 fn a_run_and_a_long_message_need_few_acknowledgements_and_wake_nobody() {
     undisturbed(5, &[Profile::ROCE], |case| {
-        let mut job = with_a_full_cache(case, 3);
-        job.message((0, 1), 8, DELIVERED);
-        job.settle();
+        let mut job = with_a_known_round_trip(case);
         let before = (datagrams_sent(&job, 1), job.world.events().wake_ups_sent);
         inject_a_run(&mut job, 60);
         job.run_for(MILLISECOND);
@@ -111,9 +117,7 @@ fn a_run_and_a_long_message_need_few_acknowledgements_and_wake_nobody() {
 #[test]
 fn the_lost_end_of_a_run_is_repeated_long_before_its_timer() {
     undisturbed(5, &[Profile::ROCE], |case| {
-        let mut job = with_a_full_cache(case, 3);
-        job.message((0, 1), 8, DELIVERED);
-        job.settle();
+        let mut job = with_a_known_round_trip(case);
         inject_a_run(&mut job, 25);
         job.world.adjust(|profile| profile.loss = 1.0);
         job.message((0, 1), 8, INJECTED);
@@ -126,17 +130,16 @@ fn the_lost_end_of_a_run_is_repeated_long_before_its_timer() {
 }
 
 #[test]
-fn a_sender_that_computes_after_a_run_repeats_nothing() {
+fn a_sender_that_pauses_after_a_run_repeats_nothing() {
     undisturbed(5, &[Profile::ROCE], |case| {
-        let mut job = with_a_full_cache(case, 3);
-        job.message((0, 1), 8, DELIVERED);
-        job.settle();
+        let mut job = with_a_known_round_trip(case);
         inject_a_run(&mut job, 25);
-        job.world.set_computing(0, true);
+        job.world.set_stopped(0, true);
         job.run_for(100 * MILLISECOND);
+        job.world.set_stopped(0, false);
+        job.run_for(MILLISECOND);
         assert_eq!(job.world.engine(0).busy_peers().count(), 0);
         assert_eq!(job.world.events().retransmissions, 0);
-        job.world.set_computing(0, false);
         job
     });
 }
@@ -144,9 +147,7 @@ fn a_sender_that_computes_after_a_run_repeats_nothing() {
 #[test]
 fn a_run_survives_a_fault_at_any_step() {
     with_faults(2, &[Profile::ROCE, Profile::LOSSY], &FAULTS, |case| {
-        let mut job = with_a_full_cache(case, 3);
-        job.message((0, 1), 8, DELIVERED);
-        job.settle();
+        let mut job = with_a_known_round_trip(case);
         inject_a_run(&mut job, 25);
         job
     });
