@@ -16,10 +16,11 @@ const REVIEW: Duration = Duration::from_millis(10);
 pub struct Yielding {
     /// How many more empty polls in a row it takes.
     patience: u32,
-    /// How many of the latest reviews have each found the thread preempted, a bit for each.
+    /// Which of the latest reviews have found that the thread lost time to others, a bit for each.
     history: u8,
     preemptions: u64,
-    review_at: Instant,
+    cpu_time: Duration,
+    reviewed_at: Instant,
 }
 
 impl Yielding {
@@ -28,7 +29,8 @@ impl Yielding {
             patience: YIELD_AFTER,
             history: 0,
             preemptions: 0,
-            review_at: Instant::ZERO,
+            cpu_time: Duration::ZERO,
+            reviewed_at: Instant::ZERO,
         }
     }
 
@@ -44,15 +46,18 @@ impl Yielding {
         self.patience == 0 && self.is_shared()
     }
 
-    /// One preemption is a passing thread, such as weft's own. A yield that finds a taker counts as one too.
+    /// A passing thread, such as weft's own, preempts too, but takes little time. A yield that finds a taker counts as a
+    /// preemption.
     #[cold]
     #[inline(never)]
     fn is_shared(&mut self) -> bool {
         let now = now();
-        if now >= self.review_at {
-            self.review_at = now + REVIEW;
-            let before = std::mem::replace(&mut self.preemptions, weft_os::preemptions());
-            self.history = self.history << 1 | u8::from(self.preemptions != before);
+        if now >= self.reviewed_at + REVIEW {
+            let elapsed = now - std::mem::replace(&mut self.reviewed_at, now);
+            let (preemptions, cpu_time) = (weft_os::preemptions(), weft_os::thread_cpu_time());
+            let ran = cpu_time.saturating_sub(std::mem::replace(&mut self.cpu_time, cpu_time));
+            let is_preempted = std::mem::replace(&mut self.preemptions, preemptions) != preemptions;
+            self.history = self.history << 1 | u8::from(is_preempted && ran < elapsed * 7 / 8);
         }
         let is_shared = (self.history & 0xf).count_ones() >= 2;
         self.patience = if is_shared { YIELD_EVERY } else { YIELD_AFTER };

@@ -225,6 +225,11 @@ impl Waits {
         None
     }
 
+    /// How much longer a peer has that owes no answer. If it polls, it will likely speak by itself meanwhile.
+    pub fn grace(&self, link: Link) -> Duration {
+        3 * self.round_trips[link as usize].patience()
+    }
+
     pub fn longest_round_trip(&self) -> Duration {
         let estimates = self.round_trips.iter().map(|link| link.estimate);
         estimates.max().unwrap_or_default()

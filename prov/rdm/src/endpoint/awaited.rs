@@ -5,6 +5,7 @@ use weft_transport::{Capabilities, Link, Transports};
 use super::engine::Engine;
 use crate::keys::PeerId;
 use crate::stream::DatagramState;
+use crate::waits::Expected;
 
 impl<T: Transports> Engine<T> {
     /// Whether the peer must act on its connection, apart from what is expected of our frames.
@@ -21,6 +22,13 @@ impl<T: Transports> Engine<T> {
                 || !conn.has_heard_open()
                 || is_served && ops.has_rma_in_flight(conn.id)
         })
+    }
+
+    /// Whether the peer owes no answer, and holds up nothing at this end.
+    pub(super) fn awaits_only_effect(&self, peer: PeerId) -> bool {
+        self.cx.waits.expected(peer) == Some(Expected::Effect)
+            && self.ops.is_settled(&self.cx, peer)
+            && !self.is_blocked_on(peer)
     }
 
     /// The link on which this end is waiting for the peer's CPU.

@@ -55,7 +55,11 @@ impl<T: Transports> Engine<T> {
         }
         while let Some(peer) = self.cx.waits.pop_fresh() {
             if let Some(link) = self.awaited_on(peer) {
-                self.cx.waits.stamp(peer, link, now);
+                let start = match self.awaits_only_effect(peer) {
+                    true => now + self.cx.waits.grace(link),
+                    false => now,
+                };
+                self.cx.waits.stamp(peer, link, start);
                 let datagrams = self.cx.streams[peer].datagrams();
                 if !datagrams.is_some_and(DatagramState::is_excused) {
                     self.time_answer(peer, link, now);
