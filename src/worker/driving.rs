@@ -10,7 +10,7 @@ use weft_transport::Instant;
 
 use super::completions::flush_completions;
 use super::instance::{BURST, Worker};
-use super::pace::{Driver, LONG_LEASH, Needs, SHORT_LEASH, short_leash};
+use super::pace::{Driver, LONG_LEASH, Needs, OWN_LEASH, SHORT_LEASH};
 use super::signals::Source;
 use super::verdicts::explain;
 use crate::objects::{Attention, EntryArray, NoArray, Reader, Sink, now};
@@ -151,7 +151,7 @@ impl Worker {
         if self.engine.is_transferring()
             || !self
                 .pace
-                .covers(self.needs_leash(unfinished), self.engine.next_deadline())
+                .covers(self.longest_leash(unfinished), self.engine.next_deadline())
         {
             self.review_pace();
         }
@@ -164,20 +164,21 @@ impl Worker {
     }
 
     #[inline(always)]
-    fn needs_leash(&self, unfinished: Unfinished) -> bool {
-        self.is_offloading
-            || match unfinished {
-                Unfinished::Nothing => false,
-                Unfinished::Own => self.is_automatic,
-                Unfinished::Peers => true,
-            }
+    fn longest_leash(&self, unfinished: Unfinished) -> Option<Duration> {
+        match unfinished {
+            _ if self.is_offloading => Some(SHORT_LEASH),
+            Unfinished::Nothing => None,
+            Unfinished::Own => self.is_automatic.then_some(OWN_LEASH),
+            Unfinished::Peers => Some(SHORT_LEASH),
+        }
     }
 
     fn needs(&self) -> Needs {
+        let longest = self.longest_leash(self.engine.unfinished());
         let leash = match self.outputs.attention() {
             Attention::Certain => Some(SHORT_LEASH),
-            _ if self.needs_leash(self.engine.unfinished()) => {
-                Some(short_leash(self.engine.round_trip()))
+            _ if longest.is_some() => {
+                longest.map(|most| (8 * self.engine.round_trip()).clamp(SHORT_LEASH, most))
             }
             Attention::Possible => Some(LONG_LEASH),
             Attention::None => self

@@ -14,16 +14,14 @@ use weft_transport::Instant;
 pub const SHORT_LEASH: Duration = Duration::from_millis(2);
 /// The same where work may come of which nobody would tell the thread.
 pub const LONG_LEASH: Duration = Duration::from_millis(16);
+/// The most for work that only the application waits for. On a slow path, taking that over within a few round trips
+/// gains less than it costs to keep putting the alarm off.
+pub const OWN_LEASH: Duration = Duration::from_millis(8);
 /// How long a polling application has to run a timer itself.
 const LAG: Duration = Duration::from_millis(1);
 /// While the alarm must be put off, one poll in this many reads the clock.
 const POLLS_PER_LOOK: u32 = 8;
 const NO_LOOK: u32 = 1 << 30;
-
-/// On a slow path, taking over within a few round trips gains less than it costs to keep putting the alarm off.
-pub fn short_leash(round_trip: Duration) -> Duration {
-    (8 * round_trip).clamp(SHORT_LEASH, LONG_LEASH / 2)
-}
 
 /// Who makes a worker's progress.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -108,10 +106,10 @@ impl Pace {
         self.leash.is_some() && self.has_rung(now)
     }
 
-    /// Whether the alarm is set for what a call has left: work that `is_unfinished`, and a `deadline`.
+    /// Whether the alarm is set for what a call has left: work that allows the `longest` leash, and a `deadline`.
     #[inline]
-    pub fn covers(&self, is_unfinished: bool, deadline: Instant) -> bool {
-        (!is_unfinished || self.leash.is_some_and(|leash| leash < LONG_LEASH))
+    pub fn covers(&self, longest: Option<Duration>, deadline: Instant) -> bool {
+        longest.is_none_or(|longest| self.leash.is_some_and(|leash| leash <= longest))
             && (deadline >= self.alarm || deadline + LAG >= self.alarm)
     }
 
