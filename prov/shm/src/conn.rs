@@ -18,9 +18,6 @@ use crate::signal::{Barrier, Doorbell, End, Slot};
 
 const EAGER: u32 = 32 << 10;
 const WATCHED: usize = 4;
-/// How far past its tail a sender takes the ring's lines back from the receiver, which has read them in the last lap.
-/// The receiver's own prefetches would undo that any nearer, and much further gains nothing.
-const WRITE_AHEAD: usize = 128;
 /// How many doorbell answers pass before the watched connections give way to busier ones.
 const REVIEW: u32 = 256;
 /// How many doorbell answers pass after `arm` before anything is watched. Unwatching interrupts the other
@@ -58,8 +55,6 @@ struct Conn {
     /// `None` until the request is accepted.
     peer: Option<Peer>,
     last_update: u64,
-    /// Where the peer's next frame will start in its ring.
-    next_frame: usize,
     /// What the pool has given the ring that this end writes, and the size of the other.
     tx_size: usize,
     rx_size: usize,
@@ -76,9 +71,9 @@ impl Conn {
     fn poll(&mut self, events: &mut Vec<Event>) {
         let theirs = self.side.other();
         // The next frame's line then comes from the sender's core beside the update's, and not after it.
-        self.pair.ring(theirs).view().prefetch(self.next_frame);
+        let next_frame = RingUpdate::unpack(self.last_update).tail as usize & (self.rx_size - 1);
+        self.pair.ring(theirs).view().prefetch(next_frame);
         if let Some(update) = self.pair.end(theirs).poll(&mut self.last_update) {
-            self.next_frame = update.tail as usize & (self.rx_size - 1);
             self.active = true;
             events.push(Event::RingUpdate(self.id, update));
         }
@@ -167,8 +162,6 @@ impl Connections {
         let Some((conn, peer)) = self.established(id) else {
             return false;
         };
-        let ahead = (update.tail as usize + WRITE_AHEAD) & (conn.tx_size - 1);
-        conn.pair.ring(conn.side).view().prefetch_for_write(ahead);
         let theirs = conn.pair.end(conn.side.other());
         if conn.own_end().publish(update, theirs, peer.barrier) {
             conn.ring_doorbell(peer);
@@ -324,7 +317,6 @@ impl Connections {
             side,
             peer: None,
             last_update: 0,
-            next_frame: 0,
             tx_size,
             rx_size: RING,
             active: true,

@@ -62,6 +62,9 @@ pub enum Departure {
 }
 
 const TWO_FRAMES: usize = 2 * MAX_FRAME;
+/// How far past its tail a sender takes the ring's lines back from whoever read them in the last lap. On shm the
+/// receiver's own prefetches would undo that any nearer, and further measures slower.
+const WRITE_AHEAD: usize = 128;
 /// For how many writes one abandoned burst switches coalescing off.
 const RAISED_WRITES: usize = 1024;
 
@@ -251,7 +254,9 @@ impl Ring {
         if (at + len) as u64 >= self.size {
             self.wrap = self.written;
         }
-        self.tx().slice(at, len)
+        let room = self.tx().slice(at, len);
+        room.view().prefetch_for_write(len + WRITE_AHEAD);
+        room
     }
 
     /// The end of the contiguous run of frames that starts at `from`.
