@@ -16,11 +16,10 @@ const REVIEW: Duration = Duration::from_millis(10);
 pub struct Yielding {
     /// How many more empty polls in a row it takes.
     patience: u32,
-    /// Which of the latest reviews have found that the thread lost time to others, a bit for each.
+    /// How many of the latest reviews have each found the thread preempted, a bit for each.
     history: u8,
     preemptions: u64,
-    cpu_time: Duration,
-    reviewed_at: Instant,
+    review_at: Instant,
 }
 
 impl Yielding {
@@ -29,8 +28,7 @@ impl Yielding {
             patience: YIELD_AFTER,
             history: 0,
             preemptions: 0,
-            cpu_time: Duration::ZERO,
-            reviewed_at: Instant::ZERO,
+            review_at: Instant::ZERO,
         }
     }
 
@@ -46,18 +44,15 @@ impl Yielding {
         self.patience == 0 && self.is_shared()
     }
 
-    /// A passing thread, such as weft's own, preempts too, but takes little time. A yield that finds a taker counts as a
-    /// preemption.
+    /// One preemption is a passing thread, such as weft's own. A yield that finds a taker counts as one too.
     #[cold]
     #[inline(never)]
     fn is_shared(&mut self) -> bool {
         let now = now();
-        if now >= self.reviewed_at + REVIEW {
-            let elapsed = now - std::mem::replace(&mut self.reviewed_at, now);
-            let (preemptions, cpu_time) = (weft_os::preemptions(), weft_os::thread_cpu_time());
-            let ran = cpu_time.saturating_sub(std::mem::replace(&mut self.cpu_time, cpu_time));
-            let is_preempted = std::mem::replace(&mut self.preemptions, preemptions) != preemptions;
-            self.history = self.history << 1 | u8::from(is_preempted && ran < elapsed * 7 / 8);
+        if now >= self.review_at {
+            self.review_at = now + REVIEW;
+            let before = std::mem::replace(&mut self.preemptions, weft_os::preemptions());
+            self.history = self.history << 1 | u8::from(self.preemptions != before);
         }
         let is_shared = (self.history & 0xf).count_ones() >= 2;
         self.patience = if is_shared { YIELD_EVERY } else { YIELD_AFTER };

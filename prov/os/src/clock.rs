@@ -1,4 +1,4 @@
-//! Clocks, and timeouts as the kernel takes them.
+//! The monotonic clock, and timeouts as the kernel takes them.
 
 use std::time::Duration;
 
@@ -9,11 +9,6 @@ const LONGEST_SLEEP: Duration = Duration::from_secs(3600);
 pub fn monotonic_nanos() -> u64 {
     let time = clock_gettime(ClockId::Monotonic);
     time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
-}
-
-pub fn thread_cpu_time() -> Duration {
-    let time = clock_gettime(ClockId::ThreadCPUTime);
-    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
 }
 
 #[inline]

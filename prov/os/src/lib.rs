@@ -10,7 +10,7 @@ mod process;
 mod scheduling;
 pub mod unmapped;
 
-pub use clock::{monotonic_nanos, thread_cpu_time};
+pub use clock::monotonic_nanos;
 pub use fork::{CloseOnFork, Fd, PerProcess, generation};
 pub use interfaces::{Interface, host_name, interfaces, is_own_address, service_port};
 pub use mapping::Mapping;
