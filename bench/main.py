@@ -39,12 +39,12 @@ ROOT = Path(__file__).resolve().parent.parent
 # What --check allows, by part, row and column. Instructions depend a little on the compiler and the C library.
 MOST_INSTRUCTIONS = {
     ("counts", "instructions:message", "small"): 1100,
-    ("counts", "instructions:one unexpected", "weft"): 2590,
-    ("counts", "instructions:posted", "small"): 2185,
-    ("counts", "instructions:unexpected", "small"): 3140,
+    ("counts", "instructions:one unexpected", "weft"): 2580,
+    ("counts", "instructions:posted", "small"): 2175,
+    ("counts", "instructions:unexpected", "small"): 3135,
     ("verbs", "instructions", "weft"): 1800,
     ("verbs", "instructions:calling thread", "weft"): 1697,
-    ("verbs", "instructions:datagram", "weft"): 7500,
+    ("verbs", "instructions:datagram", "weft"): 5500,
 }
 # Of rxm in libfabric 2.6.
 MOST_OF_RXM = 0.467
