@@ -118,6 +118,9 @@ def reporting_to(folder: str) -> Settings:
 def counted(settings: Settings, work: str, scale: int, rounds: int) -> Count:
     with tempfile.TemporaryDirectory() as folder:
         tool = ["valgrind", "-q", "--tool=callgrind", "--instr-atstart=no", "--separate-threads=yes"]
+        if work in ("message", "poll") and scale > 2:
+            # Or else the caller's polls starve the thread that accepts all those connections.
+            tool.append("--fair-sched=yes")
         words: list[str | Path] = [*tool, f"--callgrind-out-file={folder}/profile", PROGRAMS / "counted", work]
         text = run(command(settings | reporting_to(folder), *words, str(scale), str(rounds)))
         operations, allocations = map(int, text.split())
