@@ -79,6 +79,20 @@ CASE(busy_peer_among_many_gets_a_large_ring, .on = SHM, .after = rings_grew, .ex
 	flood(LEN, 16);
 }
 
+static void was_copied_by_the_kernel(void)
+{
+	COMPARE(counter("shm", "direct_bytes"), >=, 40 * WINDOW * 32 * KIB);
+}
+
+/* Messages that are announced together share system calls, and the sender writes a half of each. */
+CASE(busy_sender_shares_a_window_of_rendezvous, .on = SHM, .after = was_copied_by_the_kernel)
+{
+	JOIN();
+	warm_up();
+	flood(32 * KIB + 1, 20);
+	flood(100003, 20);
+}
+
 static void was_zero_copy(void)
 {
 	COMPARE(counter("shm", "direct_bytes"), >=, LONG);
@@ -126,6 +140,42 @@ CASE(busy_long_read_of_a_closed_region_fails, .on = SHM)
 		barrier();
 		barrier();
 		ENDS(FI_EKEYREJECTED, fi_read(net.ep, memory, MIB, NULL, peers[1], remote.address, remote.key, &op));
+	}
+	barrier();
+}
+
+/* Reads that are posted together share a system call, which checks one region. The reader has not heard of the close. */
+CASE(busy_read_of_a_closed_region_fails_among_others, .on = SHM)
+{
+	enum { READS = 8, LEN = 40000 };
+	struct remote_buffer remotes[2];
+	struct op ops[READS] = { 0 };
+	struct fid_mr *mr;
+	char *memory = pattern(READS * LEN, rank);
+	JOIN();
+	if (rank == 1) {
+		remotes[0] = region(memory, LEN, FI_REMOTE_READ, NULL);
+		remotes[1] = region(memory, LEN, FI_REMOTE_READ, &mr);
+		tell(0, remotes, sizeof remotes);
+		barrier();
+		barrier();
+		OK(fi_close(&mr->fid));
+		barrier();
+	} else {
+		hear(1, 0, remotes, sizeof remotes);
+		barrier();
+		EACH(i, 2)
+			RUN(fi_read(net.ep, memory, LEN, NULL, peers[1], remotes[i].address, remotes[i].key, &op));
+		idle(0.05);
+		barrier();
+		barrier();
+		EACH(i, READS)
+			POST(fi_read(net.ep, memory + i * LEN, LEN, NULL, peers[1], remotes[i == 3].address, remotes[i == 3].key, &ops[i]));
+		EACH(i, READS) {
+			EQUAL(outcome(&ops[i]), i == 3 ? FI_EKEYREJECTED : 0);
+			if (i != 3)
+				VERIFY(memory + i * LEN, LEN, 1);
+		}
 	}
 	barrier();
 }

@@ -11,7 +11,7 @@ use weft_os::Fd;
 use weft_transport::*;
 
 use crate::cma::{self, PeerMemory};
-use crate::copies::{self, Copies};
+use crate::copies::{self, Copies, Failed};
 use crate::layout::{Pair, RING, SMALL_RING, Shared, Side};
 use crate::ring_pool::RingPool;
 use crate::signal::{Barrier, Doorbell, End, Slot};
@@ -79,16 +79,31 @@ impl Conn {
         }
     }
 
-    /// The peer has rung, perhaps for a read that the two share.
-    fn on_rung(&mut self, own: &Doorbell, events: &mut Vec<Event>) {
-        let Some(copies) = self.peer.as_mut().and_then(|peer| peer.copies.as_mut()) else {
-            return;
+    /// Carries out the reads that wait. Returns whether any has ended.
+    fn read(&mut self, own: &Doorbell, events: &mut Vec<Event>) -> bool {
+        let Some(peer) = &mut self.peer else {
+            return false;
         };
-        if copies.is_busy() {
-            let outcome = own.while_copying(|| copies.finish(&self.pair));
-            events.extend(outcome.map(|is_done| copy_event(self.id, is_done)));
-        }
-        if copies.assist(&self.pair)
+        let Some(copies) = peer.copies.as_mut().filter(|copies| copies.is_reading()) else {
+            return false;
+        };
+        let (before, announce) = (events.len(), || peer.doorbell.ring_quietly(peer.slot));
+        own.while_copying(|| {
+            loop {
+                match copies.read_batch(&self.pair, announce) {
+                    Ok(0) => break,
+                    Ok(reads) => events.extend((0..reads).map(|_| Event::RmaDone(self.id))),
+                    Err(Failed) => break events.push(Event::Broken(self.id)),
+                }
+            }
+        });
+        events.len() > before
+    }
+
+    /// Takes up the peer's offer, if it has made one.
+    fn assist(&mut self) {
+        let copies = self.peer.as_mut().and_then(|peer| peer.copies.as_mut());
+        if copies.is_some_and(|copies| copies.assist(&self.pair))
             && let Some(peer) = &self.peer
         {
             self.ring_doorbell(peer);
@@ -110,13 +125,6 @@ impl Conn {
 
 fn is_ring_size(size: usize) -> bool {
     size.is_power_of_two() && (SMALL_RING..=RING).contains(&size)
-}
-
-fn copy_event(id: ConnId, is_done: bool) -> Event {
-    match is_done {
-        true => Event::RmaDone(id),
-        false => Event::Broken(id),
-    }
 }
 
 pub struct Connections {
@@ -200,11 +208,13 @@ impl Connections {
             self.unwatch(|conn| !std::mem::take(&mut conn.active));
         }
         events.append(&mut self.due);
+        let mut has_read = false;
         self.doorbell.answer(|slot| {
             if let Some(conn) = self.by_slot.get_mut(slot.index())
                 && conn.peer.is_some()
             {
-                conn.on_rung(&self.doorbell, events);
+                has_read |= conn.read(&self.doorbell, events);
+                conn.assist();
                 conn.poll(events);
                 let may_watch = self.answers >= WARM_UP && !self.watched.is_full();
                 if may_watch && !self.watched.contains(&slot) {
@@ -213,6 +223,10 @@ impl Connections {
                 }
             }
         });
+        // Those that rang meanwhile have held their wake-ups back. No read is posted during a poll, so this ends.
+        if has_read && self.doorbell.is_rung() {
+            self.answer_doorbell(events);
+        }
     }
 
     /// Stops watching the connections that `pick` picks. The next poll catches what they sent meanwhile.
@@ -266,12 +280,12 @@ impl Connections {
         }
     }
 
-    /// Reads or writes at once, but for the part of a read that the peer takes over.
+    /// Writes at once. A read waits for the next poll, which then has all that were posted together.
     ///
     /// # Safety
     /// The local memory must stay valid until the transfer is reported, or the connection is removed.
     pub unsafe fn copy(&mut self, id: ConnId, op: RmaOp) -> bool {
-        let slot = self.slots.get(id.index()).unwrap_or(&NO_SLOT);
+        let slot = *self.slots.get(id.index()).unwrap_or(&NO_SLOT);
         let Some(Conn {
             pair,
             peer: Some(peer),
@@ -280,21 +294,26 @@ impl Connections {
         else {
             return false;
         };
-        let Some(copies) = peer.copies.as_mut().filter(|copies| !copies.is_busy()) else {
+        let Some(copies) = &mut peer.copies else {
             return false;
         };
-        let announce = || peer.doorbell.ring_quietly(peer.slot);
-        let outcome = self.doorbell.while_copying(|| match op.kind {
+        if op.kind == RmaKind::Read {
+            if !copies.is_reading() {
+                self.doorbell.ring_quietly(slot);
+            }
             // SAFETY: the caller's promise, and `remove` shuts the peer out.
-            RmaKind::Read => unsafe { copies.start(pair, op.remote, op.local, announce) },
-            _ => copies.write(pair, op.local, op.remote),
-        });
-        if outcome.is_none() && op.kind != RmaKind::Read {
+            unsafe { copies.queue_read(op.remote, op.local) };
+            return true;
+        } else if copies.is_reading() {
+            // Transfers are reported in the order of their posts.
             return false;
         }
-
-        self.due
-            .extend(outcome.map(|is_done| copy_event(id, is_done)));
+        let write = || copies.write(pair, op.local, op.remote);
+        self.due.push(match self.doorbell.while_copying(write) {
+            Some(true) => Event::RmaDone(id),
+            Some(false) => Event::Broken(id),
+            None => return false,
+        });
         true
     }
 
