@@ -1,6 +1,6 @@
 //! The verbs transport: rings written by RDMA, zero-copy reads and writes, and datagrams.
 //!
-//! `rc` has the data path of connections, `ud` that of datagrams, and `cm` the set-up. [`Verbs`]
+//! `connections` and `rc` have the data path of connections, `ud` that of datagrams, and `cm` the set-up. [`Verbs`]
 //! passes each call and each completion to one of them. [`Devices`] is what a process's endpoints share.
 
 mod addresses;
@@ -8,6 +8,7 @@ mod ah;
 mod block;
 mod choice;
 mod cm;
+mod connections;
 mod cq;
 mod deferred;
 mod devices;

@@ -1,4 +1,4 @@
-//! The data path of reliable connections: ring writes, ring updates, and zero-copy reads and writes.
+//! The data path of a reliable connection: ring writes, ring updates, and zero-copy reads and writes.
 
 use std::task::Poll;
 
@@ -10,15 +10,14 @@ use crate::block::{
     RING_LEN, RX_RING_AT, SCRATCH_AT, UPDATES_IN_AT, UPDATES_OUT, UPDATES_OUT_AT, WAKES_IN_AT,
     WAKES_OUT_AT,
 };
-use crate::deferred::Deferred;
 use crate::drain::Drains;
 use crate::large_rings::{Holding, Source};
 use crate::mr::{OwnMemory, Registration};
-use crate::multi_rail::{Lane, Lanes, STRIPE};
+use crate::multi_rail::{Lanes, STRIPE};
 use crate::qp::{Qp, RECEIVES, SendWr, WINDOW};
 use crate::rail::RailId;
 use crate::rma::{MAX_BOUNCED, RmaQueue};
-use crate::spares::{Spare, Spares};
+use crate::spares::Spare;
 use crate::wire::{self, ConnParams, LARGE_RING, RING};
 use crate::wr_id::{WorkQueue, WrId};
 
@@ -28,210 +27,6 @@ const BURST: u8 = 8;
 const MAX_RMA: usize = 1 << 20;
 /// A sixth of a millisecond at 200 Gb/s.
 const RMA_WINDOW: usize = 4 << 20;
-
-/// An endpoint's connections, from when they have a queue pair.
-pub struct Connections {
-    spares: &'static Spares,
-    pub large_rings: Source,
-    pub drains: Drains,
-    /// By the index of a [`ConnId`].
-    conns: Vec<Option<Conn>>,
-    /// Stopped queue pairs that wait for their port to come up: see `dispose`.
-    stranded: Vec<Qp>,
-    /// For tests: about how many sends pass between injected faults, and how many until the next. 0 for none.
-    fault_interval: u32,
-    fault_in: u32,
-}
-
-impl Connections {
-    pub fn new(spares: &'static Spares, large_rings: Source, fault_interval: u32) -> Connections {
-        Connections {
-            large_rings,
-            spares,
-            drains: Drains::default(),
-            conns: Vec::new(),
-            stranded: Vec::new(),
-            fault_interval,
-            fault_in: fault_interval,
-        }
-    }
-
-    pub fn get_mut(&mut self, id: ConnId) -> Option<&mut Conn> {
-        self.conns.get_mut(id.index())?.as_mut()
-    }
-
-    #[inline(always)]
-    pub fn write_ring(
-        &mut self,
-        id: ConnId,
-        write: RingWrite,
-        deferred: &mut Vec<Deferred>,
-    ) -> bool {
-        let Some(conn) = self.get_mut(id) else {
-            return false;
-        };
-        let posted = conn.write_ring(write);
-        if conn.qp.has_failed() || self.fault_in != 0 {
-            self.defer(id, deferred);
-        }
-        posted
-    }
-
-    pub fn wake(&mut self, id: ConnId, deferred: &mut Vec<Deferred>) {
-        if let Some(conn) = self.get_mut(id) {
-            conn.wake();
-            if conn.has_failed() {
-                deferred.push(Deferred::Flush(id));
-            }
-        }
-    }
-
-    #[inline]
-    pub fn rma_limits(&self, id: ConnId, remote: &RemoteBuffer) -> Option<RmaLimits> {
-        let conn = self.conns.get(id.index())?.as_ref()?;
-        wire::rkey(remote, conn.peer.rail).map(|_| RmaLimits {
-            max_len: conn.max_rma,
-            max_unregistered: MAX_BOUNCED,
-            window: RMA_WINDOW,
-        })
-    }
-
-    /// # Safety
-    /// As for [`weft_transport::Rma::post_rma`].
-    #[inline(always)]
-    pub unsafe fn post_rma(
-        &mut self,
-        id: ConnId,
-        op: &RmaOp,
-        mr: Option<&Registration>,
-        deferred: &mut Vec<Deferred>,
-    ) -> bool {
-        let Some(conn) = self.get_mut(id) else {
-            return false;
-        };
-        // SAFETY: the caller's promise.
-        let posted = unsafe { conn.post_rma(op, mr) }.is_some();
-        let needs_poll = conn.unflushed || conn.has_failed() || self.fault_in != 0;
-        if needs_poll && deferred.last() != Some(&Deferred::Flush(id)) {
-            self.defer(id, deferred);
-        }
-        posted
-    }
-
-    /// Has the next poll look at the connection, and counts down to an injected fault.
-    #[cold]
-    fn defer(&mut self, id: ConnId, deferred: &mut Vec<Deferred>) {
-        deferred.push(Deferred::Flush(id));
-        if self.fault_in == 1 {
-            if let Some(conn) = self.get_mut(id) {
-                conn.qp.move_to(IBV_QPS_ERR);
-            }
-            let jitter = weft_os::monotonic_nanos() as u32 / 1024 % self.fault_interval;
-            self.fault_in = 2 + self.fault_interval / 2 + jitter;
-        }
-        self.fault_in = self.fault_in.saturating_sub(1);
-    }
-
-    pub fn flush(&mut self, id: ConnId, events: &mut Vec<Event>) {
-        if let Some(conn) = self.get_mut(id) {
-            conn.flush_writes();
-            if conn.has_failed() {
-                events.push(Event::Broken(id));
-            }
-        }
-    }
-
-    /// The connection that posted the work, unless it has been closed since.
-    #[inline(always)]
-    pub fn owner_of(&mut self, wr_id: WrId) -> Option<&mut Conn> {
-        self.get_mut(wr_id.conn())
-            .filter(|conn| conn.qp.wr_id().generation == wr_id.generation)
-    }
-
-    pub fn insert(&mut self, conn: Conn) -> &mut Conn {
-        let index = conn.qp.wr_id().conn().index();
-        let len = self.conns.len().max(index + 1);
-        self.conns.resize_with(len, || None);
-        self.conns[index].insert(conn)
-    }
-
-    /// The connection that has told its peer this cookie.
-    pub fn find(&mut self, cookie: U64) -> Option<&mut Conn> {
-        let mut conns = self.conns.iter_mut().flatten();
-        conns.find(|conn| conn.cookie == cookie)
-    }
-
-    pub fn rail_of(&self, owner: WrId) -> Option<RailId> {
-        Some(self.conns.get(owner.conn().index())?.as_ref()?.qp.rail().id)
-    }
-
-    /// The connections that post work on a rail.
-    pub fn using(&self, rail: RailId) -> impl Iterator<Item = ConnId> {
-        let conns = self.conns.iter().flatten();
-        let using =
-            conns.filter(move |conn| conn.qp.rail().id == rail || conn.lanes.any_uses(rail));
-        using.map(|conn| conn.qp.wr_id().conn())
-    }
-
-    /// The lane is dropped if its connection has closed.
-    pub fn insert_lane(&mut self, owner: WrId, lane: Lane) {
-        if let Some(conn) = self.owner_of(owner) {
-            conn.lanes.insert(owner.queue, lane);
-        }
-    }
-
-    /// It must have no transfers in flight.
-    pub fn drop_lane(&mut self, owner: WrId) {
-        let lane = self
-            .owner_of(owner)
-            .and_then(|conn| conn.lanes.take(owner.queue));
-        if let Some(qp) = lane.and_then(Lane::into_qp) {
-            self.dispose(qp);
-        }
-    }
-
-    pub fn remove(&mut self, id: ConnId) {
-        if let Some(conn) = self.conns.get_mut(id.index()).and_then(Option::take) {
-            self.recycle(conn);
-        }
-    }
-
-    /// Ends a connection, and keeps its queue pair and rings for another if the device allows that.
-    pub fn recycle(&mut self, mut conn: Conn) {
-        let is_kept = conn.stop(&mut self.drains);
-        // The large rings stay in `conn`, and so are dropped last.
-        let Conn {
-            qp, lanes, block, ..
-        } = conn;
-        for lane in lanes.into_qps() {
-            self.dispose(lane);
-        }
-        let surplus = match is_kept {
-            true => self.spares.put(Spare { qp, block }),
-            false => Some(Spare { qp, block }),
-        };
-        if let Some(spare) = surplus {
-            self.dispose(spare.qp);
-        }
-    }
-
-    pub fn clear(&mut self) {
-        self.conns.clear();
-    }
-
-    /// Destroys a queue pair, or only stops it if its port is down. On soft-RoCE, destroying it would wait for
-    /// packets that cannot leave, and the disconnect message that cannot be sent would break the port's rdma_cm.
-    pub fn dispose(&mut self, mut qp: Qp) {
-        if qp.rail().is_stalled() && qp.stop() {
-            self.stranded.push(qp);
-        }
-    }
-
-    /// Destroys the stopped queue pairs whose port has come up.
-    pub fn free_stranded(&mut self) {
-        self.stranded.retain(|qp| qp.rail().is_stalled());
-    }
-}
 
 /// The ring that this end writes, and its copy at the peer. Empty writes may name a copy that the peer has given up,
 /// since neither InfiniBand nor iWARP checks their rkey.
@@ -330,7 +125,7 @@ impl Conn {
     }
 
     #[inline(always)]
-    fn write_ring(&mut self, RingWrite { at, len, update }: RingWrite) -> bool {
+    pub fn write_ring(&mut self, RingWrite { at, len, update }: RingWrite) -> bool {
         if !self.qp.has_room() {
             return false;
         }
@@ -396,7 +191,7 @@ impl Conn {
     }
 
     /// Causes a solicited event at the peer, unless it has yet to take the last.
-    fn wake(&mut self) {
+    pub fn wake(&mut self) {
         if self.qp.has_room() && self.block.slice(WAKES_IN_AT, 8).view().word(0) == self.wakes_sent
         {
             self.wakes_sent += 1;
@@ -482,12 +277,25 @@ impl Conn {
         unsafe { self.qp.post_receives(first, words) }
     }
 
+    #[inline]
+    pub fn rma_limits(&self, remote: &RemoteBuffer) -> Option<RmaLimits> {
+        wire::rkey(remote, self.peer.rail).map(|_| RmaLimits {
+            max_len: self.max_rma,
+            max_unregistered: MAX_BOUNCED,
+            window: RMA_WINDOW,
+        })
+    }
+
     /// `None` if it must be tried again after a poll.
     ///
     /// # Safety
     /// As for [`weft_transport::Rma::post_rma`].
     #[inline(always)]
-    unsafe fn post_rma(&mut self, op: &RmaOp, registration: Option<&Registration>) -> Option<()> {
+    pub unsafe fn post_rma(
+        &mut self,
+        op: &RmaOp,
+        registration: Option<&Registration>,
+    ) -> Option<()> {
         let (len, is_read) = (op.local.len(), op.kind == RmaKind::Read);
         // Beside lanes, what follows a write may go through another NIC, and so could overtake it.
         let is_visible = op.kind == RmaKind::VisibleWrite || !is_read && self.lanes.exist();
@@ -545,8 +353,12 @@ impl Conn {
         Some(())
     }
 
+    pub fn is_unflushed(&self) -> bool {
+        self.unflushed
+    }
+
     /// Posts a read, which the peer's NIC answers only after earlier writes have reached memory.
-    fn flush_writes(&mut self) {
+    pub fn flush_writes(&mut self) {
         if std::mem::take(&mut self.unflushed) {
             self.qp.finish_rma_with_next();
             let wr = SendWr {
@@ -588,8 +400,13 @@ impl Conn {
         }
     }
 
-    fn has_failed(&self) -> bool {
+    pub fn has_failed(&self) -> bool {
         self.qp.has_failed() || self.lanes.any_has_failed()
+    }
+
+    /// Whether it posts work on the rail.
+    pub fn uses(&self, rail: RailId) -> bool {
+        self.qp.rail().id == rail || self.lanes.any_uses(rail)
     }
 
     /// Takes the peer's parameters and posts the receives. The active side writes first, so it may do this late.
@@ -607,7 +424,7 @@ impl Conn {
 
     /// Ends its work without a packet. Returns false if it must be destroyed: that alone frees a transfer's memory at
     /// once, and shuts out a peer that has not finished writing.
-    fn stop(&mut self, drains: &mut Drains) -> bool {
+    pub fn stop(&mut self, drains: &mut Drains) -> bool {
         let has_large =
             self.large.iter().any(|ring| ring.memory().is_some()) || self.retired.is_some();
         if !self.qp.is_reusable() || !self.rma.is_empty() || has_large {
@@ -626,6 +443,12 @@ impl Conn {
             RECEIVES - REPOST + self.repost_in,
         );
         !self.qp.has_failed()
+    }
+
+    /// The large rings must be dropped after the queue pair.
+    pub fn into_parts(self) -> (Spare, Lanes, impl Sized) {
+        let (qp, block) = (self.qp, self.block);
+        (Spare { qp, block }, self.lanes, (self.large, self.retired))
     }
 
     /// Once the queue pair is connected, and before the peer can write.

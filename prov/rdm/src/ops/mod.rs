@@ -2,9 +2,10 @@
 //! completions.
 //!
 //! Each file uses only those before it in this order: `job`, `pipeline`, `protocol`, `rkeys`, `exposed`, `responder`,
-//! `exposure`, `table`, `emulated`, `pins`, `staged_tx`, `staged_rx`, `zero_copy`, `rendezvous`, `receive`, `segments`,
-//! `transmit`, `cancel`.
+//! `exposure`, `table`, `emulated`, `pins`, `staged_tx`, `staged_rx`, `bounce`, `zero_copy`, `rendezvous`, `receive`,
+//! `segments`, `transmit`, `cancel`.
 
+mod bounce;
 mod cancel;
 mod emulated;
 mod exposed;

@@ -1,10 +1,11 @@
 //! Which protocol an operation takes.
 
-use weft_transport::{Buffers, Capabilities, ConnId};
+use weft_transport::{Buffers, Capabilities, ConnId, RemoteAccess, RmaKind};
 
 use super::job::{Goal, RmaRequest, WriteEnd};
 use crate::op::{CompletionLevel, TxFlags, TxOptions};
-use crate::wire::{Frame, FrameFlags, Header, MAX_PAYLOAD};
+use crate::stats::Traffic;
+use crate::wire::{Frame, FrameFlags, Header, MAX_PAYLOAD, Target};
 
 /// Without a connection, longer messages go by rendezvous.
 pub const UNCONNECTED_EAGER: usize = 64 << 10;
@@ -118,6 +119,41 @@ impl RmaRequest {
     }
 }
 
+impl Goal {
+    /// The part of a region that it needs rkeys for.
+    #[inline]
+    pub(super) fn target(self) -> Option<(Target, RemoteAccess)> {
+        match self {
+            Goal::Rendezvous { .. } | Goal::Push { .. } => None,
+            Goal::Write { target, .. } => Some((target, RemoteAccess::WRITE)),
+            Goal::Read { target, .. } => Some((target, RemoteAccess::READ)),
+        }
+    }
+
+    #[inline]
+    pub(super) fn kind(self, level: CompletionLevel) -> RmaKind {
+        match self {
+            Goal::Write {
+                end: WriteEnd::Acknowledged,
+                ..
+            } if level < CompletionLevel::Delivery => RmaKind::Write,
+            Goal::Write { .. } | Goal::Push { .. } => RmaKind::VisibleWrite,
+            _ => RmaKind::Read,
+        }
+    }
+
+    /// A write that is reported counts when its notice is sent.
+    #[inline]
+    pub(super) fn count_done(self, traffic: &mut Traffic, len: usize) {
+        match self {
+            Goal::Rendezvous { .. } => traffic.bytes_received += len as u64,
+            Goal::Push { .. } => traffic.bytes_sent += len as u64,
+            Goal::Write { end, .. } => traffic.writes += u64::from(end != WriteEnd::Reported),
+            Goal::Read { .. } => traffic.reads += 1,
+        }
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use weft_transport::Span;
@@ -125,7 +161,7 @@ mod tests {
     use super::*;
     use crate::op::CompletionLevel::{Inject, Match};
     use crate::op::{OpContext, RxQueue};
-    use crate::wire::{Target, Targets};
+    use crate::wire::Targets;
 
     fn borrowed(len: usize) -> Buffers {
         Buffers::One(Span::from(vec![0; len].leak()))

@@ -7,11 +7,11 @@ use weft_transport::*;
 use zerocopy::little_endian::U64;
 use zerocopy::{FromBytes, IntoBytes};
 
+use crate::connections::Connections;
 use crate::cq::CompletionQueue;
 use crate::devices::Devices;
 use crate::paths::Paths;
 use crate::rail::RailId;
-use crate::rc::Connections;
 use crate::wr_id::{WorkQueue, WrId};
 
 /// Set in a route's rail, and in a request's id, if it goes through rdma_cm.

@@ -8,13 +8,13 @@ use weft_os::{Interest, Poller, Timer};
 use weft_transport::*;
 
 use crate::cm::{DatagramCm, RdmaCm, Setup};
+use crate::connections::Connections;
 use crate::cq::{CompletionQueue, Notify};
 use crate::deferred::Deferred;
 use crate::devices::Devices;
 use crate::paths::Paths;
 use crate::pin::Pinner;
 use crate::qp;
-use crate::rc::Connections;
 use crate::ud::Ud;
 
 /// The poller's keys. That of a rail's events is the rail's number.
