@@ -99,6 +99,32 @@ CASE(computing_receiver_takes_an_announced_message, .also = NO_DATAGRAMS)
 	VERIFY(data, LONG, 0);
 }
 
+/* Under manual progress the sender wakes nobody while it makes no call. The message is too short for it to copy a half. */
+CASE(computing_receiver_needs_one_poll_for_a_rendezvous, .on = SHM)
+{
+	enum { LEN = 80000 };
+	JOIN(.manual = true);
+	warm_up();
+	EACH(turn, 5) {
+		struct op op = { 0 };
+		char *data = pattern(LEN, rank ? 99 : turn);
+		if (rank == 1)
+			POST(fi_trecv(net.ep, data, LEN, NULL, ANY, 0, 0, &op));
+		poll_together();
+		if (rank == 0)
+			POST(fi_tsend(net.ep, data, LEN, NULL, peers[1], 0, &op));
+		barrier();
+		if (rank == 1) {
+			progress();
+			CHECK(op.done);
+		}
+		barrier();
+		FINISH(&op);
+		VERIFY(data, LEN, turn);
+		free(data);
+	}
+}
+
 /* How often the process's other threads have gone to sleep. */
 static long sleeps(void)
 {

@@ -177,6 +177,7 @@ impl Worker {
         let longest = self.longest_leash(self.engine.unfinished());
         let leash = match self.outputs.attention() {
             Attention::Certain => Some(SHORT_LEASH),
+            Attention::None if longest.is_some() && !self.engine.has_posted_rma() => longest,
             _ if longest.is_some() => {
                 longest.map(|most| (8 * self.engine.round_trip()).clamp(SHORT_LEASH, most))
             }

@@ -14,8 +14,8 @@ use weft_transport::Instant;
 pub const SHORT_LEASH: Duration = Duration::from_millis(2);
 /// The same where work may come of which nobody would tell the thread.
 pub const LONG_LEASH: Duration = Duration::from_millis(16);
-/// The most for work that only the application waits for. On a slow path, taking that over within a few round trips
-/// gains less than it costs to keep putting the alarm off.
+/// The most for work that only the application waits for. An alarm that is due before the kernel's next tick makes
+/// it reprogram the CPU's timer, which in a virtual machine takes as long as a message of 64 KiB.
 pub const OWN_LEASH: Duration = Duration::from_millis(8);
 /// How long a polling application has to run a timer itself.
 const LAG: Duration = Duration::from_millis(1);

@@ -214,12 +214,13 @@ impl<T: Transports> Context<T> {
             }
     }
 
-    /// Has `ways` keep the way of the peer's datagrams, and returns false if there is none. Acknowledgements need one
-    /// even where connections take another link.
+    /// Has `ways` keep the way of the peer's datagrams, if there is one. Acknowledgements need one even where
+    /// connections take another link.
     #[cold]
-    pub fn keep_way(&mut self, peer: PeerId) -> bool {
-        let (way, premises) = (self.find_way(peer), self.premises(peer));
-        way.map(|way| self.ways.put(peer, premises, way)).is_some()
+    pub fn keep_way(&mut self, peer: PeerId, premises: Premises) {
+        if let Some(way) = self.find_way(peer) {
+            self.ways.put(peer, premises, way);
+        }
     }
 
     #[cold]

@@ -74,14 +74,10 @@ impl<T: Transports> Engine<T> {
         } = self;
         let (mut flags, to) = (HeadFlags::empty(), cx.peers[peer].name.id());
         let premises = cx.premises(peer);
-        let way = match cx.ways.get(peer, premises) {
-            Some(way) => Some(way),
-            None => cx
-                .keep_way(peer)
-                .then(|| cx.ways.get(peer, premises))
-                .flatten(),
-        };
-        let Some(way) = way else {
+        if cx.ways.get(peer, premises).is_none() {
+            cx.keep_way(peer, premises);
+        }
+        let Some(way) = cx.ways.get(peer, premises) else {
             cx.streams.stop_datagrams(peer);
             return FollowUp::Needed;
         };

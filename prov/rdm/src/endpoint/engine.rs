@@ -91,6 +91,9 @@ pub struct Engine<T: Transports> {
     /// Wraps.
     pub(super) polls: u32,
     pub(super) poller: Poller,
+    /// A peer's turn has posted its last transfers to a transport that copies with this CPU, at its next poll.
+    pub(super) has_due_copies: bool,
+    pub(super) has_posted_rma: bool,
 }
 
 impl<T: Transports> Engine<T> {
@@ -131,6 +134,8 @@ impl<T: Transports> Engine<T> {
             front: Front::new(&config.name),
             polls: 0,
             poller: Poller::Application,
+            has_due_copies: false,
+            has_posted_rma: false,
         }
     }
 

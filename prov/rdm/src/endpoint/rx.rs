@@ -51,10 +51,21 @@ impl<T: Transports> Engine<T> {
     pub fn handle(&mut self, sink: &mut impl CompletionSink) -> Progress {
         let mut progress = self.on_events(sink);
         if self.has_backlog() {
-            self.catch_up();
+            self.catch_up_and_copy();
             progress.follow_up = FollowUp::Needed;
         }
         progress
+    }
+
+    /// A transfer that ends in the call that began it keeps its peer waiting for no later call, and needs no alarm.
+    #[cold]
+    #[inline(never)]
+    fn catch_up_and_copy(&mut self) {
+        self.catch_up();
+        if std::mem::take(&mut self.has_due_copies) {
+            self.poll_into_queue();
+            self.catch_up();
+        }
     }
 
     #[inline(always)]

@@ -114,6 +114,7 @@ impl<T: Transports> Engine<T> {
         buffers: Buffers,
     ) -> Result<FollowUp, Error> {
         let (peer, len) = (self.cx.addresses.resolve(peer), buffers.len());
+        self.has_posted_rma = true;
         let Engine { cx, ops, .. } = self;
         match ops.rma_start(cx, peer, &options, &request, &buffers) {
             RmaStart::Bounce(goal) => {
@@ -352,16 +353,12 @@ impl<T: Transports> Engine<T> {
     #[cold]
     #[inline(never)]
     pub(super) fn catch_up(&mut self) {
-        if self.ops.responder.has_unanswered() {
-            self.ops.responder.answer_again(&mut self.cx);
-        }
         self.ops.is_copying = false;
         for _ in 0..self.cx.schedule.peer_count() {
             if let Some(peer) = self.cx.schedule.pop() {
                 self.progress_tx(peer);
             }
         }
-        self.ops.responder.schedule_unanswered(&mut self.cx);
         while self.cx.schedule.pop_slots() {
             self.cm.serve_round(&mut self.cx, &mut self.ops);
             while let Some(peer) = self.cm.pop_evicted() {
@@ -372,6 +369,9 @@ impl<T: Transports> Engine<T> {
 
     /// Moves everything of one peer's as far as it can go now. Only this makes a path direct or a peer idle.
     pub(super) fn progress_tx(&mut self, peer: PeerId) {
+        if self.ops.responder.has_unanswered() {
+            self.ops.responder.answer_again(&mut self.cx, peer);
+        }
         self.progress_ring_sizes(peer);
         if self.cx.streams[peer].is_busy() {
             self.progress_queues(peer);
@@ -426,6 +426,10 @@ impl<T: Transports> Engine<T> {
                 let outlook = cm.hurry(cx, ops, peer);
                 _ = ops.start_zero_copy(cx, peer, outlook);
             }
+            self.has_due_copies |= !ops.has_zero_copy(peer)
+                && cx.streams.conn_of(peer).is_some_and(|conn| {
+                    conn.route.has(Capabilities::SHARED_RING) && ops.has_rma_in_flight(conn.id)
+                });
         }
         if let Some(outlet) = outlet.filter(|_| ops.has_output(cx, peer)) {
             self.emit(peer, outlet);

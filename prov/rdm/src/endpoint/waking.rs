@@ -123,6 +123,11 @@ impl<T: Transports> Engine<T> {
         }
     }
 
+    /// If so, a target may be watching its memory for what is unfinished here, and has no way to ask for it.
+    pub fn has_posted_rma(&self) -> bool {
+        self.has_posted_rma
+    }
+
     /// Whether a transfer is under way, so that one call can take long.
     #[inline]
     pub fn is_transferring(&self) -> bool {

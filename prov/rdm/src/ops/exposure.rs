@@ -72,17 +72,12 @@ impl<T: Transports> Responder<T> {
         !self.exposed.unanswered.is_empty()
     }
 
-    pub fn answer_again(&mut self, cx: &mut Context<T>) {
-        for (conn, wanted) in std::mem::take(&mut self.exposed.unanswered) {
+    /// In the peer's turn. No event tells of a registration's end, so a peer that waits for one stays in the backlog.
+    #[cold]
+    pub fn answer_again(&mut self, cx: &mut Context<T>, peer: PeerId) {
+        let is_peers = |(conn, _): &mut (ConnId, _)| cx.streams[*conn].peer == peer;
+        for (conn, wanted) in Vec::from_iter(self.exposed.unanswered.extract_if(.., is_peers)) {
             self.answer(cx, conn, wanted);
-        }
-    }
-
-    /// After the peers' turns. No event tells of a registration's end, so those that wait for one stay in the backlog.
-    #[inline]
-    pub fn schedule_unanswered(&self, cx: &mut Context<T>) {
-        for (conn, _) in &self.exposed.unanswered {
-            cx.schedule.push(cx.streams[*conn].peer);
         }
     }
 

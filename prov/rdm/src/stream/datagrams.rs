@@ -38,9 +38,8 @@ pub struct DatagramState {
     sender: Sender,
     pub(super) reorder: ReorderBuffer,
     echo: u32,
-    ack_due: bool,
-    /// One that may be delayed has yet to leave.
-    owes_ack: bool,
+    /// The acknowledgement that has yet to leave.
+    owed: Option<Ack>,
     ping_due: Option<Arrival>,
     /// When the earliest retransmit timer fires.
     timer: Option<Instant>,
@@ -92,15 +91,15 @@ impl DatagramState {
     }
 
     pub fn owes_ack(&self) -> bool {
-        self.owes_ack
+        self.owed.is_some()
     }
 
     pub fn acknowledge(&mut self) {
-        self.ack_due = true;
+        self.owed = Some(Ack::AtOnce);
     }
 
     pub(super) fn is_due(&self) -> bool {
-        self.ack_due || self.ping_due.is_some()
+        self.owed == Some(Ack::AtOnce) || self.ping_due.is_some()
     }
 
     pub(super) fn abandon(&mut self) {
@@ -170,8 +169,7 @@ impl DatagramState {
             if sent.stalled {
                 break;
             }
-            self.ack_due = false;
-            self.owes_ack = false;
+            self.owed = None;
             if self.ping_due.take().is_some() {
                 self.sender.on_ping_sent(serial, turn.now);
             }
@@ -210,8 +208,9 @@ impl DatagramState {
     /// A ping or a datagram with data has come, and must be acknowledged.
     #[inline]
     pub fn on_numbered(&mut self, serial: u32, ack: Ack) {
-        self.owes_ack = true;
-        self.ack_due |= ack == Ack::AtOnce;
+        if self.owed != Some(Ack::AtOnce) {
+            self.owed = Some(ack);
+        }
         // Either end may have dropped its counters while idle, so a serial far behind starts them anew.
         if !(1..1024).contains(&self.echo.wrapping_sub(serial)) || self.reorder.is_empty() {
             self.echo = serial;
