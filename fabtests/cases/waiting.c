@@ -64,6 +64,31 @@ CASE(wait_in_sread, .also = THREAD_SAFE | NO_DATAGRAMS | DEVICES) { wake_ups(SRE
 CASE(wait_on_descriptor) { wake_ups(DESCRIPTOR); }
 CASE(wait_on_counter) { wake_ups(COUNTER); }
 
+/* On shm only a poll ends a long transfer, and no event tells of it. The first turn fetches the rkey. */
+CASE(wait_sees_a_transfer_that_was_posted_after_arming, .on = SHM)
+{
+	enum { LEN = 40000 };
+	struct remote_buffer remotes[2];
+	char *memory = pattern(LEN, rank);
+	JOIN(.wait = FI_WAIT_FD);
+	expose(memory, LEN, remotes);
+	struct fid *cq = &net.cq->fid;
+	EACH(turn, rank ? 0 : 5) {
+		struct op op = { 0 };
+		while (fi_trywait(net.fabric, &cq, 1))
+			progress();
+		if (turn % 2)
+			POST(fi_write(net.ep, memory, LEN, NULL, peers[1], remotes[1].address, remotes[1].key, &op));
+		else
+			POST(fi_read(net.ep, memset(memory, 0, LEN), LEN, NULL, peers[1], remotes[1].address, remotes[1].key, &op));
+		if (turn > 0)
+			EQUAL(fi_trywait(net.fabric, &cq, 1), -FI_EAGAIN);
+		FINISH(&op);
+		VERIFY(memory, LEN, 1);
+	}
+	barrier();
+}
+
 static void *signal_later(void *unused)
 {
 	usleep(100000);

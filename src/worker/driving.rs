@@ -245,7 +245,9 @@ impl Worker {
 
     /// Before the application sleeps.
     pub fn hand_over(&mut self) {
-        if self.pace.driver() != Driver::Armed || self.engine.has_backlog() {
+        // A transfer that was posted since it was armed may need a poll, and signal nothing.
+        let has_work = self.engine.has_backlog() || self.engine.is_transferring();
+        if self.pace.driver() != Driver::Armed || has_work {
             self.arm();
         }
     }

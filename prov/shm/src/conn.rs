@@ -79,7 +79,7 @@ impl Conn {
         }
     }
 
-    /// Carries out the reads that wait. Returns whether any has ended.
+    /// Carries out the reads that wait, and returns whether there were any.
     fn read(&mut self, own: &Doorbell, events: &mut Vec<Event>) -> bool {
         let Some(peer) = &mut self.peer else {
             return false;
@@ -87,7 +87,7 @@ impl Conn {
         let Some(copies) = peer.copies.as_mut().filter(|copies| copies.is_reading()) else {
             return false;
         };
-        let (before, announce) = (events.len(), || peer.doorbell.ring_quietly(peer.slot));
+        let announce = || peer.doorbell.ring_quietly(peer.slot);
         own.while_copying(|| {
             loop {
                 match copies.read_batch(&self.pair, announce) {
@@ -97,7 +97,7 @@ impl Conn {
                 }
             }
         });
-        events.len() > before
+        true
     }
 
     /// Takes up the peer's offer, if it has made one.
@@ -208,6 +208,12 @@ impl Connections {
             self.unwatch(|conn| !std::mem::take(&mut conn.active));
         }
         events.append(&mut self.due);
+        // Those that ring during a copy hold their wake-ups back. No read is posted during a poll, so this ends.
+        while self.answer_slots(events) && self.doorbell.is_rung() {}
+    }
+
+    /// Returns whether it has copied.
+    fn answer_slots(&mut self, events: &mut Vec<Event>) -> bool {
         let mut has_read = false;
         self.doorbell.answer(|slot| {
             if let Some(conn) = self.by_slot.get_mut(slot.index())
@@ -223,10 +229,7 @@ impl Connections {
                 }
             }
         });
-        // Those that rang meanwhile have held their wake-ups back. No read is posted during a poll, so this ends.
-        if has_read && self.doorbell.is_rung() {
-            self.answer_doorbell(events);
-        }
+        has_read
     }
 
     /// Stops watching the connections that `pick` picks. The next poll catches what they sent meanwhile.
@@ -286,15 +289,14 @@ impl Connections {
     /// The local memory must stay valid until the transfer is reported, or the connection is removed.
     pub unsafe fn copy(&mut self, id: ConnId, op: RmaOp) -> bool {
         let slot = *self.slots.get(id.index()).unwrap_or(&NO_SLOT);
-        let Some(Conn {
-            pair,
-            peer: Some(peer),
-            ..
-        }) = self.by_slot.get_mut(slot.index())
-        else {
+        let Some(conn) = self.by_slot.get_mut(slot.index()) else {
             return false;
         };
-        let Some(copies) = &mut peer.copies else {
+        // Transfers are reported in the order of their posts.
+        if op.kind != RmaKind::Read {
+            conn.read(&self.doorbell, &mut self.due);
+        }
+        let Some(copies) = conn.peer.as_mut().and_then(|peer| peer.copies.as_mut()) else {
             return false;
         };
         if op.kind == RmaKind::Read {
@@ -305,10 +307,9 @@ impl Connections {
             unsafe { copies.queue_read(op.remote, op.local) };
             return true;
         } else if copies.is_reading() {
-            // Transfers are reported in the order of their posts.
             return false;
         }
-        let write = || copies.write(pair, op.local, op.remote);
+        let write = || copies.write(&conn.pair, op.local, op.remote);
         self.due.push(match self.doorbell.while_copying(write) {
             Some(true) => Event::RmaDone(id),
             Some(false) => Event::Broken(id),

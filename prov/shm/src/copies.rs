@@ -16,6 +16,8 @@ use crate::offer::{Offer, Outcome, Part, Parts, total_len};
 const SHARED_FROM: usize = 96 << 10;
 /// A batch takes no more reads once it is this long, since an owner that begins to poll can join only the next.
 const BATCH: usize = 512 << 10;
+/// For the owner's half. The time of the reader's own is no guide if that was preempted.
+const LONGEST_WAIT: Duration = Duration::from_micros(200);
 /// After this many writes in a row have failed, the kernel evidently forbids them.
 const MAX_FAILURES: u8 = 3;
 
@@ -112,7 +114,8 @@ impl Copies {
         let start = Instant::now();
         self.read(pair, &own, token)?;
         // The halves end at about the same time. Were the caller to leave just before, its peer would wait for the leash.
-        let patience = 2 * start.elapsed();
+        let took = start.elapsed();
+        let patience = took + took.min(LONGEST_WAIT);
         while offer.is_claimed() && start.elapsed() < patience {
             std::hint::spin_loop();
         }

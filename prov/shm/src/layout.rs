@@ -85,7 +85,11 @@ pub unsafe trait Layout {
 
 // SAFETY: it has only atomic words.
 unsafe impl Layout for Pair {
-    const EXTRA: usize = PAGE - size_of::<Pair>() + 2 * RING_LEN;
+    // The words lie in the first page. They count once more, so that a build with other words refuses the file.
+    const EXTRA: usize = {
+        assert!(size_of::<Pair>() <= PAGE);
+        PAGE + 2 * RING_LEN
+    };
 }
 
 // SAFETY: as above.

@@ -3,8 +3,7 @@
 use std::time::Duration;
 
 use weft_transport::{
-    Capabilities, CmEvent, ConnId, Event, Failure, Instant, RingUpdate, Transports, UpdateFlags,
-    View,
+    CmEvent, ConnId, Event, Failure, Instant, RingUpdate, Transports, UpdateFlags, View,
 };
 
 use super::engine::Engine;
@@ -51,21 +50,25 @@ impl<T: Transports> Engine<T> {
     pub fn handle(&mut self, sink: &mut impl CompletionSink) -> Progress {
         let mut progress = self.on_events(sink);
         if self.has_backlog() {
-            self.catch_up_and_copy();
+            progress.arrived |= self.catch_up_and_copy();
             progress.follow_up = FollowUp::Needed;
         }
         progress
     }
 
     /// A transfer that ends in the call that began it keeps its peer waiting for no later call, and needs no alarm.
+    /// Returns whether the poll for that had events.
     #[cold]
     #[inline(never)]
-    fn catch_up_and_copy(&mut self) {
+    fn catch_up_and_copy(&mut self) -> bool {
+        self.has_due_copies = false;
         self.catch_up();
-        if std::mem::take(&mut self.has_due_copies) {
-            self.poll_into_queue();
-            self.catch_up();
+        if !self.has_due_copies {
+            return false;
         }
+        let arrived = self.poll_into_queue();
+        self.catch_up();
+        arrived
     }
 
     #[inline(always)]
@@ -180,11 +183,6 @@ impl<T: Transports> Engine<T> {
             return self.on_malformed(peer, Malformed("a connection does not start with Open"));
         }
         self.cx.streams.drop_repeated(peer);
-        // Such a transport reads during the call that posts the read, and the sender waits for this acknowledgement.
-        let is_shared = self.cx.streams[conn].route.has(Capabilities::SHARED_RING);
-        if is_shared && self.cx.is_connected(peer) && self.ops.has_zero_copy(peer) {
-            self.flush(conn);
-        }
         let closing = update.flags.contains(UpdateFlags::CLOSING);
         self.cm
             .on_ring_update(&mut self.cx, &mut self.ops, conn, closing);
