@@ -48,12 +48,14 @@ impl<T: Transports> Engine<T> {
     /// The second half of [`progress`](Self::progress).
     #[inline(always)]
     pub fn handle(&mut self, sink: &mut impl CompletionSink) -> Progress {
-        let mut progress = self.on_events(sink);
-        if self.has_backlog() {
-            progress.arrived |= self.catch_up_and_copy();
-            progress.follow_up = FollowUp::Needed;
+        let progress = self.on_events(sink);
+        if !self.has_backlog() {
+            return progress;
         }
-        progress
+        Progress {
+            arrived: self.catch_up_and_copy() || progress.arrived,
+            follow_up: FollowUp::Needed,
+        }
     }
 
     /// A transfer that ends in the call that began it keeps its peer waiting for no later call, and needs no alarm.
