@@ -37,6 +37,19 @@ CASE(card_makes_nothing_for_an_eviction, AS("mlx5-roce FI_WEFT_DATAGRAMS=0 FI_WE
 		COMPARE(own_counter(NULL, "connections_evicted"), >=, EVICTIONS);
 }
 
+/* Requests cross while queue pairs are being made, so connections close before they have theirs. */
+CASE(card_that_is_slow_has_a_slot_for_each_queue_pair, AS("mlx5-roce FI_WEFT_DATAGRAMS=0"), .ranks = 12, .also = THREAD_SAFE)
+{
+	JOIN();
+	card_faults.slows_creations = true;
+	barrier();
+	all_to_all(1);
+	barrier();
+	close_port(&net);
+	COMPARE(card_usage.peak_alive, >, 1);
+	COMPARE(card_usage.peak_alive, <=, own_counter(NULL, "peak_conns"));
+}
+
 CASE(card_pins_its_queues_within_8_mib, AS("mlx5-roce"), .ranks = 10, .cap = 8, .after = used_datagrams, .seconds = 120)
 {
 	OK(setrlimit(RLIMIT_MEMLOCK, &(struct rlimit){ 8 * MIB, 8 * MIB }));

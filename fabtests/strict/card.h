@@ -91,7 +91,7 @@ struct qp {
 	struct receives receives;
 	struct send *sends;
 	size_t send_room, send_count;
-	bool is_srd, signals_all;
+	bool is_srd, signals_all, is_connectable;
 	bool is_limited;      /* a limited member of its partition */
 	bool sends_stopped;   /* the SQE state */
 	bool is_stopped;      /* the error state */

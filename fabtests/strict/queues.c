@@ -123,6 +123,8 @@ bool may_create(struct ibv_pd *pd, const struct ibv_qp_init_attr *attr)
 		return errno = ENOMEM, false;
 	if (attr->cap.max_inline_data > card->max_inline)
 		return errno = EINVAL, false;
+	if (card_faults.slows_creations)
+		usleep(20000);
 	return charge(bytes_for(attr));
 }
 
@@ -136,13 +138,16 @@ struct ibv_qp *adopt(struct ibv_qp *real, const struct ibv_qp_init_attr *attr)
 	*qp = (struct qp){
 		cq->qps, real, real->qp_num, attr->cap.max_inline_data, cq, find_srq(attr->srq), bytes_for(attr),
 		receives_for(attr->cap.max_recv_wr), calloc(attr->cap.max_send_wr, sizeof *qp->sends), attr->cap.max_send_wr,
-		.is_srd = attr->qp_type == IBV_QPT_DRIVER, .signals_all = attr->sq_sig_all,
+		.is_srd = attr->qp_type == IBV_QPT_DRIVER, .signals_all = attr->sq_sig_all, .is_connectable = attr->qp_type == IBV_QPT_RC,
 	};
 	cq->qps = qp;
 	if (qp->srq)
 		qp->srq->users++;
-	if (attr->qp_type == IBV_QPT_RC)
+	if (qp->is_connectable) {
 		card_usage.queue_pairs++, card_usage.inline_size = qp->max_inline;
+		if (++card_usage.alive > card_usage.peak_alive)
+			card_usage.peak_alive = card_usage.alive;
+	}
 	return real;
 }
 
@@ -150,6 +155,7 @@ void forget(struct qp *qp)
 {
 	LOCKED;
 	discard_work(qp);
+	card_usage.alive -= qp->is_connectable;
 	if (qp->srq)
 		qp->srq->users--;
 	REMOVE(qp->cq->qps, qp);

@@ -14,6 +14,7 @@ extern struct card_usage {
 	long reused_addresses; /* regions that a late write through a recycled rkey would reach */
 	long most_receives;    /* that one queue has had posted */
 	long pinned, peak_pinned;
+	long alive, peak_alive;	  /* reliable queue pairs */
 	unsigned inline_size;	  /* of the latest reliable queue pair */
 	unsigned vectors, levels; /* a bit for each completion vector and service level */
 	bool classes[256];
@@ -23,6 +24,7 @@ extern struct card_usage {
 extern volatile struct card_faults {
 	int datagram_sends, creations, resolutions, requests;
 	bool polls;
+	bool slows_creations; /* each takes 20 ms, as with busy firmware */
 	bool holds_dials;     /* rdma_connect waits, as siw's does for a host that is silent */
 	bool moves_listeners; /* as when a bond fails over */
 } card_faults;

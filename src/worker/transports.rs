@@ -440,6 +440,10 @@ unsafe impl Connect for AllTransports {
         Some(event)
     }
 
+    fn orphans(&self) -> usize {
+        self.verbs.as_ref().map_or(0, |verbs| verbs.orphans())
+    }
+
     fn keep_alive(&mut self, id: ConnId, peer: &Name) {
         on!(self, id.link(), one => one.keep_alive(id, peer), else ())
     }

@@ -53,6 +53,11 @@ pub unsafe trait Connect {
     fn close(&mut self, conn: ConnId);
     fn poll_cm(&mut self) -> Option<CmEvent>;
 
+    /// How many queue pairs chores still have in hand for connections that have closed. `poll_cm` takes them back.
+    fn orphans(&self) -> usize {
+        0
+    }
+
     /// Makes a connection to a host that has vanished report [`Event::Broken`].
     fn keep_alive(&mut self, _conn: ConnId, _peer: &Name) {}
 

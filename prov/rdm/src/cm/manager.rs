@@ -84,6 +84,11 @@ impl<T: Transports> ConnectionManager<T> {
         attempt.last_used.get_or_insert(last_used);
     }
 
+    /// After the transports' connection events.
+    pub fn free_orphans(&mut self, cx: &Context<T>) {
+        self.slots.free_orphans(cx.transports.orphans());
+    }
+
     /// Frees what is kept for an idle peer.
     pub fn free(&mut self, peer: PeerId) {
         self.connector.end(peer);

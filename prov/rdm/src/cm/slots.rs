@@ -82,6 +82,8 @@ pub struct Slots {
     takes_others_slots: bool,
     tenures: SideTable<ConnId, Tenure>,
     light_probes: usize,
+    /// Slots of closed connections whose queue pairs are still being set up. They count as draining.
+    orphans: usize,
     /// The earlier uses of peers whose slots still have to be paid for with a victim.
     newcomers: VecDeque<Option<u64>>,
     /// Peers whose connections have been evicted, and should say so at once.
@@ -97,6 +99,7 @@ impl Slots {
             takes_others_slots,
             tenures: SideTable::default(),
             light_probes: 0,
+            orphans: 0,
             newcomers: VecDeque::new(),
             evicted: VecDeque::new(),
             timer: Instant::ZERO,
@@ -216,8 +219,21 @@ impl Slots {
             _ if to == Some(SlotUse::Open) => self.evictor.insert(conn),
             _ => {}
         }
-        self.quota.change(from, to);
+        if to.is_none() && self.orphans < cx.transports.orphans() {
+            self.orphans += 1;
+            self.quota.change(from, Some(SlotUse::Draining));
+        } else {
+            self.quota.change(from, to);
+        }
         cx.schedule.push_slots();
+    }
+
+    /// Frees the slots of orphans, but for those that are `left`.
+    pub(super) fn free_orphans(&mut self, left: usize) {
+        while self.orphans > left {
+            self.orphans -= 1;
+            self.quota.change(SlotUse::Draining, None);
+        }
     }
 
     /// Stops writing to an open connection, which closes once both ends have consumed what is in the rings.
@@ -334,6 +350,7 @@ impl Slots {
 
 impl Drop for Slots {
     fn drop(&mut self) {
+        self.free_orphans(0);
         for slot in self.tenures.values().filter_map(|tenure| tenure.slot) {
             self.quota.change(slot, None);
         }

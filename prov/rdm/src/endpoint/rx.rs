@@ -248,6 +248,7 @@ impl<T: Transports> Engine<T> {
                 CmEvent::Closed(conn) => self.on_closed(conn),
             }
         }
+        self.cm.free_orphans(&self.cx);
         // A reply that is already here must not count as a timeout.
         self.poll_into_queue();
         let now = self.cx.now();

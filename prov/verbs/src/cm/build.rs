@@ -45,9 +45,7 @@ impl Built {
                 scratch,
             ));
         }
-        if id.is_none() {
-            devices.spares.drop_oldest();
-        }
+        devices.spares.drop_oldest();
         let is_reusable = id.is_none();
         let mut qp = Qp::new(registrar, cq, owner, id)?;
         let block = block::allocate(devices.mr_cache(), rail, is_reusable && qp.add_window())?;

@@ -49,7 +49,7 @@ pub struct DatagramCm {
     exchanges: HashMap<Token, Exchange>,
     /// Requests that the engine has not answered.
     incoming: Slab<(Token, Path, Body)>,
-    errands: Vec<(Token, Errand<Built>)>,
+    errands: Vec<(Token, RailId, Errand<Built>)>,
 }
 
 fn pack(port: Port) -> [u8; MAX_PORT_LEN] {
@@ -95,11 +95,21 @@ impl DatagramCm {
     pub fn is_due(&self) -> bool {
         !self.inbox.is_empty()
             || self.has_output()
-            || self.errands.iter().any(|(_, errand)| errand.is_done())
+            || self.errands.iter().any(|(.., errand)| errand.is_done())
     }
 
     pub fn has_output(&self) -> bool {
         self.handshakes.has_output()
+    }
+
+    /// Those on a rail that has failed are left out, since they may wait for ever for a drain.
+    pub fn orphans(&self, setup: &Setup) -> usize {
+        let is_orphan =
+            |token, rail| !self.exchanges.contains_key(token) && !setup.paths.has_failed(rail);
+        let errands = self.errands.iter();
+        errands
+            .filter(|(token, rail, _)| is_orphan(token, *rail))
+            .count()
     }
 
     /// Once `progress` has nothing to do.
@@ -157,7 +167,7 @@ impl DatagramCm {
             None if devices.has_connections() => {
                 let build = move || Built::new(devices, &cq, owner, None).ok_or(Failure::Exhausted);
                 self.errands
-                    .push((token, Errand::new(&mut setup.chores, build)));
+                    .push((token, path.rail, Errand::new(&mut setup.chores, build)));
             }
             built => self.request(setup, token, built),
         }
@@ -211,6 +221,7 @@ impl DatagramCm {
         };
         self.errands.push((
             token,
+            path.rail,
             Errand::new(waiting.unwrap_or(&mut setup.chores), join),
         ));
     }
@@ -409,8 +420,12 @@ impl DatagramCm {
 
     /// Takes one step, and returns whether there was one. The engine must see its event before the next.
     pub fn progress(&mut self, setup: &mut Setup) -> bool {
-        if let Some(done) = self.errands.iter().position(|(_, errand)| errand.is_done()) {
-            let (token, errand) = self.errands.remove(done);
+        if let Some(done) = self
+            .errands
+            .iter()
+            .position(|(.., errand)| errand.is_done())
+        {
+            let (token, _, errand) = self.errands.remove(done);
             match errand.take() {
                 Ok(built) => self.on_built(setup, token, built),
                 Err(failure) => self.fail(setup, token, failure),

@@ -277,6 +277,13 @@ impl RdmaCm {
         }
     }
 
+    pub fn orphans(&self) -> usize {
+        let builds = self.builds.iter();
+        builds
+            .filter(|(.., then)| matches!(then, Then::Nothing))
+            .count()
+    }
+
     pub fn deadline(&self) -> Instant {
         let doubted = self
             .outgoing

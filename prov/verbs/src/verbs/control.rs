@@ -211,6 +211,10 @@ unsafe impl Connect for Verbs {
         event
     }
 
+    fn orphans(&self) -> usize {
+        self.datagram_cm.orphans(&self.setup) + self.rdma_cm.as_ref().map_or(0, RdmaCm::orphans)
+    }
+
     fn keep_alive(&mut self, id: ConnId, peer: &Name) {
         let Some(conn) = self.setup.conns.get_mut(id) else {
             return;
