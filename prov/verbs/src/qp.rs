@@ -328,7 +328,7 @@ impl Qp {
         self.dial = Some(dial);
     }
 
-    /// It is connected, so the thread is about to end.
+    /// Its request has been answered, so the thread is about to end.
     pub fn end_dial(&mut self) {
         if let Some(Dial { release, thread }) = self.dial.take() {
             drop(release);

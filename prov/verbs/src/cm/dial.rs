@@ -1,7 +1,7 @@
 //! Calling `rdma_connect` on a thread of its own.
 //!
 //! siw's waits for the peer's host. On any iWARP device, destroying an id that is connecting waits for the peer's
-//! answer or for 10 to 20 s. So the thread keeps the id until it is connected, and destroys it if it is given up.
+//! answer or for 10 to 20 s. So the thread keeps the id until it is answered, and destroys it if it is given up.
 
 use std::io;
 use std::sync::Arc;

@@ -395,6 +395,13 @@ impl RdmaCm {
     fn on_event(&mut self, setup: &mut Setup, owner: WrId, event: &RdmaEvent) {
         let conn = owner.conn();
         let data: ReplyData = std::array::from_fn(|at| event.private[at]);
+        let is_answer = matches!(
+            event.kind,
+            RDMA_CM_EVENT_ESTABLISHED | RDMA_CM_EVENT_REJECTED
+        );
+        if is_answer && let Some(open) = setup.conns.get_mut(conn) {
+            open.qp_mut().end_dial();
+        }
         let outgoing = self
             .outgoing
             .get_mut(&conn.index())
@@ -415,7 +422,6 @@ impl RdmaCm {
             (RDMA_CM_EVENT_ESTABLISHED, _) => {
                 self.outgoing.remove(&conn.index());
                 if let Some(open) = setup.conns.get_mut(conn) {
-                    open.qp_mut().end_dial();
                     open.start(ConnParams::parse(&event.private[REPLY_LEN..]));
                     setup
                         .events
