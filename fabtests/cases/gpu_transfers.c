@@ -113,7 +113,8 @@ VARIANT(gpu_transfers_without_peer_to_peer, undescribed, .on = SHM, .env = "FI_H
 VARIANT(gpu_transfers_by_invitation, undescribed, .on = VERBS, .env = "FI_WEFT_RENDEZVOUS=write FI_WEFT_DATAGRAMS=0", .except = QUICK_GUEST, .after = staged)
 
 static void staged_and_evicted(void) { staged(), evicted(); }
-VARIANT(gpu_transfers_at_a_cap_of_1, undescribed, .on = TCP | VERBS, .ranks = 3, .cap = 1, .env = "FI_WEFT_DATAGRAMS=0", .seconds = 120, .after = staged_and_evicted)
+VARIANT(gpu_transfers_at_a_cap_of_1, undescribed, .on = TCP | VERBS, .ranks = 3, .cap = 1, .needs = RC, .env = "FI_WEFT_DATAGRAMS=0",
+	.seconds = 120, .after = staged_and_evicted)
 
 static void staged_and_broken(void)
 {
