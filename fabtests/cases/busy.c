@@ -71,10 +71,11 @@ CASE(busy_peer_among_many_gets_a_large_ring, .on = SHM, .after = rings_grew, .ex
 			VERIFY(data[i], LEN, round + i);
 		}
 	}
+	/* With no pause, the busy ring asks for more while the others are still giving way. */
+	long with_large_rings = status_kib("RssShmem");
 	for (bool is_over[2] = { false, false }; !is_over[0];) {
-		flood(LEN, 4);
-		idle(0.1);
-		gather(&(bool){ status_kib("RssShmem") < 1600 }, sizeof(bool), is_over);
+		flood(LEN, 8);
+		gather(&(bool){ status_kib("RssShmem") < with_large_rings - 512 }, sizeof(bool), is_over);
 	}
 	flood(LEN, 16);
 }

@@ -34,15 +34,23 @@ impl<T: Transports> Engine<T> {
         if let Some(conn) = self.cx.streams.conn_of(peer)
             && (conn.sizing.tx != Resizing::No
                 || conn.sizing.owes_grant
-                || has_earned_more(conn) && !conn.sizing.is_declined)
+                || has_earned_more(conn) && self.may_grow(conn))
             && conn.is_open()
         {
             self.resize(peer, conn.id);
         }
     }
 
+    /// The pool is asked each time, since a ring that gives way comes back to it in the middle of a period.
+    #[cold]
+    fn may_grow(&self, conn: &Connection) -> bool {
+        !conn.sizing.is_declined && self.cx.transports.pool(conn.id) == Pool::HasRoom
+    }
+
     #[cold]
     fn resize(&mut self, peer: PeerId, conn: ConnId) {
+        let grows =
+            has_earned_more(&self.cx.streams[conn]) && self.may_grow(&self.cx.streams[conn]);
         let cx = &mut self.cx;
         let (mut sizing, proof) = (cx.streams[conn].sizing, cx.streams[conn].proof);
         if sizing.owes_grant {
@@ -63,7 +71,7 @@ impl<T: Transports> Engine<T> {
                 }
             }
         }
-        if sizing.tx == Resizing::No && !sizing.is_declined && has_earned_more(&cx.streams[conn]) {
+        if sizing.tx == Resizing::No && grows {
             sizing.tx = Resizing::Reserving;
         }
         match sizing.tx {

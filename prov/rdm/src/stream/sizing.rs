@@ -20,7 +20,7 @@ pub enum Resizing {
 #[derive(Clone, Copy, Default)]
 pub struct Sizing {
     pub tx: Resizing,
-    /// There was no larger ring to be had in this keep-alive period.
+    /// An attempt to grow has failed in this keep-alive period.
     pub is_declined: bool,
     /// The peer's request waits for our transport.
     pub owes_grant: bool,

@@ -75,3 +75,29 @@ fn the_busiest_peers_get_the_large_rings() {
         job
     });
 }
+
+#[test]
+fn a_ring_that_found_the_pool_empty_grows_as_soon_as_there_is_room() {
+    undisturbed(3, &[small(SHARED)], |case| {
+        let mut job = Job::new(case, 4, 1);
+        flood(&mut job, 1, 8);
+        flood(&mut job, 2, 8);
+        // They cannot give way at once, so the rival meets an empty pool after the review too.
+        for owner in [1, 2] {
+            job.world.set_stopped(owner, true);
+        }
+        for _ in 0..30 {
+            flood(&mut job, 3, 8);
+            job.run_for(100 * MILLISECOND);
+        }
+        flood(&mut job, 3, 8);
+        assert_eq!(grown(&job), 2, "the pool has two");
+        for owner in [1, 2] {
+            job.world.set_stopped(owner, false);
+        }
+        job.run_for(MILLISECOND);
+        flood(&mut job, 3, 8);
+        assert_eq!(grown(&job), 3);
+        job
+    });
+}
