@@ -7,7 +7,7 @@
  *               and FI_WEFT_IMITATE=busy.
  *               Each round is a burst of messages, and gets a profile of its own
  *   hub         one endpoint's share of a message by datagram to each of SCALE peers in turn, and of each one's reply;
- *               with the same settings
+ *               with the same settings. Some peers are in copies of this program, which have no arguments
  *   sockaddr, counter, readfrom, untagged, tsendmsg
  *               a message with socket addresses; counted at both ends; read with its source; with no tag;
  *               or sent by fi_tsendmsg
@@ -19,13 +19,17 @@
  */
 #include "fabric.h"
 
+#include <sys/socket.h>
 #include <unistd.h>
 #include <valgrind/callgrind.h>
 
 #define WARM_UP 600
 #define BURST 20
+#define SPOKES_PER_HOST 400
 
-static struct side sender, receiver, rival, *spokes;
+static struct side sender, receiver, rival, spokes[SPOKES_PER_HOST];
+/* A socket to each other process that has spokes. */
+static int *hosts;
 static struct fi_context2 *contexts;
 static uint64_t word;
 static void *desc;
@@ -151,47 +155,112 @@ static void connect_rival(void)
 	receiver.received--;
 }
 
-static void open_spokes(long count)
+static const char *open_spoke(long spoke, const char *hub)
 {
-	spokes = calloc(count, sizeof *spokes);
-	for (long i = 0; i < count; i++) {
-		spokes[i] = receiver;
-		open_side(&spokes[i], FI_TAGGED);
-		insert(&spokes[i], sender.name);
-		insert(&sender, spokes[i].name);
+	struct side *side = &spokes[spoke % SPOKES_PER_HOST];
+
+	*side = receiver;
+	open_side(side, FI_TAGGED);
+	insert(side, hub);
+	return side->name;
+}
+
+static void reply(long spoke)
+{
+	struct side *side = &spokes[spoke % SPOKES_PER_HOST];
+	uint64_t echo;
+
+	MUST(fi_trecv(side->ep, &echo, 8, NULL, FI_ADDR_UNSPEC, 0, 0, contexts + 1));
+	while (!side->received) {
+		poll_once(side);
+		if (!side->received && sender.ep)
+			poll_once(&sender);
+	}
+	side->received--;
+	POST(side, fi_tinject(side->ep, &echo, 8, 0, 0));
+}
+
+/* A process can have only 500 endpoints on verbs, so all but the first spokes are in other processes. */
+static void open_spokes(char *program, long count)
+{
+	char name[NAME_LEN];
+
+	hosts = calloc(count / SPOKES_PER_HOST + 1, sizeof *hosts);
+	for (long spoke = 0; spoke < count; spoke++) {
+		int *host = &hosts[spoke / SPOKES_PER_HOST], pair[2];
+
+		if (host == hosts) {
+			insert(&sender, open_spoke(spoke, sender.name));
+			continue;
+		}
+		if (spoke % SPOKES_PER_HOST == 0) {
+			EXPECT(!socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, pair));
+			if (!fork()) {
+				dup2(pair[1], STDIN_FILENO);
+				execl(program, program, NULL);
+				_exit(1);
+			}
+			close(pair[1]);
+			*host = pair[0];
+		}
+		EXPECT(write(*host, sender.name, NAME_LEN) == NAME_LEN && read(*host, name, NAME_LEN) == NAME_LEN);
+		insert(&sender, name);
 	}
 }
 
-/* The sender is the hub. Its address 0 is the receiver's. */
-static void visit(long spoke)
+/* Reads the hub's requests: its name, for one more spoke, or the number of a spoke that is to reply. */
+static int host_spokes(void)
 {
-	uint64_t zero = 0;
-	long before;
+	union { char name[NAME_LEN]; long spoke; } request;
 
+	contexts = calloc(2, sizeof(*contexts));
+	open_side(&receiver, FI_TAGGED);
+	connect_rival();
+	for (long len, count = 0; (len = read(STDIN_FILENO, &request, sizeof request)) > 0;) {
+		if (len == NAME_LEN)
+			EXPECT(write(STDIN_FILENO, open_spoke(count++, request.name), NAME_LEN) == NAME_LEN);
+		else
+			reply(request.spoke);
+	}
+	_exit(0);
+}
+
+/* The sender is the hub. Its address 0 is the receiver's. A visit to another process is not counted, because the hub
+ * polls in vain for its reply. Returns whether this one was. */
+static int visit(long spoke)
+{
+	int is_here = spoke < SPOKES_PER_HOST;
+	long before = allocations;
+
+	if (!is_here)
+		CALLGRIND_TOGGLE_COLLECT;
 	MUST(fi_trecv(sender.ep, &word, 8, desc, FI_ADDR_UNSPEC, 0, 0, contexts));
-	POST(&sender, fi_tinject(sender.ep, &zero, 8, 1 + spoke, 0));
-	CALLGRIND_TOGGLE_COLLECT;
-	before = allocations;
-	MUST(fi_trecv(spokes[spoke].ep, &zero, 8, desc, FI_ADDR_UNSPEC, 0, 0, contexts + 1));
-	while (!spokes[spoke].received) {
-		poll_once(&spokes[spoke]);
-		if (!spokes[spoke].received)
+	POST(&sender, fi_tinject(sender.ep, &spoke, 8, 1 + spoke, 0));
+	if (is_here) {
+		CALLGRIND_TOGGLE_COLLECT;
+		before = allocations;
+		reply(spoke);
+	} else {
+		EXPECT(write(hosts[spoke / SPOKES_PER_HOST], &spoke, sizeof spoke) == sizeof spoke);
+		while (!sender.received)
 			poll_once(&sender);
 	}
-	spokes[spoke].received--;
-	POST(&spokes[spoke], fi_tinject(spokes[spoke].ep, &zero, 8, 0, 0));
 	allocations = before;
 	CALLGRIND_TOGGLE_COLLECT;
 	await(&sender, &sender.received, 1);
+	EXPECT(word == (uint64_t)spoke);
+	return is_here;
 }
 
 static long round_of(char work, long scale)
 {
+	long visits = 0;
+
 	switch (work) {
 	case 'h':
 		for (long spoke = 0; spoke < scale; spoke++)
-			visit(spoke);
-		return scale;
+			visits += visit(spoke);
+		return visits;
 	case 'm':
 		message(&sender, 0);
 		return 1;
@@ -233,6 +302,8 @@ static long round_of(char work, long scale)
 
 int main(int argc, char **argv)
 {
+	if (argc == 1)
+		return host_spokes();
 	EXPECT(argc == 4);
 	long scale = atol(argv[2]), rounds = atol(argv[3]), operations = 0;
 	char work = argv[1][0];
@@ -266,7 +337,7 @@ int main(int argc, char **argv)
 	if (work == 'd' || work == 'h')
 		connect_rival();
 	if (work == 'h')
-		open_spokes(scale);
+		open_spokes(argv[0], scale);
 	for (int i = 0; i < WARM_UP; i++)
 		message(&sender, 0);
 	round_of(work, scale);

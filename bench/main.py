@@ -32,6 +32,7 @@ PARTS = (
     "cache",
     "peers",
     "guests",
+    "loss",
     "paths",
 )
 HAS_RDMA = any(Path("/sys/class/infiniband").glob("*"))
@@ -59,8 +60,7 @@ def samples(part: str, args: argparse.Namespace) -> Iterator[measure.Sample]:
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     if part == "peers":
-        # They are endpoints of one process, which can have 500 on verbs.
-        yield from measure.peers(min(490, most // 16))
+        yield from measure.peers(1000)
         return
     if part == "counts":
         yield from measure.counts(min(100 if args.check else 1000, most // 12))
@@ -87,7 +87,7 @@ def surroundings(part: str) -> list[str]:
     guest = [str(ROOT / "scripts/guest"), "--timeout", "3600"]
     if part == "paths":
         return [*guest, "--pair", "--rails", "2"]
-    if part == "guests":
+    if part in ("guests", "loss"):
         return [*guest, "--pair"]
     if part.endswith("verbs") or part in ("cache", "peers"):
         return [] if HAS_RDMA else guest

@@ -298,6 +298,23 @@ def guests() -> Iterator[Sample]:
             yield from ((work + case, who, value) for work, _, value in timed(who, settings, chosen, peer))
 
 
+def loss() -> Iterator[Sample]:
+    """Round trips by datagram, of whose packets the first guest drops a few."""
+    peer, trips = os.environ["GUEST_PEER"], 10000
+    if os.environ["GUEST_ID"] == "0":
+        shape("netem loss 0.5%")
+    with tempfile.TemporaryDirectory() as folder:
+        settings = weft("verbs") | reporting_to(folder) | {"FI_WEFT_MAX_CONNS": "1", "FI_WEFT_IMITATE": "busy"}
+        program, work = command(settings, PROGRAMS / "lossy"), [str(trips), "rail0"]
+        text = between(peer, [*program, "--listen", PORT, *work], [*program, "--connect", peer, PORT, *work])
+        check_path(Path(folder), "loss", 2, trips, "datagram")
+    if times := [(float(seconds), int(drops)) for seconds, drops in map(str.split, text.splitlines())]:
+        for who, has_drops in [("with a loss", True), ("with none", False)]:
+            _, middle, upper = quantiles(seconds for seconds, drops in times if bool(drops) == has_drops)
+            yield "round trip, median", who, middle
+            yield "round trip, upper quartile", who, upper
+
+
 def paths() -> Iterator[Sample]:
     """One large message between two guests, over slow rails and over a long one."""
     peer, size = os.environ["GUEST_PEER"], 8 << 20
