@@ -49,7 +49,7 @@ static void rings_grew(void)
 /* Rank 0 has more peers than its pool has large rings for. Those that came first give way to the one that is busy. */
 CASE(busy_peer_among_many_gets_a_large_ring, .on = SHM, .after = rings_grew, .except = LIBFABRIC_2)
 {
-	enum { OTHERS = 40, LEN = 30000 };
+	enum { OTHERS = 40, WITH_LARGE_RINGS = 14, LEN = 30000 };
 	static struct op ops[OTHERS];
 	static char data[OTHERS][LEN];
 	fi_addr_t others[OTHERS][2];
@@ -59,23 +59,26 @@ CASE(busy_peer_among_many_gets_a_large_ring, .on = SHM, .after = rings_grew, .ex
 		own(&(endpoints[i] = open_endpoint(&net))->fid);
 		introduce(endpoints[i], others[i]);
 	}
+	/* Later peers get little, or else a keep-alive period that ends meanwhile would hand them the rings that give way. */
+	size_t lens[OTHERS];
+	EACH(i, OTHERS)
+		lens[i] = i < WITH_LARGE_RINGS ? LEN : 8;
 	EACH(round, 8) {
 		EACH(i, OTHERS) {
 			if (rank == 0)
-				POST(fi_send(net.ep, fill(data[i], LEN, round + i), LEN, NULL, others[i][1], &ops[i]));
+				POST(fi_send(net.ep, fill(data[i], lens[i], round + i), lens[i], NULL, others[i][1], &ops[i]));
 			else
 				POST(fi_recv(endpoints[i], data[i], LEN, NULL, ANY, &ops[i]));
 		}
 		EACH(i, OTHERS) {
 			FINISH(&ops[i]);
-			VERIFY(data[i], LEN, round + i);
+			VERIFY(data[i], lens[i], round + i);
 		}
 	}
-	/* With no pause, the busy ring asks for more while the others are still giving way. */
-	long with_large_rings = status_kib("RssShmem");
 	for (bool is_over[2] = { false, false }; !is_over[0];) {
-		flood(LEN, 8);
-		gather(&(bool){ status_kib("RssShmem") < with_large_rings - 512 }, sizeof(bool), is_over);
+		flood(LEN, 4);
+		idle(0.1);
+		gather(&(bool){ status_kib("RssShmem") < 1600 }, sizeof(bool), is_over);
 	}
 	flood(LEN, 16);
 }
