@@ -161,14 +161,8 @@ static void wake_ups(size_t size, int kind)
 
 	begin();
 	before = sleeps();
-	for (double until = now() + SECONDS; kind == 'm' && !(leader ? now() > until : *in == 0);) {
-		expect_one(size, 0);
-		if (!leader)
-			await(&me, &me.received, 1);
-		await(&me, &me.done, send_one(size, 0));
-		if (leader)
-			await(&me, &me.received, 1);
-	}
+	for (double until = now() + SECONDS; kind == 'm' && !(leader ? now() > until : *in == 0);)
+		ping_pong(size);
 	if (kind == 'm' && leader) {
 		expect_one(size, 0);
 		POST(&me, fi_tinject(me.ep, "", 1, peer, 0));

@@ -32,12 +32,7 @@ static unsigned drops(int netlink, int interface)
 static void round_trip(size_t size, uint64_t number)
 {
 	memcpy(out, &number, sizeof(number));
-	expect_one(size, 0);
-	if (!leader)
-		await(&me, &me.received, 1);
-	await(&me, &me.done, send_one(size, 0));
-	if (leader)
-		await(&me, &me.received, 1);
+	ping_pong(size);
 	EXPECT(!memcmp(in, &number, sizeof(number)));
 }
 

@@ -45,6 +45,16 @@ static int send_one(size_t size, uint64_t tag)
 	return 1;
 }
 
+static inline void ping_pong(size_t size)
+{
+	expect_one(size, 0);
+	if (!leader)
+		await(&me, &me.received, 1);
+	await(&me, &me.done, send_one(size, 0));
+	if (leader)
+		await(&me, &me.received, 1);
+}
+
 static void find_partner(char ***argv)
 {
 	struct addrinfo hints = { .ai_socktype = SOCK_STREAM, .ai_family = AF_INET, .ai_flags = AI_PASSIVE }, *place;

@@ -17,12 +17,7 @@ static double enough = 0.05;
 
 static long latency(size_t size)
 {
-	expect_one(size, 0);
-	if (!leader)
-		await(&me, &me.received, 1);
-	await(&me, &me.done, send_one(size, 0));
-	if (leader)
-		await(&me, &me.received, 1);
+	ping_pong(size);
 	return 2;
 }
 
