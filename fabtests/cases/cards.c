@@ -140,6 +140,24 @@ static void after_failed_sends(void)
 }
 VARIANT(card_sends_datagrams_again_after_an_error, after_failed_sends, AS("mlx5-ib"))
 VARIANT(card_of_efa_sends_again_after_an_error, after_failed_sends, AS("efa"))
+
+/* More sends are refused than a queue pair has slots, so none may stay taken. */
+static void after_refused_chains(void)
+{
+	join_by_datagram((struct wants){ 0 });
+	checked_mix(1);
+	COMPARE(card_usage.longest_chain, >=, 3);
+	card_faults.chains = 70;
+	EACH(turn, 100)
+		(rank ? receive_checked : send_checked)(peers[!rank], 60 * KIB, turn);
+	barrier();
+	close_port(&net);
+	if (rank == 0) {
+		EQUAL(card_faults.chains, 0);
+		COMPARE(own_counter("datagram", "bytes_sent"), >=, 100 * 60 * KIB);
+	}
+}
+VARIANT(card_gets_datagrams_in_chains_and_may_refuse_part_of_one, after_refused_chains, AS("mlx5-roce"))
 VARIANT(card_of_efa_works_without_srd, both_ways, AS("efa,no-srd"), .after = used_datagrams)
 
 CASE(card_orders_writes_to_regions_alone_and_gives_each_new_addresses, AS("mlx5-roce FI_WEFT_DATAGRAMS=0"))

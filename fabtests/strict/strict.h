@@ -13,6 +13,7 @@ extern struct card_usage {
 	long dropped;	       /* datagrams that the fabric would not have delivered */
 	long reused_addresses; /* regions that a late write through a recycled rkey would reach */
 	long most_receives;    /* that one queue has had posted */
+	long longest_chain;    /* of sends in one call */
 	long pinned, peak_pinned;
 	long alive, peak_alive;	  /* reliable queue pairs */
 	unsigned inline_size;	  /* of the latest reliable queue pair */
@@ -23,6 +24,7 @@ extern struct card_usage {
 /* What goes wrong next. The numbers count down. */
 extern volatile struct card_faults {
 	int datagram_sends, creations, resolutions, requests;
+	int chains; /* each is refused from its second request on */
 	bool polls;
 	bool slows_creations; /* each takes 20 ms, as with busy firmware */
 	bool holds_dials;     /* rdma_connect waits, as siw's does for a host that is silent */

@@ -27,7 +27,6 @@ static void check_send(const struct qp *qp, const struct ibv_send_wr *request, u
 {
 	const struct profile *card = profile_of(qp->real->context->device);
 	unsigned flags = request->send_flags;
-	RULE(!request->next, "the layer takes one send at a time");
 	RULE(qp->send_count < qp->send_room, "a send queue overflows");
 	RULE(!(flags & IBV_SEND_INLINE) || len <= qp->max_inline, "a send has too much inline data");
 	RULE(request->opcode != IBV_WR_RDMA_WRITE_WITH_IMM || card->has_immediates, "this device has no immediate data");
@@ -51,11 +50,10 @@ static void route_datagram(struct qp *qp, struct ibv_send_wr *request, struct se
 		request->wr.ud.remote_qkey = WRONG_QKEY;
 }
 
-static int post_send(struct ibv_qp *real, struct ibv_send_wr *asked, struct ibv_send_wr **bad)
+static int post_one(struct ibv_qp *real, struct ibv_send_wr request)
 {
-	LOCKED;
 	struct qp *qp = find_qp(real);
-	struct ibv_send_wr request = *asked;
+	struct ibv_send_wr *bad;
 	struct send send = { request.wr_id, .source = request.num_sge ? *request.sg_list : (struct ibv_sge){ 0 }, request.opcode };
 	uint32_t len = send.source.length;
 	check_send(qp, &request, len);
@@ -70,11 +68,25 @@ static int post_send(struct ibv_qp *real, struct ibv_send_wr *asked, struct ibv_
 	card_usage.immediates += request.opcode == IBV_WR_RDMA_WRITE_WITH_IMM;
 	card_usage.bytes_read += request.opcode == IBV_WR_RDMA_READ ? len : 0;
 	card_usage.bytes_written += request.opcode == IBV_WR_RDMA_WRITE ? len : 0;
-	int error = qp->cq->is_broken ? 0 : driver.post_send(real, &request, bad);
+	request.next = NULL;
+	int error = qp->cq->is_broken ? 0 : driver.post_send(real, &request, &bad);
 	if (!error)
 		qp->sends[qp->send_count++] = send;
 	check_room(qp->cq);
 	return error;
+}
+
+static int post_send(struct ibv_qp *real, struct ibv_send_wr *request, struct ibv_send_wr **bad)
+{
+	LOCKED;
+	for (long length = 1; request; request = request->next, length++) {
+		int error = length == 2 && strikes(&card_faults.chains) ? ENOMEM : post_one(real, *request);
+		if (error)
+			return *bad = request, error;
+		if (card_usage.longest_chain < length)
+			card_usage.longest_chain = length;
+	}
+	return 0;
 }
 
 static void add_receives(struct receives *queue, const struct ibv_recv_wr *request)

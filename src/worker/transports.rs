@@ -596,4 +596,11 @@ impl Datagrams for AllTransports {
         let verbs = self.verbs.as_mut();
         verbs.is_some_and(|verbs| verbs.send_datagram(path, head, body, arrival))
     }
+
+    #[inline]
+    fn post_datagrams(&mut self, path: &Self::Path) {
+        if let Some(verbs) = &mut self.verbs {
+            verbs.post_datagrams(path);
+        }
+    }
 }

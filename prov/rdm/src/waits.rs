@@ -202,6 +202,15 @@ impl Waits {
         }
     }
 
+    /// The answer that is about to be measured is to something that left at `sent_at`. What was timed may be lost.
+    pub fn time_from(&mut self, peer: PeerId, link: Link, sent_at: Instant) {
+        let probe = self.round_trips[link as usize].probe.as_mut();
+        if let Some(probe) = probe.filter(|probe| probe.peer == peer) {
+            probe.since = probe.since.max(sent_at);
+            probe.prompted.0 = probe.prompted.0.max(sent_at);
+        }
+    }
+
     /// Whether a peer that has owed an answer only `since` then still has time for it.
     pub fn is_early(&self, peer: PeerId, link: Link, since: Instant, now: Instant) -> bool {
         let wait = &self.peers[peer];

@@ -144,7 +144,8 @@ pub trait Datagrams {
     fn datagram_path(&self, to: &Name, by: Route) -> Option<(Self::Path, usize)>;
     /// Paths and [routes](Connect::routes) may be kept until this changes.
     fn paths_version(&self) -> u32;
-    /// Sends `head` and `body` as one datagram, which may be lost. Returns false if there was no room.
+    /// Sends `head` and `body` as one datagram, which may be lost. Returns false if there was no room. The transport
+    /// may hold a copy back, so the next call must be this again with the same path, or `post_datagrams`.
     fn send_datagram(
         &mut self,
         path: &Self::Path,
@@ -152,6 +153,8 @@ pub trait Datagrams {
         body: View,
         arrival: Arrival,
     ) -> bool;
+    /// Rings one doorbell for the datagrams that are held back.
+    fn post_datagrams(&mut self, path: &Self::Path);
 }
 
 /// All of an endpoint's transports, which pass each call to the one that its [`Link`] names.

@@ -36,6 +36,7 @@ mod siw;
 mod spares;
 pub mod sysfs;
 mod ud;
+mod ud_chain;
 mod ud_pool;
 mod ud_sends;
 mod verbs;

@@ -17,6 +17,7 @@ use crate::paths::{Path, Paths};
 use crate::ptr::Owned;
 use crate::qp::{self, PostRecv, PostSend};
 use crate::rail::Rail;
+use crate::ud_chain::{Chain, Refused};
 use crate::ud_pool::{BufferId, GRH, MAX_SENDS, Pool};
 use crate::ud_sends::{Sends, Signal};
 use crate::wr_id::{WorkQueue, WrId};
@@ -55,6 +56,8 @@ pub struct Ud {
     post_recv: PostRecv,
     max_inline: usize,
     sends: Sends,
+    /// Empty between the transport's calls, except from `send_datagram` to `post_datagrams`.
+    chain: Chain,
     /// Where the latest went, if it was unsignalled.
     last_path: Option<Path>,
     handles: AddressHandles,
@@ -132,6 +135,7 @@ impl Ud {
             batch: (pool.receives().len() / 16).clamp(1, REPOST),
             max_inline,
             sends: Sends::new(pool),
+            chain: Chain::default(),
             last_path: None,
             handles: AddressHandles::new(rail),
             state: State::Running,
@@ -231,7 +235,7 @@ impl Ud {
         self.handles.may_reach(path)
     }
 
-    /// One that is short goes inline, and then mostly unsignalled.
+    /// One that is short goes inline and at once, and mostly unsignalled. A longer one may wait for `post_held`.
     #[inline]
     pub fn send(
         &mut self,
@@ -286,11 +290,37 @@ impl Ud {
         }
         request.wr_id =
             WrId::datagram(WorkQueue::UD_SEND, path.rail, slot, self.sends.generation()).pack();
-        // SAFETY: the bytes are inline or in a registered buffer, which is kept with the handle until a completion.
-        if unsafe { (self.post_send)(self.qp.get(), &mut request, &mut null_mut()) } != 0 {
-            self.sends.undo(slot);
+        if buffer.is_none() || !self.chain.hold(request, local[0]) {
+            self.post(Some(&mut request));
         }
         Sent::Yes
+    }
+
+    #[inline]
+    pub fn post_held(&mut self) {
+        if !self.chain.is_empty() {
+            self.post(None);
+        }
+    }
+
+    #[inline(always)]
+    fn post(&mut self, last: Option<&mut ibv_send_wr>) {
+        // SAFETY: the bytes of `last` are inline, or like those of the others in a registered buffer. That is kept with
+        // the address handle until a completion.
+        let outcome = self.chain.post(last, |first, bad| unsafe {
+            (self.post_send)(self.qp.get(), first, bad)
+        });
+        if let Err(refused) = outcome {
+            self.on_refused(refused);
+        }
+    }
+
+    /// The datagrams count as lost.
+    #[cold]
+    fn on_refused(&mut self, refused: Refused) {
+        for wr_id in refused.into_iter().rev() {
+            self.sends.undo(WrId::unpack(wr_id).count);
+        }
     }
 
     /// Follows unsignalled sends with an empty datagram, whose completion shows that they have left.

@@ -21,6 +21,7 @@ pub struct SimTransport {
     endpoint: usize,
     /// The datagrams of the latest poll.
     polled: Vec<Vec<u8>>,
+    owes_doorbell: bool,
 }
 
 impl SimTransport {
@@ -29,6 +30,7 @@ impl SimTransport {
             net,
             endpoint,
             polled: Vec::new(),
+            owes_doorbell: false,
         }
     }
 }
@@ -233,6 +235,7 @@ unsafe impl WriteRing for SimTransport {
     }
 
     fn poll(&mut self, events: &mut Vec<Event>) {
+        assert!(!self.owes_doorbell, "datagrams have not been posted");
         let net = &mut *self.net.borrow_mut();
         let device = &mut net.devices[self.endpoint];
         if let Some(CmEvent::Ready(..)) = device.cm_events.front() {
@@ -448,6 +451,7 @@ impl Datagrams for SimTransport {
         let net = &mut *self.net.borrow_mut();
         let (profile, len) = (net.profile, head.len() + body.len());
         assert!(Some(len) <= profile.datagram, "a datagram is too long");
+        self.owes_doorbell = true;
         if net.is_full() {
             return false;
         }
@@ -480,5 +484,9 @@ impl Datagrams for SimTransport {
             );
         }
         true
+    }
+
+    fn post_datagrams(&mut self, _: &Self::Path) {
+        self.owes_doorbell = false;
     }
 }

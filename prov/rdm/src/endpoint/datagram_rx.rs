@@ -120,6 +120,10 @@ impl<T: Transports> Engine<T> {
             if had_unacked || ops.has_unacked(peer) {
                 ops.on_ack(cx, peer);
             }
+            let state = cx.streams[peer].datagrams();
+            if let Some(sent_at) = state.and_then(|state| state.ping_of(datagram)) {
+                cx.waits.time_from(peer, Link::Datagram, sent_at);
+            }
             let mut flags = UpdateFlags::empty();
             flags.set(UpdateFlags::MORE, head.flags.contains(HeadFlags::MORE));
             flags.set(UpdateFlags::WOKEN, head.flags.contains(HeadFlags::WOKEN));

@@ -105,6 +105,7 @@ impl<T: Transports> Engine<T> {
             cx.transports.send_datagram(&way.path, front, body, arrival)
         };
         let sent = cx.streams.send_datagrams(peer, outlet, front, turn, send);
+        cx.transports.post_datagrams(&way.path);
         cx.stats.events.datagrams_sent += sent.datagrams;
         cx.stats.events.retransmissions += sent.retransmissions;
         if let Some(at) = sent.timer {

@@ -90,6 +90,12 @@ impl DatagramState {
             .then(|| self.sender.awaits_since())
     }
 
+    /// See [`Sender::ping_of`].
+    #[inline]
+    pub fn ping_of(&self, ack: &Datagram) -> Option<Instant> {
+        self.sender.ping_of(ack)
+    }
+
     pub fn owes_ack(&self) -> bool {
         self.owed.is_some()
     }

@@ -104,8 +104,8 @@ pub struct Sender {
     lost: usize,
     /// The serial of the latest datagram.
     serial: u32,
-    /// That of the latest ping.
-    ping: Option<u32>,
+    /// That of the latest ping, and when it left.
+    ping: Option<(u32, Instant)>,
     window: usize,
     threshold: usize,
     /// Losses up to this serial have already shrunk the window.
@@ -296,7 +296,14 @@ impl Sender {
             self.expect(Ack::AtOnce, end, now);
         }
         self.serial = serial;
-        self.ping = Some(serial);
+        self.ping = Some((serial, now));
+    }
+
+    /// When the ping left that this echoes, if it echoes the latest.
+    #[inline]
+    pub fn ping_of(&self, ack: &Datagram) -> Option<Instant> {
+        let (serial, sent_at) = self.ping?;
+        (serial == ack.head.echo.get()).then_some(sent_at)
     }
 
     #[inline]
@@ -315,7 +322,7 @@ impl Sender {
         let echo = ack.head.echo.get();
         let patience = match overtaking {
             _ if self.timeouts > 0 => 1,
-            Overtaking::ShowsLoss if self.ping == Some(echo) => 1,
+            Overtaking::ShowsLoss if self.ping_of(ack).is_some() => 1,
             Overtaking::ShowsLoss => REORDERING,
             Overtaking::IsUsual => u32::MAX,
         };
@@ -363,7 +370,9 @@ impl Sender {
         } else if self.window < self.threshold {
             self.window += gained;
         } else {
-            let growth = gained * gained.min(4096) / self.window.max(4096);
+            // One more datagram for each window, of the length that is in use.
+            let datagram = gained.min(4096);
+            let growth = gained * datagram / self.window.max(datagram);
             self.window = (self.window + growth).min(WINDOW);
         }
         if gained > 0 {

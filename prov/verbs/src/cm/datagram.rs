@@ -481,6 +481,9 @@ impl DatagramCm {
             }
             sent != Sent::Later
         });
+        for ud in uds {
+            ud.post_held();
+        }
         for token in unreachable {
             self.fail(setup, token, Failure::Silent);
         }

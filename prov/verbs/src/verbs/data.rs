@@ -261,4 +261,9 @@ impl Datagrams for Verbs {
         }
         sent == Sent::Yes
     }
+
+    #[inline(always)]
+    fn post_datagrams(&mut self, path: &Path) {
+        self.uds[path.rail.index()].post_held();
+    }
 }

@@ -72,6 +72,35 @@ fn a_lost_last_datagram_is_repeated_long_before_its_timer() {
     });
 }
 
+#[test]
+fn the_thirtieth_loss_takes_no_longer_than_the_first() {
+    let profile = Profile {
+        latency: MILLISECOND / 4,
+        ..Profile::ROCE
+    };
+    undisturbed(3, &[profile], |case| {
+        let mut job = with_a_full_cache(case, 3);
+        let round_trip = 2 * profile.latency;
+        let deliver = |job: &mut Job, count| {
+            for _ in 0..count {
+                let sent = job.message((0, 1), 8, DELIVERED);
+                assert_eq!(job.wait(sent, 2 * round_trip), None);
+            }
+        };
+        deliver(&mut job, 30);
+        for _ in 0..30 {
+            deliver(&mut job, 2);
+            job.world.adjust(|profile| profile.loss = 1.0);
+            let lost = job.message((0, 1), 8, DELIVERED);
+            job.world.adjust(|profile| profile.loss = 0.0);
+            // Two of silence, one for the ping and one for the repeat.
+            assert_eq!(job.wait(lost, round_trip * 9 / 2), None);
+        }
+        assert_eq!(job.world.events().retransmissions, 30);
+        job
+    });
+}
+
 /// From endpoint 0 to 1, by datagram.
 fn with_a_known_round_trip(case: &Case) -> Job {
     let mut job = with_a_full_cache(case, 3);
