@@ -202,13 +202,10 @@ impl Waits {
         }
     }
 
-    /// The answer that is about to be measured is to something that left at `sent_at`. What was timed may be lost.
-    pub fn time_from(&mut self, peer: PeerId, link: Link, sent_at: Instant) {
-        let probe = self.round_trips[link as usize].probe.as_mut();
-        if let Some(probe) = probe.filter(|probe| probe.peer == peer) {
-            probe.since = probe.since.max(sent_at);
-            probe.prompted.0 = probe.prompted.0.max(sent_at);
-        }
+    /// An answer that reports a loss is late for that reason, so it is not measured. This is Karn's rule.
+    pub fn on_loss(&mut self, peer: PeerId) {
+        let round_trip = &mut self.round_trips[Link::Datagram as usize];
+        round_trip.probe.take_if(|probe| probe.peer == peer);
     }
 
     /// Whether a peer that has owed an answer only `since` then still has time for it.

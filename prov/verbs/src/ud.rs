@@ -318,7 +318,7 @@ impl Ud {
     /// The datagrams count as lost.
     #[cold]
     fn on_refused(&mut self, refused: Refused) {
-        for wr_id in refused.into_iter().rev() {
+        for wr_id in refused {
             self.sends.undo(WrId::unpack(wr_id).count);
         }
     }

@@ -88,9 +88,9 @@ impl Sends {
         }
     }
 
-    /// The device has refused the send that was begun last.
+    /// The device has refused this send, and any that were begun after it.
     pub fn undo(&mut self, slot: u16) {
-        self.unsignalled = self.earlier(slot);
+        self.unsignalled |= self.earlier(slot);
         self.free(1 << slot);
         self.signal_next();
     }

@@ -5,7 +5,7 @@ use weft_transport::{Capabilities, Link, Transports, UpdateFlags, View};
 use super::engine::Engine;
 use crate::keys::PeerId;
 use crate::op::{CompletionSink, FollowUp};
-use crate::stream::Overtaking;
+use crate::stream::{DatagramState, Overtaking};
 use crate::wire::datagram::{self, Datagram, HeadFlags};
 use crate::wire::{Malformed, Order, Request, Stranger};
 
@@ -121,8 +121,8 @@ impl<T: Transports> Engine<T> {
                 ops.on_ack(cx, peer);
             }
             let state = cx.streams[peer].datagrams();
-            if let Some(sent_at) = state.and_then(|state| state.ping_of(datagram)) {
-                cx.waits.time_from(peer, Link::Datagram, sent_at);
+            if state.is_some_and(DatagramState::has_lost) {
+                cx.waits.on_loss(peer);
             }
             let mut flags = UpdateFlags::empty();
             flags.set(UpdateFlags::MORE, head.flags.contains(HeadFlags::MORE));

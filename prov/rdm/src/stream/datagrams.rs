@@ -90,10 +90,8 @@ impl DatagramState {
             .then(|| self.sender.awaits_since())
     }
 
-    /// See [`Sender::ping_of`].
-    #[inline]
-    pub fn ping_of(&self, ack: &Datagram) -> Option<Instant> {
-        self.sender.ping_of(ack)
+    pub fn has_lost(&self) -> bool {
+        self.sender.has_lost()
     }
 
     pub fn owes_ack(&self) -> bool {

@@ -104,8 +104,8 @@ pub struct Sender {
     lost: usize,
     /// The serial of the latest datagram.
     serial: u32,
-    /// That of the latest ping, and when it left.
-    ping: Option<(u32, Instant)>,
+    /// That of the latest ping.
+    ping: Option<u32>,
     window: usize,
     threshold: usize,
     /// Losses up to this serial have already shrunk the window.
@@ -149,6 +149,11 @@ impl Sender {
 
     pub fn deadline(&self) -> Option<Instant> {
         (!self.segments.is_empty()).then_some(self.retry_at)
+    }
+
+    /// Whether a datagram is known to be lost, and has yet to be repeated.
+    pub fn has_lost(&self) -> bool {
+        self.lost > 0
     }
 
     pub fn window(&self) -> usize {
@@ -296,14 +301,7 @@ impl Sender {
             self.expect(Ack::AtOnce, end, now);
         }
         self.serial = serial;
-        self.ping = Some((serial, now));
-    }
-
-    /// When the ping left that this echoes, if it echoes the latest.
-    #[inline]
-    pub fn ping_of(&self, ack: &Datagram) -> Option<Instant> {
-        let (serial, sent_at) = self.ping?;
-        (serial == ack.head.echo.get()).then_some(sent_at)
+        self.ping = Some(serial);
     }
 
     #[inline]
@@ -322,7 +320,7 @@ impl Sender {
         let echo = ack.head.echo.get();
         let patience = match overtaking {
             _ if self.timeouts > 0 => 1,
-            Overtaking::ShowsLoss if self.ping_of(ack).is_some() => 1,
+            Overtaking::ShowsLoss if self.ping == Some(echo) => 1,
             Overtaking::ShowsLoss => REORDERING,
             Overtaking::IsUsual => u32::MAX,
         };
@@ -370,9 +368,9 @@ impl Sender {
         } else if self.window < self.threshold {
             self.window += gained;
         } else {
-            // One more datagram for each window, of the length that is in use.
-            let datagram = gained.min(4096);
-            let growth = gained * datagram / self.window.max(datagram);
+            // A step for each window. Short messages take short steps, which must not round to nothing in a short window.
+            let step = gained.min(4096);
+            let growth = gained * step / self.window.max(step);
             self.window = (self.window + growth).min(WINDOW);
         }
         if gained > 0 {

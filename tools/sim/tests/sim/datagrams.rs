@@ -101,6 +101,27 @@ fn the_thirtieth_loss_takes_no_longer_than_the_first() {
     });
 }
 
+#[test]
+fn a_peer_that_polls_slowly_is_soon_not_woken_any_more() {
+    undisturbed(3, &[Profile::ROCE], |case| {
+        let mut job = with_a_known_round_trip(case);
+        let mut wake_ups_in = |messages| {
+            let before = job.world.events().wake_ups_sent;
+            for _ in 0..messages {
+                job.world.set_stopped(1, true);
+                let sent = job.message((0, 1), 8, DELIVERED);
+                job.run_for(MILLISECOND / 4);
+                job.world.set_stopped(1, false);
+                assert_eq!(job.wait(sent, MILLISECOND), None);
+            }
+            job.world.events().wake_ups_sent - before
+        };
+        assert!(wake_ups_in(20) > 0);
+        assert_eq!(wake_ups_in(10), 0);
+        job
+    });
+}
+
 /// From endpoint 0 to 1, by datagram.
 fn with_a_known_round_trip(case: &Case) -> Job {
     let mut job = with_a_full_cache(case, 3);
