@@ -177,15 +177,21 @@ impl Waits {
         Some(peer)
     }
 
-    /// Starts the time that the peer has to answer on `link`.
-    pub fn stamp(&mut self, peer: PeerId, link: Link, now: Instant) {
-        let (wait, round_trip) = (&mut self.peers[peer], &self.round_trips[link as usize]);
+    /// How long a peer has to answer on `link`, where the caller may know that `enough` will do.
+    pub fn patience(&self, link: Link, enough: Option<Duration>) -> Duration {
+        let usual = self.round_trips[link as usize].patience();
+        enough.map_or(usual, |enough| enough.clamp(LEAST_PATIENCE, usual))
+    }
+
+    /// Starts the time that the peer has to answer.
+    pub fn stamp(&mut self, peer: PeerId, patience: Duration, now: Instant) {
+        let wait = &mut self.peers[peer];
         if wait.stage != Stage::None || wait.asks == MAX_ASKS {
             return;
         }
         wait.stage = Stage::Timed;
         wait.turn = wait.turn.wrapping_add(1);
-        let due = now + round_trip.patience() * (1 << wait.asks);
+        let due = now + patience * (1 << wait.asks);
         self.timed.push(Reverse((due, peer, wait.turn)));
     }
 
@@ -208,10 +214,10 @@ impl Waits {
         round_trip.probe.take_if(|probe| probe.peer == peer);
     }
 
-    /// Whether a peer that has owed an answer only `since` then still has time for it.
-    pub fn is_early(&self, peer: PeerId, link: Link, since: Instant, now: Instant) -> bool {
+    /// Whether a peer that has owed an answer for only so long still has time for it.
+    pub fn is_early(&self, peer: PeerId, patience: Duration, owed_for: Duration) -> bool {
         let wait = &self.peers[peer];
-        wait.asks == 0 && !wait.has_more && now - since < self.round_trips[link as usize].patience()
+        wait.asks == 0 && !wait.has_more && owed_for < patience
     }
 
     /// Takes a wait whose time is up. It ends unless it is stamped again.
@@ -311,7 +317,7 @@ mod tests {
     fn patience(waits: &mut Waits, start: Instant) -> Duration {
         _ = waits.expect(PEER, Expected::Answer);
         assert_eq!(waits.pop_fresh(), Some(PEER));
-        waits.stamp(PEER, Link::Verbs, start);
+        waits.stamp(PEER, waits.patience(Link::Verbs, None), start);
         waits.time_answer(PEER, Link::Verbs, start, 0);
         assert_eq!(waits.pop_overdue(start), None);
         waits.next_due() - start
@@ -346,7 +352,7 @@ mod tests {
                 now = answered + round_trip;
                 if prompt_at < now {
                     assert_eq!(waits.pop_overdue(prompt_at), Some(PEER));
-                    waits.stamp(PEER, Link::Verbs, prompt_at);
+                    waits.stamp(PEER, waits.patience(Link::Verbs, None), prompt_at);
                     waits.time_answer(PEER, Link::Verbs, prompt_at, 8);
                 }
                 let acked = if speaks_unasked { 0 } else { 8 };
@@ -366,7 +372,7 @@ mod tests {
             assert_eq!(waits.pop_overdue(now), Some(PEER));
             times.push((now - Instant::ZERO).as_micros());
             waits.on_woken(PEER);
-            waits.stamp(PEER, Link::Verbs, now);
+            waits.stamp(PEER, waits.patience(Link::Verbs, None), now);
         }
         assert_eq!(times, [40, 120, 280, 600, 1240]);
         assert_eq!(waits.begin(PEER), FollowUp::None);

@@ -41,12 +41,15 @@ impl<T: Transports> Engine<T> {
             // In a run of datagrams the peer may have been told to keep silent.
             let datagrams = self.cx.streams[peer].datagrams();
             let since = datagrams.and_then(DatagramState::awaits_since);
+            let run_gap = datagrams.and_then(DatagramState::run_gap);
+            let patience = self.cx.waits.patience(link, run_gap);
             if let Some(since) =
-                since.filter(|since| self.cx.waits.is_early(peer, link, *since, now))
+                since.filter(|since| self.cx.waits.is_early(peer, patience, now - *since))
             {
-                self.cx.waits.stamp(peer, link, since);
+                self.cx.waits.stamp(peer, patience, since);
             } else if self.prompt(peer) {
-                self.cx.waits.stamp(peer, link, now);
+                let patience = self.cx.waits.patience(link, None);
+                self.cx.waits.stamp(peer, patience, now);
                 self.time_answer(peer, link, now);
             }
         }
@@ -59,9 +62,11 @@ impl<T: Transports> Engine<T> {
                     true => now + self.cx.waits.grace(link),
                     false => now,
                 };
-                self.cx.waits.stamp(peer, link, start);
                 let datagrams = self.cx.streams[peer].datagrams();
-                if !datagrams.is_some_and(DatagramState::is_excused) {
+                let run_gap = datagrams.and_then(DatagramState::run_gap);
+                let patience = self.cx.waits.patience(link, run_gap);
+                self.cx.waits.stamp(peer, patience, start);
+                if run_gap.is_none() {
                     self.time_answer(peer, link, now);
                 }
             }

@@ -84,6 +84,11 @@ impl DatagramState {
         self.has_unacknowledged() && !self.sender.is_owed_ack()
     }
 
+    /// For a peer that is excused: see [`Sender::run_gap`].
+    pub fn run_gap(&self) -> Option<Duration> {
+        self.is_excused().then(|| self.sender.run_gap())
+    }
+
     /// From when on the peer's silence means something, if data is in flight.
     pub fn awaits_since(&self) -> Option<Instant> {
         self.has_unacknowledged()
@@ -152,7 +157,8 @@ impl DatagramState {
             let may_hold = has_more || is_full;
             let is_repeat = due.as_ref().is_some_and(|due| due.repeats.is_some());
             let arrival = match self.ping_due {
-                _ if is_repeat => Arrival::Wakes,
+                // A peer that has reported the loss itself is polling.
+                _ if is_repeat && self.sender.has_timed_out() => Arrival::Wakes,
                 ping => ping.unwrap_or(Arrival::Quiet),
             };
             let ack = if len == 0 || is_full || is_repeat || self.ping_due.is_some() {

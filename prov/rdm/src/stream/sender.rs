@@ -156,6 +156,11 @@ impl Sender {
         self.lost > 0
     }
 
+    /// Whether the receiver has acknowledged nothing since a timeout.
+    pub fn has_timed_out(&self) -> bool {
+        self.timeouts > 0
+    }
+
     pub fn window(&self) -> usize {
         self.window
     }
@@ -184,6 +189,11 @@ impl Sender {
         } else {
             self.sent_at
         }
+    }
+
+    /// After so long with no datagram, a run is over.
+    pub fn run_gap(&self) -> Duration {
+        Duration::from_nanos(2 * self.rtt.smoothed)
     }
 
     #[inline]

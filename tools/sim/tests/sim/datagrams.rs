@@ -101,23 +101,25 @@ fn the_thirtieth_loss_takes_no_longer_than_the_first() {
     });
 }
 
+/// Sends messages from endpoint 0 to a peer that polls only a quarter of a millisecond after each.
+fn wake_ups_for_a_slow_peer(job: &mut Job, peer: usize, messages: usize) -> u64 {
+    let before = job.world.events().wake_ups_sent;
+    for _ in 0..messages {
+        job.world.set_stopped(peer, true);
+        let sent = job.message((0, peer), 8, DELIVERED);
+        job.run_for(MILLISECOND / 4);
+        job.world.set_stopped(peer, false);
+        assert_eq!(job.wait(sent, MILLISECOND), None);
+    }
+    job.world.events().wake_ups_sent - before
+}
+
 #[test]
 fn a_peer_that_polls_slowly_is_soon_not_woken_any_more() {
     undisturbed(3, &[Profile::ROCE], |case| {
         let mut job = with_a_known_round_trip(case);
-        let mut wake_ups_in = |messages| {
-            let before = job.world.events().wake_ups_sent;
-            for _ in 0..messages {
-                job.world.set_stopped(1, true);
-                let sent = job.message((0, 1), 8, DELIVERED);
-                job.run_for(MILLISECOND / 4);
-                job.world.set_stopped(1, false);
-                assert_eq!(job.wait(sent, MILLISECOND), None);
-            }
-            job.world.events().wake_ups_sent - before
-        };
-        assert!(wake_ups_in(20) > 0);
-        assert_eq!(wake_ups_in(10), 0);
+        assert!(wake_ups_for_a_slow_peer(&mut job, 1, 20) > 0);
+        assert_eq!(wake_ups_for_a_slow_peer(&mut job, 1, 10), 0);
         job
     });
 }
@@ -175,6 +177,39 @@ fn the_lost_end_of_a_run_is_repeated_long_before_its_timer() {
         job.run_until(MILLISECOND / 5, |job| {
             job.world.engine(1).stats().links[Link::Datagram as usize].messages_received == 27
         });
+        job
+    });
+}
+
+#[test]
+fn a_slow_peer_does_not_delay_the_repeat_of_a_run_to_another() {
+    undisturbed(3, &[Profile::ROCE], |case| {
+        let mut job = with_a_full_cache(case, 4);
+        wake_ups_for_a_slow_peer(&mut job, 3, 20);
+        inject_a_run(&mut job, 25);
+        job.world.adjust(|profile| profile.loss = 1.0);
+        job.message((0, 1), 8, INJECTED);
+        job.world.adjust(|profile| profile.loss = 0.0);
+        job.run_until(MILLISECOND / 10, |job| {
+            job.world.engine(1).stats().links[Link::Datagram as usize].messages_received == 26
+        });
+        job
+    });
+}
+
+#[test]
+fn a_receiver_that_reports_a_loss_and_then_computes_is_woken_for_the_repeat() {
+    undisturbed(5, &[Profile::ROCE], |case| {
+        let mut job = with_a_known_round_trip(case);
+        job.world.adjust(|profile| profile.loss = 1.0);
+        let lost = job.message((0, 1), 8, DELIVERED);
+        job.world.adjust(|profile| profile.loss = 0.0);
+        job.run_until(MILLISECOND, |job| job.world.events().retransmissions == 1);
+        job.world.set_computing(1, true);
+        let before = job.world.events().wake_ups_sent;
+        assert_eq!(job.wait(lost, MILLISECOND / 10), None);
+        assert_eq!(job.world.events().wake_ups_sent, before + 1);
+        job.world.set_computing(1, false);
         job
     });
 }
