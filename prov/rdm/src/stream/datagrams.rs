@@ -157,8 +157,7 @@ impl DatagramState {
             let may_hold = has_more || is_full;
             let is_repeat = due.as_ref().is_some_and(|due| due.repeats.is_some());
             let arrival = match self.ping_due {
-                // A peer that has reported the loss itself is polling.
-                _ if is_repeat && self.sender.has_timed_out() => Arrival::Wakes,
+                _ if is_repeat && !self.sender.is_receiver_polling() => Arrival::Wakes,
                 ping => ping.unwrap_or(Arrival::Quiet),
             };
             let ack = if len == 0 || is_full || is_repeat || self.ping_due.is_some() {

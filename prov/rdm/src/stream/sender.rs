@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use weft_transport::Instant;
 
-use crate::wire::datagram::Datagram;
+use crate::wire::datagram::{Datagram, HeadFlags};
 
 /// How far past the consumed offset a sender may go.
 pub const WINDOW: usize = 96 << 10;
@@ -112,6 +112,8 @@ pub struct Sender {
     recovery: u32,
     rtt: Rtt,
     timeouts: u32,
+    /// Its application sent the latest acknowledgement, and nothing has timed out since.
+    is_receiver_polling: bool,
     /// The last sign of progress.
     heard_at: Instant,
     retry_at: Instant,
@@ -156,9 +158,9 @@ impl Sender {
         self.lost > 0
     }
 
-    /// Whether the receiver has acknowledged nothing since a timeout.
-    pub fn has_timed_out(&self) -> bool {
-        self.timeouts > 0
+    /// Whether a repeat is likely to be found with no wake-up.
+    pub fn is_receiver_polling(&self) -> bool {
+        self.is_receiver_polling
     }
 
     pub fn window(&self) -> usize {
@@ -327,6 +329,7 @@ impl Sender {
     }
 
     fn review_segments(&mut self, ack: &Datagram, overtaking: Overtaking, now: Instant) {
+        self.is_receiver_polling = !ack.head.flags.contains(HeadFlags::WOKEN);
         let echo = ack.head.echo.get();
         let patience = match overtaking {
             _ if self.timeouts > 0 => 1,
@@ -399,6 +402,7 @@ impl Sender {
     /// Returns how long the peer has been silent.
     pub fn on_timeout(&mut self, now: Instant, jitter: u8) -> Duration {
         self.timeouts += 1;
+        self.is_receiver_polling = false;
         // Or else the repeat would start the timer afresh.
         self.asked_end = self.sent_end().unwrap_or(0);
         // The first timeout mostly means that the peer was not scheduled.

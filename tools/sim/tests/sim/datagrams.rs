@@ -1,5 +1,7 @@
 //! Streams over datagrams, and how peers earn connections.
 
+use std::time::Duration;
+
 use weft_sim::routes::{Condition, RAILS};
 use weft_sim::{MILLISECOND, Profile, SECOND};
 use weft_transport::Link;
@@ -166,17 +168,23 @@ fn a_run_and_a_long_message_need_few_acknowledgements_and_wake_nobody() {
     });
 }
 
+/// Injects a run whose last message is lost, and waits for all of it.
+fn lose_the_end_of_a_run(job: &mut Job, limit: Duration) {
+    let received =
+        |job: &Job| job.world.engine(1).stats().links[Link::Datagram as usize].messages_received;
+    let before = received(job);
+    inject_a_run(job, 25);
+    job.world.adjust(|profile| profile.loss = 1.0);
+    job.message((0, 1), 8, INJECTED);
+    job.world.adjust(|profile| profile.loss = 0.0);
+    job.run_until(limit, |job| received(job) == before + 26);
+}
+
 #[test]
 fn the_lost_end_of_a_run_is_repeated_long_before_its_timer() {
     undisturbed(5, &[Profile::ROCE], |case| {
         let mut job = with_a_known_round_trip(case);
-        inject_a_run(&mut job, 25);
-        job.world.adjust(|profile| profile.loss = 1.0);
-        job.message((0, 1), 8, INJECTED);
-        job.world.adjust(|profile| profile.loss = 0.0);
-        job.run_until(MILLISECOND / 5, |job| {
-            job.world.engine(1).stats().links[Link::Datagram as usize].messages_received == 27
-        });
+        lose_the_end_of_a_run(&mut job, MILLISECOND / 5);
         job
     });
 }
@@ -186,15 +194,32 @@ fn a_slow_peer_does_not_delay_the_repeat_of_a_run_to_another() {
     undisturbed(3, &[Profile::ROCE], |case| {
         let mut job = with_a_full_cache(case, 4);
         wake_ups_for_a_slow_peer(&mut job, 3, 20);
-        inject_a_run(&mut job, 25);
-        job.world.adjust(|profile| profile.loss = 1.0);
-        job.message((0, 1), 8, INJECTED);
-        job.world.adjust(|profile| profile.loss = 0.0);
-        job.run_until(MILLISECOND / 10, |job| {
-            job.world.engine(1).stats().links[Link::Datagram as usize].messages_received == 26
-        });
+        lose_the_end_of_a_run(&mut job, MILLISECOND / 10);
         job
     });
+}
+
+#[test]
+fn a_repeat_wakes_a_receiver_that_computes_after_a_ping_and_after_a_timeout() {
+    for outage in [Duration::ZERO, 5 * MILLISECOND] {
+        undisturbed(5, &[Profile::ROCE], |case| {
+            let mut job = with_a_known_round_trip(case);
+            job.world.set_computing(1, true);
+            job.world.adjust(|profile| profile.loss = 1.0);
+            job.message((0, 1), 8, DELIVERED);
+            job.run_for(outage);
+            job.world.adjust(|profile| profile.loss = 0.0);
+            job.run_until(SECOND, |job| job.world.events().retransmissions == 1);
+            // So that no later ping does it.
+            job.world.set_stopped(0, true);
+            job.run_for(MILLISECOND / 10);
+            let arrived = job.world.engine(1).stats().links[Link::Datagram as usize];
+            assert_eq!(arrived.messages_received, 2);
+            job.world.set_stopped(0, false);
+            job.world.set_computing(1, false);
+            job
+        });
+    }
 }
 
 #[test]
