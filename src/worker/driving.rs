@@ -21,6 +21,9 @@ const RETRY: Duration = Duration::from_millis(1);
 /// The same for the end of a copy of device memory.
 const COPY_RETRY: Duration = Duration::from_micros(50);
 
+/// A poll can copy MiBs of a transfer, and an application that comes back waits for the lock until the polls end.
+const TRANSFER_BURST: Duration = Duration::from_micros(250);
+
 /// Where the progress thread has found the application.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Application {
@@ -219,19 +222,35 @@ impl Worker {
         }
     }
 
+    /// Repeats `attempt` for a short while, and returns whether it has succeeded.
+    fn within_a_burst(&mut self, attempt: impl Fn(&mut Worker) -> bool) -> bool {
+        let end = now() + TRANSFER_BURST;
+        for _ in 0..BURST {
+            if attempt(self) {
+                return true;
+            } else if self.engine.is_transferring() && now() >= end {
+                break;
+            }
+        }
+        false
+    }
+
+    /// Returns false if there was work instead.
+    fn try_arm(&mut self) -> bool {
+        let had_backlog = self.engine.has_backlog();
+        if self.progress() {
+            return false;
+        }
+        let key = Source::Worker(self.id).key();
+        // SAFETY: arming neither closes nor polls.
+        unsafe { self.engine.transports_mut() }.arm(&self.signals.poller, key);
+        // Only a poll after arming shows that nothing was missed. A backlog gets a second try too.
+        !(self.progress() || had_backlog && self.progress())
+    }
+
     /// Leaves it to the progress thread, armed unless it is too busy for that yet.
     pub fn arm(&mut self) {
-        let is_armed = (0..BURST).any(|_| {
-            let had_backlog = self.engine.has_backlog();
-            if self.progress() {
-                return false;
-            }
-            let key = Source::Worker(self.id).key();
-            // SAFETY: arming neither closes nor polls.
-            unsafe { self.engine.transports_mut() }.arm(&self.signals.poller, key);
-            // Only a poll after arming shows that nothing was missed. A backlog gets a second try too.
-            !(self.progress() || had_backlog && self.progress())
-        });
+        let is_armed = self.within_a_burst(Worker::try_arm);
         let driver = if is_armed {
             Driver::Armed
         } else {
@@ -275,7 +294,7 @@ impl Worker {
         if self.pace.driver() != Driver::Armed {
             // SAFETY: arming neither closes nor polls.
             unsafe { self.engine.transports_mut() }.listen_for_wake_ups();
-            self.is_behind = (0..BURST).all(|_| self.progress());
+            self.is_behind = !self.within_a_burst(|worker| !worker.progress());
             self.pace.hand_to(self.pace.driver(), self.engine.polls());
         }
         self.engine.set_poller(Poller::Application);
