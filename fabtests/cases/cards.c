@@ -142,22 +142,32 @@ VARIANT(card_sends_datagrams_again_after_an_error, after_failed_sends, AS("mlx5-
 VARIANT(card_of_efa_sends_again_after_an_error, after_failed_sends, AS("efa"))
 
 /* More sends are refused than a queue pair has slots, so none may stay taken. */
-static void after_refused_chains(void)
+static void after_failed_posts(volatile int *fault)
 {
 	join_by_datagram((struct wants){ 0 });
 	checked_mix(1);
 	COMPARE(card_usage.longest_chain, >=, 3);
-	card_faults.chains = 70;
+	*fault = 70;
 	EACH(turn, 100)
 		(rank ? receive_checked : send_checked)(peers[!rank], 60 * KIB, turn);
 	barrier();
 	close_port(&net);
 	if (rank == 0) {
-		EQUAL(card_faults.chains, 0);
+		EQUAL(*fault, 0);
 		COMPARE(own_counter("datagram", "bytes_sent"), >=, 100 * 60 * KIB);
 	}
 }
-VARIANT(card_gets_datagrams_in_chains_and_may_refuse_part_of_one, after_refused_chains, AS("mlx5-roce"))
+
+CASE(card_gets_datagrams_in_chains_and_may_refuse_part_of_one, AS("mlx5-roce"))
+{
+	after_failed_posts(&card_faults.chains);
+}
+
+CASE(card_may_keep_datagrams_whose_doorbell_has_failed, AS("mlx5-roce"))
+{
+	after_failed_posts(&card_faults.doorbells);
+}
+
 VARIANT(card_of_efa_works_without_srd, both_ways, AS("efa,no-srd"), .after = used_datagrams)
 
 CASE(card_orders_writes_to_regions_alone_and_gives_each_new_addresses, AS("mlx5-roce FI_WEFT_DATAGRAMS=0"))

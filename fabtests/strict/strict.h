@@ -25,6 +25,7 @@ extern struct card_usage {
 extern volatile struct card_faults {
 	int datagram_sends, creations, resolutions, requests;
 	int chains; /* each is refused from its second request on */
+	int doorbells; /* each chain of datagrams is queued, but its call fails and names no request */
 	bool polls;
 	bool slows_creations; /* each takes 20 ms, as with busy firmware */
 	bool holds_dials;     /* rdma_connect waits, as siw's does for a host that is silent */

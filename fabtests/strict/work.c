@@ -53,7 +53,7 @@ static void route_datagram(struct qp *qp, struct ibv_send_wr *request, struct se
 static int post_one(struct ibv_qp *real, struct ibv_send_wr request)
 {
 	struct qp *qp = find_qp(real);
-	struct ibv_send_wr *bad;
+	struct ibv_send_wr *bad = NULL;
 	struct send send = { request.wr_id, .source = request.num_sge ? *request.sg_list : (struct ibv_sge){ 0 }, request.opcode };
 	uint32_t len = send.source.length;
 	check_send(qp, &request, len);
@@ -70,15 +70,28 @@ static int post_one(struct ibv_qp *real, struct ibv_send_wr request)
 	card_usage.bytes_written += request.opcode == IBV_WR_RDMA_WRITE ? len : 0;
 	request.next = NULL;
 	int error = qp->cq->is_broken ? 0 : driver.post_send(real, &request, &bad);
-	if (!error)
+	if (!bad)
 		qp->sends[qp->send_count++] = send;
 	check_room(qp->cq);
+	return error;
+}
+
+/* Soft-RoCE's doorbell is a write to the context's descriptor. The requests stay queued until the next one. */
+static int post_without_doorbell(struct ibv_qp *real, const struct ibv_send_wr *request)
+{
+	int descriptor = real->context->cmd_fd, error = 0;
+	real->context->cmd_fd = -1;
+	for (; request; request = request->next)
+		error = post_one(real, *request);
+	real->context->cmd_fd = descriptor;
 	return error;
 }
 
 static int post_send(struct ibv_qp *real, struct ibv_send_wr *request, struct ibv_send_wr **bad)
 {
 	LOCKED;
+	if (real->qp_type == IBV_QPT_UD && request->next && strikes(&card_faults.doorbells))
+		return *bad = NULL, post_without_doorbell(real, request);
 	for (long length = 1; request; request = request->next, length++) {
 		int error = length == 2 && strikes(&card_faults.chains) ? ENOMEM : post_one(real, *request);
 		if (error)

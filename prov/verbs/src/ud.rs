@@ -220,10 +220,15 @@ impl Ud {
         let is_moved =
             pkey_index.is_some_and(|index| std::mem::replace(&mut self.pkey_index, index) != index);
         if self.flags.failed.swap(false, SeqCst) || is_moved {
-            _ = self.modify(IBV_QPS_ERR, 0);
-            self.state = State::Failed;
+            self.fail();
             self.recover();
         }
+    }
+
+    /// After this the device sends nothing that is still queued.
+    fn fail(&mut self) {
+        _ = self.modify(IBV_QPS_ERR, 0);
+        self.state = State::Failed;
     }
 
     pub fn has_lost_its_receives(&self) -> bool {
@@ -318,9 +323,13 @@ impl Ud {
     /// The datagrams count as lost.
     #[cold]
     fn on_refused(&mut self, refused: Refused) {
-        for wr_id in refused {
+        if refused.may_be_queued {
+            self.fail();
+        }
+        for wr_id in refused.wr_ids {
             self.sends.undo(WrId::unpack(wr_id).count);
         }
+        self.recover();
     }
 
     /// Follows unsignalled sends with an empty datagram, whose completion shows that they have left.

@@ -5,11 +5,17 @@ use std::ptr::null_mut;
 use arrayvec::ArrayVec;
 use verbs_sys::{ibv_send_wr, ibv_sge};
 
-/// The first one waits while the others are copied, which for this many takes a few microseconds.
+/// The first one waits while the others are copied, so a chain is kept short.
 const LONGEST: usize = 16;
 
-/// The `wr_id`s of the requests that a driver has not taken, oldest first.
-pub type Refused = Vec<u64>;
+/// The requests that a driver has not posted.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Refused {
+    /// Oldest first.
+    pub wr_ids: Vec<u64>,
+    /// The driver has named none. Soft-RoCE does so when its doorbell fails, and sends them at the next one.
+    pub may_be_queued: bool,
+}
 
 /// Each request has its one buffer beside it.
 #[derive(Default)]
@@ -46,7 +52,7 @@ impl Chain {
         let outcome = match post_send(first, &mut bad) {
             0 => Ok(()),
             // SAFETY: the requests are still linked, and a driver names one of them or none.
-            _ => Err(unsafe { ids_from(if bad.is_null() { first } else { bad }) }),
+            _ => Err(unsafe { refused(first, bad) }),
         };
         self.0.clear();
         outcome
@@ -54,13 +60,17 @@ impl Chain {
 }
 
 /// # Safety
-/// Each request of the chain must be valid.
+/// Each request of the chain must be valid, and `bad` one of them or null.
 #[cold]
-unsafe fn ids_from(first: *const ibv_send_wr) -> Refused {
+unsafe fn refused(first: *const ibv_send_wr, bad: *const ibv_send_wr) -> Refused {
     // SAFETY: the caller's promise.
     let request = |at: *const ibv_send_wr| unsafe { at.as_ref() };
-    let requests = std::iter::successors(request(first), |last| request(last.next));
-    requests.map(|request| request.wr_id).collect()
+    let requests =
+        std::iter::successors(request(bad).or(request(first)), |last| request(last.next));
+    Refused {
+        wr_ids: requests.map(|request| request.wr_id).collect(),
+        may_be_queued: bad.is_null(),
+    }
 }
 
 #[cfg(test)]
@@ -76,7 +86,7 @@ mod tests {
 
     #[test]
     fn a_refusal_names_all_from_the_bad_request_on_or_else_all() {
-        for (taken, expected) in [(Some(2), vec![2, 3]), (None, vec![0, 1, 2, 3])] {
+        for (taken, wr_ids) in [(Some(2), vec![2, 3]), (None, vec![0, 1, 2, 3])] {
             let mut chain = Chain::default();
             for id in 0..3 {
                 assert!(chain.hold(request(id), ibv_sge::default()));
@@ -87,6 +97,10 @@ mod tests {
                 *bad = taken.map_or(null_mut(), after);
                 libc::EINVAL
             });
+            let expected = Refused {
+                wr_ids,
+                may_be_queued: taken.is_none(),
+            };
             assert_eq!((outcome, chain.is_empty()), (Err(expected), true));
         }
     }
