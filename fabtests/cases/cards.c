@@ -141,13 +141,13 @@ static void after_failed_sends(void)
 VARIANT(card_sends_datagrams_again_after_an_error, after_failed_sends, AS("mlx5-ib"))
 VARIANT(card_of_efa_sends_again_after_an_error, after_failed_sends, AS("efa"))
 
-/* More sends are refused than a queue pair has slots, so none may stay taken. */
-static void after_failed_posts(volatile int *fault)
+enum { MORE_THAN_SLOTS = 70 }; /* of a queue pair's sends, so that none may stay taken */
+static void after_failed_posts(volatile int *fault, int count)
 {
 	join_by_datagram((struct wants){ 0 });
 	checked_mix(1);
 	COMPARE(card_usage.longest_chain, >=, 3);
-	*fault = 70;
+	*fault = count;
 	EACH(turn, 100)
 		(rank ? receive_checked : send_checked)(peers[!rank], 60 * KIB, turn);
 	barrier();
@@ -160,12 +160,18 @@ static void after_failed_posts(volatile int *fault)
 
 CASE(card_gets_datagrams_in_chains_and_may_refuse_part_of_one, AS("mlx5-roce"))
 {
-	after_failed_posts(&card_faults.chains);
+	after_failed_posts(&card_faults.chains, MORE_THAN_SLOTS);
 }
 
 CASE(card_may_keep_datagrams_whose_doorbell_has_failed, AS("mlx5-roce"))
 {
-	after_failed_posts(&card_faults.doorbells);
+	after_failed_posts(&card_faults.doorbells, MORE_THAN_SLOTS);
+}
+
+CASE(card_that_tells_of_no_drain_is_reset_all_the_same, AS("mlx5-roce"))
+{
+	card_faults.hides_drains = true;
+	after_failed_posts(&card_faults.doorbells, 3);
 }
 
 VARIANT(card_of_efa_works_without_srd, both_ways, AS("efa,no-srd"), .after = used_datagrams)

@@ -95,6 +95,8 @@ struct qp {
 	bool is_limited;      /* a limited member of its partition */
 	bool sends_stopped;   /* the SQE state */
 	bool is_stopped;      /* the error state */
+	bool is_at_last_entry; /* of its shared receive queue, and the event that says so has been read */
+	bool is_drained;      /* its completion queue has been emptied since */
 	bool must_listen;     /* an iWARP responder that has not been sent anything */
 	bool is_unflushed;
 };

@@ -65,9 +65,14 @@ bool withdraw_events(const void *queue)
 WRAP(int, ibv_get_async_event, (struct ibv_context *context, struct ibv_async_event *event))
 {
 	LOCKED;
-	for (struct event **link = &events; *link; link = &(*link)->next)
-		if ((*link)->context == context)
-			return *event = take(link), lock();
+	for (struct event **link = &events; *link; link = &(*link)->next) {
+		if ((*link)->context != context)
+			continue;
+		*event = take(link);
+		if (event->event_type == IBV_EVENT_QP_LAST_WQE_REACHED)
+			find_qp(event->element.qp)->is_at_last_entry = true;
+		return lock();
+	}
 	return errno = EAGAIN, -1;
 }
 

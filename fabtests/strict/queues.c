@@ -212,10 +212,17 @@ WRAP(int, ibv_modify_qp, (struct ibv_qp *real, struct ibv_qp_attr *asked, int ma
 	if (error || (error = real_ibv_modify_qp(real, &attr, qp->is_srd ? mask & ~IBV_QP_RNR_RETRY : mask)))
 		return error;
 	LOCKED;
+	bool was_stopped = qp->is_stopped;
 	qp->is_stopped = attr.qp_state == IBV_QPS_ERR;
-	if (qp->is_stopped && qp->srq)
-		post_event(real->context, (struct ibv_async_event){ .element.qp = real, .event_type = IBV_EVENT_QP_LAST_WQE_REACHED });
-	if (attr.qp_state == IBV_QPS_RESET)
+	if (qp->is_stopped && !was_stopped && qp->srq) {
+		qp->is_at_last_entry = card_faults.hides_drains;
+		if (!qp->is_at_last_entry)
+			post_event(real->context, (struct ibv_async_event){ .element.qp = real, .event_type = IBV_EVENT_QP_LAST_WQE_REACHED });
+	}
+	if (attr.qp_state == IBV_QPS_RESET) {
+		RULE(!qp->srq || qp->is_drained, "a reset may discard completions of a shared receive queue, and so lose its buffers");
+		qp->is_at_last_entry = qp->is_drained = false;
 		discard_work(qp);
+	}
 	return 0;
 }

@@ -27,6 +27,7 @@ extern volatile struct card_faults {
 	int chains; /* each is refused from its second request on */
 	int doorbells; /* each chain of datagrams is queued, but its call fails and names no request */
 	bool polls;
+	bool hides_drains;    /* no event tells that a stopped queue pair has reached its last receive */
 	bool slows_creations; /* each takes 20 ms, as with busy firmware */
 	bool holds_dials;     /* rdma_connect waits, as siw's does for a host that is silent */
 	bool moves_listeners; /* as when a bond fails over */

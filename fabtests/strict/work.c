@@ -234,6 +234,8 @@ static int poll_cq(struct ibv_cq *real, int room, struct ibv_wc *entries)
 			scramble(&entries[i]);
 	}
 	memmove(cq->entries, cq->entries + count, (cq->count -= count) * sizeof *entries);
+	for (struct qp *qp = cq->qps; qp && !cq->count; qp = qp->next)
+		qp->is_drained = qp->is_at_last_entry;
 	return count;
 }
 

@@ -10,4 +10,6 @@ pub enum Deferred {
     Flush(ConnId),
     /// The rail has a batch of buffers to repost. The engine may read their datagrams until then.
     Repost(RailId),
+    /// A datagram queue pair is due to be reset. It goes at the list's start, so that it runs last.
+    Reset,
 }

@@ -7,6 +7,7 @@ mod addresses;
 mod ah;
 mod block;
 mod choice;
+mod clock;
 mod cm;
 mod connections;
 mod cq;

@@ -4,11 +4,13 @@ use std::ptr::null_mut;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::task::Poll;
+use std::time::Duration;
 
 use verbs_sys::*;
-use weft_transport::{Arrival, Chore, Fabric, REPOST, Span, View};
+use weft_transport::{Arrival, Chore, Fabric, Instant, REPOST, Span, View};
 
 use crate::ah::AddressHandles;
+use crate::clock::now;
 use crate::cq::CompletionQueue;
 use crate::deferred::Deferred;
 use crate::incidents::Flags;
@@ -27,6 +29,8 @@ const QKEY: u32 = 0x7765_6674;
 const SRD_RNR_RETRIES: u8 = 3;
 /// What is asked of the device, in turn. The second still holds a header and a frame with 24 bytes.
 const INLINE_SIZES: [u32; 3] = [128, 96, 0];
+/// How long a failed queue pair may take to stop. Not every driver tells when it has.
+const DRAIN: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Sent {
@@ -41,7 +45,7 @@ enum State {
     Running,
     /// A send has failed, which stops the send queue and flushes the rest.
     SendsStopped,
-    /// It must be reset, once its sends have been flushed.
+    /// It must be reset, once it has stopped.
     Failed,
     Closing,
 }
@@ -62,6 +66,8 @@ pub struct Ud {
     last_path: Option<Path>,
     handles: AddressHandles,
     state: State,
+    /// When one that has failed is taken to have stopped.
+    drained_by: Instant,
     pkey_index: u16,
     /// Without a shared queue: which receive buffers the queue pair has, and how often it has been reset.
     posted: Vec<bool>,
@@ -139,6 +145,7 @@ impl Ud {
             last_path: None,
             handles: AddressHandles::new(rail),
             state: State::Running,
+            drained_by: Instant::NEVER,
             pkey_index,
             generation: 0,
         };
@@ -188,21 +195,37 @@ impl Ud {
         self.modify(IBV_QPS_RTS, IBV_QP_SQ_PSN)
     }
 
-    /// Goes on after a failure, once the sends have been flushed.
+    /// Goes on after a failed send, once the rest have been flushed.
     #[cold]
-    fn recover(&mut self) {
-        if self.sends.awaits_completion() || matches!(self.state, State::Running | State::Closing) {
+    fn resume_sends(&mut self) {
+        if self.state != State::SendsStopped || self.sends.awaits_completion() {
             return;
         }
         self.sends.finish_all();
         // The driver does not know that the device has changed the state, so it must be told.
-        if self.state == State::SendsStopped && self.modify(IBV_QPS_RTS, IBV_QP_CUR_STATE).is_ok() {
-            self.state = State::Running;
-            return;
+        match self.modify(IBV_QPS_RTS, IBV_QP_CUR_STATE) {
+            Ok(()) => self.state = State::Running,
+            Err(_) => self.fail(),
         }
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.state == State::Failed
+    }
+
+    /// Whether it has failed, and the device will add no more of its completions to the queue.
+    pub fn is_reset_due(&self) -> bool {
+        let takes_no_receives = self.sends.pool.srq().is_null() || self.flags.drained.load(SeqCst);
+        self.has_failed() && (takes_no_receives && !self.is_sending() || now() >= self.drained_by)
+    }
+
+    /// Empty the completion queue first. A card discards what is left there, which loses the shared queue's buffers.
+    pub fn reset(&mut self) {
         self.generation = self.generation.wrapping_add(1);
         self.flags.drained.store(false, SeqCst);
-        if let Err(error) = self.modify(IBV_QPS_RESET, 0).and_then(|()| self.start()) {
+        let reset = self.modify(IBV_QPS_RESET, 0);
+        self.sends.finish_all();
+        if let Err(error) = reset.and_then(|()| self.start()) {
             log::warn!(
                 "cannot restart the datagram queue pair on {}: {error}",
                 self.rail()
@@ -221,14 +244,19 @@ impl Ud {
             pkey_index.is_some_and(|index| std::mem::replace(&mut self.pkey_index, index) != index);
         if self.flags.failed.swap(false, SeqCst) || is_moved {
             self.fail();
-            self.recover();
         }
     }
 
-    /// After this the device sends nothing that is still queued.
+    /// After this the device sends nothing that is still queued. The endpoint's timer sees to the reset.
+    #[cold]
     fn fail(&mut self) {
+        if matches!(self.state, State::Failed | State::Closing) {
+            return;
+        }
         _ = self.modify(IBV_QPS_ERR, 0);
         self.state = State::Failed;
+        self.drained_by = now() + DRAIN;
+        self.rail().announce();
     }
 
     pub fn has_lost_its_receives(&self) -> bool {
@@ -329,7 +357,7 @@ impl Ud {
         for wr_id in refused.wr_ids {
             self.sends.undo(WrId::unpack(wr_id).count);
         }
-        self.recover();
+        self.resume_sends();
     }
 
     /// Follows unsignalled sends with an empty datagram, whose completion shows that they have left.
@@ -360,7 +388,7 @@ impl Ud {
             self.state = State::SendsStopped;
         }
         if self.state != State::Running {
-            self.recover();
+            self.resume_sends();
         }
     }
 
@@ -374,10 +402,7 @@ impl Ud {
                 return Span::EMPTY;
             }
             if completion.status == IBV_WC_WR_FLUSH_ERR {
-                if self.state != State::Closing {
-                    self.state = State::Failed;
-                    self.recover();
-                }
+                self.fail();
                 return Span::EMPTY;
             }
             *is_posted = false;

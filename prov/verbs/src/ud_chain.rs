@@ -8,7 +8,7 @@ use verbs_sys::{ibv_send_wr, ibv_sge};
 /// The first one waits while the others are copied, so a chain is kept short.
 const LONGEST: usize = 16;
 
-/// The requests that a driver has not posted.
+/// The requests of a call that has failed.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Refused {
     /// Oldest first.

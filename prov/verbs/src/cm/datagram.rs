@@ -11,7 +11,8 @@ use weft_transport::*;
 use zerocopy::{FromZeros, IntoBytes};
 
 use super::build::Built;
-use super::setup::{Setup, lane_cookie, lane_request, now};
+use super::setup::{Setup, lane_cookie, lane_request};
+use crate::clock::now;
 use crate::errand::Errand;
 use crate::handshake::{Body, Handshakes, KEPT, Kind, Message, News, Token};
 use crate::multi_rail::{Lane, UpLane};

@@ -9,4 +9,4 @@ mod setup;
 
 pub use self::datagram::DatagramCm;
 pub use self::rdma::RdmaCm;
-pub use self::setup::{BY_RDMA_CM, Setup, now};
+pub use self::setup::{BY_RDMA_CM, Setup};

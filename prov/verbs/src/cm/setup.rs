@@ -19,10 +19,6 @@ pub const BY_RDMA_CM: u8 = 0x80;
 /// Starts the data of a lane's request, where the engine's has its version.
 const LANE: u8 = 0xff;
 
-pub fn now() -> Instant {
-    Instant::from_nanos(weft_os::monotonic_nanos())
-}
-
 /// The data of a request for a lane. It is admitted by quoting the cookie that only the connection's peer has seen.
 pub fn lane_request(cookie: U64) -> RequestData {
     let mut data = RequestData::default();

@@ -6,12 +6,14 @@ use arrayvec::ArrayVec;
 use weft_transport::*;
 
 use super::state::{OTHER, Verbs};
-use crate::cm::{BY_RDMA_CM, RdmaCm, Setup, now};
+use crate::clock::now;
+use crate::cm::{BY_RDMA_CM, RdmaCm, Setup};
+use crate::deferred::Deferred;
 use crate::handshake::KEPT;
 use crate::rail::RailId;
 use crate::ud::Ud;
 
-/// How soon a message is tried again for which there was no room.
+/// How soon a message is tried again for which there was no room, and a failed datagram queue pair looked at.
 const RETRY: Duration = Duration::from_millis(2);
 /// How long a closing endpoint waits for its last messages to leave, and then for its queue pairs to stop.
 const LINGER: Duration = Duration::from_millis(100);
@@ -22,7 +24,8 @@ impl Verbs {
         self.datagram_cm.flush(&mut self.setup, &mut self.uds);
         let mut due = self.datagram_cm.deadline();
         let Setup { events, doubts, .. } = &self.setup;
-        if self.datagram_cm.has_output() || !events.is_empty() || !doubts.is_empty() {
+        let is_waiting = self.datagram_cm.has_output() || self.uds.iter().any(Ud::has_failed);
+        if is_waiting || !events.is_empty() || !doubts.is_empty() {
             due = due.min(now() + RETRY);
         }
         due = due.min(
@@ -51,6 +54,9 @@ impl Verbs {
             self.datagram_cm.on_timer(&mut self.setup, now);
             if let Some(rdma_cm) = &mut self.rdma_cm {
                 rdma_cm.on_timer(&mut self.setup, now);
+            }
+            if self.uds.iter().any(Ud::is_reset_due) {
+                self.deferred.insert(0, Deferred::Reset);
             }
             is_news = true;
         }

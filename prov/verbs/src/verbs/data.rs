@@ -107,6 +107,25 @@ impl Verbs {
             match deferred {
                 Deferred::Flush(id) => self.setup.conns.flush(id, events),
                 Deferred::Repost(rail) => self.uds[rail.index()].repost(),
+                // What this defers must wait, as the engine has yet to read the datagrams that it finds.
+                Deferred::Reset => return self.reset_uds(events),
+            }
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn reset_uds(&mut self, events: &mut Vec<Event>) {
+        let mut room = [const { MaybeUninit::uninit() }; BATCH];
+        for rail in 0..self.uds.len() {
+            while self.uds[rail].is_reset_due() {
+                let batch = self.setup.cqs[rail].poll(&mut room);
+                for completion in batch {
+                    self.on_completion(completion, events);
+                }
+                if batch.len() < BATCH {
+                    self.uds[rail].reset();
+                }
             }
         }
     }
