@@ -174,6 +174,11 @@ CASE(card_that_tells_of_no_drain_is_reset_all_the_same, AS("mlx5-roce"))
 	after_failed_posts(&card_faults.doorbells, 3);
 }
 
+CASE(card_of_efa_gets_its_own_receives_again_after_a_reset, AS("efa"))
+{
+	after_failed_posts(&card_faults.doorbells, 3);
+}
+
 VARIANT(card_of_efa_works_without_srd, both_ways, AS("efa,no-srd"), .after = used_datagrams)
 
 CASE(card_orders_writes_to_regions_alone_and_gives_each_new_addresses, AS("mlx5-roce FI_WEFT_DATAGRAMS=0"))

@@ -200,6 +200,8 @@ WRAP(int, ibv_modify_qp, (struct ibv_qp *real, struct ibv_qp_attr *asked, int ma
 	struct qp *qp = find_qp(real);
 	struct ibv_qp_attr attr = *asked;
 	int error = 0;
+	if (qp->is_stopped && attr.qp_state == IBV_QPS_RTS)
+		return EINVAL;
 	/* The driver takes the queue pair to be in RTS, and the card refuses to go from there. */
 	if (qp->sends_stopped && attr.qp_state == IBV_QPS_RTS) {
 		qp->sends_stopped = !(mask & IBV_QP_CUR_STATE && attr.cur_qp_state == IBV_QPS_SQE);
@@ -220,7 +222,8 @@ WRAP(int, ibv_modify_qp, (struct ibv_qp *real, struct ibv_qp_attr *asked, int ma
 			post_event(real->context, (struct ibv_async_event){ .element.qp = real, .event_type = IBV_EVENT_QP_LAST_WQE_REACHED });
 	}
 	if (attr.qp_state == IBV_QPS_RESET) {
-		RULE(!qp->srq || qp->is_drained, "a reset may discard completions of a shared receive queue, and so lose its buffers");
+		RULE(!qp->srq || qp->is_drained || qp->cq->is_broken || card_faults.polls,
+		     "a reset may discard completions of a shared receive queue, and so lose its buffers");
 		qp->is_at_last_entry = qp->is_drained = false;
 		discard_work(qp);
 	}

@@ -29,7 +29,8 @@ const QKEY: u32 = 0x7765_6674;
 const SRD_RNR_RETRIES: u8 = 3;
 /// What is asked of the device, in turn. The second still holds a header and a frame with 24 bytes.
 const INLINE_SIZES: [u32; 3] = [128, 96, 0];
-/// How long a failed queue pair may take to stop. Not every driver tells when it has.
+/// How long a failed queue pair may take to stop. An event tells of that only with a shared receive queue, and not on
+/// every driver. Soft-RoCE may still be handling a packet on another core, so it waits too.
 const DRAIN: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -215,17 +216,19 @@ impl Ud {
 
     /// Whether it has failed, and the device will add no more of its completions to the queue.
     pub fn is_reset_due(&self) -> bool {
-        let takes_no_receives = self.sends.pool.srq().is_null() || self.flags.drained.load(SeqCst);
-        self.has_failed() && (takes_no_receives && !self.is_sending() || now() >= self.drained_by)
+        let is_drained = self.flags.drained.load(SeqCst) && !self.is_sending();
+        self.has_failed() && (is_drained || now() >= self.drained_by)
     }
 
     /// Empty the completion queue first. A card discards what is left there, which loses the shared queue's buffers.
     pub fn reset(&mut self) {
         self.generation = self.generation.wrapping_add(1);
         self.flags.drained.store(false, SeqCst);
-        let reset = self.modify(IBV_QPS_RESET, 0);
-        self.sends.finish_all();
-        if let Err(error) = reset.and_then(|()| self.start()) {
+        let restarted = self.modify(IBV_QPS_RESET, 0).and_then(|()| {
+            self.sends.finish_all();
+            self.start()
+        });
+        if let Err(error) = restarted {
             log::warn!(
                 "cannot restart the datagram queue pair on {}: {error}",
                 self.rail()

@@ -55,12 +55,16 @@ impl Verbs {
             if let Some(rdma_cm) = &mut self.rdma_cm {
                 rdma_cm.on_timer(&mut self.setup, now);
             }
-            if self.uds.iter().any(Ud::is_reset_due) {
-                self.deferred.insert(0, Deferred::Reset);
-            }
+            self.defer_resets();
             is_news = true;
         }
         is_news
+    }
+
+    fn defer_resets(&mut self) {
+        if self.uds.iter().any(Ud::is_reset_due) {
+            self.deferred.insert(0, Deferred::Reset);
+        }
     }
 
     /// Follows a change of a rail's addresses, or gives the rail up if its queues or its device have failed.
@@ -93,6 +97,7 @@ impl Verbs {
             for rail in self.setup.devices.rails() {
                 self.setup.devices.state(rail).take_events(rail);
             }
+            self.defer_resets();
             self.poll(&mut Vec::new());
             self.datagram_cm.flush(&mut self.setup, &mut self.uds);
             std::thread::yield_now();
@@ -241,7 +246,7 @@ impl Drop for Verbs {
         for ud in &mut self.uds {
             ud.flush(&self.setup.paths);
         }
-        self.linger(Ud::is_sending);
+        self.linger(|ud| ud.is_sending() || ud.has_failed());
         // The other endpoints need the buffers that our completions still hold.
         for ud in &mut self.uds {
             ud.stop();
