@@ -6,6 +6,7 @@ use std::sync::mpsc::{SyncSender, sync_channel};
 use std::time::Duration;
 
 use anyhow::{Context, Error, Result, anyhow, bail};
+use rustix::process::{Pid, WaitId, WaitIdOptions, waitid};
 use serde::{Deserialize, Serialize};
 
 use super::survey::{Host, key_digest, survey};
@@ -53,6 +54,7 @@ impl Drop for Running {
 
 fn watch(side: Side, child: &mut Child, events: SyncSender<Event>) -> Option<()> {
     let (mut said, mut errors) = (BufReader::new(child.stdout.take()?), child.stderr.take()?);
+    let id = Pid::from_child(child);
     let errors = std::thread::spawn(move || {
         let mut bytes = Vec::new();
         _ = errors.by_ref().take(MOST_OUTPUT).read_to_end(&mut bytes);
@@ -70,6 +72,11 @@ fn watch(side: Side, child: &mut Child, events: SyncSender<Event>) -> Option<()>
         }
         let output = [errors.join().unwrap_or_default(), stray].concat();
         let output = String::from_utf8_lossy(&output).into();
+        // A driver can hold a process for ever after its output has closed, and the member must still take orders.
+        _ = waitid(
+            WaitId::Pid(id),
+            WaitIdOptions::EXITED | WaitIdOptions::NOWAIT,
+        );
         _ = events.send(Event::Ended(side, Ending { result, output }));
     });
     Some(())
@@ -111,8 +118,6 @@ impl Running {
     }
 
     fn outcome(mut self, Ending { result, output }: Ending) -> Outcome {
-        // Its input stays open meanwhile, since closing that kills it.
-        let _input = self.child.stdin.take();
         let status = self.child.wait();
         // A job's processes would crash or hang in exiting too.
         let has_exited = self.is_victim || status.as_ref().is_ok_and(|status| status.success());
@@ -223,6 +228,24 @@ pub fn serve_parent() -> Result<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_trial_has_not_ended_when_only_its_output_has() {
+        let mut child = Command::new("sh")
+            .args(["-c", "exec sleep 60 >&- 2>&-"])
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .spawn()
+            .unwrap();
+        let (sender, events) = sync_channel(1);
+        watch(Side::Far, &mut child, sender).unwrap();
+        let early = events.recv_timeout(Duration::from_millis(300));
+        child.kill().unwrap();
+        assert!(early.is_err());
+        let ending = events.recv_timeout(Duration::from_secs(60));
+        assert!(matches!(ending, Ok(Event::Ended(Side::Far, _))));
+        assert!(!child.wait().unwrap().success());
+    }
 
     #[test]
     fn a_trial_that_passes_and_then_crashes_has_failed() {
